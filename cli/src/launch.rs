@@ -1,0 +1,100 @@
+//! Supervised workers, and one stream of what happens to them.
+
+use std::ffi::OsString;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::time::Duration;
+
+use anyhow::Result;
+use reknit_worker::Config;
+use reknit_worker::supervisor::{Event, Supervisor};
+use signal_hook::consts::SIGTERM;
+use signal_hook::iterator::Signals;
+
+/// Lines that may wait for a slow reader before workers are held up.
+const BACKLOG: usize = 256;
+
+pub struct Launcher {
+    command: Vec<OsString>,
+    restarts: u32,
+    /// By worker number; `None` once the worker has ended.
+    workers: Vec<(String, Option<Supervisor>)>,
+    sender: SyncSender<Option<(usize, Event)>>,
+    events: Receiver<Option<(usize, Event)>>,
+    pub terminated: bool,
+}
+
+impl Launcher {
+    pub fn new(command: Vec<OsString>, restarts: u32) -> Launcher {
+        let (sender, events) = sync_channel(BACKLOG);
+        Launcher { command, restarts, workers: Vec::new(), sender, events, terminated: false }
+    }
+
+    /// Makes SIGTERM drain every worker. Any other signal ends this process, and with it the workers.
+    pub fn drain_on_sigterm(self) -> Result<Launcher> {
+        let (mut signals, sender) = (Signals::new([SIGTERM])?, self.sender.clone());
+        std::thread::spawn(move || signals.forever().try_for_each(|_| sender.send(None)));
+        Ok(self)
+    }
+
+    pub fn start(&mut self, config: Config) -> Result<()> {
+        let (number, name, sender) = (self.workers.len(), config.name.clone(), self.sender.clone());
+        let report = move |event| drop(sender.send(Some((number, event))));
+        self.workers.push((name, Some(Supervisor::start(config, self.command.clone(), self.restarts, report)?)));
+        Ok(())
+    }
+
+    pub fn name(&self, number: usize) -> &str {
+        &self.workers[number].0
+    }
+
+    pub fn worker(&self, number: usize) -> Option<&Supervisor> {
+        self.workers[number].1.as_ref()
+    }
+
+    pub fn running(&self) -> impl Iterator<Item = &Supervisor> {
+        self.workers.iter().filter_map(|(_, supervisor)| supervisor.as_ref())
+    }
+
+    /// The next event and whose it is, or `None` if there is none for a moment.
+    pub fn poll(&mut self) -> Option<(usize, Event)> {
+        let Some((number, event)) = self.events.recv_timeout(Duration::from_millis(100)).ok()? else {
+            self.terminated = true;
+            self.running().for_each(Supervisor::drain);
+            return None;
+        };
+        match &event {
+            Event::Line(_) => {}
+            Event::Restarting(status) => {
+                tracing::warn!("{} {}; starting it again", self.name(number), describe(*status))
+            }
+            Event::Ended(_) => self.workers[number].1 = None,
+        }
+        Some((number, event))
+    }
+}
+
+impl Drop for Launcher {
+    fn drop(&mut self) {
+        self.running().for_each(Supervisor::kill);
+        while self.running().next().is_some() {
+            self.poll();
+        }
+    }
+}
+
+pub fn describe(status: ExitStatus) -> String {
+    match status.signal() {
+        Some(signal) => match signal_hook::low_level::signal_name(signal) {
+            Some(name) => format!("was killed by {name}"),
+            None => format!("was killed by signal {signal}"),
+        },
+        None => format!("exited with status {}", exit_code(status)),
+    }
+}
+
+/// The status as a shell reports it.
+pub fn exit_code(status: ExitStatus) -> u8 {
+    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
+}

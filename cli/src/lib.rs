@@ -1,0 +1,107 @@
+//! The `reknit` command: arguments and presentation only.
+
+mod coordinator;
+mod demo;
+mod launch;
+mod options;
+mod run;
+mod status;
+mod train;
+mod worker;
+
+use std::ffi::OsString;
+use std::io::Write;
+
+use clap::{Parser, Subcommand};
+
+/// Keeps a training job running, and correct, while its workers die, leave and join.
+///
+/// Every option can also come from the environment, as REKNIT_<OPTION>.
+#[derive(Parser)]
+#[command(
+    name = "reknit",
+    version,
+    max_term_width = 110,
+    after_help = "Examples:\n  reknit demo\n  reknit run -n 4 -- reknit train --data README.md --steps 500"
+)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// The least severe logs to write to stderr: error, warn, info or debug.
+    #[arg(long, env = "REKNIT_LOG", value_name = "LEVEL", global = true, display_order = 100)]
+    log: Option<tracing::Level>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Demo(demo::Demo),
+    Run(run::Run),
+    Coordinator(coordinator::Serve),
+    Worker(worker::Worker),
+    Train(train::Train),
+    Status(status::ShowStatus),
+    Forget(status::Forget),
+}
+
+/// Runs the command line `arguments`, and returns the exit status. `own_command` starts this program again.
+pub fn main(arguments: impl IntoIterator<Item = OsString>, own_command: &[OsString]) -> u8 {
+    let Arguments { command, log } = match Arguments::try_parse_from(arguments) {
+        Ok(arguments) => arguments,
+        Err(error) => {
+            let _ = error.print();
+            return error.exit_code() as u8;
+        }
+    };
+    // The demo tells its own story.
+    let quiet = matches!(command, Command::Demo(_));
+    reknit_worker::log_to_stderr(log.unwrap_or(if quiet { tracing::Level::ERROR } else { tracing::Level::INFO }));
+    let outcome = match command {
+        Command::Demo(demo) => demo.run(own_command),
+        Command::Run(run) => run.run(own_command),
+        Command::Coordinator(serve) => serve.run(),
+        Command::Worker(worker) => worker.run(own_command),
+        Command::Train(train) => train.run(),
+        Command::Status(status) => status.run(),
+        Command::Forget(forget) => forget.run(),
+    };
+    outcome.unwrap_or_else(|error| {
+        reknit_worker::print_error(&error);
+        1
+    })
+}
+
+/// Writes `text` to stdout in one piece. If nobody reads it any more, this ends the process as SIGPIPE would.
+fn emit(text: impl AsRef<[u8]>) {
+    let mut stdout = std::io::stdout().lock();
+    match stdout.write_all(text.as_ref()).and_then(|()| stdout.flush()) {
+        Ok(()) => {}
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => std::process::exit(141),
+        Err(error) => {
+            static WARNED: std::sync::Once = std::sync::Once::new();
+            WARNED.call_once(|| tracing::error!("cannot write to stdout, so output is being lost: {error}"));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn every_command_has_an_example_and_every_option_help_and_a_variable() {
+        Arguments::command().debug_assert();
+        for command in Arguments::command().get_subcommands() {
+            let example = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            assert!(example.contains(&format!("reknit {}", command.get_name())), "{}", command.get_name());
+            for option in command.get_arguments() {
+                assert!(option.get_help().is_some(), "{option}");
+                if let Some(long) = option.get_long() {
+                    let variable = format!("REKNIT_{}", long.to_uppercase().replace('-', "_"));
+                    assert_eq!(option.get_env().and_then(|name| name.to_str()), Some(&*variable));
+                }
+            }
+        }
+    }
+}

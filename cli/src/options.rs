@@ -1,0 +1,93 @@
+//! Options that several commands share, and the parsers of their values.
+
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+use std::time::Duration;
+
+use clap::Args;
+use reknit_protocol::Timeouts;
+use reknit_worker::{Config, Transport};
+
+pub const DEFAULT_LISTEN: &str = "127.0.0.1:7470";
+pub const DEFAULT_HTTP: &str = "127.0.0.1:7471";
+
+const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let parsed =
+        humantime::parse_duration(text).map_err(|_| "expected a time with a unit, such as 500ms, 5s or 10m")?;
+    if parsed <= YEAR { Ok(parsed) } else { Err("the most is a year".into()) }
+}
+
+fn timeout(text: &str) -> Result<Duration, String> {
+    Some(duration(text)?).filter(|&time| time >= Duration::from_millis(100)).ok_or_else(|| "the least is 100ms".into())
+}
+
+pub fn within<T>(range: RangeInclusive<T>) -> impl Fn(&str) -> Result<T, String> + Clone
+where
+    T: FromStr + PartialOrd + Display + Clone,
+{
+    move |text| {
+        let number = text.trim().parse().ok().filter(|number| range.contains(number));
+        number.ok_or_else(|| format!("expected a whole number from {} to {}", range.start(), range.end()))
+    }
+}
+
+/// The items of a comma-separated option, without blanks.
+pub fn tidy(items: &[String]) -> Vec<String> {
+    items.iter().map(|item| item.trim().to_owned()).filter(|item| !item.is_empty()).collect()
+}
+
+#[derive(Args)]
+pub struct Deadlines {
+    /// Drop a worker that has been silent for this long. A death is noticed at once, whatever this is.
+    #[arg(long, env = "REKNIT_TIMEOUT", value_name = "TIME", default_value = "5s", value_parser = timeout)]
+    timeout: Duration,
+    /// Drop a live worker that has kept the others waiting for this long.
+    #[arg(long, env = "REKNIT_STEP_TIMEOUT", value_name = "TIME", default_value = "10m", value_parser = timeout)]
+    step_timeout: Duration,
+}
+
+impl Deadlines {
+    pub fn timeouts(&self) -> Timeouts {
+        Timeouts { silence: self.timeout, step: self.step_timeout }
+    }
+}
+
+/// What `run` and `worker` both need to know.
+#[derive(Args)]
+pub struct Supervision {
+    /// The job's name.
+    #[arg(long, env = "REKNIT_JOB", value_name = "NAME", default_value = "default")]
+    job: String,
+    /// Pause the job while it has fewer workers than this.
+    #[arg(long, env = "REKNIT_MIN_WORKERS", value_name = "M", default_value = "1", value_parser = within(1..=u32::MAX))]
+    pub min_workers: u32,
+    /// Start a worker that fails again, as a joiner, up to this many times.
+    #[arg(long, env = "REKNIT_RESTARTS", value_name = "K", default_value = "0", value_parser = within(0..=u32::MAX))]
+    pub restarts: u32,
+    /// How workers exchange data: shm (shared memory), tcp, or auto (shared memory where a probe gets through).
+    #[arg(long, env = "REKNIT_TRANSPORT", value_name = "KIND", default_value = "auto")]
+    transport: Transport,
+    /// The worker's program and its arguments, after `--`.
+    #[arg(last = true, required = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+}
+
+impl Supervision {
+    pub fn config(&self) -> Config {
+        let mut config = Config::default();
+        (config.job, config.min_workers, config.transport) = (self.job.clone(), self.min_workers, self.transport);
+        config
+    }
+
+    /// The command. A bare `reknit` means this very program, whether or not it is on the path.
+    pub fn command(&self, own_command: &[OsString]) -> Vec<OsString> {
+        match self.command.split_first() {
+            Some((program, arguments)) if program == "reknit" => [own_command, arguments].concat(),
+            _ => self.command.clone(),
+        }
+    }
+}

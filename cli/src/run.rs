@@ -1,0 +1,101 @@
+//! `reknit run`.
+
+use std::ffi::OsString;
+
+use anyhow::{Result, bail, ensure};
+use clap::Args;
+use reknit_coordinator::core::{JobState, JobStatus};
+use reknit_coordinator::{Coordinator, Options};
+use reknit_worker::supervisor::Event;
+
+use crate::launch::{Launcher, describe};
+use crate::options::{Deadlines, Supervision, within};
+
+/// Run a job on this machine: a coordinator, and N supervised workers named w0, w1 and so on.
+///
+/// The exit status is 0 if the job finished, whoever died on the way. SIGTERM drains the workers.
+#[derive(Args)]
+#[command(after_help = "Example:\n  reknit run -n 4 --restarts 3 -- reknit train --data README.md --steps 500")]
+pub struct Run {
+    /// How many workers to start.
+    #[arg(short = 'n', long, env = "REKNIT_WORKERS", value_name = "N", value_parser = within(1..=1024_u32))]
+    workers: u32,
+    #[command(flatten)]
+    supervision: Supervision,
+    #[command(flatten)]
+    deadlines: Deadlines,
+    /// Where the coordinator listens; `reknit worker` can add workers there.
+    #[arg(long, env = "REKNIT_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:0")]
+    listen: String,
+    /// Where the coordinator serves metrics and status.
+    #[arg(long, env = "REKNIT_HTTP", value_name = "ADDR", default_value = "127.0.0.1:0")]
+    http: String,
+}
+
+impl Run {
+    pub fn run(self, own_command: &[OsString]) -> Result<u8> {
+        let Run { workers, supervision, deadlines, listen, http } = self;
+        let min = supervision.min_workers;
+        ensure!(min <= workers, "--min-workers {min} is more than the {workers} that -n starts");
+        let mut config = supervision.config();
+        config.start_workers = Some(workers);
+        let mut options = Options::default();
+        (options.listen, options.http, options.timeouts) = (listen, http, deadlines.timeouts());
+        let coordinator = Coordinator::start(options)?;
+        config.coordinators = vec![coordinator.listen().to_string()];
+        config.check()?;
+        tracing::info!(
+            "coordinator on {}; watch it with `reknit status --http {}`",
+            coordinator.listen(),
+            coordinator.http()
+        );
+
+        let mut launcher = Launcher::new(supervision.command(own_command), supervision.restarts).drain_on_sigterm()?;
+        for number in 0..workers {
+            config.name = format!("w{number}");
+            launcher.start(config.clone())?;
+        }
+        let job = || coordinator.status().jobs.into_iter().find(|job| job.name == config.job);
+        let mut failures = Vec::new();
+        while let running @ 1.. = launcher.running().count() {
+            match launcher.poll() {
+                Some((_, Event::Line(line))) => crate::emit(line),
+                Some((number, Event::Ended(status))) => {
+                    let status = status?;
+                    coordinator.excuse(&config.job);
+                    failures
+                        .extend((!status.success()).then(|| format!("{} {}", launcher.name(number), describe(status))));
+                }
+                None if running < min as usize
+                    && !launcher.terminated
+                    && job().is_some_and(|job| is_stranded(&job, running)) =>
+                {
+                    bail!(
+                        "{running} of the {min} workers that --min-workers asks for are left, and none can be restarted"
+                    );
+                }
+                _ => {}
+            }
+        }
+
+        match job() {
+            Some(JobStatus { state: JobState::Complete, .. }) => Ok(0),
+            _ if launcher.terminated => {
+                tracing::warn!("stopped by SIGTERM before the job finished");
+                Ok(143)
+            }
+            _ if !failures.is_empty() => {
+                failures.sort();
+                bail!("the job did not finish: {}", failures.join(", "))
+            }
+            Some(JobStatus { reason: Some(reason), .. }) => bail!("the job did not finish: {reason}"),
+            // A command that never joins the job has only its exit status to go by.
+            _ => Ok(0),
+        }
+    }
+}
+
+/// Whether all of the `running` workers wait for more to come.
+fn is_stranded(job: &JobStatus, running: usize) -> bool {
+    matches!(job.state, JobState::Paused | JobState::Forming) && job.members.len() + job.candidates.len() >= running
+}

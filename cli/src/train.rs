@@ -1,0 +1,70 @@
+//! `reknit train`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Error, Result};
+use clap::Args;
+use clap::builder::BoolishValueParser;
+use reknit_jobs::train::{Committed, Event, Settings, check_output, read_text, train};
+
+use crate::options::{duration, within};
+
+/// Train a small byte-level language model, as one worker of a job or alone.
+#[derive(Args)]
+#[command(after_help = "Example:\n  reknit run -n 4 -- reknit train --data README.md --steps 500 --exact")]
+pub struct Train {
+    /// The text to learn. Each byte is one sample.
+    #[arg(long, env = "REKNIT_DATA", value_name = "FILE")]
+    data: PathBuf,
+    /// How many steps to train for, through as many epochs as that takes.
+    #[arg(long, env = "REKNIT_STEPS", value_name = "N", value_parser = within(1..=1_u64 << 40))]
+    steps: u64,
+    /// Samples per step, over all workers.
+    #[arg(long, env = "REKNIT_GLOBAL_BATCH", value_name = "B", default_value = "256", value_parser = within(1..=1_u64 << 24))]
+    global_batch: u64,
+    /// The most samples that a worker computes at a time. Workers share out a step's micro-batches.
+    #[arg(long, env = "REKNIT_MICRO_BATCH", value_name = "b", default_value = "32", value_parser = within(1..=1_u64 << 24))]
+    micro_batch: u64,
+    /// Seeds the first weights, the order of the samples and dropout.
+    #[arg(long, env = "REKNIT_SEED", value_name = "S", default_value = "0", value_parser = within(0..=u64::MAX))]
+    seed: u64,
+    /// Sum gradients in a fixed order, so that the result is the same bit for bit with any workers.
+    #[arg(long, env = "REKNIT_EXACT", value_parser = BoolishValueParser::new())]
+    exact: bool,
+    /// The width of the hidden layer. The model has about 450 weights for each unit.
+    #[arg(long, env = "REKNIT_HIDDEN", value_name = "UNITS", default_value = "128", value_parser = within(1..=1_usize << 20))]
+    hidden: usize,
+    /// Make each step's computation last at least this long, as a larger model's would.
+    #[arg(long, env = "REKNIT_PACE", value_name = "TIME", default_value = "0s", value_parser = duration)]
+    pace: Duration,
+    /// Write the final weights here, as safetensors.
+    #[arg(long, env = "REKNIT_OUTPUT", value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Print a line of JSON at each commit and at the end, from every worker.
+    #[arg(long, env = "REKNIT_JSON", value_parser = BoolishValueParser::new())]
+    json: bool,
+}
+
+impl Train {
+    pub fn run(self) -> Result<u8> {
+        let Train { data, steps, global_batch, micro_batch, seed, exact, hidden, pace, output, json } = self;
+        let text = read_text(&data).map_err(Error::msg)?;
+        output.as_deref().map(check_output).transpose().map_err(Error::msg)?;
+        let settings = Settings { steps, global_batch, micro_batch, seed, exact, hidden, pace, output };
+        let status = reknit_worker::run(|job| {
+            train(job, &text, &settings, |event| match event {
+                _ if json => crate::emit(serde_json::to_string(&event).expect("events always serialise") + "\n"),
+                Event::Commit(Committed { step, loss, members, .. })
+                    if job.world().rank() == Some(0) && (step % steps.div_ceil(20) == 0 || step + 1 == steps) =>
+                {
+                    crate::emit(format!("step {step:>6}   loss {loss:.4}   workers {members}\n"));
+                }
+                Event::Commit(_) => {}
+                Event::Done { worker, digest, .. } => crate::emit(format!("{worker}: done, with weights {digest}\n")),
+            })
+        });
+        Ok((status != ExitCode::SUCCESS).into())
+    }
+}

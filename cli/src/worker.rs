@@ -1,0 +1,84 @@
+//! `reknit worker`.
+
+use std::ffi::OsString;
+use std::net::IpAddr;
+use std::os::unix::process::ExitStatusExt;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use reknit_worker::Config;
+use reknit_worker::supervisor::Event;
+use signal_hook::consts::SIGTERM;
+
+use crate::launch::{Launcher, describe, exit_code};
+use crate::options::{Supervision, duration, tidy, within};
+
+/// Supervise one worker of a job.
+///
+/// COMMAND gets these settings as REKNIT_* variables. The coordinator is told the moment that it dies. SIGTERM drains
+/// it: it leaves at the next commit and exits 0.
+#[derive(Args)]
+#[command(
+    after_help = "Example:\n  reknit worker --coordinator 127.0.0.1:7470 --name w0 --start-workers 2 -- \\\n    \
+                        reknit train --data README.md --steps 500"
+)]
+pub struct Worker {
+    /// The addresses of all coordinator replicas, as HOST:PORT, separated by commas.
+    #[arg(long, env = "REKNIT_COORDINATOR", value_name = "ADDR", value_delimiter = ',', required = true)]
+    coordinator: Vec<String>,
+    /// This worker's name, unique in the job. Founders are ranked by name. [default: HOSTNAME-PID]
+    #[arg(long, env = "REKNIT_NAME", value_name = "NAME")]
+    name: Option<String>,
+    /// A label by which groups can select this worker. Repeat it, or separate several by commas.
+    #[arg(long, env = "REKNIT_LABEL", value_name = "K=V", value_delimiter = ',', value_parser = Config::parse_label)]
+    label: Vec<(String, String)>,
+    /// Where this worker computes. This version has the CPU backend only.
+    #[arg(long, env = "REKNIT_DEVICE", value_name = "DEVICE", default_value = "cpu")]
+    device: String,
+    /// Begin the job when this many workers are present. [default: --min-workers]
+    #[arg(long, env = "REKNIT_START_WORKERS", value_name = "N", value_parser = within(1..=u32::MAX))]
+    start_workers: Option<u32>,
+    /// Keep workers above this many as spares, which step in when a member is lost.
+    #[arg(long, env = "REKNIT_MAX_WORKERS", value_name = "X", value_parser = within(1..=u32::MAX))]
+    max_workers: Option<u32>,
+    /// The address at which other workers reach this one. [default: the one that it reaches the coordinator from]
+    #[arg(long, env = "REKNIT_ADVERTISE", value_name = "IP")]
+    advertise: Option<IpAddr>,
+    /// How long to keep trying to reach a coordinator at the start.
+    #[arg(long, env = "REKNIT_CONNECT_TIMEOUT", value_name = "TIME", default_value = "60s", value_parser = duration)]
+    connect_timeout: Duration,
+    #[command(flatten)]
+    supervision: Supervision,
+}
+
+impl Worker {
+    pub fn run(self, own_command: &[OsString]) -> Result<u8> {
+        ensure!(self.device == "cpu", "--device {}: this version of Reknit runs on the CPU only", self.device);
+        let mut config = self.supervision.config();
+        config.coordinators = tidy(&self.coordinator);
+        ensure!(!config.coordinators.is_empty(), "--coordinator is empty; give it HOST:PORT");
+        config.name = self.name.unwrap_or(config.name);
+        config.labels = self.label.into_iter().collect();
+        (config.start_workers, config.max_workers) = (self.start_workers, self.max_workers);
+        (config.advertise, config.connect_timeout) = (self.advertise, self.connect_timeout);
+
+        let command = self.supervision.command(own_command);
+        let mut launcher = Launcher::new(command, self.supervision.restarts).drain_on_sigterm()?;
+        launcher.start(config)?;
+        let status = loop {
+            match launcher.poll() {
+                Some((_, Event::Line(line))) => crate::emit(line),
+                Some((_, Event::Ended(status))) => break status?,
+                _ => {}
+            }
+        };
+        match status.signal() {
+            // It had not joined the job yet, or had left it, so there was nothing to drain.
+            Some(SIGTERM) if launcher.terminated => return Ok(0),
+            Some(_) => tracing::warn!("{} {}", launcher.name(0), describe(status)),
+            None => {}
+        }
+        Ok(exit_code(status))
+    }
+}

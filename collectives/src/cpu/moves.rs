@@ -1,0 +1,109 @@
+//! Moving large buffers unchanged: the broadcast, and the general exchange behind gathers and scatters.
+
+use std::ops::Range;
+
+use super::Wire;
+use super::transport::{MAX_PARTS, MAX_PAYLOAD};
+use crate::tensor::copy_run;
+use crate::{Place, Region, Result};
+
+/// A root sends straight to everyone while that takes no more frames than this.
+const DIRECT_FRAMES: usize = 8;
+
+/// Large buffers flow down a chain, piece by piece, so that every rank sends and receives each byte at most once.
+pub(super) fn broadcast(wire: &mut Wire<'_>, buffer: &mut [u8], root: usize) -> Result<()> {
+    let (rank, size, len) = (wire.team.rank(), wire.team.size(), buffer.len());
+    let pieces = len.div_ceil(MAX_PAYLOAD);
+    let piece = |index: usize| index * MAX_PAYLOAD..len.min((index + 1) * MAX_PAYLOAD);
+    let (source, targets): (usize, Vec<usize>) = if pieces * (size - 1) <= DIRECT_FRAMES {
+        (root, wire.peers().filter(|_| rank == root).collect())
+    } else {
+        ((rank + size - 1) % size, wire.peers().take(1).filter(|&next| next != root).collect())
+    };
+    let mut held = if rank == root { pieces } else { 0 };
+    let mut sent = vec![0; targets.len()];
+    wire.drive(|wire| {
+        if held < pieces && wire.receive_exactly(source, &mut buffer[piece(held)])? {
+            held += 1;
+        }
+        for (&target, sent) in targets.iter().zip(&mut sent) {
+            while *sent < held && wire.send(target, &[&buffer[piece(*sent)]])? {
+                *sent += 1;
+            }
+        }
+        Ok(held == pieces && sent.iter().all(|&sent| sent == pieces))
+    })
+}
+
+/// A position in a list of regions.
+#[derive(Clone, Copy)]
+struct Cursor<'a> {
+    regions: &'a [Region],
+    row: usize,
+    column: usize,
+    left: usize,
+}
+
+impl<'a> Cursor<'a> {
+    fn new(regions: &'a [Region]) -> Self {
+        Cursor { regions, row: 0, column: 0, left: regions.iter().map(Region::len).sum() }
+    }
+
+    /// The next run of at most `most` bytes. Some must be left.
+    #[inline]
+    fn next(&mut self, most: usize) -> (Place, Range<usize>) {
+        while self.row == self.regions[0].rows || self.regions[0].width == 0 {
+            (self.regions, self.row) = (&self.regions[1..], 0);
+        }
+        let region = &self.regions[0];
+        let start = region.offset + self.row * region.pitch + self.column;
+        let len = most.min(region.width - self.column);
+        self.left -= len;
+        self.column += len;
+        if self.column == region.width {
+            (self.row, self.column) = (self.row + 1, 0);
+        }
+        (region.place, start..start + len)
+    }
+}
+
+/// Every pair of ranks streams directly. Small regions are packed together into frames.
+pub(super) fn exchange(
+    wire: &mut Wire<'_>,
+    inputs: &[&[u8]],
+    outputs: &mut [&mut [u8]],
+    sends: &[&[Region]],
+    receives: &[&[Region]],
+) -> Result<()> {
+    let mut flows: Vec<_> =
+        wire.peers().map(|peer| (peer, Cursor::new(sends[peer]), Cursor::new(receives[peer]))).collect();
+    // A frame for each peer in turn, so that a piece that goes to all of them is read from memory once.
+    wire.drive(|wire| {
+        for (peer, sending, _) in flows.iter_mut().filter(|(_, sending, _)| sending.left > 0) {
+            let (mut ahead, mut parts, mut room) = (*sending, Vec::new(), MAX_PAYLOAD);
+            while ahead.left > 0 && room > 0 && parts.len() < MAX_PARTS {
+                let (place, run) = ahead.next(room);
+                room -= run.len();
+                parts.push(match place {
+                    Place::Input(index) => &inputs[index][run],
+                    Place::Output(index) => &outputs[index][run],
+                });
+            }
+            if wire.send(*peer, &parts)? {
+                *sending = ahead;
+            }
+        }
+        for (peer, _, receiving) in flows.iter_mut().filter(|(_, _, receiving)| receiving.left > 0) {
+            wire.receive(*peer, |mut frame| {
+                while !frame.is_empty() && receiving.left > 0 {
+                    let (Place::Output(index), run) = receiving.next(frame.len()) else { return false };
+                    let (part, rest) = frame.split_at(run.len());
+                    copy_run(&mut outputs[index][run], part);
+                    frame = rest;
+                }
+                frame.is_empty()
+            })?;
+        }
+        Ok(flows.iter().all(|(_, sending, receiving)| sending.left == 0 && receiving.left == 0))
+    })
+}

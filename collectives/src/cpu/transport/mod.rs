@@ -1,0 +1,110 @@
+//! The two ways that frames travel between a pair of workers. Nothing here blocks.
+//!
+//! A frame is a 64-byte header and a payload, padded to a multiple of 64 bytes so that payloads are aligned.
+
+mod memory;
+mod shm;
+mod tcp;
+
+use std::io;
+use std::os::fd::BorrowedFd;
+
+pub(crate) use memory::prefer_huge_pages;
+pub(super) use memory::{Segment, Side};
+use reknit_protocol::{Attempt, CallId, Lane, Retry, Scope, Step, Term};
+use rustix::event::PollFlags;
+pub(super) use shm::ShmPipe;
+pub(super) use tcp::TcpPipe;
+
+use crate::Tag;
+
+const HEADER: usize = 64;
+/// The largest payload of a frame. It is the unit of pipelining, and small enough to stay in a core's cache.
+pub(super) const MAX_PAYLOAD: usize = 128 << 10;
+/// The most slices that one payload may be gathered from; the kernel takes 1024 in a write.
+pub(super) const MAX_PARTS: usize = 1000;
+
+/// What a frame is part of: the call, and the sender's idea of who is in it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Label {
+    pub tag: Tag,
+    pub team: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Header {
+    pub label: Label,
+    pub len: usize,
+}
+
+impl Header {
+    fn new(label: Label, parts: &[&[u8]]) -> Header {
+        let len = parts.iter().map(|part| part.len()).sum();
+        assert!(len <= MAX_PAYLOAD && parts.len() <= MAX_PARTS, "a frame of {len} bytes is too large to send");
+        Header { label, len }
+    }
+
+    /// The whole frame's size.
+    fn span(&self) -> usize {
+        HEADER + self.len.next_multiple_of(HEADER)
+    }
+
+    fn encode(&self) -> [u8; HEADER] {
+        let Label { tag: Tag { call, retry }, team } = self.label;
+        let CallId { scope: Scope { attempt, after }, lane, sequence } = call;
+        let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
+        let numbers = pair(attempt.number, retry.number);
+        let size = pair(self.len as u32, after.into());
+        let words = [attempt.term.0, attempt.step.0, lane.0, sequence, retry.term.0, team, numbers, size];
+        bytemuck::cast(words.map(u64::to_le))
+    }
+
+    fn decode(bytes: &[u8]) -> io::Result<Header> {
+        let words = bytemuck::pod_read_unaligned::<[u64; 8]>(&bytes[..HEADER]).map(u64::from_le);
+        let [term, step, lane, sequence, retry_term, team, numbers, size] = words;
+        let attempt = Attempt { term: Term(term), step: Step(step), number: numbers as u32 };
+        let retry = Retry { term: Term(retry_term), number: (numbers >> 32) as u32 };
+        let scope = Scope { attempt, after: size >> 32 != 0 };
+        let tag = Tag { call: CallId { scope, lane: Lane(lane), sequence }, retry };
+        match size as u32 as usize {
+            len @ ..=MAX_PAYLOAD => Ok(Header { label: Label { tag, team }, len }),
+            len => Err(io::Error::new(io::ErrorKind::InvalidData, format!("a frame claims {len} bytes"))),
+        }
+    }
+}
+
+/// What a blocked call is waiting for on a pipe.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Need {
+    Frame,
+    Room,
+}
+
+fn closed() -> io::Error {
+    io::Error::new(io::ErrorKind::UnexpectedEof, "the peer has closed it")
+}
+
+/// An ordered stream of frames in each direction.
+pub(super) trait Pipe: Send {
+    /// Sends a frame whole, or not at all if there is no room. It has not left until [`Pipe::flush`] says so.
+    fn send(&mut self, label: Label, parts: &[&[u8]]) -> io::Result<bool>;
+
+    /// Whether everything sent is on its way without further help.
+    fn flush(&mut self) -> io::Result<bool>;
+
+    /// The next frame's header, once the whole frame has arrived.
+    fn peek(&mut self) -> io::Result<Option<Header>>;
+
+    /// The payload of the frame that `peek` has returned.
+    fn payload(&self, header: &Header) -> &[u8];
+
+    fn pop(&mut self, header: &Header);
+
+    /// Prepares for a sleep: from now on, the returned events on the socket announce that `need` may be met.
+    fn arm(&mut self, need: Need) -> PollFlags;
+
+    /// Ends a sleep in which the socket was `ready` or not. `last` says that no other thread sleeps on this pipe.
+    fn disarm(&mut self, ready: bool, last: bool);
+
+    fn socket(&self) -> BorrowedFd<'_>;
+}

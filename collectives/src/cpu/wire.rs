@@ -1,0 +1,260 @@
+//! One call's use of the links: sends and receives that never block, and the loop that waits between them.
+//!
+//! An algorithm is a function that does whatever can be done now. [`Wire::drive`] repeats it. When it gets nowhere,
+//! the loop yields the core for a short while, which is cheap and lets a peer on the same core run, and then sleeps
+//! until a link that it needs is ready or the mesh is woken.
+
+use std::cell::OnceCell;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+
+use super::link::{Link, LinkState};
+use super::transport::{Label, Need};
+use crate::{Error, Mesh, Result, Tag, Team, Watch};
+
+/// How long a call yields before it sleeps. Waking from a sleep costs about half of this.
+const YIELD_FOR: Duration = Duration::from_micros(100);
+const LONGEST_SLEEP: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
+
+thread_local! {
+    static WAKE_EVENT: OnceCell<Arc<OwnedFd>> = const { OnceCell::new() };
+}
+
+pub(crate) struct Wire<'a> {
+    pub team: &'a Team,
+    pub tag: Tag,
+    mesh: &'a Mesh,
+    watch: &'a dyn Watch,
+    links: Vec<Option<Arc<Link>>>,
+    /// Peers whose last frame has not left entirely.
+    unflushed: Vec<usize>,
+    /// What the algorithm found it had to wait for, in its latest pass.
+    needs: Vec<(usize, Need)>,
+    progressed: bool,
+    /// The mesh's generation when the watch was last asked.
+    checked: Option<u64>,
+}
+
+impl<'a> Wire<'a> {
+    pub fn new(mesh: &'a Mesh, team: &'a Team, tag: Tag, watch: &'a dyn Watch) -> Wire<'a> {
+        let (links, unflushed, needs) = (vec![None; team.size()], Vec::new(), Vec::new());
+        Wire { team, tag, mesh, watch, links, unflushed, needs, progressed: false, checked: None }
+    }
+
+    /// The other ranks, starting after this one so that the members do not all turn to the same peer first.
+    pub(super) fn peers(&self) -> impl Iterator<Item = usize> + Clone + use<> {
+        let (rank, size) = (self.team.rank(), self.team.size());
+        (1..size).map(move |distance| (rank + distance) % size)
+    }
+
+    fn label(&self) -> Label {
+        Label { tag: self.tag, team: self.team.digest() }
+    }
+
+    fn failure(&self, peer: usize, cause: impl ToString) -> Error {
+        self.links[peer].iter().for_each(|link| self.mesh.discard(link));
+        Error::Link { peer: self.team.members()[peer].profile.id.clone(), cause: cause.to_string() }
+    }
+
+    /// The error for a peer whose bytes make no sense.
+    pub fn garbled(&self, peer: usize) -> Error {
+        self.failure(peer, "it sent malformed data")
+    }
+
+    /// Runs `action` on the link to `peer`; `None` while the link is not open yet.
+    fn with_link<T>(&mut self, peer: usize, action: impl FnOnce(&mut LinkState) -> io::Result<T>) -> Result<Option<T>> {
+        if self.links[peer].is_none() {
+            let members = self.team.members();
+            let link = self.mesh.link(&members[self.team.rank()], &members[peer]);
+            self.links[peer] = link.map_err(|error| self.failure(peer, error))?;
+        }
+        let Some(link) = &self.links[peer] else { return Ok(None) };
+        let mut state = link.state.lock();
+        let outcome = action(&mut state);
+        let wake = std::mem::take(&mut state.disturbed) && state.sleepers > 0;
+        drop(state);
+        if wake {
+            self.mesh.wake();
+        }
+        outcome.map(Some).map_err(|error| self.failure(peer, error))
+    }
+
+    fn attempt(&mut self, peer: usize, need: Need, met: Option<bool>) -> bool {
+        match met {
+            Some(true) => self.progressed = true,
+            Some(false) => self.needs.push((peer, need)),
+            None => {}
+        }
+        met == Some(true)
+    }
+
+    /// Sends one frame, made of `parts`, if there is room for it. An empty one does not travel.
+    pub(super) fn send(&mut self, peer: usize, parts: &[&[u8]]) -> Result<bool> {
+        if parts.iter().all(|part| part.is_empty()) {
+            self.progressed = true;
+            return Ok(true);
+        }
+        let label = self.label();
+        let sent = self.with_link(peer, |link| link.pipe.send(label, parts))?;
+        if sent == Some(true) && !self.unflushed.contains(&peer) {
+            self.unflushed.push(peer);
+        }
+        Ok(self.attempt(peer, Need::Room, sent))
+    }
+
+    /// Hands the next frame from `peer` to `take`, if it has arrived. `take` says whether the frame made sense.
+    pub(super) fn receive(&mut self, peer: usize, take: impl FnOnce(&[u8]) -> bool) -> Result<bool> {
+        let label = self.label();
+        let taken = self.with_link(peer, |link| {
+            let Some(found) = link.find(&label)? else { return Ok(None) };
+            let sensible = take(link.payload(found));
+            link.consume(found);
+            Ok(Some(sensible))
+        })?;
+        if taken == Some(Some(false)) {
+            return Err(self.garbled(peer));
+        }
+        Ok(self.attempt(peer, Need::Frame, taken.map(|taken| taken.is_some())))
+    }
+
+    /// Fills `out` from the next frame, which must be of its size. No frame is read for an empty `out`.
+    pub(super) fn receive_exactly(&mut self, peer: usize, out: &mut [u8]) -> Result<bool> {
+        if out.is_empty() {
+            self.progressed = true;
+            return Ok(true);
+        }
+        self.receive(peer, |frame| (frame.len() == out.len()).then(|| out.copy_from_slice(frame)).is_some())
+    }
+
+    /// Hands `take` the next frame from each of `senders`, where they lie, once all have arrived. Each sender is a
+    /// rank and the size of its frame, in rank order, which is also the order in which any call locks links.
+    pub(super) fn receive_all(&mut self, senders: &[(usize, usize)], take: impl FnOnce(&[&[u8]])) -> Result<bool> {
+        let label = self.label();
+        for &(peer, len) in senders {
+            let arrived = self.with_link(peer, |link| Ok(link.find(&label)?.map(|found| link.payload(found).len())))?;
+            match arrived {
+                Some(Some(got)) if got == len => {}
+                Some(Some(_)) => return Err(self.garbled(peer)),
+                _ => return Ok(self.attempt(peer, Need::Frame, arrived.map(|_| false))),
+            }
+        }
+        let mut held = Vec::with_capacity(senders.len());
+        for &(peer, len) in senders {
+            let mut link = self.links[peer].as_ref().expect("a frame has come on it").state.lock();
+            match link.find(&label) {
+                Ok(Some(found)) if link.payload(found).len() == len => held.push((link, found)),
+                _ => return Err(self.garbled(peer)),
+            }
+        }
+        take(&held.iter().map(|(link, found)| link.payload(*found)).collect::<Vec<_>>());
+        if held.into_iter().fold(false, |wake, (mut link, found)| {
+            link.consume(found);
+            wake | (link.sleepers > 0)
+        }) {
+            self.mesh.wake();
+        }
+        self.progressed = true;
+        Ok(true)
+    }
+
+    /// Repeats `pass` until it says that it is done and all that it sent has left.
+    pub(super) fn drive(&mut self, mut pass: impl FnMut(&mut Self) -> Result<bool>) -> Result<()> {
+        let mut stuck_since: Option<Instant> = None;
+        loop {
+            let generation = self.mesh.generation();
+            if self.checked.replace(generation) != Some(generation) {
+                self.watch.check(stuck_since.map_or(Duration::ZERO, |since| since.elapsed()))?;
+            }
+            let mut done = self.run(&mut pass)?;
+            if !done && !self.progressed {
+                if stuck_since.get_or_insert_with(Instant::now).elapsed() < YIELD_FOR {
+                    std::thread::yield_now();
+                } else {
+                    done = self.sleep(&mut pass)?;
+                }
+            }
+            if done {
+                return Ok(());
+            }
+            if self.progressed {
+                stuck_since = None;
+            }
+        }
+    }
+
+    fn run(&mut self, pass: &mut impl FnMut(&mut Self) -> Result<bool>) -> Result<bool> {
+        self.needs.clear();
+        self.progressed = false;
+        let done = pass(self)?;
+        for index in (0..self.unflushed.len()).rev() {
+            let peer = self.unflushed[index];
+            if self.with_link(peer, |link| link.pipe.flush())? == Some(true) {
+                self.unflushed.swap_remove(index);
+            } else {
+                self.needs.push((peer, Need::Room));
+            }
+        }
+        Ok(done && self.unflushed.is_empty())
+    }
+
+    /// Arms the links that are needed, makes one more pass so that nothing is missed, and sleeps if that gets nowhere.
+    fn sleep(&mut self, pass: &mut impl FnMut(&mut Self) -> Result<bool>) -> Result<bool> {
+        let event = wake_event().map_err(|error| Error::Invalid(format!("cannot wait for other workers: {error}")))?;
+        let needs = self.needs.clone();
+        let armed: Vec<(Arc<Link>, PollFlags)> = (needs.iter())
+            .filter_map(|&(peer, need)| {
+                let link = self.links[peer].clone()?;
+                let mut state = link.state.lock();
+                state.sleepers += 1;
+                let events = state.pipe.arm(need);
+                drop(state);
+                Some((link, events))
+            })
+            .collect();
+        let mut sockets: Vec<_> = armed.iter().map(|(link, events)| PollFd::new(&link.socket, *events)).collect();
+        sockets.push(PollFd::new(&event, PollFlags::IN));
+
+        let mesh = self.mesh;
+        let outcome = mesh.with_sleeper(&event, || {
+            let done = self.run(pass)?;
+            if !done && !self.progressed && self.needs == needs && self.checked == Some(mesh.generation()) {
+                // After a signal or any other failure the loop simply comes round again.
+                if poll(&mut sockets, Some(&LONGEST_SLEEP)).unwrap_or(0) == 0 {
+                    self.checked = None;
+                }
+            }
+            Ok(done)
+        });
+
+        if sockets.last().is_some_and(|event| !event.revents().is_empty()) {
+            let _ = rustix::io::read(&event, &mut [0; 8]);
+        }
+        let mut wake = false;
+        for ((link, _), socket) in armed.iter().zip(&sockets) {
+            let (ready, mut state) = (!socket.revents().is_empty(), link.state.lock());
+            state.sleepers -= 1;
+            let last = state.sleepers == 0;
+            state.pipe.disarm(ready, last);
+            // This may have used up the byte that was to wake another thread too.
+            wake |= ready && !last;
+        }
+        if wake {
+            mesh.wake();
+        }
+        outcome
+    }
+}
+
+fn wake_event() -> io::Result<Arc<OwnedFd>> {
+    WAKE_EVENT.with(|cell| match cell.get() {
+        Some(event) => Ok(event.clone()),
+        None => {
+            let event = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+            Ok(cell.get_or_init(|| event).clone())
+        }
+    })
+}

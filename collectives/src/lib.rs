@@ -1,0 +1,28 @@
+//! Tensors, collective algorithms and the backends that run them.
+//!
+//! A worker has one [`Mesh`] of links to its peers. Each collective is a [`Call`] on it, by one [`Team`]. A call first
+//! *settles* on the host: the members exchange a header that says what each has called, and small payloads ride
+//! along. Only when the headers agree does a [`Backend`] move the bulk.
+//!
+//! Invariants:
+//! - This crate knows no coordinator and no actor. Its caller names the members and decides when to give up.
+//! - No output is written before the call has settled, so a mismatch leaves buffers untouched.
+//! - A call that is broken off leaves every healthy link usable.
+//! - Members that get the same result get the same bytes.
+
+mod backend;
+mod call;
+mod cpu;
+mod error;
+mod ops;
+mod reduction;
+mod settle;
+mod tensor;
+
+pub use backend::{Backend, Buffer, BufferMut, Completion, Device, DeviceBuffer, Exchange, Place, Region, Stream};
+pub use call::{Call, Tag, Team, Watch};
+pub use cpu::{Mesh, Transport};
+pub use error::{Error, Result};
+pub use reduction::{Op, Order, Reduction};
+pub use reknit_protocol::{DType, Descriptor};
+pub use tensor::{Element, Storage, Tensor, TensorMut};

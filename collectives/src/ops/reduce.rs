@@ -1,0 +1,83 @@
+//! Reductions.
+
+use reknit_protocol::{DType, Descriptor};
+
+use crate::cpu::fold;
+use crate::settle::Settled;
+use crate::{Buffer, BufferMut, Call, Op, Order, Reduction, Result, Tensor, TensorMut};
+
+/// Fails if an output cannot take a result of `expected`.
+pub(super) fn check_output(out: &TensorMut<'_>, expected: &Descriptor) -> Result<(), String> {
+    let got = out.descriptor();
+    if got == expected { Ok(()) } else { Err(format!("the output is {got} and the result is {expected}")) }
+}
+
+impl Call<'_> {
+    /// Every member's `x`, reduced element by element.
+    pub fn all_reduce(&mut self, x: &Tensor<'_>, op: Op) -> Result<Tensor<'static>> {
+        let x = x.contiguous()?;
+        let settled = self.settle_all_reduce(&x, op, Ok(()))?;
+        Tensor::filled(x.descriptor().clone(), |out| {
+            self.reduce_all(&settled, Some(&[x.packed()]), out, plain(x.dtype(), op))
+        })
+    }
+
+    /// [`all_reduce`](Self::all_reduce) into `out`, which is also the input if there is no `x`.
+    pub fn all_reduce_into(&mut self, x: Option<&Tensor<'_>>, op: Op, out: &mut TensorMut<'_>) -> Result<()> {
+        let x = x.map(Tensor::contiguous).transpose()?;
+        let settled = match &x {
+            Some(x) => self.settle_all_reduce(x, op, check_output(out, x.descriptor()))?,
+            None => self.settle_all_reduce(&out.as_tensor(), op, Ok(()))?,
+        };
+        let (terms, reduction) = (x.as_ref().map(|x| [x.packed()]), plain(out.descriptor().dtype, op));
+        out.write(x.is_none(), |out| self.reduce_all(&settled, terms.as_ref().map(|terms| &terms[..]), out, reduction))
+    }
+
+    fn settle_all_reduce(&mut self, x: &Tensor<'_>, op: Op, usable: Result<(), String>) -> Result<Settled<()>> {
+        let inline = self.fits_inline(x.byte_len()).then(|| x.contiguous()).transpose()?;
+        let payload = inline.as_ref().map_or(&[][..], Tensor::packed);
+        self.settle(&format!("all_reduce({}, {op})", x.descriptor()), usable.and(op.check(x.dtype())), &[payload])
+    }
+
+    /// Sums terms in a fixed `order` into `out` on every member, so that the bytes do not depend on who had which.
+    /// This member's `terms` are the sums of its blocks, each with the dtype (`f32` or `f64`) and the shape of `out`.
+    pub fn sum_in_order(&mut self, terms: &[Tensor<'_>], order: &Order, out: &mut TensorMut<'_>) -> Result<()> {
+        let (descriptor, team) = (out.descriptor(), self.team());
+        let usable = match descriptor.dtype {
+            _ if order.merges.is_empty() || order.terms.len() != team.size() => Err("the order does not fit".into()),
+            _ if order.terms[team.rank()] != terms.len() => Err("the order has another number of terms".into()),
+            DType::F32 | DType::F64 => terms.iter().try_for_each(|term| check_output(out, term.descriptor())),
+            dtype => Err(format!("{dtype} cannot be summed in a fixed order")),
+        };
+        let signature = format!("sum_in_order({descriptor}, {:?})", order.terms);
+        let settled = self.settle(&signature, usable, &[])?;
+        let terms = terms.iter().map(Tensor::contiguous).collect::<Result<Vec<_>>>()?;
+        let terms: Vec<_> = terms.iter().map(Tensor::packed).collect();
+        let reduction = Reduction { dtype: descriptor.dtype, op: Op::Sum, order: Some(order) };
+        out.write(false, |out| self.reduce_all(&settled, Some(&terms), out, reduction))
+    }
+
+    fn reduce_all(
+        &mut self,
+        settled: &Settled<()>,
+        terms: Option<&[&[u8]]>,
+        out: &mut [u8],
+        reduction: Reduction<'_>,
+    ) -> Result<()> {
+        if reduction.order.is_none() && self.fits_inline(out.len()) {
+            fold(out, false, &self.payloads(settled, out.len())?, reduction);
+            return Ok(());
+        }
+        let terms: Option<Vec<_>> = terms.map(|terms| terms.iter().map(|term| Buffer::Host(term)).collect());
+        self.backend.all_reduce(self, terms.as_deref(), BufferMut::Host(out), reduction)?.wait(self)
+    }
+
+    /// Every member's payload, each of which must have `len` bytes.
+    fn payloads<'s, D>(&self, settled: &'s Settled<D>, len: usize) -> Result<Vec<&'s [u8]>> {
+        (0..self.team().size()).map(|rank| self.payload(settled, rank, len)).collect()
+    }
+}
+
+fn plain(dtype: DType, op: Op) -> Reduction<'static> {
+    Reduction { dtype, op, order: None }
+}

@@ -1,0 +1,117 @@
+//! The exchange of headers that opens every operation.
+//!
+//! A header has three parts: a *signature*, which is text that must be equal on every member; a *detail*, which may
+//! differ and says what this member brings, or why its arguments are unusable; and a *payload* of small data. Every
+//! member sees every header, so all of them reach the same conclusion.
+
+use std::ops::Range;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::cpu::{Notes, gather_notes};
+use crate::{Call, Error, Result};
+
+/// A call's data travels in its headers when all members together have no more than this.
+const INLINE_BYTES: usize = 64 << 10;
+/// The most that a signature and a detail may take.
+pub(crate) const MAX_HEADER: usize = 16 << 20;
+const SIZES: usize = 8;
+
+/// Every member's header, in rank order.
+pub(crate) struct Settled<D> {
+    pub details: Vec<D>,
+    notes: Notes,
+}
+
+/// Where a header's signature and detail are, and where its payload starts.
+fn parts(note: &[u8]) -> Option<(Range<usize>, Range<usize>, usize)> {
+    let &[a, b, c, d, e, f, g, h] = note.first_chunk::<SIZES>()?;
+    let detail = SIZES + u32::from_le_bytes([a, b, c, d]) as usize;
+    let end = detail + u32::from_le_bytes([e, f, g, h]) as usize;
+    let payload = end.next_multiple_of(16);
+    (payload <= note.len()).then_some((SIZES..detail, detail..end, payload))
+}
+
+fn header<D: Serialize>(signature: &str, detail: &Result<D, String>) -> Vec<u8> {
+    let mut header = Vec::with_capacity(128);
+    header.extend([0; SIZES]);
+    header.extend(signature.as_bytes());
+    postcard::to_io(detail, &mut header).expect("details always serialise into a vector");
+    let detail_size = header.len() - SIZES - signature.len();
+    header[..4].copy_from_slice(&(signature.len() as u32).to_le_bytes());
+    header[4..SIZES].copy_from_slice(&(detail_size as u32).to_le_bytes());
+    header.resize(header.len().next_multiple_of(16), 0);
+    header
+}
+
+impl Call<'_> {
+    /// Whether a member's `bytes` of data are few enough to travel in its header.
+    pub(crate) fn fits_inline(&self, bytes: usize) -> bool {
+        bytes <= INLINE_BYTES / self.team().size()
+    }
+
+    /// Exchanges headers. A member whose `detail` is an error makes the call fail on every member.
+    pub(crate) fn settle<D: Serialize + DeserializeOwned>(
+        &mut self,
+        signature: &str,
+        detail: Result<D, String>,
+        payload: &[&[u8]],
+    ) -> Result<Settled<D>> {
+        let mut own = header(signature, &detail);
+        if own.len() > MAX_HEADER {
+            let problem = format!("describing them takes {} bytes; the limit is {MAX_HEADER}", own.len());
+            own = header::<D>(signature, &Err(problem));
+        }
+        let notes = gather_notes(&mut self.wire, &own, payload, MAX_HEADER + INLINE_BYTES)?;
+
+        let size = self.team().size();
+        let mut headers = Vec::with_capacity(size);
+        for rank in 0..size {
+            let note = notes.of(rank);
+            let (signature, detail, _) = parts(note).ok_or_else(|| self.wire.garbled(rank))?;
+            headers.push((&note[signature], &note[detail]));
+        }
+        if headers.iter().any(|(other, _)| *other != signature.as_bytes()) {
+            return Err(self.mismatch(|rank| format!("called {}", String::from_utf8_lossy(headers[rank].0))));
+        }
+        let decode = |rank: usize| postcard::from_bytes(headers[rank].1).map_err(|_| self.wire.garbled(rank));
+        let details: Vec<Result<D, String>> = (0..size).map(decode).collect::<Result<_>>()?;
+        if details.iter().any(Result::is_err) {
+            return Err(self.mismatch(|rank| match &details[rank] {
+                Ok(_) => format!("called {signature}"),
+                Err(problem) => format!("called {signature} with unusable arguments ({problem})"),
+            }));
+        }
+        Ok(Settled { details: details.into_iter().flatten().collect(), notes })
+    }
+
+    /// The payload of `rank`'s header, which must have `len` bytes. It is aligned for any dtype.
+    pub(crate) fn payload<'s, D>(&self, settled: &'s Settled<D>, rank: usize, len: usize) -> Result<&'s [u8]> {
+        let note = settled.notes.of(rank);
+        let payload = parts(note).map(|(_, _, start)| &note[start..]);
+        payload.filter(|payload| payload.len() == len).ok_or_else(|| self.wire.garbled(rank))
+    }
+
+    /// The error that lists what each member did, in `describe`'s words. Members that did the same are named together.
+    pub fn mismatch(&self, describe: impl Fn(usize) -> String) -> Error {
+        const SHOWN: usize = 8;
+        let mut kinds: Vec<(String, Vec<&str>)> = Vec::new();
+        for (rank, member) in self.team().members().iter().enumerate() {
+            let did = describe(rank);
+            match kinds.iter_mut().find(|(other, _)| *other == did) {
+                Some((_, names)) => names.push(member.name()),
+                None => kinds.push((did, vec![member.name()])),
+            }
+        }
+        let lines = kinds.iter().map(|(did, names)| match names.split_at_checked(SHOWN) {
+            Some((shown, more)) if !more.is_empty() => format!("{} and {} more {did}", shown.join(", "), more.len()),
+            _ => format!("{} {did}", names.join(", ")),
+        });
+        let (group, sequence) = (self.team().name(), self.wire.tag.call.sequence);
+        Error::Mismatch(format!(
+            "call #{sequence} of group {group:?} cannot run: {}",
+            lines.collect::<Vec<_>>().join("; ")
+        ))
+    }
+}

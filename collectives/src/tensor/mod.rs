@@ -1,0 +1,320 @@
+//! Tensors: a dtype, a shape and strides over bytes that are borrowed or shared.
+
+mod storage;
+mod strides;
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytemuck::{CheckedBitPattern, NoUninit};
+use reknit_protocol::{DType, Descriptor};
+pub use storage::Storage;
+use strides::Placement;
+pub(crate) use strides::copy_run;
+
+use crate::{Error, Result};
+
+/// A Rust type that is a dtype.
+pub trait Element: NoUninit + CheckedBitPattern + Send + Sync {
+    const DTYPE: DType;
+}
+
+macro_rules! elements {
+    ($($type:ty => $dtype:ident),+) => {
+        $(impl Element for $type {
+            const DTYPE: DType = DType::$dtype;
+        })+
+    };
+}
+elements!(half::f16 => F16, half::bf16 => BF16, f32 => F32, f64 => F64, i8 => I8, i16 => I16, i32 => I32, i64 => I64);
+elements!(u8 => U8, bool => Bool, num_complex::Complex32 => Complex64, num_complex::Complex64 => Complex128);
+
+#[derive(Clone)]
+enum Bytes<'a> {
+    Borrowed(&'a [u8]),
+    Shared(Arc<dyn AsRef<[u8]> + Send + Sync>),
+}
+
+struct Elements<T>(Vec<T>);
+
+impl<T: Element> AsRef<[u8]> for Elements<T> {
+    fn as_ref(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.0)
+    }
+}
+
+/// A tensor that can be read. Cloning it copies no data.
+#[derive(Clone)]
+pub struct Tensor<'a> {
+    placement: Placement,
+    bytes: Bytes<'a>,
+}
+
+fn describe<T: Element>(shape: &[usize]) -> Descriptor {
+    Descriptor { dtype: T::DTYPE, shape: shape.into() }
+}
+
+/// The placement of a whole buffer, which must be aligned for its dtype.
+fn place(descriptor: Descriptor, bytes: &[u8]) -> Result<Placement> {
+    let dtype = descriptor.dtype;
+    let alignment = match dtype {
+        DType::Complex64 | DType::Complex128 => dtype.size() / 2,
+        DType::Opaque { .. } => 1,
+        _ => dtype.size(),
+    };
+    if !bytes.is_empty() && !bytes.as_ptr().addr().is_multiple_of(alignment) {
+        return Err(Error::Invalid(format!("a tensor of {dtype} must be aligned to {alignment} bytes")));
+    }
+    Placement::contiguous(descriptor, bytes.len())
+}
+
+impl Tensor<'static> {
+    /// A tensor that owns `elements`, in row-major order.
+    pub fn from_vec<T: Element>(elements: Vec<T>, shape: &[usize]) -> Result<Self> {
+        Self::from_shared(Arc::new(Elements(elements)), describe::<T>(shape))
+    }
+
+    /// A tensor over bytes that something else owns, in row-major order.
+    pub fn from_shared(bytes: Arc<dyn AsRef<[u8]> + Send + Sync>, descriptor: Descriptor) -> Result<Self> {
+        Ok(Tensor { placement: place(descriptor, (*bytes).as_ref())?, bytes: Bytes::Shared(bytes) })
+    }
+
+    /// A tensor over part of `storage`.
+    pub fn within(storage: &Arc<Storage>, bytes: Range<usize>, descriptor: Descriptor) -> Result<Self> {
+        let part = storage.get(bytes.clone()).ok_or_else(|| Error::Invalid("a tensor overruns its storage".into()))?;
+        let placement = Placement { offset: bytes.start, ..place(descriptor, part)? };
+        Ok(Tensor { placement, bytes: Bytes::Shared(storage.clone()) })
+    }
+
+    /// A new tensor, which `fill` writes.
+    pub(crate) fn filled(descriptor: Descriptor, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Self> {
+        let mut storage = Storage::zeroed(descriptor.checked_bytes().map_err(Error::Invalid)?)?;
+        fill(&mut storage)?;
+        Self::from_shared(Arc::new(storage), descriptor)
+    }
+}
+
+impl<'a> Tensor<'a> {
+    /// A tensor over `elements`, in row-major order.
+    pub fn from_slice<T: Element>(elements: &'a [T], shape: &[usize]) -> Result<Self> {
+        Self::from_bytes(bytemuck::cast_slice(elements), describe::<T>(shape))
+    }
+
+    /// A tensor of any dtype over `bytes`, in row-major order.
+    pub fn from_bytes(bytes: &'a [u8], descriptor: Descriptor) -> Result<Self> {
+        Ok(Tensor { placement: place(descriptor, bytes)?, bytes: Bytes::Borrowed(bytes) })
+    }
+
+    /// A view of this contiguous tensor. `strides` and `offset` count elements; a stride may be zero or negative.
+    pub fn strided(self, shape: &[usize], strides: &[isize], offset: usize) -> Result<Self> {
+        Ok(Tensor { placement: self.placement.view(shape, strides, offset)?, ..self })
+    }
+
+    pub fn descriptor(&self) -> &Descriptor {
+        &self.placement.descriptor
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.descriptor().dtype
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        &self.descriptor().shape
+    }
+
+    /// The size of the elements together, in bytes.
+    pub fn byte_len(&self) -> usize {
+        self.placement.len()
+    }
+
+    fn buffer(&self) -> &[u8] {
+        match &self.bytes {
+            Bytes::Borrowed(bytes) => bytes,
+            Bytes::Shared(bytes) => (**bytes).as_ref(),
+        }
+    }
+
+    /// The elements' bytes, unless the tensor is strided. The results of collectives never are.
+    pub fn as_bytes(&self) -> Option<&[u8]> {
+        self.placement.range().map(|range| &self.buffer()[range])
+    }
+
+    /// The elements, without a copy. Fails if the dtype is not `T`, or if the tensor is strided.
+    pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
+        if self.dtype() != T::DTYPE {
+            return Err(Error::Invalid(format!("a tensor of {} cannot be read as {}", self.dtype(), T::DTYPE)));
+        }
+        match self.as_bytes() {
+            None => Err(Error::Invalid("a strided tensor is not a slice; use to_vec".into())),
+            Some([]) => Ok(&[]),
+            Some(bytes) => bytemuck::checked::try_cast_slice(bytes)
+                .map_err(|error| Error::Invalid(format!("a tensor does not hold valid {}: {error}", T::DTYPE))),
+        }
+    }
+
+    /// A copy of the elements, in row-major order.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        Ok(self.contiguous()?.as_slice()?.to_vec())
+    }
+
+    /// Visits the elements' bytes in row-major order, in runs that are as long as the strides allow.
+    pub fn for_each_run(&self, mut visit: impl FnMut(&[u8])) {
+        let buffer = self.buffer();
+        self.placement.for_each_run(|run| visit(&buffer[run]));
+    }
+
+    /// Writes the elements to `out`, which has [`byte_len`](Self::byte_len) bytes, in row-major order.
+    pub(crate) fn pack(&self, out: &mut [u8]) {
+        let mut at = 0;
+        self.for_each_run(|run| {
+            copy_run(&mut out[at..at + run.len()], run);
+            at += run.len();
+        });
+    }
+
+    /// This tensor in row-major order; a copy only if it is strided.
+    pub fn contiguous(&self) -> Result<Tensor<'a>> {
+        if self.placement.strides.is_none() { Ok(self.clone()) } else { self.copied() }
+    }
+
+    /// Part of the elements' bytes, in row-major order, as a tensor of `u8`; a copy only if this one is strided.
+    pub fn byte_range(&self, range: Range<usize>) -> Result<Tensor<'a>> {
+        let Tensor { placement, bytes } = self.contiguous()?;
+        let whole = Placement { descriptor: describe::<u8>(&[placement.len()]), ..placement };
+        Ok(Tensor { placement: whole.view(&[range.len()], &[1], range.start)?, bytes })
+    }
+
+    /// This tensor without a borrow; a copy only if it has one.
+    pub fn into_owned(self) -> Result<Tensor<'static>> {
+        match self.bytes {
+            Bytes::Shared(bytes) => Ok(Tensor { placement: self.placement, bytes: Bytes::Shared(bytes) }),
+            Bytes::Borrowed(_) => self.copied(),
+        }
+    }
+
+    fn copied(&self) -> Result<Tensor<'static>> {
+        Tensor::filled(self.descriptor().clone(), |out| {
+            self.pack(out);
+            Ok(())
+        })
+    }
+
+    /// The bytes of a tensor that [`contiguous`](Self::contiguous) has returned.
+    pub(crate) fn packed(&self) -> &[u8] {
+        self.as_bytes().expect("the tensor has been made contiguous")
+    }
+}
+
+/// A one-dimensional tensor over a slice.
+impl<'a, T: Element> From<&'a [T]> for Tensor<'a> {
+    fn from(elements: &'a [T]) -> Self {
+        let placement = Placement { descriptor: describe::<T>(&[elements.len()]), offset: 0, strides: None };
+        Tensor { placement, bytes: Bytes::Borrowed(bytemuck::cast_slice(elements)) }
+    }
+}
+
+/// A one-dimensional tensor that owns a vector.
+impl<T: Element> From<Vec<T>> for Tensor<'static> {
+    fn from(elements: Vec<T>) -> Self {
+        let placement = Tensor::from(&elements[..]).placement;
+        Tensor { placement, bytes: Bytes::Shared(Arc::new(Elements(elements))) }
+    }
+}
+
+/// Equal dtypes, shapes and bytes, whatever the strides.
+impl PartialEq<Tensor<'_>> for Tensor<'_> {
+    fn eq(&self, other: &Tensor<'_>) -> bool {
+        self.descriptor() == other.descriptor()
+            && matches!((self.contiguous(), other.contiguous()), (Ok(a), Ok(b)) if a.packed() == b.packed())
+    }
+}
+
+impl fmt::Debug for Tensor<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tensor({})", self.descriptor())
+    }
+}
+
+/// A tensor that can be written: the output of a collective.
+pub struct TensorMut<'a> {
+    placement: Placement,
+    bytes: &'a mut [u8],
+}
+
+impl<'a> TensorMut<'a> {
+    /// A tensor over `elements`, in row-major order. For bools, use [`from_bytes`](Self::from_bytes).
+    pub fn from_slice<T: Element + bytemuck::Pod>(elements: &'a mut [T], shape: &[usize]) -> Result<Self> {
+        Self::from_bytes(bytemuck::cast_slice_mut(elements), describe::<T>(shape))
+    }
+
+    /// A tensor of any dtype over `bytes`, in row-major order.
+    pub fn from_bytes(bytes: &'a mut [u8], descriptor: Descriptor) -> Result<Self> {
+        Ok(TensorMut { placement: place(descriptor, bytes)?, bytes })
+    }
+
+    /// A view of this contiguous tensor, as [`Tensor::strided`] makes. Its elements must not overlap.
+    pub fn strided(self, shape: &[usize], strides: &[isize], offset: usize) -> Result<Self> {
+        let placement = self.placement.view(shape, strides, offset)?;
+        if placement.may_overlap() {
+            return Err(Error::Invalid(format!(
+                "an output of shape {shape:?} and strides {strides:?} overlaps itself"
+            )));
+        }
+        Ok(TensorMut { placement, ..self })
+    }
+
+    pub fn descriptor(&self) -> &Descriptor {
+        &self.placement.descriptor
+    }
+
+    pub fn as_tensor(&self) -> Tensor<'_> {
+        Tensor { placement: self.placement.clone(), bytes: Bytes::Borrowed(self.bytes) }
+    }
+
+    /// Copies in a tensor of the same dtype and shape.
+    pub fn copy_from(&mut self, source: &Tensor<'_>) -> Result<()> {
+        if source.descriptor() != self.descriptor() {
+            return Err(Error::Invalid(format!(
+                "{} does not fit an output of {}",
+                source.descriptor(),
+                self.descriptor()
+            )));
+        }
+        self.write(false, |out| {
+            source.pack(out);
+            Ok(())
+        })
+    }
+
+    /// Lets `fill` write the elements as one row-major buffer, which holds their present values if `read` is set.
+    pub(crate) fn write(&mut self, read: bool, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
+        if let Some(range) = self.placement.range() {
+            return fill(&mut self.bytes[range]);
+        }
+        let mut packed = Storage::zeroed(self.placement.len())?;
+        if read {
+            self.as_tensor().pack(&mut packed);
+        }
+        fill(&mut packed)?;
+        let mut at = 0;
+        self.placement.for_each_run(|run| {
+            at += run.len();
+            copy_run(&mut self.bytes[run.clone()], &packed[at - run.len()..at]);
+        });
+        Ok(())
+    }
+}
+
+/// A one-dimensional tensor over a slice.
+impl<'a, T: Element + bytemuck::Pod> From<&'a mut [T]> for TensorMut<'a> {
+    fn from(elements: &'a mut [T]) -> Self {
+        TensorMut { placement: Tensor::from(&*elements).placement, bytes: bytemuck::cast_slice_mut(elements) }
+    }
+}
+
+impl fmt::Debug for TensorMut<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "TensorMut({})", self.descriptor())
+    }
+}

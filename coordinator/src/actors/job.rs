@@ -1,0 +1,217 @@
+//! The job actor: it feeds one job's core with events and the time, and carries out the core's actions.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use actix::prelude::*;
+use reknit_protocol::{Incarnation, Term, Timeouts, ToCoordinator};
+
+use super::connection::{Close, Connection, Deliver};
+use super::registry::{Deposed, Registry, Retired};
+use super::writer::Write;
+use super::{StoreActor, messages};
+use crate::core::{Action, Cause, JobCore, JobStatus, LinkId, Note};
+use crate::metrics::JobMetrics;
+use crate::record::Record;
+
+const TICK: Duration = Duration::from_millis(20);
+
+pub struct JobActor {
+    name: String,
+    term: Term,
+    core: JobCore,
+    born: Instant,
+    links: HashMap<LinkId, Addr<Connection>>,
+    store: Addr<StoreActor>,
+    registry: Addr<Registry>,
+    metrics: JobMetrics,
+    flush_is_due: bool,
+}
+
+pub enum Event {
+    Opened(LinkId, Addr<Connection>),
+    Messages(LinkId, Vec<ToCoordinator>),
+    Closed(LinkId),
+    Died(Incarnation),
+    Excuse,
+}
+pub struct Describe;
+pub struct Forget;
+pub struct Stop;
+struct Flush;
+
+messages!(Event => (), Describe => JobStatus, Forget => Result<(), String>, Stop => (), Flush => ());
+
+impl JobActor {
+    pub fn new(
+        name: &str,
+        term: Term,
+        timeouts: Timeouts,
+        record: Record,
+        store: Addr<StoreActor>,
+        registry: Addr<Registry>,
+        metrics: JobMetrics,
+    ) -> JobActor {
+        metrics.members.set(record.view.members.len() as i64);
+        JobActor {
+            name: name.into(),
+            term,
+            core: JobCore::new(name, term, timeouts, record, Duration::ZERO),
+            born: Instant::now(),
+            links: HashMap::new(),
+            store,
+            registry,
+            metrics,
+            flush_is_due: false,
+        }
+    }
+
+    fn flush(&mut self, ctx: &mut Context<Self>) {
+        self.flush_is_due = false;
+        let now = self.born.elapsed();
+        while let Some(action) = self.core.poll_action(now) {
+            match action {
+                Action::Send(link, message) => {
+                    if let Some(connection) = self.links.get(&link) {
+                        connection.do_send(Deliver(message));
+                    }
+                }
+                Action::Close(link) => self.links.remove(&link).iter().for_each(|connection| connection.do_send(Close)),
+                Action::Store(record) => {
+                    ctx.spawn(self.write(Some(record)).map(|stored, job, ctx| {
+                        if stored {
+                            job.core.handle_stored();
+                            job.flush(ctx);
+                        }
+                    }));
+                }
+                Action::Note(note) => self.record(note),
+            }
+        }
+    }
+
+    fn write(&self, record: Option<Record>) -> impl ActorFuture<Self, Output = bool> + use<> {
+        let request = self.store.send(Write { term: self.term, job: self.name.clone(), record });
+        request.into_actor(self).map(|stored, job, _| {
+            let stored = stored.unwrap_or(false);
+            if !stored {
+                job.registry.do_send(Deposed(job.term));
+            }
+            stored
+        })
+    }
+
+    /// Removes the record and stops. Workers that connect meanwhile are turned away, and try again.
+    fn retire(&self) -> impl ActorFuture<Self, Output = bool> + use<> {
+        self.write(None).map(|removed, job, ctx: &mut Context<Self>| {
+            job.registry.do_send(Retired(job.name.clone(), job.term));
+            ctx.stop();
+            removed
+        })
+    }
+
+    fn record(&self, note: Note) {
+        let name = &self.name;
+        match note {
+            Note::Verdict { committed: true, .. } => self.metrics.commits.inc(),
+            Note::Verdict { attempt, .. } => {
+                self.metrics.aborts.inc();
+                tracing::debug!("job {name:?}: aborted {attempt}");
+            }
+            Note::View { cause, members, text } => {
+                self.metrics.count_view(cause);
+                self.metrics.members.set(members as i64);
+                match cause {
+                    Cause::Refusal | Cause::Timeout | Cause::Death => tracing::warn!("job {name:?}: {text}"),
+                    _ => tracing::info!("job {name:?}: {text}"),
+                }
+            }
+            Note::Waiting(reason) => tracing::info!("job {name:?}: {reason}"),
+            Note::Deadlock(text) => tracing::warn!("job {name:?}: {text}"),
+            Note::Retry => self.metrics.retries.inc(),
+            Note::Refused(reason) => tracing::info!("job {name:?}: refused a worker: {reason}"),
+        }
+    }
+}
+
+impl Actor for JobActor {
+    type Context = Context<Self>;
+
+    fn started(&mut self, ctx: &mut Context<Self>) {
+        // Each connection has at most one batch of messages in the mailbox, so they bound it.
+        ctx.set_mailbox_capacity(0);
+        ctx.run_interval(TICK, |job, ctx| {
+            job.core.handle_tick(job.born.elapsed());
+            job.flush(ctx);
+            if job.links.is_empty() && job.core.is_vacant() {
+                ctx.wait(job.retire().map(|_, _, _| ()));
+            }
+        });
+    }
+
+    fn stopped(&mut self, _: &mut Context<Self>) {
+        self.links.values().for_each(|connection| connection.do_send(Close));
+    }
+}
+
+impl Handler<Event> for JobActor {
+    type Result = ();
+
+    fn handle(&mut self, event: Event, ctx: &mut Context<Self>) {
+        match event {
+            Event::Opened(link, connection) => drop(self.links.insert(link, connection)),
+            Event::Messages(link, messages) if self.links.contains_key(&link) => {
+                let now = self.born.elapsed();
+                messages.into_iter().for_each(|message| self.core.handle_message(link, message, now));
+            }
+            Event::Messages(..) => {}
+            Event::Closed(link) => {
+                self.links.remove(&link);
+                self.core.handle_close(link);
+            }
+            Event::Died(worker) => self.core.handle_death(worker),
+            Event::Excuse => self.core.handle_excuse(),
+        }
+        // The flush comes after the rest of the mailbox, so losses that arrive together make one view.
+        if !std::mem::replace(&mut self.flush_is_due, true) {
+            ctx.notify(Flush);
+        }
+    }
+}
+
+impl Handler<Flush> for JobActor {
+    type Result = ();
+
+    fn handle(&mut self, _: Flush, ctx: &mut Context<Self>) {
+        self.flush(ctx);
+    }
+}
+
+impl Handler<Describe> for JobActor {
+    type Result = MessageResult<Describe>;
+
+    fn handle(&mut self, _: Describe, _: &mut Context<Self>) -> Self::Result {
+        MessageResult(self.core.status(self.born.elapsed()))
+    }
+}
+
+impl Handler<Forget> for JobActor {
+    type Result = AtomicResponse<Self, Result<(), String>>;
+
+    fn handle(&mut self, _: Forget, _: &mut Context<Self>) -> Self::Result {
+        if !self.core.is_deserted() {
+            let refusal = format!("job {:?} still has workers; stop them first", self.name);
+            return AtomicResponse::new(Box::pin(fut::ready(Err(refusal))));
+        }
+        let deposed = || "the coordinator lost the lead; try again".to_owned();
+        AtomicResponse::new(Box::pin(self.retire().map(move |removed, _, _| removed.then_some(()).ok_or_else(deposed))))
+    }
+}
+
+impl Handler<Stop> for JobActor {
+    type Result = ();
+
+    fn handle(&mut self, _: Stop, ctx: &mut Context<Self>) {
+        ctx.stop();
+    }
+}

@@ -1,0 +1,27 @@
+//! The actors that drive the core. They all live on one thread.
+//!
+//! ```text
+//! Connection --> Registry --> JobActor --> StoreActor
+//!                   ^-- Election
+//! ```
+
+mod connection;
+mod election;
+mod job;
+mod registry;
+mod writer;
+
+pub use connection::Connection;
+pub use election::{Election, Resign, Round};
+pub use registry::{Excuse, GetStatus, IsReady, Registry, Status};
+pub use writer::StoreActor;
+
+/// Declares the answer types of actix messages.
+macro_rules! messages {
+    ($($message:ty => $answer:ty),+ $(,)?) => {
+        $(impl actix::Message for $message {
+            type Result = $answer;
+        })+
+    };
+}
+use messages;

@@ -1,0 +1,56 @@
+//! The store actor: it repeats a write until the store takes it or fences it.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use actix::prelude::*;
+use prometheus::Histogram;
+use reknit_protocol::Term;
+
+use super::messages;
+use crate::record::Record;
+use crate::store::{Store, StoreError};
+
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+pub struct StoreActor {
+    pub store: Rc<dyn Store>,
+    pub latency: Histogram,
+}
+
+/// Replaces or removes a job's record. The answer is false if the term is over.
+pub struct Write {
+    pub term: Term,
+    pub job: String,
+    pub record: Option<Record>,
+}
+
+messages!(Write => bool);
+
+impl Actor for StoreActor {
+    type Context = Context<Self>;
+}
+
+impl Handler<Write> for StoreActor {
+    type Result = ResponseFuture<bool>;
+
+    fn handle(&mut self, Write { term, job, record }: Write, _: &mut Context<Self>) -> Self::Result {
+        let (store, timer) = (self.store.clone(), self.latency.start_timer());
+        let bytes = record.as_ref().map(Record::encode);
+        Box::pin(async move {
+            let _timer = timer;
+            let mut warned = false;
+            loop {
+                match store.write(term, &job, bytes.as_deref()).await {
+                    Ok(()) => return true,
+                    Err(StoreError::Deposed) => return false,
+                    Err(error) if !std::mem::replace(&mut warned, true) => {
+                        tracing::warn!("job {job:?}: cannot store its view yet ({error}); trying again");
+                    }
+                    Err(_) => {}
+                }
+                tokio::time::sleep(RETRY_PAUSE).await;
+            }
+        })
+    }
+}

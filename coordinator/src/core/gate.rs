@@ -1,0 +1,147 @@
+//! The gate: the start of a step at which members ask for the plan. It is where joiners are checked and admitted,
+//! drained members leave, and a job below its minimum pauses.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use reknit_protocol::{Dismissal, Entry, Incarnation, LoopSettings, Profile, ToWorker};
+
+use super::{Cause, JobCore, Phase, Role, Time, Worker, list};
+
+impl JobCore {
+    pub(super) fn enter(&mut self, id: Incarnation, entry: Entry, as_member: bool) {
+        let Some(worker) = self.workers.get_mut(&id) else { return };
+        match worker.role {
+            Role::Member => {}
+            // An entry made as a member was sent before the worker forgot its past (rule 7). It will ask again.
+            Role::Candidate if !as_member => {}
+            _ => return,
+        }
+        worker.entry = Some(entry);
+        self.skip_ahead(id);
+        if matches!(self.phase, Phase::Gate) {
+            self.awaited.remove(&id);
+            self.dirty |= self.awaited.is_empty();
+        }
+    }
+
+    /// Sends a candidate that waits in an earlier loop on to the job's current one.
+    fn skip_ahead(&mut self, id: Incarnation) {
+        let to_loop = self.position.loop_number;
+        let worker = self.workers.get_mut(&id).filter(|worker| worker.role == Role::Candidate);
+        if worker.and_then(|worker| worker.entry.take_if(|entry| entry.position.loop_number < to_loop)).is_some() {
+            self.tell(id, ToWorker::Skip { run: self.record.run, to_loop });
+        }
+    }
+
+    pub(super) fn close_gate(&mut self) {
+        self.phase = Phase::Gate;
+        self.awaited = self.active().filter(|(_, worker)| worker.entry.is_none()).map(|(id, _)| id).collect();
+        self.dirty = true;
+    }
+
+    /// Whether the step after a commit has to start at the gate.
+    pub(super) fn needs_gate(&self) -> bool {
+        let members = self.seated.len();
+        members < self.policy.min as usize
+            || self.workers.values().any(|worker| worker.draining)
+            || members < self.policy.max as usize && self.ready_candidates().next().is_some()
+    }
+
+    /// Candidates that have asked for a plan, by name.
+    fn ready_candidates(&self) -> impl Iterator<Item = (Incarnation, &Worker)> {
+        let workers = self.names.values().map(|id| (*id, &self.workers[id]));
+        workers.filter(|(_, worker)| worker.role == Role::Candidate && worker.entry.is_some())
+    }
+
+    /// Every member has entered: changes the view if it is to change, and otherwise pushes the plan.
+    pub(super) fn open_gate(&mut self, now: Time) {
+        let Some(reference) = self.prevailing_entry() else { return };
+        self.position = reference.position;
+        self.refuse_dissenters(&reference);
+        self.drop_worst_connected();
+        let handing_over = self.release_drained();
+
+        let room = (self.policy.max as usize + usize::from(handing_over)).saturating_sub(self.active().count());
+        let in_this_loop = |worker: &Worker| {
+            worker.entry.as_ref().is_some_and(|entry| entry.position.loop_number == reference.position.loop_number)
+        };
+        let ready = self.ready_candidates().filter(|(_, worker)| in_this_loop(worker));
+        let admitted: Vec<Arc<Profile>> = ready.take(room).map(|(_, worker)| worker.profile.clone()).collect();
+
+        if !admitted.is_empty() && self.active().any(|(id, _)| !self.joiners.contains(&id)) {
+            self.store(self.living_fate(), admitted, now);
+        } else if !self.leaving.is_empty() {
+            self.shrink(now);
+        } else if self.seated.len() >= self.policy.min as usize || handing_over && !self.joiners.is_empty() {
+            self.push_plans(ToWorker::Plan);
+        }
+    }
+
+    /// The entry that most holders made; on a tie, the one with the lowest rank behind it.
+    fn prevailing_entry(&self) -> Option<Entry> {
+        let mut tally: Vec<(&Entry, usize)> = Vec::new();
+        let holders = self.active().filter(|(id, _)| !self.joiners.contains(id));
+        for entry in holders.filter_map(|(_, worker)| worker.entry.as_ref()) {
+            match tally.iter_mut().find(|(seen, _)| *seen == entry) {
+                Some((_, count)) => *count += 1,
+                None => tally.push((entry, 1)),
+            }
+        }
+        tally.into_iter().rev().max_by_key(|&(_, count)| count).map(|(entry, _)| entry.clone())
+    }
+
+    fn refuse_dissenters(&mut self, reference: &Entry) {
+        for id in self.workers.keys().copied().collect::<Vec<_>>() {
+            self.skip_ahead(id);
+            let worker = &self.workers[&id];
+            let Some(entry) = &worker.entry else { continue };
+            let holder = worker.role == Role::Member && !self.joiners.contains(&id);
+            let problem = if holder && entry.position != reference.position {
+                format!("it is at {} and the job is at {}", entry.position, reference.position)
+            } else if entry.position.loop_number == reference.position.loop_number
+                && entry.settings != reference.settings
+            {
+                differences(&entry.settings, &reference.settings)
+            } else {
+                continue;
+            };
+            let refusal = Dismissal::Refused(format!(
+                "{} does not match job {:?}: {problem}. Start it with the same program and settings as the others",
+                worker.profile.id.name, self.name
+            ));
+            if self.seated.contains(&id) {
+                self.release(id, Cause::Refusal, "does not match the job", refusal);
+            } else {
+                self.dismiss(id, refusal);
+            }
+        }
+    }
+
+    /// Lets draining members go. True if the last holder stays, to hand the state to a worker that is not draining.
+    fn release_drained(&mut self) -> bool {
+        let holders = || self.active().filter(|(id, _)| !self.joiners.contains(id));
+        let last_of_all = holders().all(|(_, worker)| worker.draining);
+        let successor = self.workers.iter().any(|(id, worker)| !worker.draining && !self.leaving.contains_key(id));
+        let stays = holders().next().map(|(id, _)| id).filter(|_| last_of_all && successor);
+        let farewell = if last_of_all && !successor && self.last_commit.is_some() && !self.complete {
+            "drained with no worker left to take over, so the job has lost its state"
+        } else {
+            "drained"
+        };
+        let drained = self.active().filter(|(id, worker)| worker.draining && Some(*id) != stays);
+        for id in drained.map(|(id, _)| id).collect::<Vec<_>>() {
+            self.release(id, Cause::Drain, "was drained", Dismissal::Released(farewell.into()));
+        }
+        stays.is_some()
+    }
+}
+
+fn differences(own: &LoopSettings, job: &LoopSettings) -> String {
+    let keys: BTreeSet<&String> = own.keys().chain(job.keys()).collect();
+    let differing = keys.into_iter().filter(|&key| own.get(key) != job.get(key));
+    list(differing.map(|key| {
+        let [own, job] = [own, job].map(|settings| settings.get(key).map_or("unset", String::as_str));
+        format!("its {key} is {own} and the job's is {job}")
+    }))
+}

@@ -1,0 +1,259 @@
+//! Arrivals, departures, and the writes that turn them into views (rules 3 and 7).
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use reknit_protocol::{Attempt, Dismissal, Incarnation, Profile, Report, RunId, ToWorker, ViewChange, ViewId};
+
+use super::{Action, Cause, Departure, JobCore, LinkId, Note, Phase, Role, Time, Worker, Write, list};
+use crate::record::{Fate, Record};
+
+impl JobCore {
+    pub(super) fn arrive(&mut self, link: LinkId, report: Report, now: Time) {
+        let Report { profile, policy, memory, draining } = report;
+        let (id, name) = (profile.id.incarnation, profile.id.name.clone());
+        let refusal = match profile.check().and(policy.check()) {
+            Err(problem) => Some(Dismissal::Refused(problem)),
+            Ok(()) if self.names.get(&name).is_some_and(|&owner| owner != id) => Some(Dismissal::NameInUse(format!(
+                "job {:?} already has a live worker named {name:?}; give this one another --name",
+                self.name
+            ))),
+            Ok(()) => None,
+        };
+        if let Some(refusal) = refusal {
+            self.actions.extend([Action::Send(link, ToWorker::Dismiss(refusal)), Action::Close(link)]);
+            return;
+        }
+        // Messages on its old link may be lost, so a member cannot simply carry on.
+        self.lose(id, Cause::Death, "lost its connection");
+        if self.is_deserted() && self.record.fate == Fate::Unformed {
+            self.policy = policy;
+        }
+        let role = Role::Unplaced(memory);
+        let worker = Worker { link, profile, role, heard: now, draining, entry: None, blocked: None };
+        self.workers.insert(id, worker);
+        self.links.insert(link, id);
+        self.names.insert(name, id);
+        if matches!(self.phase, Phase::Recovering { .. }) {
+            self.awaited.remove(&id);
+        }
+        self.place(id);
+        self.dirty = true;
+    }
+
+    /// Tells a worker that is in no view, stored or being stored, what becomes of it.
+    fn place(&mut self, id: Incarnation) {
+        let Some(worker) = self.workers.get_mut(&id).filter(|_| !self.seated.contains(&id)) else { return };
+        let job = &self.name;
+        let afresh = format!("To start afresh under that name, run `reknit forget {job}`");
+        let stray = match worker.role {
+            Role::Unplaced(memory) => {
+                memory.run.is_some_and(|run| run != self.record.run || self.record.fate == Fate::Unformed)
+            }
+            _ => false,
+        };
+        let dismissal = match &self.record.fate {
+            _ if stray => Dismissal::StateLost(format!(
+                "the coordinator has no record of the job {job:?} that this worker was part of: it has been \
+                 restarted without --etcd, or the job has been forgotten"
+            )),
+            Fate::Lost(reason) => Dismissal::StateLost(format!("job {job:?} has lost its state: {reason}. {afresh}")),
+            Fate::Complete => Dismissal::Released(format!("job {job:?} is already complete. {afresh}")),
+            _ if worker.draining => Dismissal::Released("drained".into()),
+            Fate::Unformed if worker.role != Role::Member => return,
+            _ if worker.role == Role::Candidate => return,
+            _ => {
+                (worker.role, worker.entry, worker.blocked) = (Role::Candidate, None, None);
+                return self.tell(id, ToWorker::Candidate);
+            }
+        };
+        self.dismiss(id, dismissal);
+    }
+
+    /// Sends a worker that is in no view away for good.
+    pub(super) fn dismiss(&mut self, id: Incarnation, dismissal: Dismissal) {
+        if let (Dismissal::Refused(reason), true) = (&dismissal, self.workers.contains_key(&id)) {
+            self.note(Note::Refused(reason.clone()));
+        }
+        self.tell(id, ToWorker::Dismiss(dismissal));
+        self.disconnect(id);
+    }
+
+    fn disconnect(&mut self, id: Incarnation) {
+        if let Some(worker) = self.workers.remove(&id) {
+            self.links.remove(&worker.link);
+            self.names.remove(&worker.profile.id.name);
+            self.actions.push_back(Action::Close(worker.link));
+            self.dirty = true;
+        }
+    }
+
+    /// Gives up on a worker that may yet come back.
+    pub(super) fn lose(&mut self, id: Incarnation, cause: Cause, reason: &str) {
+        self.disconnect(id);
+        if matches!(self.phase, Phase::Recovering { .. }) && self.write.is_none() {
+            return;
+        }
+        if self.unseat(id, Departure { cause, reason: reason.into(), farewell: None }) {
+            self.unannounced.push(id);
+        }
+    }
+
+    /// Gives up on a worker that will not.
+    pub(super) fn bury(&mut self, id: Incarnation, reason: &str) {
+        self.lose(id, Cause::Death, reason);
+        if self.seated.contains(&id) {
+            self.dead.insert(id);
+            self.awaited.remove(&id);
+            self.dirty = true;
+        }
+    }
+
+    /// Has a member removed by the next write, and dismissed after it.
+    pub(super) fn release(&mut self, id: Incarnation, cause: Cause, reason: &str, farewell: Dismissal) {
+        self.unseat(id, Departure { cause, reason: reason.into(), farewell: Some(farewell) });
+        self.dead.insert(id);
+    }
+
+    /// Marks a member for removal. False if it is not one, or is already marked.
+    pub(super) fn unseat(&mut self, id: Incarnation, departure: Departure) -> bool {
+        if !self.seated.contains(&id) || self.leaving.contains_key(&id) {
+            return false;
+        }
+        self.leaving.insert(id, departure);
+        self.awaited.remove(&id);
+        self.dirty = true;
+        true
+    }
+
+    pub(super) fn drain(&mut self, id: Incarnation) {
+        if let Some(worker) = self.workers.get_mut(&id) {
+            worker.draining = true;
+        }
+        self.place(id);
+        self.dirty = true;
+    }
+
+    pub(super) fn finish(&mut self, id: Incarnation) {
+        if self.is_active(id) {
+            self.complete |= !self.joiners.contains(&id);
+            self.release(id, Cause::Finish, "finished", Dismissal::Finished);
+        }
+    }
+
+    /// Stores the first view, once enough workers are present.
+    pub(super) fn found(&mut self, now: Time) {
+        if self.record.fate != Fate::Unformed || self.workers.len() < self.needed_to_start() {
+            return;
+        }
+        let by_name = self.names.values().map(|id| self.workers[id].profile.clone());
+        let founders = by_name.take(self.policy.max as usize).collect();
+        self.store(Fate::Running, founders, now);
+    }
+
+    pub(super) fn needed_to_start(&self) -> usize {
+        self.policy.start.saturating_sub(self.excused).max(self.policy.min) as usize
+    }
+
+    /// Stores the view without those who are leaving, unless that would leave no holder.
+    pub(super) fn shrink(&mut self, now: Time) {
+        if self.seated.iter().any(|id| !self.leaving.contains_key(id) && !self.joiners.contains(id)) {
+            self.store(self.living_fate(), Vec::new(), now);
+        } else {
+            self.await_holders(now);
+        }
+    }
+
+    pub(super) fn living_fate(&self) -> Fate {
+        if self.complete { Fate::Complete } else { Fate::Running }
+    }
+
+    /// Starts the write of the next view: without those who are leaving, and with `added`.
+    pub(super) fn store(&mut self, fate: Fate, added: Vec<Arc<Profile>>, now: Time) {
+        let id = ViewId(self.record.view.id.0 + 1);
+        let change = ViewChange { id, removed: self.leaving.keys().copied().collect(), added };
+        let newcomers = change.added.iter().map(|profile| profile.id.incarnation);
+        self.seated.extend(newcomers.clone());
+        let mut run = self.record.run;
+        if self.record.fate == Fate::Unformed {
+            run = RunId(newcomers.fold(self.term.0, |run, founder| run ^ founder.0));
+        } else {
+            self.joiners.extend(newcomers);
+        }
+        let record = Record {
+            run,
+            policy: self.policy,
+            fate,
+            view: Arc::new(self.record.view.apply(&change)),
+            joiners: self.joiners.difference(&change.removed).copied().collect(),
+        };
+        self.actions.push_back(Action::Store(record.clone()));
+        self.write = Some(Write { record, change: Arc::new(change), since: now });
+    }
+
+    /// The write that [`Action::Store`] asked for is durable. Only now does anyone hear of it.
+    pub fn handle_stored(&mut self) {
+        let Some(Write { record, change, .. }) = self.write.take() else { return };
+        self.note_view(&record, &change);
+        self.record = record;
+        self.dirty = true;
+        self.link_faults.clear();
+
+        for id in &change.removed {
+            self.seated.remove(id);
+            self.joiners.remove(id);
+            self.dead.remove(id);
+            if let Some(Departure { farewell: Some(farewell), .. }) = self.leaving.remove(id) {
+                self.dismiss(*id, farewell);
+            }
+        }
+        match self.phase {
+            _ if self.seated.is_empty() => self.phase = Phase::Empty,
+            Phase::Recovered { last_commit, begun } => {
+                (self.last_commit, self.history_known) = (last_commit, true);
+                self.seat(self.seated.clone(), begun);
+                self.close_gate();
+            }
+            _ => {
+                self.tell_members(&ToWorker::View(change.clone()));
+                self.seat(change.added.iter().map(|profile| profile.id.incarnation).collect(), None);
+                if !change.added.is_empty() {
+                    self.close_gate();
+                }
+            }
+        }
+        for id in self.workers.keys().copied().collect::<Vec<_>>() {
+            self.place(id);
+        }
+    }
+
+    fn seat(&mut self, members: BTreeSet<Incarnation>, begun: Option<Attempt>) {
+        let Record { run, view, .. } = self.record.clone();
+        for id in members {
+            if let Some(worker) = self.workers.get_mut(&id).filter(|_| !self.leaving.contains_key(&id)) {
+                worker.role = Role::Member;
+                self.tell(id, ToWorker::Seated { run, view: view.clone(), last_commit: self.last_commit, begun });
+            }
+        }
+    }
+
+    fn note_view(&mut self, record: &Record, change: &ViewChange) {
+        let gone = self.record.view.members.iter().filter(|member| change.removed.contains(&member.incarnation()));
+        let gone: Vec<_> = gone.map(|member| (member.name(), &self.leaving[&member.incarnation()])).collect();
+        let otherwise = match self.phase {
+            Phase::Empty => Cause::Start,
+            Phase::Recovered { .. } => Cause::Recovery,
+            _ => Cause::Join,
+        };
+        let cause = gone.iter().map(|(_, departure)| departure.cause).max().unwrap_or(otherwise);
+        let left = gone.iter().map(|(name, departure)| format!("{name} {}", departure.reason));
+        let joined = change.added.iter().map(|profile| format!("{} joined", profile.id.name));
+        let events = Some(list(left.chain(joined))).filter(|events| !events.is_empty());
+        let members = record.view.members.len();
+        let mut text = format!("view {} of {members}: {}", change.id, events.as_deref().unwrap_or("recovered"));
+        if let Fate::Lost(_) = record.fate {
+            text += "; the job has lost its state";
+        }
+        self.note(Note::View { cause, members, text });
+    }
+}

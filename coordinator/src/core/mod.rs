@@ -1,0 +1,356 @@
+//! The coordinator's decisions for one job, as a pure state machine.
+//!
+//! Events go in through `handle_*`, with the time as an argument, and actions come out of [`JobCore::poll_action`].
+//!
+//! Invariants:
+//! - `record` is what the store holds. While a write is in flight, no view, plan or verdict goes out.
+//! - A record with members has a holder of the state among them.
+//! - A worker is a member from the write that admits it to the write that removes it, even if it is long dead.
+//! - Work that grows with the job is done once per step, tick or view, never once per message.
+
+mod deadlock;
+mod doubts;
+mod gate;
+mod link_faults;
+mod liveness;
+mod membership;
+mod recovery;
+mod status;
+mod steps;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use reknit_protocol::{
+    Attempt, Blocked, CallId, Dismissal, Entry, Incarnation, Memory, Policy, Position, Profile, Step, Term, Timeouts,
+    ToCoordinator, ToWorker, ViewChange,
+};
+pub use status::{JobState, JobStatus, WorkerStatus};
+
+use crate::record::{Fate, Record};
+
+/// Time since any fixed moment.
+pub type Time = Duration;
+
+/// One connection from one worker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct LinkId(pub u64);
+
+/// What the core asks of its driver.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Action {
+    Send(LinkId, ToWorker),
+    /// Close the link after what was sent on it.
+    Close(LinkId),
+    /// Write this record, fenced by the term, and then call [`JobCore::handle_stored`].
+    Store(Record),
+    Note(Note),
+}
+
+/// Something for logs and metrics.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Note {
+    Verdict {
+        attempt: Attempt,
+        committed: bool,
+    },
+    View {
+        cause: Cause,
+        members: usize,
+        text: String,
+    },
+    Waiting(Arc<str>),
+    Refused(String),
+    Deadlock(Arc<str>),
+    /// A call outside a step is tried again.
+    Retry,
+}
+
+/// Why a view changed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Cause {
+    Start,
+    Join,
+    Finish,
+    Drain,
+    Recovery,
+    Refusal,
+    Timeout,
+    Death,
+}
+
+#[derive(Debug)]
+struct Worker {
+    link: LinkId,
+    profile: Arc<Profile>,
+    role: Role,
+    heard: Time,
+    draining: bool,
+    /// Its request for a plan.
+    entry: Option<Entry>,
+    /// What its program waits for, and since when.
+    blocked: Option<(Blocked, Time)>,
+}
+
+#[derive(Debug, PartialEq)]
+enum Role {
+    /// It has reported, and has not been told where it stands.
+    Unplaced(Memory),
+    Candidate,
+    Member,
+}
+
+/// A member's removal, decided and not yet stored.
+#[derive(Clone, Debug)]
+struct Departure {
+    cause: Cause,
+    reason: String,
+    /// What to tell it afterwards. Without one, it may come back as a joiner.
+    farewell: Option<Dismissal>,
+}
+
+#[derive(Debug)]
+enum Phase {
+    /// There are no members.
+    Empty,
+    /// Members are asked what they remember.
+    Recovering { since: Time, patience: Duration },
+    /// They have answered, and the view of those who did is being stored.
+    Recovered { last_commit: Option<Attempt>, begun: Option<Attempt> },
+    /// Members ask for the plan as they enter the next step. Only here does the view grow or the job pause.
+    Gate,
+    /// A plan is out. `claim` is the position and settings of the first yes vote.
+    Voting { attempt: Attempt, claim: Option<(Position, u64)>, vetoed: bool },
+}
+
+#[derive(Debug)]
+struct Write {
+    record: Record,
+    change: Arc<ViewChange>,
+    since: Time,
+}
+
+/// The state of one job under one leader.
+#[derive(Debug)]
+pub struct JobCore {
+    name: String,
+    term: Term,
+    timeouts: Timeouts,
+    policy: Policy,
+    /// How many of the workers that the start waits for will never come.
+    excused: u32,
+    record: Record,
+    write: Option<Write>,
+    phase: Phase,
+
+    workers: BTreeMap<Incarnation, Worker>,
+    links: BTreeMap<LinkId, Incarnation>,
+    names: BTreeMap<String, Incarnation>,
+    /// The members of the stored view and of the one being stored.
+    seated: BTreeSet<Incarnation>,
+    /// Members that do not hold the state yet.
+    joiners: BTreeSet<Incarnation>,
+    leaving: BTreeMap<Incarnation, Departure>,
+    /// Members that are certain not to come back.
+    dead: BTreeSet<Incarnation>,
+    /// Losses that the other members have not been told of.
+    unannounced: Vec<Incarnation>,
+    /// Members whose vote, entry or report the phase still needs.
+    awaited: BTreeSet<Incarnation>,
+    complete: bool,
+
+    last_commit: Option<Attempt>,
+    /// False from a change of leader until a holder has said what the last commit was.
+    history_known: bool,
+    last_attempt: Option<Attempt>,
+    /// The position of the step that comes next, as far as is known.
+    position: Position,
+    link_faults: link_faults::LinkFaults,
+    doubts: BTreeMap<CallId, doubts::Doubt>,
+    /// Whether a worker has reported a new wait since the last search for a deadlock.
+    new_waits: bool,
+
+    last_tick: Time,
+    waiting: Option<Arc<str>>,
+    dirty: bool,
+    actions: VecDeque<Action>,
+}
+
+impl JobCore {
+    /// The job `name` as a leader in `term` finds it in the store. A new job has the default record.
+    pub fn new(name: &str, term: Term, timeouts: Timeouts, record: Record, now: Time) -> JobCore {
+        let seated: BTreeSet<_> = record.view.members.iter().map(|member| member.incarnation()).collect();
+        JobCore {
+            name: name.into(),
+            term,
+            timeouts,
+            policy: record.policy,
+            excused: 0,
+            write: None,
+            phase: if seated.is_empty() {
+                Phase::Empty
+            } else {
+                Phase::Recovering { since: now, patience: timeouts.step }
+            },
+            workers: BTreeMap::new(),
+            links: BTreeMap::new(),
+            names: BTreeMap::new(),
+            awaited: seated.clone(),
+            seated,
+            joiners: record.joiners.clone(),
+            leaving: BTreeMap::new(),
+            dead: BTreeSet::new(),
+            unannounced: Vec::new(),
+            complete: record.fate == Fate::Complete,
+            last_commit: None,
+            history_known: record.fate == Fate::Unformed,
+            last_attempt: None,
+            position: Position::default(),
+            link_faults: link_faults::LinkFaults::default(),
+            doubts: BTreeMap::new(),
+            new_waits: false,
+            last_tick: now,
+            waiting: None,
+            dirty: false,
+            actions: VecDeque::new(),
+            record,
+        }
+    }
+
+    /// A message from a worker that this leader has welcomed.
+    pub fn handle_message(&mut self, link: LinkId, message: ToCoordinator, now: Time) {
+        let Some(&id) = self.links.get(&link) else {
+            if let ToCoordinator::Report(report) = message {
+                self.arrive(link, report, now);
+            }
+            return;
+        };
+        let worker = self.workers.get_mut(&id).expect("every link belongs to a worker");
+        worker.heard = now;
+        match message {
+            ToCoordinator::Heartbeat => self.tell(id, ToWorker::Heartbeat { waiting: self.waiting.clone() }),
+            ToCoordinator::Blocked(blocked) => {
+                self.new_waits |= blocked.is_some();
+                worker.blocked = blocked.map(|blocked| (blocked, now));
+            }
+            ToCoordinator::Doubt { call, members, holding } => self.doubt(id, call, members, holding),
+            ToCoordinator::Enter { entry, member } => self.enter(id, entry, member),
+            ToCoordinator::Vote { attempt, ballot } => self.vote(id, attempt, ballot),
+            ToCoordinator::Drain => self.drain(id),
+            ToCoordinator::Finish => self.finish(id),
+            ToCoordinator::Leave => self.bury(id, "left without finishing"),
+            ToCoordinator::Hello(_) | ToCoordinator::Report(_) => self.lose(id, Cause::Refusal, "broke the protocol"),
+        }
+    }
+
+    /// The worker's end of `link` has closed.
+    pub fn handle_close(&mut self, link: LinkId) {
+        if let Some(&id) = self.links.get(&link) {
+            self.lose(id, Cause::Death, "closed its connection");
+        }
+    }
+
+    /// A supervisor has seen this worker die.
+    pub fn handle_death(&mut self, worker: Incarnation) {
+        self.bury(worker, "died");
+    }
+
+    /// A launcher knows that one of the workers that it started has ended for good.
+    pub fn handle_excuse(&mut self) {
+        self.excused += 1;
+        self.dirty = true;
+    }
+
+    /// The next thing to do. Decisions are made here, so events that were handled together are answered together.
+    pub fn poll_action(&mut self, now: Time) -> Option<Action> {
+        while self.actions.is_empty() && std::mem::take(&mut self.dirty) {
+            self.advance(now);
+        }
+        self.actions.pop_front()
+    }
+
+    /// Whether no worker is connected, and none that is about to report is expected, so that the job may be forgotten.
+    pub fn is_deserted(&self) -> bool {
+        let just_looking = matches!(self.phase, Phase::Recovering { since, .. }
+            if self.last_tick < since + self.timeouts.silence);
+        self.workers.is_empty() && self.write.is_none() && !just_looking
+    }
+
+    /// Whether the job is deserted and there is nothing to remember about it either.
+    pub fn is_vacant(&self) -> bool {
+        self.is_deserted() && self.record.fate == Fate::Unformed && self.excused == 0
+    }
+
+    fn advance(&mut self, now: Time) {
+        if !self.unannounced.is_empty() {
+            let lost = ToWorker::Lost(Arc::new(std::mem::take(&mut self.unannounced)));
+            self.tell_members(&lost);
+        }
+        if self.write.is_some() {
+            return;
+        }
+        match self.phase {
+            Phase::Empty => self.found(now),
+            Phase::Recovering { since, patience } => self.recover(since, patience, now),
+            _ if !self.leaving.is_empty() => self.shrink(now),
+            _ => self.advance_in_stored_view(now),
+        }
+    }
+
+    fn advance_in_stored_view(&mut self, now: Time) {
+        if self.rule_on_doubts() {
+            self.dirty = true;
+            return;
+        }
+        match self.phase {
+            Phase::Gate if self.awaited.is_empty() => self.open_gate(now),
+            Phase::Voting { attempt, vetoed: true, .. } => self.abort(attempt),
+            Phase::Voting { attempt, claim: Some((position, _)), .. } if self.awaited.is_empty() => {
+                self.commit(attempt, position);
+            }
+            _ => {}
+        }
+    }
+
+    fn next_step(&self) -> Step {
+        self.last_commit.map_or(Step(0), |commit| Step(commit.step.0 + 1))
+    }
+
+    /// Whether `id` is a member that has been told so, is connected, and is not on its way out.
+    fn is_active(&self, id: Incarnation) -> bool {
+        self.workers.get(&id).is_some_and(|worker| worker.role == Role::Member) && !self.leaving.contains_key(&id)
+    }
+
+    /// The active members, in rank order.
+    fn active(&self) -> impl Iterator<Item = (Incarnation, &Worker)> {
+        let members = self.record.view.members.iter().map(|member| member.incarnation());
+        members.filter(|&id| self.is_active(id)).map(|id| (id, &self.workers[&id]))
+    }
+
+    fn tell(&mut self, id: Incarnation, message: ToWorker) {
+        if let Some(worker) = self.workers.get(&id) {
+            self.actions.push_back(Action::Send(worker.link, message));
+        }
+    }
+
+    fn tell_members(&mut self, message: &ToWorker) {
+        let sends: Vec<_> = self.active().map(|(_, worker)| Action::Send(worker.link, message.clone())).collect();
+        self.actions.extend(sends);
+    }
+
+    fn note(&mut self, note: Note) {
+        self.actions.push_back(Action::Note(note));
+    }
+}
+
+/// Names in a sentence; a long list is cut short.
+fn list<S: AsRef<str>>(items: impl IntoIterator<Item = S>) -> String {
+    const SHOWN: usize = 8;
+    let mut items = items.into_iter();
+    let shown: Vec<String> = items.by_ref().take(SHOWN).map(|item| item.as_ref().to_owned()).collect();
+    match items.count() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}

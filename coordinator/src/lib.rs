@@ -1,0 +1,16 @@
+//! Reknit's coordinator: it keeps each job's membership, pushes plans and gives verdicts.
+//!
+//! Every decision is made by [`core::JobCore`]. The actors only move its events and actions between sockets, the
+//! store and the clock. Tensor bytes never come here.
+
+mod actors;
+pub mod core;
+mod http;
+mod metrics;
+mod record;
+mod server;
+mod store;
+
+pub use actors::Status;
+pub use record::{Fate, Record};
+pub use server::{Coordinator, Options, StartError};

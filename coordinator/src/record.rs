@@ -1,0 +1,94 @@
+//! What is stored about a job, and its format: one version byte, then the record in postcard.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use reknit_protocol::{Incarnation, Policy, RunId, View};
+use serde::{Deserialize, Serialize};
+
+const FORMAT: u8 = 1;
+
+/// How far a job has come.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Fate {
+    /// It has no members and has committed nothing.
+    #[default]
+    Unformed,
+    Running,
+    /// A member has finished its program.
+    Complete,
+    /// Every holder of the state is gone, for this reason.
+    Lost(String),
+}
+
+/// Everything that a new leader knows of a job before it hears from the workers. Steps are not in it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Record {
+    pub run: RunId,
+    pub policy: Policy,
+    pub fate: Fate,
+    pub view: Arc<View>,
+    /// The members that had been part of no commit when this was stored.
+    pub joiners: BTreeSet<Incarnation>,
+}
+
+impl Record {
+    pub fn encode(&self) -> Vec<u8> {
+        postcard::to_extend(self, vec![FORMAT]).expect("a record always serialises into a vector")
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Record, String> {
+        match bytes.split_first() {
+            Some((&FORMAT, body)) => postcard::from_bytes(body).map_err(|error| format!("it is damaged ({error})")),
+            Some((format, _)) => Err(format!("it has format {format}, and this version of Reknit reads {FORMAT}")),
+            None => Err("it is empty".into()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use reknit_protocol::{Endpoint, LocalAddress, Member, Profile, ViewId, WorkerId};
+
+    use super::*;
+
+    fn member(name: &str, incarnation: u64) -> Member {
+        let profile = Profile {
+            id: WorkerId { name: name.into(), incarnation: Incarnation(incarnation) },
+            labels: [("zone".into(), "a".into())].into(),
+            endpoint: Endpoint {
+                tcp: Some("127.0.0.1:80".parse().unwrap()),
+                local: Some(LocalAddress { host: 5, name: b"0a".to_vec() }),
+            },
+        };
+        Member { profile: Arc::new(profile), since: ViewId(2) }
+    }
+
+    /// These bytes are what users have in etcd. A change to a type inside `Record` needs a new format.
+    #[test]
+    fn format_1_opens() {
+        let stored = b"\x01\x09\x02\x01\x04\x01\x03\x01\x02w0\x07\x01\x04zone\x01a\
+                       \x01\0\x7f\0\0\x01\x50\x01\x05\x020a\x02\x01\x07";
+        let record = Record {
+            run: RunId(9),
+            policy: Policy { start: 2, min: 1, max: 4 },
+            fate: Fate::Running,
+            view: Arc::new(View { id: ViewId(3), members: vec![member("w0", 7)] }),
+            joiners: [Incarnation(7)].into(),
+        };
+        assert_eq!(Record::decode(stored).as_ref(), Ok(&record));
+        assert_eq!(record.encode(), stored);
+    }
+
+    #[test]
+    fn a_newer_format_is_named() {
+        assert!(Record::decode(b"\x02").unwrap_err().contains("format 2"));
+    }
+
+    #[test]
+    fn a_view_of_thousands_fits_one_etcd_request() {
+        let members = (0..10_000).map(|i| member(&format!("training-workers-5d8f7c9b6d-{i:05}"), u64::MAX - i));
+        let view = Arc::new(View { id: ViewId(1), members: members.collect() });
+        assert!(Record { view, ..Record::default() }.encode().len() < 1 << 20);
+    }
+}

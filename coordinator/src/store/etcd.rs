@@ -1,0 +1,199 @@
+//! The store in etcd, using only calls that etcd 3.4 has.
+//!
+//! | key | value |
+//! | --- | --- |
+//! | `PREFIX/term` | nothing; the revision of its last write is the current term |
+//! | `PREFIX/leader` | the leader's address, on a lease |
+//! | `PREFIX/jobs/NAME` | the job's record |
+//!
+//! The lease only tells standbys when to try. Writes are fenced by the term key, which has no lease, so a leader
+//! whose lease has been revoked keeps its term until another takes the next one.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::error::Error;
+use std::future::Future;
+use std::time::Duration;
+
+use etcd_client::{
+    Client, Compare, CompareOp, ConnectOptions, GetOptions, PutOptions, ResponseHeader, Txn, TxnOp, TxnOpResponse,
+};
+use reknit_protocol::Term;
+
+use super::{Reply, Store, StoreError};
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(3);
+/// etcd grants no shorter lease.
+const SHORTEST_LEASE: u64 = 2;
+
+pub struct EtcdStore {
+    client: Client,
+    prefix: String,
+    address: String,
+    ttl: i64,
+    lease: Cell<i64>,
+    /// The revision of each job's record. A write names it, so that one that timed out cannot land after a later one.
+    revisions: RefCell<HashMap<String, i64>>,
+}
+
+/// Runs one etcd call under a deadline.
+async fn call<T>(request: impl Future<Output = Result<T, etcd_client::Error>>) -> Result<T, StoreError> {
+    match tokio::time::timeout(CALL_TIMEOUT, request).await {
+        Ok(Ok(response)) => Ok(response),
+        Ok(Err(etcd_client::Error::GRpcStatus(status))) => {
+            let root = std::iter::successors(status.source(), |&error| error.source()).last();
+            Err(StoreError::Unavailable(root.map_or_else(|| status.message().into(), ToString::to_string)))
+        }
+        Ok(Err(error)) => Err(StoreError::Unavailable(error.to_string())),
+        Err(_) => Err(StoreError::Unavailable(format!("no answer within {CALL_TIMEOUT:?}"))),
+    }
+}
+
+fn revision(header: Option<&ResponseHeader>) -> Result<i64, StoreError> {
+    header.map(ResponseHeader::revision).ok_or_else(|| StoreError::Unavailable("an answer had no revision".into()))
+}
+
+impl EtcdStore {
+    /// `address` is where this coordinator listens. A dead leader is replaced after about `patience`.
+    pub async fn connect(
+        endpoints: &[String],
+        prefix: &str,
+        address: String,
+        patience: Duration,
+    ) -> Result<EtcdStore, StoreError> {
+        let options =
+            ConnectOptions::new().with_connect_timeout(CALL_TIMEOUT).with_keep_alive(CALL_TIMEOUT, CALL_TIMEOUT);
+        Ok(EtcdStore {
+            client: call(Client::connect(endpoints, Some(options))).await?,
+            prefix: prefix.trim_end_matches('/').into(),
+            address,
+            ttl: (patience.as_secs() / 2).max(SHORTEST_LEASE) as i64,
+            lease: Cell::new(0),
+            revisions: RefCell::default(),
+        })
+    }
+
+    fn key(&self, name: &str) -> String {
+        format!("{}/{name}", self.prefix)
+    }
+
+    fn fence(&self, term: Term) -> Compare {
+        Compare::mod_revision(self.key("term"), CompareOp::Equal, term.0 as i64)
+    }
+
+    /// A write of the leader key on a new lease.
+    async fn claim(&self) -> Result<(i64, TxnOp), StoreError> {
+        let lease = call(self.client.lease_client().grant(self.ttl, None)).await?.id();
+        Ok((lease, TxnOp::put(self.key("leader"), self.address.clone(), Some(PutOptions::new().with_lease(lease)))))
+    }
+
+    async fn lease_is_alive(&self) -> Result<bool, StoreError> {
+        call(async {
+            // Opening the stream refreshes the lease, and fails if the lease is gone.
+            match self.client.lease_client().keep_alive(self.lease.get()).await {
+                Err(etcd_client::Error::LeaseKeepAliveError(_)) => Ok(false),
+                other => other.map(|_| true),
+            }
+        })
+        .await
+    }
+}
+
+impl Store for EtcdStore {
+    fn campaign(&self) -> Reply<'_, Option<Term>> {
+        Box::pin(async move {
+            // Polled, not watched: a watch can go silent without an error.
+            if !call(self.client.kv_client().get(self.key("leader"), None)).await?.kvs().is_empty() {
+                return Ok(None);
+            }
+            let (lease, claim) = self.claim().await?;
+            let txn = Txn::new()
+                .when([Compare::create_revision(self.key("leader"), CompareOp::Equal, 0)])
+                .and_then([claim, TxnOp::put(self.key("term"), "", None)]);
+            let response = call(self.client.kv_client().txn(txn)).await?;
+            if !response.succeeded() {
+                return Ok(None);
+            }
+            self.lease.set(lease);
+            Ok(Some(Term(revision(response.header())? as u64)))
+        })
+    }
+
+    fn renew(&self, term: Term) -> Reply<'_, ()> {
+        Box::pin(async move {
+            let (lease, repairs) = match self.lease_is_alive().await? {
+                true => (self.lease.get(), vec![]),
+                false => self.claim().await.map(|(lease, claim)| (lease, vec![claim]))?,
+            };
+            let txn = Txn::new().when([self.fence(term)]).and_then(repairs);
+            if !call(self.client.kv_client().txn(txn)).await?.succeeded() {
+                return Err(StoreError::Deposed);
+            }
+            self.lease.set(lease);
+            Ok(())
+        })
+    }
+
+    fn resign(&self) -> Reply<'_, ()> {
+        Box::pin(async move {
+            match self.lease.take() {
+                0 => Ok(()),
+                lease => call(self.client.lease_client().revoke(lease)).await.map(drop),
+            }
+        })
+    }
+
+    fn load(&self) -> Reply<'_, Vec<(String, Vec<u8>)>> {
+        Box::pin(async move {
+            let prefix = self.key("jobs/");
+            let mut kv = self.client.kv_client();
+            // One record at a time: together they could be over the limit on a response.
+            let keys = call(kv.get(prefix.clone(), Some(GetOptions::new().with_prefix().with_keys_only()))).await?;
+            let (mut records, mut revisions) = (Vec::new(), HashMap::new());
+            for key in keys.kvs() {
+                for pair in call(kv.get(key.key(), None)).await?.kvs() {
+                    let job = String::from_utf8_lossy(&pair.key()[prefix.len()..]).into_owned();
+                    revisions.insert(job.clone(), pair.mod_revision());
+                    records.push((job, pair.value().to_vec()));
+                }
+            }
+            self.revisions.replace(revisions);
+            Ok(records)
+        })
+    }
+
+    fn write<'a>(&'a self, term: Term, job: &'a str, record: Option<&'a [u8]>) -> Reply<'a, ()> {
+        Box::pin(async move {
+            let key = self.key(&format!("jobs/{job}"));
+            let known = self.revisions.borrow().get(job).copied().unwrap_or(0);
+            let change = match record {
+                Some(record) => TxnOp::put(key.clone(), record, None),
+                None => TxnOp::delete(key.clone(), None),
+            };
+            let txn = Txn::new()
+                .when([self.fence(term), Compare::mod_revision(key.clone(), CompareOp::Equal, known)])
+                .and_then([change])
+                .or_else([TxnOp::get(self.key("term"), None), TxnOp::get(key, None)]);
+            let response = call(self.client.kv_client().txn(txn)).await?;
+            if response.succeeded() {
+                let written = revision(response.header())?;
+                let mut revisions = self.revisions.borrow_mut();
+                if record.is_some() {
+                    revisions.insert(job.into(), written)
+                } else {
+                    revisions.remove(job)
+                };
+                return Ok(());
+            }
+            let mut found = response.op_responses().into_iter().map(|response| match response {
+                TxnOpResponse::Get(get) => get.kvs().first().map_or(0, |pair| pair.mod_revision()),
+                _ => 0,
+            });
+            if found.next() != Some(term.0 as i64) {
+                return Err(StoreError::Deposed);
+            }
+            self.revisions.borrow_mut().insert(job.into(), found.next().unwrap_or(0));
+            Err(StoreError::Unavailable("an earlier try of this write landed late".into()))
+        })
+    }
+}

@@ -1,0 +1,40 @@
+//! Where views are kept, and who may write them.
+
+mod etcd;
+mod memory;
+
+use std::future::Future;
+use std::pin::Pin;
+
+pub use etcd::EtcdStore;
+pub use memory::MemoryStore;
+use reknit_protocol::Term;
+
+pub type Reply<'a, T> = Pin<Box<dyn Future<Output = Result<T, StoreError>> + 'a>>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("another coordinator has taken over")]
+    Deposed,
+    /// The call may or may not have taken effect, and may be repeated.
+    #[error("{0}")]
+    Unavailable(String),
+}
+
+/// One coordinator's access to a store.
+pub trait Store {
+    /// Takes a new term if nobody leads. Every earlier term is fenced from then on.
+    fn campaign(&self) -> Reply<'_, Option<Term>>;
+
+    /// Shows the standbys that the leader in `term` is alive.
+    fn renew(&self, term: Term) -> Reply<'_, ()>;
+
+    /// Lets a standby take over at once.
+    fn resign(&self) -> Reply<'_, ()>;
+
+    /// Every job's name and encoded record.
+    fn load(&self) -> Reply<'_, Vec<(String, Vec<u8>)>>;
+
+    /// Replaces or removes a job's record, unless a later term than `term` exists.
+    fn write<'a>(&'a self, term: Term, job: &'a str, record: Option<&'a [u8]>) -> Reply<'a, ()>;
+}

@@ -1,0 +1,3 @@
+//! The jobs that are built into the `reknit` command. They use only the public worker API, as any program would.
+
+pub mod train;

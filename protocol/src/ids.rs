@@ -1,0 +1,103 @@
+//! Typed ids, so that a term is never passed where a step is meant.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+macro_rules! id {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        pub struct $name(pub u64);
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+    };
+}
+
+id! {
+    /// One coordinator's time as leader. A later leader has a higher term.
+    Term
+}
+id! {
+    /// The number of a view within its job.
+    ViewId
+}
+id! {
+    /// The number of a step within its job, counted across all of the job's loops.
+    Step
+}
+id! {
+    /// A random number that a worker draws at each start.
+    Incarnation
+}
+id! {
+    /// A sequence of collectives that run one after another. Calls on different lanes may run at once.
+    Lane
+}
+id! {
+    /// Tells apart jobs that had the same name at different times.
+    RunId
+}
+
+/// A worker: its stable name, and which start of it this is.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct WorkerId {
+    pub name: String,
+    pub incarnation: Incarnation,
+}
+
+/// One unbroken membership of one worker. A worker that is dropped and admitted again has a new seat.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Seat {
+    /// The view that admitted the worker.
+    pub since: ViewId,
+    pub incarnation: Incarnation,
+}
+
+/// One try at a step. Attempts are ordered as a worker meets them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Attempt {
+    pub term: Term,
+    pub step: Step,
+    pub number: u32,
+}
+
+impl fmt::Display for Attempt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "step {} (attempt {} of term {})", self.step, self.number, self.term)
+    }
+}
+
+/// Where a step stands in the user's program.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Position {
+    /// Which top-level loop, from 0.
+    pub loop_number: u32,
+    /// Which step of that loop, from 0.
+    pub index: u64,
+}
+
+impl fmt::Display for Position {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "step {} of loop {}", self.index, self.loop_number)
+    }
+}
+
+const MAX_NAME: usize = 253;
+
+/// Checks the name of a job, worker, group or label. `what` says which, for the message.
+pub fn check_name(what: &str, name: &str) -> Result<(), String> {
+    if name.is_empty() {
+        Err(format!("the {what} is empty"))
+    } else if name.len() > MAX_NAME {
+        Err(format!("the {what} has {} bytes; the limit is {MAX_NAME}", name.len()))
+    } else if name.chars().any(char::is_control) {
+        Err(format!("the {what} {name:?} has a control character"))
+    } else {
+        Ok(())
+    }
+}

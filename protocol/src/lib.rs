@@ -1,0 +1,21 @@
+//! What Reknit's processes say to each other: ids, messages, tensor descriptors and frames.
+//!
+//! Invariants:
+//! - No I/O, no clock and no runtime.
+//! - Within a protocol version, variants and fields are only ever appended, and only at the end of a message.
+
+mod calls;
+mod frame;
+mod ids;
+mod messages;
+mod steps;
+mod tensor;
+mod view;
+
+pub use calls::{Awaited, Blocked, CallId, Holding, Retry, Ruling, Scope};
+pub use frame::{Decoder, FrameError, MAX_TO_COORDINATOR, MAX_TO_WORKER, VERSION, encode, preamble};
+pub use ids::{Attempt, Incarnation, Lane, Position, RunId, Seat, Step, Term, ViewId, WorkerId, check_name};
+pub use messages::{Dismissal, Hello, Intent, Memory, Report, Timeouts, ToCoordinator, ToWorker};
+pub use steps::{Ballot, Entry, LoopSettings, Plan, Share, Transfer};
+pub use tensor::{DType, Descriptor};
+pub use view::{Endpoint, Labels, LocalAddress, Member, Policy, Profile, View, ViewChange};

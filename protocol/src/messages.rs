@@ -1,0 +1,176 @@
+//! The messages of the control link. `docs/protocol.md` gives their order.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Attempt, Ballot, Blocked, CallId, Entry, Holding, Incarnation, Plan, Policy, Profile, Ruling, RunId, Term, View,
+    ViewChange, ViewId,
+};
+
+/// The first message on a control link.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hello {
+    pub job: String,
+    pub intent: Intent,
+    /// Room for optional features. Unknown keys are ignored.
+    pub extras: BTreeMap<String, Vec<u8>>,
+}
+
+impl Hello {
+    pub fn new(job: &str, intent: Intent) -> Hello {
+        Hello { job: job.into(), intent, extras: BTreeMap::new() }
+    }
+}
+
+/// Why a client has connected.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Intent {
+    /// To work on the job.
+    Work,
+    /// A supervisor has seen this worker's process die.
+    Died(Incarnation),
+    /// To remove the record of a job that has ended, so that its name can be used again.
+    Forget,
+}
+
+/// The coordinator's deadlines, which its workers adopt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Timeouts {
+    /// How long a process may be silent.
+    pub silence: Duration,
+    /// How long a live worker may keep the others waiting.
+    pub step: Duration,
+}
+
+impl Default for Timeouts {
+    fn default() -> Self {
+        Timeouts { silence: Duration::from_secs(5), step: Duration::from_secs(600) }
+    }
+}
+
+/// What a worker remembers of the job, for a leader that has to find out where the job stands.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Memory {
+    /// The job in which it has seen a commit.
+    pub run: Option<RunId>,
+    /// The view that admitted it, if it takes itself for a member.
+    pub since: Option<ViewId>,
+    pub last_commit: Option<Attempt>,
+    /// Its yes vote that has had no verdict.
+    pub open_yes: Option<Attempt>,
+    /// The last attempt that its program began.
+    pub begun: Option<Attempt>,
+}
+
+/// A worker's answer to a leader's welcome.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Report {
+    pub profile: Arc<Profile>,
+    pub policy: Policy,
+    pub memory: Memory,
+    pub draining: bool,
+}
+
+/// Why a worker's part in the job is over.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Dismissal {
+    /// Its request to finish has been stored.
+    Finished,
+    /// It is not needed: it was drained, or the job is complete. Not a failure.
+    Released(String),
+    /// It may not take part.
+    Refused(String),
+    /// Another live worker has its name. Worth another try, as that one may be about to time out.
+    NameInUse(String),
+    /// The job's state is gone.
+    StateLost(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ToCoordinator {
+    Hello(Hello),
+    Report(Report),
+    Heartbeat,
+    /// `member` says whether the worker took itself for one when it asked.
+    Enter {
+        entry: Entry,
+        member: bool,
+    },
+    Vote {
+        attempt: Attempt,
+        ballot: Ballot,
+    },
+    /// "Let me go at the next commit."
+    Drain,
+    /// "My program has ended well."
+    Finish,
+    /// "My program has ended without finishing the job."
+    Leave,
+    /// What its program has been waiting for, or that it waits no more.
+    Blocked(Option<Blocked>),
+    /// "This call outside a step, among these members, may not have completed everywhere. This is what I have."
+    Doubt {
+        call: CallId,
+        members: Vec<Incarnation>,
+        holding: Holding,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ToWorker {
+    /// From a leader, in answer to [`Intent::Work`].
+    Welcome {
+        term: Term,
+        timeouts: Timeouts,
+    },
+    /// From a coordinator that does not lead.
+    Standby,
+    /// The answer to any other intent.
+    Done(Result<(), String>),
+    /// `waiting` says why the job is not moving, if it is not.
+    Heartbeat {
+        waiting: Option<Arc<str>>,
+    },
+    /// "You are not in the view. Forget your votes and commits."
+    Candidate,
+    /// "You are in this view." It settles an open vote: committed if it is `last_commit`, and aborted if not.
+    Seated {
+        run: RunId,
+        view: Arc<View>,
+        last_commit: Option<Attempt>,
+        /// The last attempt that any member's program began. Those that missed it run it as an aborted one.
+        begun: Option<Attempt>,
+    },
+    View(Arc<ViewChange>),
+    /// "Break off what you are doing with these." The view without them follows once it is stored.
+    Lost(Arc<Vec<Incarnation>>),
+    /// To a candidate: "The job is in this loop. Skip the earlier ones."
+    Skip {
+        run: RunId,
+        to_loop: u32,
+    },
+    Plan(Plan),
+    /// Without `next`, members ask for the plan as they enter the next step.
+    Verdict {
+        attempt: Attempt,
+        committed: bool,
+        next: Option<Plan>,
+    },
+    Dismiss(Dismissal),
+    /// "Another member doubts this call. Break it off and say what you have."
+    Poll(CallId),
+    Ruling {
+        call: CallId,
+        ruling: Ruling,
+    },
+    /// These calls wait for each other and can never run. `caught` says that this worker is one of those waiting.
+    Deadlock {
+        calls: Vec<CallId>,
+        caught: bool,
+        text: Arc<str>,
+    },
+}

@@ -1,0 +1,94 @@
+//! The parts of the step protocol: entries, plans and ballots.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Attempt, Incarnation, Position, ViewId};
+
+/// What every worker in a loop must agree on (seed, batch sizes, the model's layout), by name.
+pub type LoopSettings = BTreeMap<String, String>;
+
+/// A worker's request for a plan, as it enters a step.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry {
+    pub position: Position,
+    pub settings: Arc<LoopSettings>,
+}
+
+/// A worker's part of a step's data: the slice `start..end` out of `total` equal parts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Share {
+    pub start: u32,
+    pub end: u32,
+    pub total: u32,
+}
+
+impl Share {
+    /// This share of `count` micro-batches. Adjacent shares give adjacent ranges.
+    pub fn of(self, count: u64) -> Range<u64> {
+        let bound = |part: u32| (u128::from(count) * u128::from(part)).div_ceil(u128::from(self.total.max(1))) as u64;
+        bound(self.start)..bound(self.end)
+    }
+}
+
+/// The copy of state that opens an attempt.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Transfer {
+    None,
+    /// Nothing has been committed yet: everyone takes rank 0's state.
+    Founding,
+    /// These members fetch the state in stripes from all the others.
+    To(Arc<BTreeSet<Incarnation>>),
+}
+
+/// What the coordinator pushes to one member before a step.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Plan {
+    pub attempt: Attempt,
+    pub view: ViewId,
+    pub last_commit: Option<Attempt>,
+    /// Where the job's program stands. Only a worker that fetches state needs to be told.
+    pub position: Position,
+    pub share: Share,
+    pub transfer: Transfer,
+}
+
+/// A member's vote on one attempt.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Ballot {
+    /// "I hold the complete result of everything in this attempt." `settings` is a digest of the loop's settings.
+    Yes {
+        position: Position,
+        settings: u64,
+    },
+    No,
+    /// A no, because the link to `peer` failed.
+    LinkFailed {
+        peer: Incarnation,
+        error: String,
+    },
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shares_cover_every_micro_batch_once() {
+        for total in 1..=9 {
+            for count in [0, 1, 2, 7, 8, 100, u64::MAX] {
+                let mut next = 0;
+                for start in 0..total {
+                    let range = Share { start, end: start + 1, total }.of(count);
+                    assert_eq!(range.start, next);
+                    assert!(range.end - range.start <= count.div_ceil(total.into()));
+                    next = range.end;
+                }
+                assert_eq!(next, count);
+            }
+        }
+    }
+}

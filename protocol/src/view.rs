@@ -1,0 +1,137 @@
+//! Who is in a job, and how to reach them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Incarnation, Seat, ViewId, WorkerId, check_name};
+
+pub type Labels = BTreeMap<String, String>;
+
+const MAX_LABELS: usize = 64;
+
+/// An abstract UNIX socket, which only processes in the same network namespace of the same kernel can reach.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LocalAddress {
+    /// Identifies the kernel and the network namespace.
+    pub host: u64,
+    pub name: Vec<u8>,
+}
+
+/// Where a worker accepts links from other workers. A transport that is switched off has no address.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Endpoint {
+    pub tcp: Option<SocketAddr>,
+    pub local: Option<LocalAddress>,
+}
+
+/// What a worker says about itself.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Profile {
+    pub id: WorkerId,
+    pub labels: Labels,
+    pub endpoint: Endpoint,
+}
+
+impl Profile {
+    /// Checks the name and the labels against their limits.
+    pub fn check(&self) -> Result<(), String> {
+        check_name("worker's name", &self.id.name)?;
+        if self.labels.len() > MAX_LABELS {
+            return Err(format!("the worker has {} labels; the limit is {MAX_LABELS}", self.labels.len()));
+        }
+        self.labels.iter().try_for_each(|(key, value)| {
+            check_name("label's key", key)?;
+            if value.is_empty() { Ok(()) } else { check_name("label's value", value) }
+        })
+    }
+}
+
+/// A worker in a view.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Member {
+    pub profile: Arc<Profile>,
+    /// The view that admitted it.
+    pub since: ViewId,
+}
+
+impl Member {
+    pub fn name(&self) -> &str {
+        &self.profile.id.name
+    }
+
+    pub fn incarnation(&self) -> Incarnation {
+        self.profile.id.incarnation
+    }
+
+    pub fn seat(&self) -> Seat {
+        Seat { since: self.since, incarnation: self.incarnation() }
+    }
+}
+
+/// A numbered, ordered list of a job's members. A member's rank is its position.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct View {
+    pub id: ViewId,
+    pub members: Vec<Member>,
+}
+
+impl View {
+    pub fn rank_of(&self, worker: Incarnation) -> Option<usize> {
+        self.members.iter().position(|member| member.incarnation() == worker)
+    }
+
+    pub fn member(&self, worker: Incarnation) -> Option<&Member> {
+        self.rank_of(worker).map(|rank| &self.members[rank])
+    }
+
+    /// The view after `change`: survivors keep their order, and joiners follow them.
+    pub fn apply(&self, change: &ViewChange) -> View {
+        let survivors = self.members.iter().filter(|member| !change.removed.contains(&member.incarnation())).cloned();
+        let joiners = change.added.iter().map(|profile| Member { profile: profile.clone(), since: change.id });
+        View { id: change.id, members: survivors.chain(joiners).collect() }
+    }
+}
+
+/// The difference between a view and the one before it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ViewChange {
+    pub id: ViewId,
+    pub removed: BTreeSet<Incarnation>,
+    pub added: Vec<Arc<Profile>>,
+}
+
+/// How many workers a job wants. The first worker to arrive sets it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Policy {
+    /// The job begins when this many are present.
+    pub start: u32,
+    /// It pauses below this many.
+    pub min: u32,
+    /// Workers above this many wait as spares.
+    pub max: u32,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Policy { start: 1, min: 1, max: u32::MAX }
+    }
+}
+
+impl Policy {
+    /// Checks that `1 <= min <= start <= max`.
+    pub fn check(&self) -> Result<(), String> {
+        let Policy { start, min, max } = *self;
+        if min == 0 {
+            Err("--min-workers must be at least 1".into())
+        } else if start < min {
+            Err(format!("--start-workers {start} is below --min-workers {min}"))
+        } else if max < start {
+            Err(format!("--max-workers {max} is below the {start} that the job needs to start"))
+        } else {
+            Ok(())
+        }
+    }
+}

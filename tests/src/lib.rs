@@ -1,0 +1,12 @@
+//! What Reknit's tests and benchmarks run on: real processes, real etcd, and a simulation of the cores.
+
+mod cluster;
+mod etcd;
+mod process;
+pub mod sim;
+mod threads;
+
+pub use cluster::{Cluster, TEXT, http_get};
+pub use etcd::Etcd;
+pub use process::{PATIENCE, Process, eventually, is_running};
+pub use threads::Threads;

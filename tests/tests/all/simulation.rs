@@ -1,0 +1,172 @@
+//! The cores in simulation. Every event of every run is checked against promises 1, 5 and 7.
+
+use reknit_coordinator::Fate;
+use reknit_protocol::{Ballot, Position, Term, ToCoordinator};
+use reknit_tests::sim::{Sim, TIMEOUTS, run_seed};
+use reknit_worker::Error;
+
+const A: usize = 0;
+const B: usize = 1;
+
+#[test]
+fn random_faults_break_no_promise() {
+    let run =
+        |seed| std::panic::catch_unwind(|| run_seed(seed)).unwrap_or_else(|_| panic!("replay with `simulate {seed}`"));
+    let endings: Vec<_> = (0..3000).map(run).collect();
+    // The runs must be hard enough to mean something.
+    let survived_much = endings.iter().filter(|ending| ending.complete && ending.leaders > 2 && ending.views > 6);
+    assert!(survived_much.count() > 300);
+    assert!(endings.iter().filter(|ending| !ending.complete).count() > 100);
+}
+
+#[test]
+fn a_seed_replays() {
+    assert!((0..20).all(|seed| run_seed(seed) == run_seed(seed)));
+}
+
+fn finish(sim: &mut Sim) {
+    sim.run_until(|sim| sim.has_ended() && sim.workers.iter().all(|worker| !worker.alive));
+    assert_eq!(sim.record.fate, Fate::Complete);
+}
+
+/// Both vote yes on `step`, and only A hears that it has committed.
+fn commit_heard_by_a_alone(sim: &mut Sim, step: u64) {
+    sim.run_until(|sim| sim.workers[B].has_voted() && sim.workers[B].index == step);
+    (sim.workers[B].deaf, sim.workers[B].frozen) = (true, true);
+    sim.run_until(|sim| sim.workers[A].index == step + 1);
+    assert_eq!(sim.workers[B].index, step);
+}
+
+fn fail_over(sim: &mut Sim) {
+    sim.crash_leader();
+    sim.hang_up(B);
+    (sim.workers[B].deaf, sim.workers[B].frozen) = (false, false);
+    sim.elect();
+}
+
+#[test]
+fn a_commit_that_only_one_heard_outlives_a_later_abort_and_the_leader() {
+    let mut sim = Sim::new(&["a", "b"], 3);
+    commit_heard_by_a_alone(&mut sim, 0);
+    sim.workers[A].vetoes = true;
+    sim.settle();
+    assert_eq!(sim.workers[A].attempt.map(|attempt| attempt.step.0), Some(1));
+    assert!(sim.workers[A].core.is_aborted());
+
+    fail_over(&mut sim);
+    sim.run_until(|sim| sim.workers[B].index == 1);
+    assert_eq!(sim.workers[B].state, sim.workers[A].state);
+    assert_eq!((sim.ledger.history[&0].0.term, sim.members()), (Term(1), vec!["a", "b"]));
+    finish(&mut sim);
+}
+
+#[test]
+fn a_worker_on_an_old_plan_has_its_frames_and_its_vote_refused() {
+    let mut sim = Sim::new(&["a", "b", "c"], 2);
+    const C: usize = 2;
+    sim.run_until(|sim| sim.workers[B].attempt.is_some());
+    let old = sim.workers[B].attempt.unwrap();
+    (sim.workers[B].frozen, sim.workers[B].cut) = (true, true);
+    sim.crash_leader();
+    sim.elect();
+    sim.run_until(|sim| sim.workers[A].attempt.is_some_and(|attempt| attempt.term == Term(2)));
+    assert_eq!((sim.members(), sim.workers[A].attempt.unwrap().step), (vec!["a", "c"], old.step));
+
+    // B sends the frames of the old plan, and then a yes vote on it, while the new attempt waits for C.
+    (sim.workers[C].frozen, sim.workers[B].frozen) = (true, false);
+    sim.settle();
+    sim.workers[B].cut = false;
+    sim.settle();
+    let ballot = Ballot::Yes { position: Position::default(), settings: 0 };
+    sim.forge(B, ToCoordinator::Vote { attempt: old, ballot });
+    sim.settle();
+    assert!(sim.ledger.history.is_empty() && !sim.workers[A].has_voted());
+
+    sim.workers[C].frozen = false;
+    finish(&mut sim);
+    assert_eq!(sim.ledger.history[&0].0.term, Term(2));
+}
+
+#[test]
+fn a_stored_joiner_does_not_veto_a_commit_that_only_a_dead_worker_heard() {
+    let mut sim = Sim::new(&["a", "b"], 4);
+    commit_heard_by_a_alone(&mut sim, 1);
+    let (heard, joiner) = (sim.workers[A].state, sim.start("j"));
+    sim.settle();
+    // The gate admits nobody while a member has not heard the last commit, so the joiner is stored by hand.
+    assert_eq!(sim.members(), ["a", "b"]);
+    sim.store_joiner(joiner);
+    sim.kill(A, false);
+    fail_over(&mut sim);
+
+    sim.run_until(|sim| sim.workers[B].index == 2);
+    assert_eq!((sim.workers[B].state, sim.ledger.history[&1].0.term), (heard, Term(1)));
+    finish(&mut sim);
+    assert_eq!(sim.workers[joiner].state, sim.workers[B].state);
+}
+
+/// A job whose only holder, A, has gone silent just as a joiner was stored and the leader died.
+fn only_a_joiner_answers() -> (Sim, usize) {
+    let mut sim = Sim::new(&["a"], 200);
+    sim.run_until(|sim| sim.workers[A].index == 2);
+    let joiner = sim.start("j");
+    sim.run_until(|sim| sim.members() == ["a", "j"]);
+    sim.workers[A].frozen = true;
+    sim.crash_leader();
+    sim.elect();
+    let committed = sim.ledger.history.len();
+    sim.pass(TIMEOUTS.step / 2);
+    assert_eq!((sim.members(), sim.ledger.history.len()), (vec!["a", "j"], committed));
+    assert_eq!(sim.workers[joiner].attempt, None);
+    (sim, joiner)
+}
+
+#[test]
+fn a_leader_that_hears_only_a_joiner_waits_for_a_holder() {
+    let (mut sim, joiner) = only_a_joiner_answers();
+    sim.workers[A].frozen = false;
+    finish(&mut sim);
+    assert_eq!((sim.workers[joiner].index, sim.workers[joiner].state), (200, sim.workers[A].state));
+}
+
+#[test]
+fn a_leader_that_hears_only_a_joiner_fails_the_job_in_the_end() {
+    let (mut sim, joiner) = only_a_joiner_answers();
+    sim.run_until(|sim| !sim.workers[joiner].alive);
+    assert!(matches!(sim.record.fate, Fate::Lost(_)));
+    assert!(
+        matches!(sim.workers[joiner].core.end(), Some(Err(Error::StateLost(text))) if text.contains("reknit forget"))
+    );
+    assert_eq!(sim.workers[joiner].attempt, None);
+}
+
+#[test]
+fn a_worker_that_returns_at_the_same_step_number_takes_the_others_state() {
+    let mut sim = Sim::new(&["a", "b"], 5);
+    commit_heard_by_a_alone(&mut sim, 1);
+    (sim.workers[A].frozen, sim.workers[A].cut) = (true, true);
+    // Whatever A holds from here on must count for nothing.
+    (sim.workers[A].state, sim.workers[A].vetoes) = (0, true);
+    fail_over(&mut sim);
+    sim.run_until(|sim| sim.workers[B].index == 2);
+    sim.workers[B].frozen = true;
+    assert_eq!((sim.members(), sim.workers[A].index), (vec!["b"], 2));
+
+    (sim.workers[A].frozen, sim.workers[A].cut) = (false, false);
+    sim.settle();
+    sim.workers[B].frozen = false;
+    sim.run_until(|sim| sim.workers[A].index == 3);
+    assert_eq!((sim.members(), sim.workers[A].state), (vec!["b", "a"], sim.ledger.history[&2].1));
+    finish(&mut sim);
+}
+
+#[test]
+fn a_job_keeps_its_last_holder_through_a_long_partition() {
+    let mut sim = Sim::new(&["a"], 50);
+    sim.run_until(|sim| sim.workers[A].index == 3);
+    sim.workers[A].cut = true;
+    sim.pass(TIMEOUTS.silence * 4);
+    assert_eq!(sim.members(), ["a"]);
+    sim.workers[A].cut = false;
+    finish(&mut sim);
+}

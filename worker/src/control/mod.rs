@@ -1,0 +1,236 @@
+//! The control actor: it finds the leader, feeds its messages to the core, and sends heartbeats. It runs on a native
+//! thread of its own, so none of that waits for the program.
+
+mod socket;
+mod solo;
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use actix::prelude::*;
+use reknit_protocol::{Dismissal, Endpoint, FrameError, Hello, Intent, Term, Timeouts, ToCoordinator, ToWorker, View};
+pub(crate) use socket::{Socket, SocketError};
+pub(crate) use solo::Solo;
+
+use crate::Error;
+use crate::station::{Station, Uplink};
+
+const LONGEST_TICK: Duration = Duration::from_millis(100);
+const REDIAL_PAUSE: Duration = Duration::from_millis(50);
+/// Being out of touch is worth a warning after this long; a failover or a start in the wrong order is over by then.
+const WARN_AFTER: Duration = Duration::from_secs(1);
+
+/// Sets up the link of a job of one worker.
+pub(crate) fn go_solo(station: &Station) {
+    let profile = Arc::new(station.config.profile(station.own, Endpoint::default()));
+    station.update(|state| {
+        state.uplink = Uplink::Solo(Solo::default());
+        state.core.handle_welcome(solo::TERM, profile);
+    });
+}
+
+pub(crate) struct Control {
+    station: Arc<Station>,
+    timeouts: Timeouts,
+    reader: Option<SpawnHandle>,
+    /// One try to connect for each address, while a leader is looked for.
+    dialers: Vec<Option<SpawnHandle>>,
+    /// How long no leader has been heard. It is summed over ticks, so time in which this process was frozen is left out.
+    silence: Duration,
+    since_heartbeat: Duration,
+    last_error: String,
+    warned: bool,
+    name_refused: Option<Instant>,
+    waiting: Option<Arc<str>>,
+}
+
+impl Control {
+    pub fn new(station: Arc<Station>) -> Control {
+        Control {
+            dialers: Vec::new(),
+            station,
+            timeouts: Timeouts::default(),
+            reader: None,
+            silence: Duration::ZERO,
+            since_heartbeat: Duration::ZERO,
+            last_error: "no answer".into(),
+            warned: false,
+            name_refused: None,
+            waiting: None,
+        }
+    }
+
+    fn fail(&mut self, error: Error, ctx: &mut Context<Self>) {
+        self.station.update(|state| state.core.fail(error));
+        ctx.stop();
+    }
+
+    fn seek(&mut self, pause: Duration, ctx: &mut Context<Self>) {
+        if self.dialers.is_empty() {
+            self.dialers = vec![None; self.station.config.coordinators.len()];
+            (0..self.dialers.len()).for_each(|index| self.dial(index, pause, ctx));
+        }
+    }
+
+    fn stop_seeking(&mut self, ctx: &mut Context<Self>) {
+        self.dialers.drain(..).flatten().for_each(|dialer| _ = ctx.cancel_future(dialer));
+    }
+
+    fn dial(&mut self, index: usize, pause: Duration, ctx: &mut Context<Self>) {
+        let (address, patience) = (self.station.config.coordinators[index].clone(), self.timeouts.silence);
+        let hello = Hello::new(&self.station.config.job, Intent::Work);
+        let open = async move {
+            if !pause.is_zero() {
+                tokio::time::sleep(pause).await;
+            }
+            Socket::open(&address, hello, patience).await
+        };
+        let dialer = open.into_actor(self).map(move |outcome, this, ctx| {
+            let Some(slot) = this.dialers.get_mut(index) else { return };
+            *slot = None;
+            let address = this.station.config.coordinators[index].clone();
+            this.last_error = match outcome {
+                Ok((socket, ToWorker::Welcome { term, timeouts })) if this.station.with(|core| core.accepts(term)) => {
+                    return this.attach(socket, term, timeouts, ctx);
+                }
+                Ok((_, ToWorker::Dismiss(dismissal))) => return this.fail(dismissal.into(), ctx),
+                Ok((_, ToWorker::Welcome { .. })) => "it leads in an earlier term than this worker has seen".into(),
+                Ok(_) => "it is a standby, and the leader is not among the addresses given or not up".into(),
+                Err(SocketError::Frame(error @ (FrameError::Stranger | FrameError::Version(..))))
+                    if this.dialers.len() == 1 && !this.station.with(|core| core.is_placed()) =>
+                {
+                    return this
+                        .fail(Error::Unreachable(format!("cannot use the coordinator at {address}: {error}")), ctx);
+                }
+                Err(error) => error.to_string(),
+            };
+            this.dial(index, REDIAL_PAUSE, ctx);
+        });
+        self.dialers[index] = Some(ctx.spawn(dialer));
+    }
+
+    /// Turns to a leader that has welcomed this worker. Only now is a silent earlier link given up.
+    fn attach(&mut self, socket: Socket, term: Term, timeouts: Timeouts, ctx: &mut Context<Self>) {
+        let Station { config, mesh, own, .. } = &*self.station;
+        let prepare = || -> std::io::Result<_> {
+            let ip = config.advertise.unwrap_or(socket.stream.local_addr()?.ip().to_canonical());
+            let endpoint = mesh.listen(ip).map_err(|error| std::io::Error::other(format!("{ip}: {error}")))?;
+            Ok((Arc::new(config.profile(*own, endpoint)), socket.stream.as_fd().try_clone_to_owned()?))
+        };
+        let (profile, writer) = match prepare() {
+            Ok(prepared) => prepared,
+            Err(error) => return self.fail(Error::system("listen for other workers", error), ctx),
+        };
+        self.station.update(|state| {
+            (state.uplink, state.timeouts) = (Uplink::Socket { socket: writer.into(), unsent: Vec::new() }, timeouts);
+            state.core.handle_welcome(term, profile);
+        });
+        self.timeouts = timeouts;
+        self.heard(ctx);
+        self.reader.take().map(|reader| ctx.cancel_future(reader));
+        self.read(socket, ctx);
+    }
+
+    fn read(&mut self, mut socket: Socket, ctx: &mut Context<Self>) {
+        let next = async move { (socket.read().await, socket) };
+        self.reader = Some(ctx.spawn(next.into_actor(self).map(|(message, socket), this, ctx| match message {
+            Ok(ToWorker::Dismiss(Dismissal::NameInUse(reason))) => this.wait_for_name(reason, ctx),
+            Ok(message) => {
+                this.handle(message, ctx);
+                this.read(socket, ctx);
+            }
+            Err(error) => this.detach(error.to_string(), ctx),
+        })));
+    }
+
+    fn detach(&mut self, why: String, ctx: &mut Context<Self>) {
+        let ended = self.station.update(|state| {
+            state.uplink = Uplink::Down;
+            state.core.handle_disconnect();
+            state.core.end().is_some()
+        });
+        (self.reader, self.last_error, self.silence) = (None, why, Duration::ZERO);
+        if ended { ctx.stop() } else { self.seek(REDIAL_PAUSE / 5, ctx) }
+    }
+
+    /// The name's owner may be a dead process that the coordinator is about to give up on.
+    fn wait_for_name(&mut self, reason: String, ctx: &mut Context<Self>) {
+        if self.name_refused.get_or_insert_with(Instant::now).elapsed() > self.timeouts.silence * 6 / 5 {
+            return self.fail(Error::Refused(reason), ctx);
+        }
+        self.detach(reason, ctx);
+    }
+
+    fn heard(&mut self, ctx: &mut Context<Self>) {
+        self.silence = Duration::ZERO;
+        self.stop_seeking(ctx);
+        if std::mem::take(&mut self.warned) {
+            tracing::info!("{}: reached the coordinator", self.station.config.name);
+        }
+    }
+
+    fn handle(&mut self, message: ToWorker, ctx: &mut Context<Self>) {
+        self.heard(ctx);
+        if let ToWorker::Heartbeat { waiting } = message {
+            if let Some(reason) = waiting.as_ref().filter(|_| waiting != self.waiting) {
+                tracing::info!("{}: {reason}", self.station.config.name);
+            }
+            self.waiting = waiting;
+            return;
+        }
+        let (dropped, view_changes) =
+            (message == ToWorker::Candidate, matches!(message, ToWorker::View(_) | ToWorker::Seated { .. }));
+        let (was, view) = self.station.update(|state| {
+            let was = state.core.view().cloned();
+            state.core.handle_message(message);
+            (was, state.core.view().cloned())
+        });
+        if let Some(was) = was.filter(|_| dropped) {
+            tracing::warn!("{}: was dropped from the job, and will join it again", self.station.config.name);
+            self.station.mesh.retain(&View { id: was.id, members: Vec::new() });
+        } else if let Some(view) = view.filter(|_| view_changes) {
+            self.station.mesh.retain(&view);
+        }
+    }
+
+    fn tick(&mut self, ctx: &mut Context<Self>) {
+        let period = (self.timeouts.silence / 5).min(Duration::from_secs(1));
+        let tick = period.min(LONGEST_TICK);
+        ctx.run_later(tick, Self::tick);
+        self.since_heartbeat += tick;
+        if self.since_heartbeat >= period {
+            self.since_heartbeat = Duration::ZERO;
+            self.station.update(|state| state.send(&ToCoordinator::Heartbeat));
+        }
+
+        let config = &self.station.config;
+        let limit =
+            if self.station.with(|core| core.is_placed()) { self.timeouts.step } else { config.connect_timeout };
+        let suspect = self.reader.is_none() || self.silence >= self.timeouts.silence;
+        let problem = |error: &str| format!("cannot reach a coordinator at {}: {error}", config.coordinators.join(","));
+        if suspect && self.silence >= limit {
+            let text = format!(
+                "{}; gave up after {limit:?}. Check --coordinator, and that it is running",
+                problem(&self.last_error)
+            );
+            return self.fail(Error::Unreachable(text), ctx);
+        }
+        if suspect && self.silence >= WARN_AFTER && limit > 2 * WARN_AFTER && !std::mem::replace(&mut self.warned, true)
+        {
+            tracing::warn!("{}: {}; trying for up to {limit:?}", config.name, problem(&self.last_error));
+        }
+        self.silence += tick;
+        if suspect {
+            self.seek(Duration::ZERO, ctx);
+        }
+    }
+}
+
+impl Actor for Control {
+    type Context = Context<Self>;
+
+    fn started(&mut self, ctx: &mut Context<Self>) {
+        self.tick(ctx);
+    }
+}

@@ -1,0 +1,357 @@
+//! A worker's side of the protocol, as a pure state machine. It is public only so that it can be simulated.
+//!
+//! The control link calls `handle_*`. The program calls the rest, and polls while it waits. Messages for the
+//! coordinator come out of [`Core::poll_transmit`].
+//!
+//! Invariants:
+//! - A worker votes once per attempt (rule 1), and never on one that began before it answered a leader (rule 4).
+//! - Every member's program runs every attempt that any member's program began, if only as an aborted one. So all
+//!   members make the same calls between steps.
+
+mod calls;
+mod waits;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+
+pub use calls::{Roster, Stop};
+use reknit_protocol::{
+    Attempt, Ballot, Dismissal, Entry, Incarnation, Memory, Plan, Policy, Position, Profile, Report, RunId, Scope,
+    Share, Term, ToCoordinator, ToWorker, Transfer, View, ViewId,
+};
+pub use waits::Wait;
+
+use crate::Error;
+
+/// What a program that enters a step is to do.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Begin {
+    Run(Plan),
+    /// The job is in a later loop.
+    Skip,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Standing {
+    Unknown,
+    Candidate,
+    Member { since: ViewId },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Link {
+    Down,
+    /// It has reported to a leader, which has not said where it stands.
+    Reported,
+    Up,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Progress {
+    Working,
+    VotedYes,
+    Committed,
+    Aborted,
+}
+
+/// An attempt, from its plan to its end.
+#[derive(Clone, Debug)]
+struct Planned {
+    plan: Plan,
+    view: Arc<View>,
+    progress: Progress,
+}
+
+#[derive(Debug)]
+pub struct Core {
+    own: Incarnation,
+    policy: Policy,
+    term: Term,
+    link: Link,
+    standing: Standing,
+    /// The job that the view belongs to, and the one whose progress this worker's program depends on.
+    run: RunId,
+    bound_to: Option<RunId>,
+    view: Arc<View>,
+    /// Members of the view that the program sees who are gone.
+    lost: BTreeSet<Incarnation>,
+    last_commit: Option<Attempt>,
+    /// A plan that the program has not taken yet, and the one that it took last.
+    pushed: Option<Planned>,
+    current: Option<Planned>,
+    /// Whether the coordinator has a request for a plan that it has not answered.
+    entered: bool,
+    skip_to_loop: u32,
+    draining: bool,
+    finishing: bool,
+    end: Option<Result<(), Error>>,
+    calls: calls::Calls,
+    waits: waits::Waits,
+    outbox: VecDeque<ToCoordinator>,
+}
+
+impl Core {
+    pub fn new(own: Incarnation, policy: Policy) -> Core {
+        Core {
+            own,
+            policy,
+            term: Term(0),
+            link: Link::Down,
+            standing: Standing::Unknown,
+            run: RunId(0),
+            bound_to: None,
+            view: Arc::default(),
+            lost: BTreeSet::new(),
+            last_commit: None,
+            pushed: None,
+            current: None,
+            entered: false,
+            skip_to_loop: 0,
+            draining: false,
+            finishing: false,
+            end: None,
+            calls: calls::Calls::default(),
+            waits: waits::Waits::default(),
+            outbox: VecDeque::new(),
+        }
+    }
+
+    /// Whether a leader in `term` is still worth answering (rule 4).
+    pub fn accepts(&self, term: Term) -> bool {
+        term >= self.term && self.end.is_none()
+    }
+
+    /// Answers a leader that it [`accepts`](Self::accepts). Messages from earlier links must not be handled after this.
+    pub fn handle_welcome(&mut self, term: Term, profile: Arc<Profile>) {
+        self.handle_disconnect();
+        (self.term, self.link, self.pushed) = (term, Link::Reported, None);
+        self.settle_if(Progress::Working, Progress::Aborted);
+        let attempt = self.current.as_ref().map(|current| current.plan.attempt);
+        let memory = Memory {
+            run: self.bound_to,
+            since: if let Standing::Member { since } = self.standing { Some(since) } else { None },
+            last_commit: self.last_commit,
+            open_yes: attempt.filter(|_| self.progress() == Some(Progress::VotedYes)),
+            begun: attempt,
+        };
+        self.outbox.push_back(ToCoordinator::Report(Report {
+            profile,
+            policy: self.policy,
+            memory,
+            draining: self.draining,
+        }));
+    }
+
+    pub fn handle_disconnect(&mut self) {
+        self.link = Link::Down;
+        self.outbox.clear();
+        self.calls.forget_polls();
+    }
+
+    pub fn handle_message(&mut self, message: ToWorker) {
+        match message {
+            ToWorker::Candidate => {
+                self.settle_if(Progress::Working, Progress::Aborted);
+                self.settle_if(Progress::VotedYes, Progress::Aborted);
+                (self.standing, self.last_commit, self.pushed) = (Standing::Candidate, None, None);
+                self.calls.rebase(None);
+                self.resume();
+            }
+            ToWorker::Seated { run, view, last_commit, begun } => self.seat(run, view, last_commit, begun),
+            ToWorker::View(change) => {
+                self.lost.extend(&change.removed);
+                change.added.iter().for_each(|joiner| _ = self.lost.remove(&joiner.id.incarnation));
+                self.view = Arc::new(self.view.apply(&change));
+            }
+            ToWorker::Lost(workers) => self.lost.extend(workers.iter()),
+            ToWorker::Skip { run, to_loop } => {
+                (self.bound_to, self.skip_to_loop, self.entered) = (Some(run), to_loop, false)
+            }
+            ToWorker::Plan(plan) => self.take_plan(plan),
+            ToWorker::Verdict { attempt, committed, next } => {
+                if committed {
+                    self.settle_vote(Some(attempt));
+                }
+                for planned in self.pushed.iter_mut().chain(&mut self.current) {
+                    if planned.plan.attempt == attempt && !committed {
+                        planned.progress = Progress::Aborted;
+                    }
+                }
+                next.into_iter().for_each(|plan| self.take_plan(plan));
+            }
+            ToWorker::Poll(call) => self.handle_poll(call),
+            ToWorker::Ruling { call, ruling } => self.calls.rule(call, ruling),
+            ToWorker::Deadlock { calls, caught, text } => self.handle_deadlock(&calls, caught, &text),
+            ToWorker::Dismiss(Dismissal::Finished) => self.end = Some(Ok(())),
+            ToWorker::Dismiss(dismissal) => self.fail(dismissal.into()),
+            ToWorker::Welcome { .. } | ToWorker::Standby | ToWorker::Done(_) | ToWorker::Heartbeat { .. } => {}
+        }
+    }
+
+    fn seat(&mut self, run: RunId, view: Arc<View>, last_commit: Option<Attempt>, begun: Option<Attempt>) {
+        let Some(own) = view.member(self.own) else { return };
+        let standing = Standing::Member { since: own.since };
+        if self.standing != standing || self.run != run {
+            self.calls.rebase(Some(view.clone()));
+        }
+        (self.run, self.standing) = (run, standing);
+        self.settle_vote(last_commit);
+        let seats: BTreeSet<_> = view.members.iter().map(|member| member.seat()).collect();
+        let known = self.calls.base().into_iter().flat_map(|base| &base.members);
+        self.lost = known.filter(|member| !seats.contains(&member.seat())).map(|member| member.incarnation()).collect();
+        if let Some(attempt) = begun.filter(|&begun| begun > self.calls.scope().attempt) {
+            let (position, share) = (Position::default(), Share::default());
+            let plan = Plan { attempt, view: view.id, last_commit, position, share, transfer: Transfer::None };
+            self.pushed = Some(Planned { plan, view: view.clone(), progress: Progress::Aborted });
+        }
+        self.view = view;
+        if self.link != Link::Up {
+            self.resume();
+        }
+    }
+
+    /// A leader has placed this worker, and knows nothing of what it asked before.
+    fn resume(&mut self) {
+        (self.link, self.entered) = (Link::Up, false);
+        if self.finishing {
+            self.finish();
+        }
+        self.repeat_doubts();
+        self.repeat_wait();
+    }
+
+    fn take_plan(&mut self, plan: Plan) {
+        self.settle_vote(plan.last_commit);
+        self.pushed = Some(Planned { plan, view: self.view.clone(), progress: Progress::Working });
+        self.entered = false;
+    }
+
+    /// Rule 6: an open yes vote has committed if it is the last commit, and has been aborted if not.
+    fn settle_vote(&mut self, last_commit: Option<Attempt>) {
+        let attempt = self.current.as_ref().map(|current| current.plan.attempt);
+        if attempt == last_commit && self.settle_if(Progress::VotedYes, Progress::Committed) {
+            (self.last_commit, self.bound_to) = (last_commit, Some(self.run));
+        }
+        self.settle_if(Progress::VotedYes, Progress::Aborted);
+    }
+
+    fn settle_if(&mut self, from: Progress, to: Progress) -> bool {
+        self.current.as_mut().filter(|current| current.progress == from).map(|current| current.progress = to).is_some()
+    }
+
+    fn progress(&self) -> Option<Progress> {
+        self.current.as_ref().map(|current| current.progress)
+    }
+
+    /// Queues a message, unless no leader is ready for it. What still matters then is sent again by `resume`.
+    fn send(&mut self, message: ToCoordinator) {
+        if self.link == Link::Up {
+            self.outbox.push_back(message);
+        }
+    }
+
+    pub fn poll_transmit(&mut self) -> Option<ToCoordinator> {
+        self.outbox.pop_front()
+    }
+
+    /// The program enters a step, and calls this until it gets an answer. No call may be running.
+    pub fn poll_begin(&mut self, entry: &Entry) -> Option<Begin> {
+        if let Some(planned) = self.pushed.take() {
+            self.lost.retain(|&lost| planned.view.rank_of(lost).is_some());
+            self.calls.open_scope(Scope { attempt: planned.plan.attempt, after: false }, Some(planned.view.clone()));
+            return Some(Begin::Run(self.current.insert(planned).plan.clone()));
+        }
+        if self.standing == Standing::Candidate && entry.position.loop_number < self.skip_to_loop {
+            return Some(Begin::Skip);
+        }
+        if self.link == Link::Up && !std::mem::replace(&mut self.entered, true) {
+            self.send(ToCoordinator::Enter { entry: entry.clone(), member: self.standing != Standing::Candidate });
+        }
+        None
+    }
+
+    /// Casts this worker's one vote on the attempt that it is in. Later ballots are ignored.
+    pub fn vote(&mut self, ballot: Ballot) {
+        let yes = matches!(ballot, Ballot::Yes { .. });
+        if self.settle_if(Progress::Working, if yes { Progress::VotedYes } else { Progress::Aborted }) {
+            self.send(ToCoordinator::Vote { attempt: self.calls.scope().attempt, ballot });
+        }
+    }
+
+    /// Whether the attempt that the program is in is known to be aborted.
+    pub fn is_aborted(&self) -> bool {
+        self.progress() == Some(Progress::Aborted)
+    }
+
+    /// Whether that attempt can no longer complete a collective of all members.
+    pub fn is_doomed(&self) -> bool {
+        self.is_aborted() || self.end.is_some() || self.calls.base().is_none_or(|view| self.misses_any(&view.members))
+    }
+
+    fn misses_any(&self, members: &[reknit_protocol::Member]) -> bool {
+        !self.lost.is_empty() && members.iter().any(|member| self.lost.contains(&member.incarnation()))
+    }
+
+    /// Whether the attempt committed, once that is known. From then on the program is outside any step.
+    pub fn poll_verdict(&mut self) -> Option<bool> {
+        let Planned { plan, view, progress } = self.current.as_ref()?;
+        let view = match (progress, &plan.transfer) {
+            (Progress::Working | Progress::VotedYes, _) => return None,
+            // They may not have the state, so they sit out the calls before the next attempt.
+            (Progress::Aborted, Transfer::To(joiners)) => {
+                let holders = view.members.iter().filter(|member| !joiners.contains(&member.incarnation()));
+                Arc::new(View { id: view.id, members: holders.cloned().collect() })
+            }
+            _ => view.clone(),
+        };
+        if !self.calls.scope().after {
+            let base = self.calls.base().and(Some(view));
+            self.calls.open_scope(Scope { attempt: plan.attempt, after: true }, base);
+        }
+        Some(*progress == Progress::Committed)
+    }
+
+    /// Asks to leave at the next commit.
+    pub fn drain(&mut self) {
+        if std::mem::replace(&mut self.draining, true) {
+            return;
+        }
+        match (self.link, self.standing) {
+            (Link::Down, Standing::Member { .. }) => {}
+            (Link::Down, _) => self.fail(Error::Released("drained".into())),
+            _ => self.outbox.push_back(ToCoordinator::Drain),
+        }
+    }
+
+    /// The program has ended well. A member's [`end`](Self::end) comes once that is stored.
+    pub fn finish(&mut self) {
+        self.finishing = true;
+        match self.standing {
+            Standing::Member { .. } => self.send(ToCoordinator::Finish),
+            _ => _ = self.end.get_or_insert(Ok(())),
+        }
+    }
+
+    /// Ends this worker's part in the job, unless it has ended already.
+    pub fn fail(&mut self, error: Error) {
+        if self.end.is_none() {
+            self.end = Some(Err(error));
+            self.outbox.extend((self.link != Link::Down).then_some(ToCoordinator::Leave));
+        }
+    }
+
+    /// How this worker's part in the job ended, if it has.
+    pub fn end(&self) -> Option<&Result<(), Error>> {
+        self.end.as_ref()
+    }
+
+    /// Whether a leader has ever said where this worker stands.
+    pub fn is_placed(&self) -> bool {
+        self.standing != Standing::Unknown
+    }
+
+    /// The latest view, if this worker is in it.
+    pub fn view(&self) -> Option<&Arc<View>> {
+        matches!(self.standing, Standing::Member { .. }).then_some(&self.view)
+    }
+}

@@ -1,0 +1,176 @@
+//! Groups: who is in them, and how their calls take turns.
+
+mod agreement;
+mod background;
+mod verbs;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Deref;
+use std::sync::Arc;
+
+pub(crate) use agreement::Binding;
+pub use background::Handle;
+use parking_lot::Mutex;
+use reknit_collectives::{Team, Transport};
+use reknit_protocol::{Lane, Member, View};
+use serde::Serialize;
+
+use crate::core::{Core, Roster};
+use crate::digest;
+use crate::station::Station;
+
+/// Which of the job's members are in a group. They keep the order that they have in the job.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub enum Members {
+    All,
+    /// Those with one of these names.
+    Named(BTreeSet<String>),
+    /// Those with all of these labels.
+    Labelled(BTreeMap<String, String>),
+}
+
+impl Members {
+    pub fn named(names: impl IntoIterator<Item = impl Into<String>>) -> Members {
+        Members::Named(names.into_iter().map(Into::into).collect())
+    }
+
+    pub fn labelled(labels: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>) -> Members {
+        Members::Labelled(labels.into_iter().map(|(key, value)| (key.into(), value.into())).collect())
+    }
+
+    fn includes(&self, member: &Member) -> bool {
+        match self {
+            Members::All => true,
+            Members::Named(names) => names.contains(member.name()),
+            Members::Labelled(labels) => {
+                labels.iter().all(|(key, value)| member.profile.labels.get(key) == Some(value))
+            }
+        }
+    }
+}
+
+/// Workers that run collectives together.
+///
+/// Its members hold from one step or retry to the next. On a non-member, every collective returns `None` at once.
+/// Inside a step, a collective's result is provisional until the commit, and a lost member makes it fail with
+/// [`StepAborted`](crate::Error::StepAborted). Outside a step, it is tried again among the survivors.
+#[derive(Clone)]
+pub struct Group {
+    shared: Arc<Shared>,
+    /// Set on the copy that work in the background is given: that work holds the lane's turn already.
+    turn_held: Option<Lane>,
+}
+
+struct Shared {
+    station: Arc<Station>,
+    name: String,
+    members: Members,
+    /// Made from the name and the selection, so it is the same in every view.
+    lane: Lane,
+    /// What the last view that was looked at makes of the group.
+    drawn: Mutex<Option<Drawn>>,
+    actors: background::Actors,
+}
+
+struct Drawn {
+    view: Arc<View>,
+    roster: Option<Roster>,
+}
+
+/// The result of a collective, and who contributed to it. Both are the same on every member.
+#[derive(Clone, Debug)]
+pub struct Outcome<T> {
+    pub value: T,
+    team: Arc<Team>,
+}
+
+impl<T> Outcome<T> {
+    /// The contributors' names, in rank order.
+    pub fn members(&self) -> Vec<&str> {
+        self.team.members().iter().map(Member::name).collect()
+    }
+
+    pub(crate) fn map<U>(self, convert: impl FnOnce(T) -> U) -> Outcome<U> {
+        Outcome { value: convert(self.value), team: self.team }
+    }
+}
+
+impl<T> Deref for Outcome<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+impl Group {
+    pub(crate) fn new(station: Arc<Station>, name: &str, members: Members) -> Group {
+        let shared = Shared {
+            station,
+            name: name.into(),
+            lane: Lane(digest(&(name, &members))),
+            members,
+            drawn: Mutex::new(None),
+            actors: Default::default(),
+        };
+        Group { shared: Arc::new(shared), turn_held: None }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.shared.name
+    }
+
+    /// This worker's position among the members; `None` on a non-member.
+    pub fn rank(&self) -> Option<usize> {
+        self.team().map(|team| team.rank())
+    }
+
+    pub fn is_member(&self) -> bool {
+        self.rank().is_some()
+    }
+
+    pub fn size(&self) -> usize {
+        self.team().map_or_else(|| self.members().len(), |team| team.size())
+    }
+
+    /// The members' names, in rank order. A joiner that has not been admitted knows of none.
+    pub fn members(&self) -> Vec<String> {
+        let members = match self.team() {
+            Some(team) => team.members().to_vec(),
+            None => self.station().with(|core| core.base().map(|view| self.select(view))).unwrap_or_default(),
+        };
+        members.iter().map(|member| member.name().to_owned()).collect()
+    }
+
+    /// How this worker's link to the member `rank` carries data, once a collective has opened it.
+    pub fn transport_to(&self, rank: usize) -> Option<Transport> {
+        let team = self.team()?;
+        self.station().mesh.transport_to(&team.members()[team.rank()], team.members().get(rank)?)
+    }
+
+    fn station(&self) -> &Station {
+        &self.shared.station
+    }
+
+    fn select(&self, view: &View) -> Vec<Member> {
+        view.members.iter().filter(|member| self.shared.members.includes(member)).cloned().collect()
+    }
+
+    pub(crate) fn team(&self) -> Option<Arc<Team>> {
+        self.station().with(|core| Some(core.team(&self.roster(core)?)))
+    }
+
+    /// The group in the view of the last plan; `None` on a non-member.
+    fn roster(&self, core: &Core) -> Option<Roster> {
+        let (view, mut drawn) = (core.base()?, self.shared.drawn.lock());
+        if drawn.as_ref().is_none_or(|drawn| !Arc::ptr_eq(&drawn.view, view)) {
+            let team = Team::new(self.name(), self.select(view), self.station().own);
+            *drawn = Some(Drawn {
+                view: view.clone(),
+                roster: team.map(|team| Roster { lane: self.shared.lane, team: Arc::new(team) }),
+            });
+        }
+        drawn.as_ref()?.roster.clone()
+    }
+}

@@ -1,0 +1,179 @@
+//! A worker's handle on its job.
+
+use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, LazyLock, mpsc};
+use std::thread::{self, JoinHandle};
+
+use actix::{Actor, System};
+use reknit_protocol::Incarnation;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::control::{self, Control};
+use crate::station::{Station, Uplink};
+use crate::supervisor::Lifeline;
+use crate::{Config, Error, Group, Loop, Members, Result, Steps, logs};
+
+/// This process's part in a job. Dropping it without [`finish`](Job::finish) leaves the job, as a crash would.
+pub struct Job {
+    station: Arc<Station>,
+    world: Group,
+    thread: Option<JoinHandle<()>>,
+}
+
+/// Runs a worker's whole program: joins the job that the environment names, calls `program`, and finishes.
+///
+/// The exit code is 0 if the job finished or this worker was [released](Error::Released). Otherwise the error is
+/// printed. Logs go to stderr unless a `tracing` subscriber is installed.
+pub fn run(program: impl FnOnce(&Job) -> Result<(), Box<dyn std::error::Error>>) -> ExitCode {
+    let level = std::env::var("REKNIT_LOG").ok().and_then(|level| level.parse().ok());
+    logs::log_to_stderr(level.unwrap_or(tracing::Level::INFO));
+    let work = || {
+        let job = Job::join()?;
+        program(&job)?;
+        Ok::<_, Box<dyn std::error::Error>>(job.finish()?)
+    };
+    match work() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if matches!(error.downcast_ref(), Some(Error::Released(_))) => {
+            tracing::info!("leaving the job: {error}");
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            logs::print_error(&error);
+            ExitCode::FAILURE
+        }
+    }
+}
+
+impl Job {
+    /// Joins the job that the `REKNIT_*` variables name. Without them, this is a job of one worker.
+    pub fn join() -> Result<Job> {
+        Job::join_with(Config::from_env()?)
+    }
+
+    /// Returns when the job starts. If it has started already, this worker is a joiner: it is a non-member of every
+    /// group until a step loop admits it.
+    pub fn join_with(config: Config) -> Result<Job> {
+        config.check()?;
+        let mut random = [0; 8];
+        rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())
+            .map_err(|error| Error::system("draw a random number", error))?;
+        let own = Incarnation(u64::from_le_bytes(random));
+        let (started, station) = mpsc::channel();
+        let thread = thread::Builder::new().name("reknit-control".into()).spawn(move || serve(config, own, &started));
+        let thread = thread.map_err(|error| Error::system("start the control thread", error))?;
+        let station = station.recv().map_err(|error| Error::system("start the control thread", error))?;
+        let job = Job { world: Group::new(station.clone(), "world", Members::All), station, thread: Some(thread) };
+        job.station
+            .block(|core| crate::station::ending(core).map(Err).or(core.is_placed().then_some(Ok(()))), |_| {})?;
+        Ok(job)
+    }
+
+    /// The job's name.
+    #[allow(clippy::misnamed_getters)]
+    pub fn name(&self) -> &str {
+        &self.station.config.job
+    }
+
+    /// This worker's name.
+    pub fn worker(&self) -> &str {
+        &self.station.config.name
+    }
+
+    /// The group of all members.
+    pub fn world(&self) -> &Group {
+        &self.world
+    }
+
+    /// The members that `members` selects. This involves no other worker, and opens no link.
+    pub fn group(&self, name: &str, members: Members) -> Result<Group> {
+        reknit_protocol::check_name("group's name", name).map_err(Error::Invalid)?;
+        Ok(Group::new(self.station.clone(), name, members))
+    }
+
+    /// Opens the next top-level loop of steps. Every worker must open the same loops in the same order.
+    pub fn steps(&self, settings: Loop) -> Result<Steps> {
+        Steps::new(self.station.clone(), self.world.clone(), settings)
+    }
+
+    /// Asks to leave at the next commit, with no abort. The step loop then ends with [`Error::Released`].
+    pub fn drain(&self) {
+        self.station.update(|state| state.core.drain());
+    }
+
+    /// Says that the program has ended well, which completes the job. Call it last, after saving any results.
+    pub fn finish(self) -> Result<()> {
+        if self.station.with(|core| core.in_step() && core.end().is_none()) {
+            return Err(Error::Invalid("finish() was called inside a step; call commit() first".into()));
+        }
+        self.station.join_lanes();
+        self.station.update(|state| state.core.finish());
+        match self.station.block(|core| core.end().cloned(), |_| {}) {
+            Err(Error::Released(_)) => Ok(()),
+            end => end,
+        }
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        self.station.update(|state| state.core.fail(Error::Invalid("this worker has left the job".into())));
+        self.station.update(|state| state.uplink = Uplink::Down);
+        self.station.system.stop();
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+/// The control thread.
+fn serve(config: Config, own: Incarnation, started: &mpsc::Sender<Arc<Station>>) {
+    let runner = System::new();
+    let station = Station::new(config, own, System::current());
+    let mut guards = None;
+    if station.config.coordinators.is_empty() {
+        control::go_solo(&station);
+    } else {
+        runner.block_on(async {
+            let sigterm = station.config.drain_on_sigterm.then(|| DrainOnSigterm::install(station.clone()));
+            guards = Some((Lifeline::hold(own), sigterm));
+            Control::new(station.clone()).start();
+        });
+    }
+    if started.send(station).is_ok() {
+        let _ = runner.run();
+    }
+}
+
+/// While one of these exists SIGTERM drains; before and after, it ends the process as usual.
+struct DrainOnSigterm;
+
+static DRAINERS: AtomicUsize = AtomicUsize::new(0);
+static SIGTERM_KILLS: LazyLock<Arc<AtomicBool>> = LazyLock::new(|| {
+    let kills = Arc::new(AtomicBool::new(false));
+    let _ = signal_hook::flag::register_conditional_default(libc::SIGTERM, kills.clone());
+    kills
+});
+
+impl DrainOnSigterm {
+    fn install(station: Arc<Station>) -> DrainOnSigterm {
+        DRAINERS.fetch_add(1, SeqCst);
+        match signal(SignalKind::terminate()) {
+            Err(error) => tracing::warn!("SIGTERM will not drain this worker: {error}"),
+            Ok(mut signals) => drop(actix::spawn(async move {
+                while signals.recv().await.is_some() {
+                    station.update(|state| state.core.drain());
+                }
+            })),
+        }
+        SIGTERM_KILLS.store(false, SeqCst);
+        DrainOnSigterm
+    }
+}
+
+impl Drop for DrainOnSigterm {
+    fn drop(&mut self) {
+        if DRAINERS.fetch_sub(1, SeqCst) == 1 {
+            SIGTERM_KILLS.store(true, SeqCst);
+        }
+    }
+}

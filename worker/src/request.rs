@@ -1,0 +1,39 @@
+//! Single requests to a coordinator, from something that is not a worker.
+
+use std::time::Duration;
+
+use reknit_protocol::{Hello, Intent, ToWorker};
+use tokio::task::JoinSet;
+
+use crate::control::Socket;
+use crate::{Error, Result};
+
+/// Puts `intent` to every replica at once, and returns the leader's answer.
+pub(crate) fn request(coordinators: &[String], job: &str, intent: Intent, patience: Duration) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().enable_time().build();
+    let runtime = runtime.map_err(|error| Error::system("contact the coordinator", error))?;
+    let outcome = runtime.block_on(async {
+        let mut tries = JoinSet::new();
+        for address in coordinators {
+            let (address, hello) = (address.clone(), Hello::new(job, intent.clone()));
+            tries.spawn(async move { Socket::open(&address, hello, patience).await.map(|(_, answer)| answer) });
+        }
+        let mut problem = "no address was given".to_owned();
+        while let Some(Ok(answer)) = tries.join_next().await {
+            problem = match answer {
+                Ok(ToWorker::Done(outcome)) => return outcome.map_err(Error::Refused),
+                Ok(_) => "it is a standby".into(),
+                Err(error) => error.to_string(),
+            };
+        }
+        Err(Error::Unreachable(format!("cannot reach a leading coordinator at {}: {problem}", coordinators.join(","))))
+    });
+    // A name lookup that hangs must not hold up the caller.
+    runtime.shutdown_background();
+    outcome
+}
+
+/// Removes the record of a job that has no workers, so that its name can be used afresh.
+pub fn forget(coordinators: &[String], job: &str) -> Result<()> {
+    request(coordinators, job, Intent::Forget, Duration::from_secs(10))
+}

@@ -1,0 +1,189 @@
+//! What a worker's threads share: the core, the sending half of the control link, and the mesh.
+//!
+//! Whichever thread changes the core also sends what that produces, so a vote leaves without a hop between threads.
+
+use std::net::TcpStream;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, ThreadId};
+use std::time::{Duration, Instant};
+
+use actix::System;
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use reknit_collectives::Mesh;
+use reknit_protocol::{Incarnation, Timeouts, ToCoordinator, encode};
+use rustix::net::{SendFlags, send};
+
+use crate::control::Solo;
+use crate::core::{Core, Wait};
+use crate::{Config, Error, Result};
+
+/// How long a wait lasts before the coordinator is told of it.
+pub(crate) const REPORT_AFTER: Duration = Duration::from_millis(200);
+
+pub(crate) struct Station {
+    pub config: Config,
+    pub own: Incarnation,
+    pub mesh: Mesh,
+    /// Where the worker's actors run.
+    pub system: System,
+    /// The number of the next top-level loop, and whether one is open.
+    pub loops: AtomicU32,
+    pub in_loop: AtomicBool,
+    /// Whether the program is inside a step's micro-batch loop.
+    pub in_batches: AtomicBool,
+    program: OnceLock<ThreadId>,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+pub(crate) struct State {
+    pub core: Core,
+    pub uplink: Uplink,
+    pub timeouts: Timeouts,
+}
+
+pub(crate) enum Uplink {
+    Down,
+    /// `unsent` is what the socket had no room for.
+    Socket {
+        socket: TcpStream,
+        unsent: Vec<u8>,
+    },
+    Solo(Solo),
+}
+
+impl State {
+    pub fn send(&mut self, message: &ToCoordinator) {
+        match &mut self.uplink {
+            Uplink::Down => {}
+            Uplink::Socket { unsent, .. } => encode(message, unsent),
+            Uplink::Solo(solo) => solo.answer(message).into_iter().for_each(|answer| self.core.handle_message(answer)),
+        }
+    }
+
+    /// Sends what the core has to say, and says whether there was anything.
+    fn flush(&mut self) -> bool {
+        let mut any = false;
+        while let Some(message) = self.core.poll_transmit() {
+            self.send(&message);
+            any = true;
+        }
+        if let Uplink::Socket { socket, unsent } = &mut self.uplink
+            && !unsent.is_empty()
+        {
+            // A full socket is tried again at the next tick, and a broken one is noticed by its reader.
+            unsent.drain(..send(&*socket, unsent, SendFlags::DONTWAIT | SendFlags::NOSIGNAL).unwrap_or(0));
+        }
+        any
+    }
+}
+
+impl Station {
+    pub fn new(config: Config, own: Incarnation, system: System) -> Arc<Station> {
+        let state =
+            State { core: Core::new(own, config.policy()), uplink: Uplink::Down, timeouts: Timeouts::default() };
+        Arc::new(Station {
+            mesh: Mesh::new(own, config.transport),
+            config,
+            own,
+            system,
+            loops: AtomicU32::new(0),
+            in_loop: AtomicBool::new(false),
+            in_batches: AtomicBool::new(false),
+            program: OnceLock::new(),
+            state: Mutex::new(state),
+            changed: Condvar::new(),
+        })
+    }
+
+    /// Reads or changes the core in a way that no other thread waits for.
+    pub fn with<T>(&self, action: impl FnOnce(&mut Core) -> T) -> T {
+        let mut state = self.state.lock();
+        let outcome = action(&mut state.core);
+        state.flush();
+        outcome
+    }
+
+    /// Changes the state, and has every waiting thread and running call look at it again.
+    pub fn update<T>(&self, action: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.lock();
+        let outcome = action(&mut state);
+        state.flush();
+        drop(state);
+        self.changed.notify_all();
+        self.mesh.wake();
+        outcome
+    }
+
+    /// Has every thread that waits on the core look at it again.
+    pub fn notify(&self) {
+        self.changed.notify_all();
+    }
+
+    pub fn timeouts(&self) -> Timeouts {
+        self.state.lock().timeouts
+    }
+
+    /// Marks the calling thread as waiting for `wait`, until the guard is dropped.
+    pub fn waiting(&self, wait: Wait) -> Waiting<'_> {
+        let caller = thread::current().id();
+        self.with(|core| {
+            if *self.program.get_or_init(|| caller) != caller {
+                core.note_second_thread();
+            }
+            core.begin_wait(wait);
+        });
+        Waiting(self)
+    }
+
+    /// Blocks until `poll` gives an answer. `lasted` is called once if that takes long enough to report.
+    pub fn block<T>(&self, mut poll: impl FnMut(&mut Core) -> Option<T>, lasted: impl FnOnce(&mut Core)) -> T {
+        let mut state: MutexGuard<'_, State> = self.state.lock();
+        let (mut lasted, mut deadline) = (Some(lasted), None);
+        loop {
+            let answer = poll(&mut state.core);
+            let sent = state.flush();
+            match answer {
+                Some(answer) => return answer,
+                // A job of one worker has been answered already.
+                None if sent => {}
+                None if lasted.is_none() => self.changed.wait(&mut state),
+                None => {
+                    let deadline = *deadline.get_or_insert_with(|| Instant::now() + REPORT_AFTER);
+                    if self.changed.wait_until(&mut state, deadline).timed_out() {
+                        lasted.take().into_iter().for_each(|lasted| lasted(&mut state.core));
+                    }
+                }
+            }
+        }
+    }
+
+    /// Blocks until `poll` gives an answer, or this worker's part in the job ends. The coordinator sets the deadlines
+    /// on other workers, and the control link the one on the coordinator.
+    pub fn ask<T>(&self, mut poll: impl FnMut(&mut Core) -> Option<Result<T>>) -> Result<T> {
+        let _waiting = self.waiting(Wait::Coordinator);
+        self.block(|core| poll(core).or_else(|| ending(core).map(Err)), Core::wait_has_lasted)
+    }
+
+    /// Blocks until every call that was started in the background has ended.
+    pub fn join_lanes(&self) {
+        if !self.with(|core| core.lanes_are_idle()) {
+            let _waiting = self.waiting(Wait::AllLanes);
+            self.block(|core| core.lanes_are_idle().then_some(()), |_| {});
+        }
+    }
+}
+
+/// The error for a program that goes on after its worker's part in the job has ended.
+pub(crate) fn ending(core: &Core) -> Option<Error> {
+    core.end().map(|end| end.clone().err().unwrap_or_else(|| reknit_protocol::Dismissal::Finished.into()))
+}
+
+pub(crate) struct Waiting<'a>(&'a Station);
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        self.0.with(Core::end_wait);
+    }
+}

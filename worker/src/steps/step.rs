@@ -1,0 +1,186 @@
+//! One attempt at one step, from its plan to its verdict.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use reknit_protocol::{Ballot, Plan, Position};
+
+use super::gradient::{Accumulator, Pool, Reduced, Tally};
+use super::{MicroBatch, Shared};
+use crate::{Error, Handle, Result};
+
+/// A step in progress. Take its micro-batches, give each one's gradient, and [`commit`](Step::commit).
+///
+/// Change the training state only after the commit: an aborted step comes round again, and nothing is undone for you.
+#[must_use = "every step ends with commit()"]
+pub struct Step {
+    shared: Arc<Shared>,
+    index: u64,
+    view: u64,
+    settings: u64,
+    /// This worker's micro-batches that it has not taken yet.
+    batches: Range<u64>,
+    in_batch: bool,
+    accumulator: Accumulator,
+    pub(super) sending: Option<Handle<()>>,
+    voted: bool,
+}
+
+/// A step that has committed on every member.
+pub struct Commit {
+    reduced: Reduced,
+    pool: Pool,
+}
+
+impl Commit {
+    /// The weighted mean gradient of the whole global batch. Empty if no micro-batch had one.
+    pub fn gradient(&self) -> &[f32] {
+        &self.reduced.gradient
+    }
+
+    /// The weighted mean, over the whole global batch, of each value that was [recorded](Step::record).
+    pub fn metrics(&self) -> &BTreeMap<String, f64> {
+        &self.reduced.metrics
+    }
+}
+
+impl Drop for Commit {
+    fn drop(&mut self) {
+        self.pool.give(std::mem::take(&mut self.reduced.gradient));
+    }
+}
+
+impl Step {
+    pub(super) fn new(shared: Arc<Shared>, plan: &Plan, settings: u64) -> Step {
+        let index = shared.index.load(Relaxed);
+        let batches = plan.share.of(shared.schedule.micro_batches(index));
+        let accumulator = Accumulator::new(shared.schedule.exact, batches.start, shared.pool.clone());
+        let view = plan.view.0;
+        Step { shared, index, view, settings, batches, in_batch: false, accumulator, sending: None, voted: false }
+    }
+
+    /// Counts from 0 in each loop. An aborted step comes round again with the same index.
+    pub fn index(&self) -> u64 {
+        self.index
+    }
+
+    pub fn epoch(&self) -> u64 {
+        self.shared.schedule.epoch(self.index)
+    }
+
+    /// The number of the view that this attempt runs in.
+    pub fn view(&self) -> u64 {
+        self.view
+    }
+
+    /// This worker's next micro-batch. There may be none at all, and there are no more once a member is lost.
+    pub fn next_batch(&mut self) -> Option<MicroBatch> {
+        let station = &self.shared.station;
+        let index = if station.with(|core| core.is_doomed()) { None } else { self.batches.next() };
+        self.in_batch = index.is_some();
+        station.in_batches.store(self.in_batch, Relaxed);
+        let batch = self.shared.schedule.micro_batch(self.index, index?);
+        self.accumulator.tallies.push(Tally {
+            weight: batch.samples.len() as f64,
+            gradient: None,
+            metrics: BTreeMap::new(),
+        });
+        Some(batch)
+    }
+
+    fn tally(&mut self, verb: &str) -> Result<&mut Tally> {
+        let tally = self.accumulator.tallies.last_mut().filter(|_| self.in_batch);
+        tally.ok_or_else(|| Error::Invalid(format!("{verb} belongs inside the micro-batch loop, after next_batch()")))
+    }
+
+    /// Weights the current micro-batch by `weight` (its tokens, say) instead of by its number of samples.
+    pub fn weight(&mut self, weight: f64) -> Result<()> {
+        let tally = self.tally("weight()")?;
+        if tally.gradient.is_some() || !(0.0..=f64::from(f32::MAX)).contains(&weight) {
+            return Err(Error::Invalid(format!(
+                "weight({weight}) must be finite, at least 0, and before add_gradient()"
+            )));
+        }
+        tally.weight = weight;
+        Ok(())
+    }
+
+    /// Records the current micro-batch's mean of something, such as the loss, for [`Commit::metrics`].
+    pub fn record(&mut self, name: &str, mean: f64) -> Result<()> {
+        self.tally("record()")?.metrics.insert(name.into(), mean);
+        Ok(())
+    }
+
+    /// Gives the gradient of the current micro-batch's plain mean loss. Reknit weights it.
+    pub fn add_gradient(&mut self, gradient: &[f32]) -> Result<()> {
+        self.tally("add_gradient()")?;
+        self.accumulator.add(gradient).map_err(Error::Invalid)
+    }
+
+    /// Reduces the gradients and votes. `None` means that the step was aborted on every member, and comes round again.
+    pub fn commit(mut self) -> Result<Option<Commit>> {
+        let shared = self.shared.clone();
+        let station = &shared.station;
+        station.in_batches.store(false, Relaxed);
+        let reduced = self.reduce();
+        let position = Position { loop_number: shared.loop_number, index: self.index };
+        let ballot = if reduced.is_ok() { Ballot::Yes { position, settings: self.settings } } else { Ballot::No };
+        self.vote(ballot);
+        let (committed, deadlock) = station.ask(|core| Some(Ok((core.poll_verdict()?, core.take_deadlock()))))?;
+        match (reduced, deadlock) {
+            (Ok(reduced), _) if committed => {
+                shared.index.store(self.index + 1, Relaxed);
+                Ok(Some(Commit { reduced, pool: shared.pool.clone() }))
+            }
+            (_, Some(text)) => Err(Error::Mismatch(text.to_string())),
+            (Ok(_) | Err(Error::StepAborted), _) => Ok(None),
+            (Err(error), _) => Err(error),
+        }
+    }
+
+    fn reduce(&mut self) -> Result<Reduced> {
+        let Shared { station, world, schedule, .. } = &*self.shared;
+        if !self.batches.is_empty() {
+            return Err(match station.with(|core| core.is_doomed()) {
+                true => Error::StepAborted,
+                false => Error::Invalid(format!(
+                    "commit() was called with {} micro-batches left; call next_batch() until it gives None",
+                    self.batches.end - self.batches.start
+                )),
+            });
+        }
+        self.sending.take().map(Handle::wait).transpose()?;
+        match schedule.micro_batches(self.index) {
+            0 => Ok(Reduced::default()),
+            total => Ok(world
+                .run("commit", |call, _| self.accumulator.reduce(call, total))?
+                .ok_or(Error::StepAborted)?
+                .value),
+        }
+    }
+
+    /// Votes once the work in the background has ended, which a no vote hurries along.
+    fn vote(&mut self, ballot: Ballot) {
+        let station = &self.shared.station;
+        if ballot == Ballot::No {
+            station.update(|state| state.core.vote(Ballot::No));
+        }
+        station.join_lanes();
+        station.with(|core| core.vote(ballot));
+        self.voted = true;
+    }
+}
+
+impl Drop for Step {
+    fn drop(&mut self) {
+        if !self.voted {
+            let shared = self.shared.clone();
+            shared.station.in_batches.store(false, Relaxed);
+            shared.abandoned.store(!shared.station.with(|core| core.is_doomed()), Relaxed);
+            self.vote(Ballot::No);
+            shared.station.with(|core| core.poll_verdict());
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! The supervisor: it runs one worker's command, tells the coordinator the moment that it dies, and restarts it.
+
+mod guardian;
+mod lifeline;
+
+use std::ffi::OsString;
+use std::io::{self, BufRead, BufReader, Read};
+use std::process::{ChildStdout, Command, ExitStatus, Stdio};
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use guardian::Guarded;
+pub(crate) use lifeline::Lifeline;
+use lifeline::Watcher;
+use parking_lot::{Condvar, Mutex};
+use reknit_protocol::Intent;
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
+
+use crate::request::request;
+use crate::{Config, Error, Result};
+
+/// A longer line is passed on in pieces of this size.
+const LONGEST_LINE: u64 = 64 << 20;
+const NOTICE_PATIENCE: Duration = Duration::from_secs(1);
+/// How long the last of a dead command's output is waited for. Only a process that left its group can hold it up.
+const OUTPUT_PATIENCE: Duration = Duration::from_secs(2);
+/// Starts are at least this far apart, so that a command that fails at once does not spin.
+const START_INTERVAL: Duration = Duration::from_millis(250);
+
+#[derive(Debug)]
+pub enum Event {
+    /// A whole line of the command's stdout, with its line break.
+    Line(Vec<u8>),
+    /// The command has failed, and is started again.
+    Restarting(ExitStatus),
+    /// The command has ended for good, or could not be started. This is the last event.
+    Ended(Result<ExitStatus>),
+}
+
+/// A supervised command. It is killed if this process ends, however that happens.
+#[derive(Clone, Default)]
+pub struct Supervisor(Arc<(Mutex<Child>, Condvar)>);
+
+#[derive(Default)]
+struct Child {
+    /// Set only while the process has not been reaped, so that the id cannot belong to another.
+    pid: Option<Pid>,
+    /// The signal that was sent to end the command for good.
+    ending: Option<Signal>,
+}
+
+impl Supervisor {
+    /// Starts `command` with `config` in its environment, and again up to `restarts` times if it fails.
+    pub fn start(
+        config: Config,
+        command: Vec<OsString>,
+        restarts: u32,
+        report: impl Fn(Event) + Clone + Send + 'static,
+    ) -> Result<Supervisor> {
+        config.check()?;
+        let supervisor = Supervisor::default();
+        let this = supervisor.clone();
+        let supervise = move || {
+            for restarts_left in (0..=restarts).rev() {
+                let next_start = Instant::now() + START_INTERVAL;
+                match this.run(&config, &command, report.clone()) {
+                    Ok(status) if !status.success() && restarts_left > 0 && this.lasts_until(next_start) => {
+                        report(Event::Restarting(status));
+                    }
+                    outcome => return report(Event::Ended(outcome)),
+                }
+            }
+        };
+        let started = thread::Builder::new().name("reknit-supervise".into()).spawn(supervise);
+        started.map(|_| supervisor).map_err(|error| Error::system("start a supervisor", error))
+    }
+
+    /// Sends SIGTERM, which drains the worker, and restarts it no more.
+    pub fn drain(&self) {
+        self.end(Signal::TERM);
+    }
+
+    /// Sends SIGKILL, and restarts the worker no more.
+    pub fn kill(&self) {
+        self.end(Signal::KILL);
+    }
+
+    fn end(&self, signal: Signal) {
+        let mut child = self.0.0.lock();
+        child.ending = Some(signal);
+        child.pid.map(|pid| kill_process(pid, signal));
+        self.0.1.notify_all();
+    }
+
+    /// Waits for `time`, and says whether nobody has ended the command by then.
+    fn lasts_until(&self, time: Instant) -> bool {
+        let mut child = self.0.0.lock();
+        self.0.1.wait_while_until(&mut child, |child| child.ending.is_none(), time);
+        child.ending.is_none()
+    }
+
+    fn run(&self, config: &Config, argv: &[OsString], report: impl Fn(Event) + Send + 'static) -> Result<ExitStatus> {
+        let (program, arguments) = argv.split_first().ok_or_else(|| Error::Invalid("no command was given".into()))?;
+        let failed = |error: io::Error| Error::system(&format!("run {program:?}"), error);
+        let (group, watcher) = (Guarded::new().map_err(failed)?, Arc::new(Watcher::new().map_err(failed)?));
+        let mut command = Command::new(program);
+        command.args(arguments).stdin(Stdio::null()).stdout(Stdio::piped()).env(lifeline::VARIABLE, watcher.path());
+        for (name, value) in config.to_env() {
+            if value.is_empty() {
+                command.env_remove(name)
+            } else {
+                command.env(name, value)
+            };
+        }
+        group.adopt(&mut command);
+        let mut process = command.spawn().map_err(failed)?;
+        let pid = Pid::from_child(&process);
+        {
+            let mut child = self.0.0.lock();
+            child.pid = Some(pid);
+            child.ending.map(|signal| kill_process(pid, signal));
+        }
+
+        let (coordinators, job, lifeline) = (config.coordinators.clone(), config.job.clone(), watcher.clone());
+        let notify = move |dead| drop(request(&coordinators, &job, Intent::Died(dead), NOTICE_PATIENCE));
+        let notices = Helper::spawn(move || lifeline.watch(notify));
+        let reading = Arc::new(Mutex::new(None));
+        let (stdout, since) = (process.stdout.take(), reading.clone());
+        let output = Helper::spawn(move || stdout.into_iter().for_each(|stdout| pass_lines(stdout, &since, &report)));
+
+        let _ = rustix::io::retry_on_intr(|| waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT));
+        self.0.0.lock().pid = None;
+        let status = process.wait();
+        drop(group);
+        watcher.stop();
+        notices.ends_within(2 * NOTICE_PATIENCE);
+        // Time that the output spends on its way out, to a slow reader, is not held against it.
+        while !output.ends_within(OUTPUT_PATIENCE)
+            && reading.lock().is_none_or(|since| since.elapsed() < OUTPUT_PATIENCE)
+        {}
+        status.map_err(failed)
+    }
+}
+
+/// Reports each line of `stdout`. `reading` says since when it has been waiting for the next, if it is.
+fn pass_lines(stdout: ChildStdout, reading: &Mutex<Option<Instant>>, report: &impl Fn(Event)) {
+    let mut stdout = BufReader::with_capacity(64 << 10, stdout);
+    loop {
+        let mut line = Vec::new();
+        *reading.lock() = Some(Instant::now());
+        let read = stdout.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line);
+        *reading.lock() = None;
+        if read.unwrap_or(0) == 0 {
+            return;
+        }
+        // A last line that was cut short must not run into another worker's.
+        if !line.ends_with(b"\n") && (line.len() as u64) < LONGEST_LINE {
+            line.push(b'\n');
+        }
+        report(Event::Line(line));
+    }
+}
+
+/// A thread whose end can be waited for with a deadline.
+struct Helper(std::sync::mpsc::Receiver<()>);
+
+impl Helper {
+    fn spawn(work: impl FnOnce() + Send + 'static) -> Helper {
+        let (alive, ended) = std::sync::mpsc::channel();
+        thread::spawn(move || {
+            let _alive = alive;
+            work();
+        });
+        Helper(ended)
+    }
+
+    fn ends_within(&self, patience: Duration) -> bool {
+        self.0.recv_timeout(patience) != Err(std::sync::mpsc::RecvTimeoutError::Timeout)
+    }
+}
