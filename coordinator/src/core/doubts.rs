@@ -47,6 +47,11 @@ impl JobCore {
         doubt.waiting.insert(id);
     }
 
+    /// A member that is on its way out will not answer.
+    pub(super) fn excuse_from_doubts(&mut self, id: Incarnation) {
+        self.doubts.values_mut().for_each(|doubt| _ = doubt.silent.remove(&id));
+    }
+
     /// Rules on one call that every remaining member has answered for, and says whether there was one. The view must
     /// be stored (rule 3).
     pub(super) fn rule_on_doubts(&mut self) -> bool {

@@ -122,6 +122,7 @@ impl JobCore {
         }
         self.leaving.insert(id, departure);
         self.awaited.remove(&id);
+        self.excuse_from_doubts(id);
         self.dirty = true;
         true
     }

@@ -20,6 +20,11 @@ fn random_faults_break_no_promise() {
 }
 
 #[test]
+fn a_call_in_doubt_is_ruled_on_when_a_member_is_dropped_before_it_answers() {
+    assert!(run_seed(6494).views > 1);
+}
+
+#[test]
 fn a_seed_replays() {
     assert!((0..20).all(|seed| run_seed(seed) == run_seed(seed)));
 }

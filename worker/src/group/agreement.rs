@@ -39,24 +39,6 @@ impl Binding<'_> {
         self.lost.set(Some(rank));
         Err(collectives::Error::Mismatch(String::new()))
     }
-
-    /// The items of the workers that are left, out of one for each rank at the call. A list of another length is
-    /// returned as one that cannot fit.
-    pub fn keep<T: Clone>(&self, items: &[T]) -> Vec<T> {
-        if self.bound.size() == self.left.size() {
-            return items.to_vec();
-        }
-        let mut left = self.left.members().iter().peekable();
-        let kept =
-            self.bound.members().iter().map(|member| left.next_if(|left| left.seat() == member.seat()).is_some());
-        let kept = items.iter().zip(kept).filter(|&(_, kept)| kept && items.len() == self.bound.size());
-        kept.map(|(item, _)| item.clone()).collect()
-    }
-
-    /// The group's size at the call.
-    pub fn size(&self) -> usize {
-        self.bound.size()
-    }
 }
 
 /// How one try ended.
