@@ -62,7 +62,7 @@ pub struct Memory {
     pub last_commit: Option<Attempt>,
     /// Its yes vote that has had no verdict.
     pub open_yes: Option<Attempt>,
-    /// The last attempt that its program began.
+    /// The last attempt that its program began, in this membership.
     pub begun: Option<Attempt>,
 }
 

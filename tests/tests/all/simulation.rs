@@ -25,6 +25,11 @@ fn a_call_in_doubt_is_ruled_on_when_a_member_is_dropped_before_it_answers() {
 }
 
 #[test]
+fn an_attempt_from_before_a_job_formed_again_is_not_run_by_its_new_members() {
+    assert!(run_seed(9885).views > 1);
+}
+
+#[test]
 fn a_seed_replays() {
     assert!((0..20).all(|seed| run_seed(seed) == run_seed(seed)));
 }

@@ -127,12 +127,14 @@ impl Core {
         (self.term, self.link, self.pushed) = (term, Link::Reported, None);
         self.settle_if(Progress::Working, Progress::Aborted);
         let attempt = self.current.as_ref().map(|current| current.plan.attempt);
+        let since = if let Standing::Member { since } = self.standing { Some(since) } else { None };
+        let planned_since = self.current.as_ref().and_then(|current| Some(current.view.member(self.own)?.since));
         let memory = Memory {
             run: self.bound_to,
-            since: if let Standing::Member { since } = self.standing { Some(since) } else { None },
+            since,
             last_commit: self.last_commit,
             open_yes: attempt.filter(|_| self.progress() == Some(Progress::VotedYes)),
-            begun: attempt,
+            begun: attempt.filter(|_| planned_since == since),
         };
         self.outbox.push_back(ToCoordinator::Report(Report {
             profile,
