@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use reknit_worker::Config;
@@ -22,16 +22,16 @@ pub struct Launcher {
     workers: Vec<(String, Option<Supervisor>)>,
     sender: SyncSender<Option<(usize, Event)>>,
     events: Receiver<Option<(usize, Event)>>,
-    pub terminated: bool,
+    first_sigterm: Option<Instant>,
 }
 
 impl Launcher {
     pub fn new(command: Vec<OsString>, restarts: u32) -> Launcher {
         let (sender, events) = sync_channel(BACKLOG);
-        Launcher { command, restarts, workers: Vec::new(), sender, events, terminated: false }
+        Launcher { command, restarts, workers: Vec::new(), sender, events, first_sigterm: None }
     }
 
-    /// Makes SIGTERM drain every worker. Any other signal ends this process, and with it the workers.
+    /// Makes SIGTERM drain every worker, and a later one kill them. Any other signal ends this process, and with it the workers.
     pub fn drain_on_sigterm(self) -> Result<Launcher> {
         let (mut signals, sender) = (Signals::new([SIGTERM])?, self.sender.clone());
         std::thread::spawn(move || signals.forever().try_for_each(|_| sender.send(None)));
@@ -43,6 +43,10 @@ impl Launcher {
         let report = move |event| drop(sender.send(Some((number, event))));
         self.workers.push((name, Some(Supervisor::start(config, self.command.clone(), self.restarts, report)?)));
         Ok(())
+    }
+
+    pub fn is_terminated(&self) -> bool {
+        self.first_sigterm.is_some()
     }
 
     pub fn name(&self, number: usize) -> &str {
@@ -57,11 +61,16 @@ impl Launcher {
         self.workers.iter().filter_map(|(_, supervisor)| supervisor.as_ref())
     }
 
+    pub fn running_names(&self) -> Vec<&str> {
+        self.workers.iter().filter(|(_, supervisor)| supervisor.is_some()).map(|(name, _)| &name[..]).collect()
+    }
+
     /// The next event and whose it is, or `None` if there is none for a moment.
     pub fn poll(&mut self) -> Option<(usize, Event)> {
         let Some((number, event)) = self.events.recv_timeout(Duration::from_millis(100)).ok()? else {
-            self.terminated = true;
-            self.running().for_each(Supervisor::drain);
+            // A signal to a process group and one from an orchestrator may come together, and count as one.
+            let again = self.first_sigterm.get_or_insert_with(Instant::now).elapsed() > Duration::from_secs(2);
+            self.running().for_each(if again { Supervisor::kill } else { Supervisor::drain });
             return None;
         };
         match &event {

@@ -1,5 +1,6 @@
 //! The `reknit` command: arguments and presentation only.
 
+mod bench;
 mod coordinator;
 mod demo;
 mod launch;
@@ -39,35 +40,54 @@ enum Command {
     Coordinator(coordinator::Serve),
     Worker(worker::Worker),
     Train(train::Train),
+    Bench(bench::Bench),
     Status(status::ShowStatus),
     Forget(status::Forget),
 }
 
 /// Runs the command line `arguments`, and returns the exit status. `own_command` starts this program again.
 pub fn main(arguments: impl IntoIterator<Item = OsString>, own_command: &[OsString]) -> u8 {
-    let Arguments { command, log } = match Arguments::try_parse_from(arguments) {
+    let arguments: Vec<_> = arguments.into_iter().collect();
+    let Arguments { command, log } = match Arguments::try_parse_from(&arguments) {
         Ok(arguments) => arguments,
-        Err(error) => {
-            let _ = error.print();
-            return error.exit_code() as u8;
-        }
+        Err(error) => return print_usage(&error),
     };
-    // The demo tells its own story.
-    let quiet = matches!(command, Command::Demo(_));
-    reknit_worker::log_to_stderr(log.unwrap_or(if quiet { tracing::Level::ERROR } else { tracing::Level::INFO }));
+    reknit_worker::log_to_stderr(log.unwrap_or(match command {
+        // These tell their own story.
+        Command::Demo(_) => tracing::Level::ERROR,
+        Command::Bench(_) => tracing::Level::WARN,
+        _ => tracing::Level::INFO,
+    }));
     let outcome = match command {
         Command::Demo(demo) => demo.run(own_command),
         Command::Run(run) => run.run(own_command),
         Command::Coordinator(serve) => serve.run(),
         Command::Worker(worker) => worker.run(own_command),
         Command::Train(train) => train.run(),
+        Command::Bench(bench) => bench.run(&arguments, own_command),
         Command::Status(status) => status.run(),
         Command::Forget(forget) => forget.run(),
     };
-    outcome.unwrap_or_else(|error| {
-        reknit_worker::print_error(&error);
-        1
+    outcome.unwrap_or_else(|error| match error.downcast() {
+        Ok(usage) => print_usage(&usage),
+        Err(error) => {
+            reknit_worker::print_error(&error);
+            1
+        }
     })
+}
+
+fn print_usage(error: &clap::Error) -> u8 {
+    let _ = error.print();
+    error.exit_code() as u8
+}
+
+/// Checks the command line of a worker that runs this program.
+fn check(arguments: &[OsString]) -> anyhow::Result<()> {
+    match Arguments::try_parse_from(arguments)?.command {
+        Command::Train(train) => train.check(),
+        _ => Ok(()),
+    }
 }
 
 /// Writes `text` to stdout in one piece. If nobody reads it any more, this ends the process as SIGPIPE would.

@@ -83,6 +83,11 @@ impl Supervision {
         config
     }
 
+    /// Finds the mistakes in a built-in command here and once, so that no worker has to fail for them.
+    pub fn check_command(&self) -> anyhow::Result<()> {
+        if self.command[0] == "reknit" { crate::check(&self.command) } else { Ok(()) }
+    }
+
     /// The command. A bare `reknit` means this very program, whether or not it is on the path.
     pub fn command(&self, own_command: &[OsString]) -> Vec<OsString> {
         match self.command.split_first() {

@@ -1,19 +1,22 @@
 //! `reknit run`.
 
 use std::ffi::OsString;
+use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
 use clap::Args;
 use reknit_coordinator::core::{JobState, JobStatus};
 use reknit_coordinator::{Coordinator, Options};
-use reknit_worker::supervisor::Event;
+use reknit_protocol::Timeouts;
+use reknit_worker::supervisor::{Event, Supervisor};
 
 use crate::launch::{Launcher, describe};
 use crate::options::{Deadlines, Supervision, within};
 
 /// Run a job on this machine: a coordinator, and N supervised workers named w0, w1 and so on.
 ///
-/// The exit status is 0 if the job finished, whoever died on the way. SIGTERM drains the workers.
+/// The exit status is 0 if the job finished, whoever died on the way. SIGTERM drains the workers, and another after
+/// two seconds or more kills them.
 #[derive(Args)]
 #[command(after_help = "Example:\n  reknit run -n 4 --restarts 3 -- reknit train --data README.md --steps 500")]
 pub struct Run {
@@ -37,6 +40,7 @@ impl Run {
         let Run { workers, supervision, deadlines, listen, http } = self;
         let min = supervision.min_workers;
         ensure!(min <= workers, "--min-workers {min} is more than the {workers} that -n starts");
+        supervision.check_command()?;
         let mut config = supervision.config();
         config.start_workers = Some(workers);
         let mut options = Options::default();
@@ -56,7 +60,7 @@ impl Run {
             launcher.start(config.clone())?;
         }
         let job = || coordinator.status().jobs.into_iter().find(|job| job.name == config.job);
-        let mut failures = Vec::new();
+        let (mut failures, mut leftovers) = (Vec::new(), Leftovers::default());
         while let running @ 1.. = launcher.running().count() {
             match launcher.poll() {
                 Some((_, Event::Line(line))) => crate::emit(line),
@@ -67,20 +71,26 @@ impl Run {
                         .extend((!status.success()).then(|| format!("{} {}", launcher.name(number), describe(status))));
                 }
                 None if running < min as usize
-                    && !launcher.terminated
+                    && !launcher.is_terminated()
                     && job().is_some_and(|job| is_stranded(&job, running)) =>
                 {
                     bail!(
                         "{running} of the {min} workers that --min-workers asks for are left, and none can be restarted"
                     );
                 }
+                None if job().is_some_and(|job| has_ended(&job)) => leftovers.wait(&launcher, deadlines.timeouts()),
                 _ => {}
             }
+        }
+        // Workers that were added from outside still need the coordinator.
+        let has_workers = |job: &JobStatus| job.members.iter().any(|member| member.state != "missing");
+        while job().is_some_and(|job| has_workers(&job)) && !launcher.is_terminated() {
+            launcher.poll();
         }
 
         match job() {
             Some(JobStatus { state: JobState::Complete, .. }) => Ok(0),
-            _ if launcher.terminated => {
+            _ if launcher.is_terminated() => {
                 tracing::warn!("stopped by SIGTERM before the job finished");
                 Ok(143)
             }
@@ -89,8 +99,33 @@ impl Run {
                 bail!("the job did not finish: {}", failures.join(", "))
             }
             Some(JobStatus { reason: Some(reason), .. }) => bail!("the job did not finish: {reason}"),
+            Some(job) if job.step > 0 => bail!("the job did not finish: its workers left at step {}", job.step),
             // A command that never joins the job has only its exit status to go by.
             _ => Ok(0),
+        }
+    }
+}
+
+fn has_ended(job: &JobStatus) -> bool {
+    matches!(job.state, JobState::Complete | JobState::Failed) && job.members.is_empty()
+}
+
+/// Workers that go on after the job has ended. They may be frozen, or still busy with their own code.
+#[derive(Default)]
+struct Leftovers {
+    since: Option<Instant>,
+    named: bool,
+}
+
+impl Leftovers {
+    fn wait(&mut self, launcher: &Launcher, timeouts: Timeouts) {
+        let waited = self.since.get_or_insert_with(Instant::now).elapsed();
+        if waited >= timeouts.silence.min(timeouts.step) && !std::mem::replace(&mut self.named, true) {
+            let (names, limit) = (launcher.running_names().join(", "), timeouts.step);
+            tracing::warn!("the job has ended; waiting up to {limit:?} for {names} to exit");
+        }
+        if waited >= timeouts.step {
+            launcher.running().for_each(Supervisor::kill);
         }
     }
 }

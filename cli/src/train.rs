@@ -48,6 +48,14 @@ pub struct Train {
 }
 
 impl Train {
+    /// Finds what would make `run` fail at once. A pipe can be read only once, so it is left alone.
+    pub fn check(&self) -> Result<()> {
+        if !self.data.metadata().is_ok_and(|file| !file.is_dir() && (!file.is_file() || file.len() > 0)) {
+            read_text(&self.data).map_err(Error::msg)?;
+        }
+        self.output.as_deref().map_or(Ok(()), check_output).map_err(Error::msg)
+    }
+
     pub fn run(self) -> Result<u8> {
         let Train { data, steps, global_batch, micro_batch, seed, exact, hidden, pace, output, json } = self;
         let text = read_text(&data).map_err(Error::msg)?;

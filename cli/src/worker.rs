@@ -55,6 +55,7 @@ pub struct Worker {
 impl Worker {
     pub fn run(self, own_command: &[OsString]) -> Result<u8> {
         ensure!(self.device == "cpu", "--device {}: this version of Reknit runs on the CPU only", self.device);
+        self.supervision.check_command()?;
         let mut config = self.supervision.config();
         config.coordinators = tidy(&self.coordinator);
         ensure!(!config.coordinators.is_empty(), "--coordinator is empty; give it HOST:PORT");
@@ -75,7 +76,7 @@ impl Worker {
         };
         match status.signal() {
             // It had not joined the job yet, or had left it, so there was nothing to drain.
-            Some(SIGTERM) if launcher.terminated => return Ok(0),
+            Some(SIGTERM) if launcher.is_terminated() => return Ok(0),
             Some(_) => tracing::warn!("{} {}", launcher.name(0), describe(status)),
             None => {}
         }

@@ -92,6 +92,14 @@ impl Region {
         Region { place, offset: bytes.start, width: bytes.len(), rows: 1, pitch: bytes.len() }
     }
 
+    /// Rows that follow each other without a gap are made one run.
+    pub(crate) fn rows(place: Place, offset: usize, width: usize, rows: usize, pitch: usize) -> Region {
+        match width == pitch {
+            true => Region::run(place, offset..offset.saturating_add(width * rows)),
+            false => Region { place, offset, width, rows, pitch },
+        }
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.width * self.rows
     }

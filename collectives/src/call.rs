@@ -86,12 +86,14 @@ pub struct Call<'a> {
     pub(crate) wire: Wire<'a>,
     pub(crate) backend: &'a dyn Backend,
     stream: Stream,
+    pub(crate) exchanged_shapes: bool,
 }
 
 impl<'a> Call<'a> {
     /// A call on the CPU backend.
     pub fn new(mesh: &'a Mesh, team: &'a Team, tag: Tag, watch: &'a dyn Watch) -> Call<'a> {
-        Call { wire: Wire::new(mesh, team, tag, watch), backend: &Cpu, stream: Stream::default() }
+        let wire = Wire::new(mesh, team, tag, watch);
+        Call { wire, backend: &Cpu, stream: Stream::default(), exchanged_shapes: false }
     }
 
     /// Moves the bulk with `backend`, after the work that is on `stream`.
@@ -101,6 +103,11 @@ impl<'a> Call<'a> {
 
     pub fn team(&self) -> &'a Team {
         self.wire.team
+    }
+
+    /// Whether any member had to send its shapes in the latest all-gather.
+    pub fn exchanged_shapes(&self) -> bool {
+        self.exchanged_shapes
     }
 
     pub fn stream(&self) -> Stream {

@@ -14,6 +14,8 @@ mod backend;
 mod call;
 mod cpu;
 mod error;
+mod layouts;
+mod nested;
 mod ops;
 mod reduction;
 mod settle;
@@ -23,6 +25,9 @@ pub use backend::{Backend, Buffer, BufferMut, Completion, Device, DeviceBuffer, 
 pub use call::{Call, Tag, Team, Watch};
 pub use cpu::{Mesh, Transport};
 pub use error::{Error, Result};
+pub use layouts::{Codec, Encoded, Reduced, SparseCoo, SparseCsr};
+pub use nested::{Key, Nested};
+pub use ops::{Gathering, Operation, Route, Shapes};
 pub use reduction::{Op, Order, Reduction};
 pub use reknit_protocol::{DType, Descriptor};
 pub use tensor::{Element, Storage, Tensor, TensorMut};

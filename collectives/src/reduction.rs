@@ -19,6 +19,8 @@ pub enum Op {
 }
 
 impl Op {
+    pub const ALL: [Op; 5] = [Op::Sum, Op::Prod, Op::Min, Op::Max, Op::Avg];
+
     pub(crate) fn check(self, dtype: DType) -> Result<(), String> {
         use DType::*;
         match (dtype, self) {

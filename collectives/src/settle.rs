@@ -2,9 +2,11 @@
 //!
 //! A header has three parts: a *signature*, which is text that must be equal on every member; a *detail*, which may
 //! differ and says what this member brings, or why its arguments are unusable; and a *payload* of small data. Every
-//! member sees every header, so all of them reach the same conclusion.
+//! member sees every header, so all of them reach the same conclusion. A header also says how much memory its member
+//! has, so that all of them refuse a result that one could never hold.
 
 use std::ops::Range;
+use std::sync::LazyLock;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -16,7 +18,13 @@ use crate::{Call, Error, Result};
 const INLINE_BYTES: usize = 64 << 10;
 /// The most that a signature and a detail may take.
 pub(crate) const MAX_HEADER: usize = 16 << 20;
-const SIZES: usize = 8;
+/// A header opens with the sizes of its signature and its detail, as `u32`s, and its member's memory, as a `u64`.
+const SIZES: usize = 16;
+
+static MEMORY: LazyLock<u64> = LazyLock::new(|| {
+    let machine = rustix::system::sysinfo();
+    (machine.totalram + machine.totalswap) * u64::from(machine.mem_unit)
+});
 
 /// Every member's header, in rank order.
 pub(crate) struct Settled<D> {
@@ -26,7 +34,7 @@ pub(crate) struct Settled<D> {
 
 /// Where a header's signature and detail are, and where its payload starts.
 fn parts(note: &[u8]) -> Option<(Range<usize>, Range<usize>, usize)> {
-    let &[a, b, c, d, e, f, g, h] = note.first_chunk::<SIZES>()?;
+    let &[a, b, c, d, e, f, g, h, ..] = note.first_chunk::<SIZES>()?;
     let detail = SIZES + u32::from_le_bytes([a, b, c, d]) as usize;
     let end = detail + u32::from_le_bytes([e, f, g, h]) as usize;
     let payload = end.next_multiple_of(16);
@@ -40,7 +48,8 @@ fn header<D: Serialize>(signature: &str, detail: &Result<D, String>) -> Vec<u8> 
     postcard::to_io(detail, &mut header).expect("details always serialise into a vector");
     let detail_size = header.len() - SIZES - signature.len();
     header[..4].copy_from_slice(&(signature.len() as u32).to_le_bytes());
-    header[4..SIZES].copy_from_slice(&(detail_size as u32).to_le_bytes());
+    header[4..8].copy_from_slice(&(detail_size as u32).to_le_bytes());
+    header[8..SIZES].copy_from_slice(&MEMORY.to_le_bytes());
     header.resize(header.len().next_multiple_of(16), 0);
     header
 }
@@ -76,14 +85,33 @@ impl Call<'_> {
             return Err(self.mismatch(|rank| format!("called {}", String::from_utf8_lossy(headers[rank].0))));
         }
         let decode = |rank: usize| postcard::from_bytes(headers[rank].1).map_err(|_| self.wire.garbled(rank));
-        let details: Vec<Result<D, String>> = (0..size).map(decode).collect::<Result<_>>()?;
-        if details.iter().any(Result::is_err) {
-            return Err(self.mismatch(|rank| match &details[rank] {
+        let details = self.all_usable(signature, (0..size).map(decode).collect::<Result<_>>()?)?;
+        Ok(Settled { details, notes })
+    }
+
+    /// Every member's value, or the error that says whose arguments are unusable.
+    pub(crate) fn all_usable<T>(&self, signature: &str, values: Vec<Result<T, String>>) -> Result<Vec<T>> {
+        if values.iter().any(Result::is_err) {
+            return Err(self.mismatch(|rank| match &values[rank] {
                 Ok(_) => format!("called {signature}"),
                 Err(problem) => format!("called {signature} with unusable arguments ({problem})"),
             }));
         }
-        Ok(Settled { details: details.into_iter().flatten().collect(), notes })
+        Ok(values.into_iter().flatten().collect())
+    }
+
+    /// Fails if a member's result, which has `need` bytes, is larger than its machine's memory.
+    pub(crate) fn check_room<D>(
+        &self,
+        signature: &str,
+        settled: &Settled<D>,
+        need: impl Fn(usize) -> usize,
+    ) -> Result<()> {
+        let fits = |rank: usize| match u64::from_le(bytemuck::pod_read_unaligned(&settled.notes.of(rank)[8..SIZES])) {
+            memory if need(rank) as u64 <= memory => Ok(()),
+            memory => Err(format!("the result has {} bytes, and its machine's memory {memory}", need(rank))),
+        };
+        self.all_usable(signature, (0..self.team().size()).map(fits).collect()).map(drop)
     }
 
     /// The payload of `rank`'s header, which must have `len` bytes. It is aligned for any dtype.

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use reknit_protocol::{Incarnation, Policy, RunId, View};
+use reknit_protocol::{Incarnation, Policy, RunId, Step, View};
 use serde::{Deserialize, Serialize};
 
 const FORMAT: u8 = 1;
@@ -30,6 +30,8 @@ pub struct Record {
     pub view: Arc<View>,
     /// The members that had been part of no commit when this was stored.
     pub joiners: BTreeSet<Incarnation>,
+    /// How many steps had committed by then. It is only for status, which has nobody to ask once the job has ended.
+    pub steps: Step,
 }
 
 impl Record {
@@ -68,13 +70,14 @@ mod tests {
     #[test]
     fn format_1_opens() {
         let stored = b"\x01\x09\x02\x01\x04\x01\x03\x01\x02w0\x07\x01\x04zone\x01a\
-                       \x01\0\x7f\0\0\x01\x50\x01\x05\x020a\x02\x01\x07";
+                       \x01\0\x7f\0\0\x01\x50\x01\x05\x020a\x02\x01\x07\x0c";
         let record = Record {
             run: RunId(9),
             policy: Policy { start: 2, min: 1, max: 4 },
             fate: Fate::Running,
             view: Arc::new(View { id: ViewId(3), members: vec![member("w0", 7)] }),
             joiners: [Incarnation(7)].into(),
+            steps: Step(12),
         };
         assert_eq!(Record::decode(stored).as_ref(), Ok(&record));
         assert_eq!(record.encode(), stored);

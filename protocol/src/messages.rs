@@ -7,8 +7,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Attempt, Ballot, Blocked, CallId, Entry, Holding, Incarnation, Plan, Policy, Profile, Ruling, RunId, Term, View,
-    ViewChange, ViewId,
+    Attempt, Ballot, Blocked, CallId, Descriptor, Entry, Holding, Incarnation, Plan, Policy, Profile, Ruling, RunId,
+    ShapeKey, Term, View, ViewChange, ViewId,
 };
 
 /// The first message on a control link.
@@ -118,6 +118,8 @@ pub enum ToCoordinator {
         members: Vec<Incarnation>,
         holding: Holding,
     },
+    /// Its named tensors that have changed. It comes just before a vote or a request for a plan.
+    Declare(Vec<(ShapeKey, Descriptor)>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Attempt, Incarnation, Position, ViewId};
+use crate::{Attempt, Incarnation, Position, ShapeRow, ViewId};
 
 /// What every worker in a loop must agree on (seed, batch sizes, the model's layout), by name.
 pub type LoopSettings = BTreeMap<String, String>;
@@ -54,6 +54,8 @@ pub struct Plan {
     pub position: Position,
     pub share: Share,
     pub transfer: Transfer,
+    /// The rows of the shape table that this member has not been sent.
+    pub shapes: Arc<Vec<ShapeRow>>,
 }
 
 /// A member's vote on one attempt.

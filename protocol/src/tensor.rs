@@ -82,11 +82,17 @@ impl Descriptor {
     /// The most bytes that a tensor may have.
     pub const MAX_BYTES: usize = 1 << 40;
 
+    /// Checks the number of dimensions alone, for a tensor whose elements are not all stored.
+    pub fn checked_dims(&self) -> Result<(), String> {
+        match self.shape.len() {
+            ..=Self::MAX_DIMS => Ok(()),
+            dims => Err(format!("a tensor has {dims} dimensions; the limit is {}", Self::MAX_DIMS)),
+        }
+    }
+
     /// The size of the tensor in bytes, or the limit that it breaks. Call this before trusting a peer's descriptor.
     pub fn checked_bytes(&self) -> Result<usize, String> {
-        if self.shape.len() > Self::MAX_DIMS {
-            return Err(format!("a tensor has {} dimensions; the limit is {}", self.shape.len(), Self::MAX_DIMS));
-        }
+        self.checked_dims()?;
         if self.dtype.size() == 0 {
             return Err(format!("the dtype {} has no size", self.dtype));
         }

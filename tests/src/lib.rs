@@ -2,11 +2,13 @@
 
 mod cluster;
 mod etcd;
+mod meshes;
 mod process;
 pub mod sim;
 mod threads;
 
 pub use cluster::{Cluster, TEXT, http_get};
 pub use etcd::Etcd;
+pub use meshes::{meshes, on_each, patient};
 pub use process::{PATIENCE, Process, eventually, is_running};
 pub use threads::Threads;

@@ -36,7 +36,7 @@ pub fn run(program: impl FnOnce(&Job) -> Result<(), Box<dyn std::error::Error>>)
     match work() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if matches!(error.downcast_ref(), Some(Error::Released(_))) => {
-            tracing::info!("leaving the job: {error}");
+            logs::log_release(&error.to_string());
             ExitCode::SUCCESS
         }
         Err(error) => {
@@ -95,6 +95,12 @@ impl Job {
     /// Opens the next top-level loop of steps. Every worker must open the same loops in the same order.
     pub fn steps(&self, settings: Loop) -> Result<Steps> {
         Steps::new(self.station.clone(), self.world.clone(), settings)
+    }
+
+    /// How many of this worker's all-gathers have had to exchange shapes. One whose shapes were all pushed or given
+    /// does not count.
+    pub fn shape_exchanges(&self) -> u64 {
+        self.station.shape_exchanges.load(SeqCst)
     }
 
     /// Asks to leave at the next commit, with no abort. The step loop then ends with [`Error::Released`].

@@ -42,11 +42,16 @@ pub mod supervisor;
 
 pub use config::Config;
 pub use error::{Error, Result};
-pub use group::{Group, Handle, Members, Outcome};
+pub use group::{Group, Handle, Members, Outcome, Reply};
+#[doc(hidden)]
+pub use group::{Peer, Results};
 pub use job::{Job, run};
 #[doc(hidden)]
-pub use logs::{log_to_stderr, print_error};
-pub use reknit_collectives::{DType, Descriptor, Element, Op, Tensor, TensorMut, Transport};
+pub use logs::{log_release, log_to_stderr, print_error};
+pub use reknit_collectives::{
+    Codec, DType, Descriptor, Element, Encoded, Error as TensorError, Key, Nested, Op, Reduced, SparseCoo, SparseCsr,
+    Tensor, TensorMut, Transport,
+};
 #[doc(hidden)]
 pub use request::forget;
 pub use steps::{Commit, Loop, MicroBatch, State, Step, Steps};

@@ -32,3 +32,11 @@ pub fn log_to_stderr(level: Level) {
 pub fn print_error(error: &dyn std::fmt::Display) {
     let _ = std::io::stderr().write_all(format!("error: {error}\n").as_bytes());
 }
+
+/// Says why this worker leaves. Only a plain drain is routine: otherwise the user may expect a result that never comes.
+pub fn log_release(reason: &str) {
+    match reason {
+        "drained" => tracing::info!("leaving the job: {reason}"),
+        _ => tracing::warn!("leaving the job: {reason}"),
+    }
+}

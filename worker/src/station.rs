@@ -3,7 +3,7 @@
 //! Whichever thread changes the core also sends what that produces, so a vote leaves without a hop between threads.
 
 use std::net::TcpStream;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
@@ -32,6 +32,7 @@ pub(crate) struct Station {
     pub in_loop: AtomicBool,
     /// Whether the program is inside a step's micro-batch loop.
     pub in_batches: AtomicBool,
+    pub shape_exchanges: AtomicU64,
     program: OnceLock<ThreadId>,
     state: Mutex<State>,
     changed: Condvar,
@@ -91,6 +92,7 @@ impl Station {
             loops: AtomicU32::new(0),
             in_loop: AtomicBool::new(false),
             in_batches: AtomicBool::new(false),
+            shape_exchanges: AtomicU64::new(0),
             program: OnceLock::new(),
             state: Mutex::new(state),
             changed: Condvar::new(),

@@ -71,8 +71,13 @@ impl Demo {
 
         let mut screen = Screen::new(self.steps);
         screen.say(&format!("Training a byte-level language model on {source} ({} bytes).", text.len()));
-        // A short run is slowed down, so that the events have room between them.
-        let disturbed = self.disturbed(train((3000 / self.steps).min(200)), &mut screen)?;
+        let pace_ms = (3000 / self.steps).min(200);
+        if pace_ms > 1 {
+            screen.say(&format!(
+                "Steps are slowed to {pace_ms} ms to make room for the events. A kill loses one attempt."
+            ));
+        }
+        let disturbed = self.disturbed(train(pace_ms), &mut screen)?;
 
         screen.say("\nTraining again with one worker, undisturbed.");
         screen.restart();

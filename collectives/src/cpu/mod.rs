@@ -12,6 +12,7 @@ mod wire;
 
 pub(crate) use kernels::fold;
 pub use mesh::{Mesh, Transport};
+pub(crate) use moves::Cursor;
 pub(crate) use notes::{Notes, gather_notes};
 pub(crate) use transport::prefer_huge_pages;
 pub(crate) use wire::Wire;

@@ -37,7 +37,7 @@ pub(super) fn broadcast(wire: &mut Wire<'_>, buffer: &mut [u8], root: usize) -> 
 
 /// A position in a list of regions.
 #[derive(Clone, Copy)]
-struct Cursor<'a> {
+pub(crate) struct Cursor<'a> {
     regions: &'a [Region],
     row: usize,
     column: usize,
@@ -45,7 +45,7 @@ struct Cursor<'a> {
 }
 
 impl<'a> Cursor<'a> {
-    fn new(regions: &'a [Region]) -> Self {
+    pub fn new(regions: &'a [Region]) -> Self {
         Cursor { regions, row: 0, column: 0, left: regions.iter().map(Region::len).sum() }
     }
 
@@ -64,6 +64,18 @@ impl<'a> Cursor<'a> {
             (self.row, self.column) = (self.row + 1, 0);
         }
         (region.place, start..start + len)
+    }
+
+    /// Writes `bytes` to the next regions of `outputs`, and says whether there was room for all of them.
+    #[inline]
+    pub fn fill(&mut self, outputs: &mut [&mut [u8]], mut bytes: &[u8]) -> bool {
+        while !bytes.is_empty() && self.left > 0 {
+            let (Place::Output(index), run) = self.next(bytes.len()) else { return false };
+            let (part, rest) = bytes.split_at(run.len());
+            copy_run(&mut outputs[index][run], part);
+            bytes = rest;
+        }
+        bytes.is_empty()
     }
 }
 
@@ -94,15 +106,7 @@ pub(super) fn exchange(
             }
         }
         for (peer, _, receiving) in flows.iter_mut().filter(|(_, _, receiving)| receiving.left > 0) {
-            wire.receive(*peer, |mut frame| {
-                while !frame.is_empty() && receiving.left > 0 {
-                    let (Place::Output(index), run) = receiving.next(frame.len()) else { return false };
-                    let (part, rest) = frame.split_at(run.len());
-                    copy_run(&mut outputs[index][run], part);
-                    frame = rest;
-                }
-                frame.is_empty()
-            })?;
+            wire.receive(*peer, |frame| receiving.fill(outputs, frame))?;
         }
         Ok(flows.iter().all(|(_, sending, receiving)| sending.left == 0 && receiving.left == 0))
     })

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use super::transport::MAX_PAYLOAD;
 use super::{Wire, fold};
-use crate::{Reduction, Result};
+use crate::{Reduction, Result, Storage};
 
 /// Chunks and pieces are multiples of this, which is a whole number of elements of any dtype that can be reduced.
 const GRAIN: usize = 64;
@@ -45,6 +45,8 @@ struct Pipeline<'a> {
     sent: Vec<usize>,
     received: Vec<usize>,
     reduced: usize,
+    /// A copy of the piece that is being reduced in place, where that keeps the terms in rank order.
+    scratch: Storage,
 }
 
 pub(super) fn all_reduce(
@@ -75,7 +77,18 @@ impl<'a> Pipeline<'a> {
         let piece = MAX_PAYLOAD / most_terms.max(1) / GRAIN * GRAIN;
         let pieces = chunks.iter().map(|chunk| chunk.len().div_ceil(piece)).max().unwrap_or(0);
         let (sent, received) = (vec![0; chunks.len()], vec![0; chunks.len()]);
-        Pipeline { terms, output, reduction, chunks, piece, pieces, sent, received, reduced: 0 }
+        Pipeline {
+            terms,
+            output,
+            reduction,
+            chunks,
+            piece,
+            pieces,
+            sent,
+            received,
+            reduced: 0,
+            scratch: Storage::default(),
+        }
     }
 
     fn run(mut self, wire: &mut Wire<'_>) -> Result<()> {
@@ -148,6 +161,8 @@ impl<'a> Pipeline<'a> {
         let arrived = wire.receive_all(&senders, |frames| {
             let (before, after) = frames.split_at(senders.partition_point(|&(peer, _)| peer < rank));
             let [before, after] = [before, after].map(|frames| frames.iter().flat_map(|frame| frame.chunks(len)));
+            // In place, this rank's term comes first, which makes no difference only to the first two ranks.
+            let own = own.or_else(|| (rank >= 2).then(|| vec![self.scratch.set(&self.output[span.clone()])]));
             let terms: Vec<_> = before.chain(own.iter().flatten().copied()).chain(after).collect();
             if len > 0 {
                 fold(&mut self.output[span], own.is_none(), &terms, reduction);

@@ -1,51 +1,76 @@
 //! Broadcast.
 
-use reknit_protocol::Descriptor;
-
+use super::delivery::{Item, Packing, pack_into};
+use crate::cpu::Cursor;
+use crate::nested::Outline;
 use crate::settle::Settled;
-use crate::{BufferMut, Call, Result, Tensor, TensorMut};
+use crate::{BufferMut, Call, Nested, Place, Region, Result, Tensor, TensorMut};
 
 impl Call<'_> {
-    /// The `x` of rank `source`. The others may pass nothing; what they do pass must have the same dtype and shape.
-    pub fn broadcast(&mut self, x: Option<&Tensor<'_>>, source: usize) -> Result<Tensor<'static>> {
-        let (settled, descriptor) = self.settle_broadcast(x, source)?;
-        let own = x.filter(|_| source == self.team().rank());
-        Tensor::filled(descriptor, |out| {
-            own.inspect(|own| own.pack(out));
-            self.spread(&settled, source, out)
+    /// The `x` of rank `source`. The others may pass nothing; a plain tensor that they do pass must have the same dtype
+    /// and shape.
+    pub fn broadcast(&mut self, x: Option<&Nested<Tensor<'_>>>, source: usize) -> Result<Nested<Tensor<'static>>> {
+        let sends = source == self.team().rank();
+        let (settled, outline, item) = self.settle_broadcast(x.filter(|x| sends || x.tensor().is_some()), source)?;
+        let mut packing = Packing::default();
+        let (slots, regions) = packing.place_all(&outline);
+        let mut results = packing.fill(vec![slots], |mut out| {
+            for (tensor, region) in item.iter().zip(&regions).filter(|_| sends) {
+                pack_into(tensor, region, std::slice::from_mut(&mut out));
+            }
+            self.spread(&settled, source, &regions, out)
+        })?;
+        Ok(results.remove(0))
+    }
+
+    /// Overwrites every member's `out` with the `x` of rank `source`, or with its `out` if it has no `x`.
+    pub fn broadcast_into(&mut self, x: Option<&Tensor<'_>>, source: usize, out: &mut TensorMut<'_>) -> Result<()> {
+        let sends = source == self.team().rank();
+        let x = x.filter(|_| sends);
+        if let Some(Err(problem)) = x.map(|x| out.check_fits(x.descriptor())) {
+            return Err(self.refuse("broadcast", &problem));
+        }
+        let (settled, ..) =
+            self.settle_broadcast(Some(&x.cloned().unwrap_or_else(|| out.as_tensor()).into()), source)?;
+        out.write(sends && x.is_none(), |out| {
+            x.inspect(|x| x.pack(out));
+            self.spread(&settled, source, &[Region::run(Place::Output(0), 0..out.len())], out)
         })
     }
 
-    /// Overwrites every other member's `x` with that of rank `source`.
-    pub fn broadcast_in_place(&mut self, x: &mut TensorMut<'_>, source: usize) -> Result<()> {
-        let (settled, _) = self.settle_broadcast(Some(&x.as_tensor()), source)?;
-        x.write(source == self.team().rank(), |buffer| self.spread(&settled, source, buffer))
-    }
-
-    fn settle_broadcast(
+    /// The headers, the source's outline, and this member's tensors.
+    fn settle_broadcast<'x, 'a>(
         &mut self,
-        x: Option<&Tensor<'_>>,
+        x: Option<&'x Nested<Tensor<'a>>>,
         source: usize,
-    ) -> Result<(Settled<Option<Descriptor>>, Descriptor)> {
-        let inline = x.filter(|x| source == self.team().rank() && self.fits_inline(x.byte_len()));
-        let inline = inline.map(Tensor::contiguous).transpose()?;
-        let name = self.name_of(source);
-        let signature = format!("broadcast(from {})", name.as_deref().unwrap_or("nobody"));
-        let detail = name.map(|_| x.map(|x| x.descriptor().clone()));
-        let settled = self.settle(&signature, detail, &[inline.as_ref().map_or(&[], Tensor::packed)])?;
-        let details = &settled.details;
-        match details[source].clone().filter(|sent| details.iter().flatten().all(|given| given == sent)) {
-            Some(descriptor) => Ok((settled, descriptor)),
-            None => Err(self.mismatch(|rank| match &details[rank] {
+    ) -> Result<(Settled<Option<Outline>>, Outline, Item<'x, 'a>)> {
+        let signature = format!("broadcast(from {})", self.root_name("broadcast", source)?);
+        let (outline, item) = match x.map(Outline::of).transpose() {
+            Ok(outlined) => outlined.unzip(),
+            Err(problem) => return Err(self.refuse(&signature, &problem)),
+        };
+        let item = item.unwrap_or_default();
+        let inline = if source == self.team().rank() { self.inline(std::slice::from_ref(&item))? } else { Vec::new() };
+        let settled = self.settle(&signature, Ok(outline), &inline.iter().map(Tensor::packed).collect::<Vec<_>>())?;
+        let outlines = &settled.details;
+        let sizes = self.check_outlines(&signature, outlines.iter().map(Option::as_slice))?;
+        let Some(outline) =
+            outlines[source].clone().filter(|sent| outlines.iter().flatten().all(|given| given == sent))
+        else {
+            return Err(self.mismatch(|rank| match &outlines[rank] {
                 Some(given) => format!("called {signature} with {given}"),
                 None => format!("called {signature} with no tensor"),
-            })),
-        }
+            }));
+        };
+        self.check_room(&signature, &settled, |_| sizes[source][0])?;
+        Ok((settled, outline, item))
     }
 
-    fn spread<D>(&mut self, settled: &Settled<D>, source: usize, buffer: &mut [u8]) -> Result<()> {
-        if self.fits_inline(buffer.len()) {
-            buffer.copy_from_slice(self.payload(settled, source, buffer.len())?);
+    /// Makes everyone's `buffer` like the source's, whose tensors are in `regions` of it.
+    fn spread<D>(&mut self, settled: &Settled<D>, source: usize, regions: &[Region], buffer: &mut [u8]) -> Result<()> {
+        let len = regions.iter().map(Region::len).sum();
+        if self.fits_inline(len) {
+            Cursor::new(regions).fill(&mut [buffer], self.payload(settled, source, len)?);
             return Ok(());
         }
         self.backend.broadcast(self, BufferMut::Host(buffer), source)?.wait(self)

@@ -1,14 +1,23 @@
 //! The operations of a [`Call`]. Each settles first, and then finishes from the headers or on the backend.
 
 mod broadcast;
+mod delivery;
+mod encoded;
+mod gather;
+mod operation;
 mod reduce;
+mod route;
+mod scatter_reduce;
 
+pub use gather::{Gathering, Shapes};
+pub use operation::Operation;
+pub use route::Route;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Call, Exchange, Result};
+use crate::{Call, Error, Exchange, Result};
 
-impl Call<'_> {
+impl<'a> Call<'a> {
     /// Returns once every member has called it.
     pub fn barrier(&mut self) -> Result<()> {
         self.settle("barrier()", Ok(()), &[]).map(drop)
@@ -29,10 +38,16 @@ impl Call<'_> {
         self.backend.exchange(self, exchange)?.wait(self)
     }
 
+    /// Takes this member's part in a call that its arguments rule out, so that every member learns why.
+    pub fn refuse(&mut self, called: &str, problem: &str) -> Error {
+        let signature = format!("{called} with unusable arguments ({problem})");
+        self.share(&signature, Ok(())).err().unwrap_or_else(|| self.mismatch(|_| format!("called {signature}")))
+    }
+
     /// How a root is named in a signature: by worker, so that members who mean different workers find out.
-    fn name_of(&self, rank: usize) -> Result<&str, String> {
+    fn root_name(&mut self, verb: &str, rank: usize) -> Result<&'a str> {
         let members = self.team().members();
-        let member = members.get(rank).ok_or_else(|| format!("there is no rank {rank} among {}", members.len()))?;
-        Ok(member.name())
+        let member = members.get(rank).map(|member| member.name());
+        member.ok_or_else(|| self.refuse(verb, &format!("there is no rank {rank} among {}", members.len())))
     }
 }

@@ -1,15 +1,15 @@
-//! Reductions.
+//! All-reduce.
 
 use reknit_protocol::{DType, Descriptor};
 
-use crate::cpu::fold;
 use crate::settle::Settled;
 use crate::{Buffer, BufferMut, Call, Op, Order, Reduction, Result, Tensor, TensorMut};
 
-/// Fails if an output cannot take a result of `expected`.
-pub(super) fn check_output(out: &TensorMut<'_>, expected: &Descriptor) -> Result<(), String> {
-    let got = out.descriptor();
-    if got == expected { Ok(()) } else { Err(format!("the output is {got} and the result is {expected}")) }
+/// What a member's header says of its tensor: nothing for a plain one, and otherwise its tag and the parts to reduce.
+pub(super) type Layout = Option<(String, Vec<Descriptor>)>;
+
+pub(super) fn all_reduce_signature(descriptor: &Descriptor, op: Op) -> String {
+    format!("all_reduce({descriptor}, {op})")
 }
 
 impl Call<'_> {
@@ -26,17 +26,23 @@ impl Call<'_> {
     pub fn all_reduce_into(&mut self, x: Option<&Tensor<'_>>, op: Op, out: &mut TensorMut<'_>) -> Result<()> {
         let x = x.map(Tensor::contiguous).transpose()?;
         let settled = match &x {
-            Some(x) => self.settle_all_reduce(x, op, check_output(out, x.descriptor()))?,
+            Some(x) => self.settle_all_reduce(x, op, out.check_fits(x.descriptor()))?,
             None => self.settle_all_reduce(&out.as_tensor(), op, Ok(()))?,
         };
         let (terms, reduction) = (x.as_ref().map(|x| [x.packed()]), plain(out.descriptor().dtype, op));
         out.write(x.is_none(), |out| self.reduce_all(&settled, terms.as_ref().map(|terms| &terms[..]), out, reduction))
     }
 
-    fn settle_all_reduce(&mut self, x: &Tensor<'_>, op: Op, usable: Result<(), String>) -> Result<Settled<()>> {
+    fn settle_all_reduce(&mut self, x: &Tensor<'_>, op: Op, usable: Result<(), String>) -> Result<Settled<Layout>> {
         let inline = self.fits_inline(x.byte_len()).then(|| x.contiguous()).transpose()?;
         let payload = inline.as_ref().map_or(&[][..], Tensor::packed);
-        self.settle(&format!("all_reduce({}, {op})", x.descriptor()), usable.and(op.check(x.dtype())), &[payload])
+        let signature = all_reduce_signature(x.descriptor(), op);
+        let settled = self.settle(&signature, usable.and(op.check(x.dtype())).map(|()| None), &[payload])?;
+        if settled.details.iter().all(Layout::is_none) {
+            return Ok(settled);
+        }
+        self.agree_to_convert(&signature, &settled.details, true)?;
+        self.settle(&signature, Ok(None), &[payload])
     }
 
     /// Sums terms in a fixed `order` into `out` on every member, so that the bytes do not depend on who had which.
@@ -46,7 +52,7 @@ impl Call<'_> {
         let usable = match descriptor.dtype {
             _ if order.merges.is_empty() || order.terms.len() != team.size() => Err("the order does not fit".into()),
             _ if order.terms[team.rank()] != terms.len() => Err("the order has another number of terms".into()),
-            DType::F32 | DType::F64 => terms.iter().try_for_each(|term| check_output(out, term.descriptor())),
+            DType::F32 | DType::F64 => terms.iter().try_for_each(|term| out.check_fits(term.descriptor())),
             dtype => Err(format!("{dtype} cannot be summed in a fixed order")),
         };
         let signature = format!("sum_in_order({descriptor}, {:?})", order.terms);
@@ -57,27 +63,21 @@ impl Call<'_> {
         out.write(false, |out| self.reduce_all(&settled, Some(&terms), out, reduction))
     }
 
-    fn reduce_all(
+    fn reduce_all<D>(
         &mut self,
-        settled: &Settled<()>,
+        settled: &Settled<D>,
         terms: Option<&[&[u8]]>,
         out: &mut [u8],
         reduction: Reduction<'_>,
     ) -> Result<()> {
         if reduction.order.is_none() && self.fits_inline(out.len()) {
-            fold(out, false, &self.payloads(settled, out.len())?, reduction);
-            return Ok(());
+            return self.fold_payloads(settled, out.len(), 0..out.len(), out, reduction);
         }
         let terms: Option<Vec<_>> = terms.map(|terms| terms.iter().map(|term| Buffer::Host(term)).collect());
         self.backend.all_reduce(self, terms.as_deref(), BufferMut::Host(out), reduction)?.wait(self)
     }
-
-    /// Every member's payload, each of which must have `len` bytes.
-    fn payloads<'s, D>(&self, settled: &'s Settled<D>, len: usize) -> Result<Vec<&'s [u8]>> {
-        (0..self.team().size()).map(|rank| self.payload(settled, rank, len)).collect()
-    }
 }
 
-fn plain(dtype: DType, op: Op) -> Reduction<'static> {
+pub(super) fn plain(dtype: DType, op: Op) -> Reduction<'static> {
     Reduction { dtype, op, order: None }
 }

@@ -1,5 +1,6 @@
 //! Tensors: a dtype, a shape and strides over bytes that are borrowed or shared.
 
+mod output;
 mod storage;
 mod strides;
 
@@ -8,6 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::{CheckedBitPattern, NoUninit};
+pub use output::TensorMut;
 use reknit_protocol::{DType, Descriptor};
 pub use storage::Storage;
 use strides::Placement;
@@ -185,6 +187,15 @@ impl<'a> Tensor<'a> {
         Ok(Tensor { placement: whole.view(&[range.len()], &[1], range.start)?, bytes })
     }
 
+    /// `parts` views that divide dimension 0 as evenly as can be, the longer ones first.
+    pub fn split(&self, parts: usize) -> Result<Vec<Tensor<'a>>> {
+        let &rows = self.shape().first().ok_or_else(|| Error::Invalid("a 0-d tensor cannot be split".into()))?;
+        let bound = |part: usize| part * (rows / parts) + part.min(rows % parts);
+        let view =
+            |part| Tensor { placement: self.placement.rows(bound(part)..bound(part + 1)), bytes: self.bytes.clone() };
+        Ok((0..parts).map(view).collect())
+    }
+
     /// This tensor without a borrow; a copy only if it has one.
     pub fn into_owned(self) -> Result<Tensor<'static>> {
         match self.bytes {
@@ -233,88 +244,5 @@ impl PartialEq<Tensor<'_>> for Tensor<'_> {
 impl fmt::Debug for Tensor<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Tensor({})", self.descriptor())
-    }
-}
-
-/// A tensor that can be written: the output of a collective.
-pub struct TensorMut<'a> {
-    placement: Placement,
-    bytes: &'a mut [u8],
-}
-
-impl<'a> TensorMut<'a> {
-    /// A tensor over `elements`, in row-major order. For bools, use [`from_bytes`](Self::from_bytes).
-    pub fn from_slice<T: Element + bytemuck::Pod>(elements: &'a mut [T], shape: &[usize]) -> Result<Self> {
-        Self::from_bytes(bytemuck::cast_slice_mut(elements), describe::<T>(shape))
-    }
-
-    /// A tensor of any dtype over `bytes`, in row-major order.
-    pub fn from_bytes(bytes: &'a mut [u8], descriptor: Descriptor) -> Result<Self> {
-        Ok(TensorMut { placement: place(descriptor, bytes)?, bytes })
-    }
-
-    /// A view of this contiguous tensor, as [`Tensor::strided`] makes. Its elements must not overlap.
-    pub fn strided(self, shape: &[usize], strides: &[isize], offset: usize) -> Result<Self> {
-        let placement = self.placement.view(shape, strides, offset)?;
-        if placement.may_overlap() {
-            return Err(Error::Invalid(format!(
-                "an output of shape {shape:?} and strides {strides:?} overlaps itself"
-            )));
-        }
-        Ok(TensorMut { placement, ..self })
-    }
-
-    pub fn descriptor(&self) -> &Descriptor {
-        &self.placement.descriptor
-    }
-
-    pub fn as_tensor(&self) -> Tensor<'_> {
-        Tensor { placement: self.placement.clone(), bytes: Bytes::Borrowed(self.bytes) }
-    }
-
-    /// Copies in a tensor of the same dtype and shape.
-    pub fn copy_from(&mut self, source: &Tensor<'_>) -> Result<()> {
-        if source.descriptor() != self.descriptor() {
-            return Err(Error::Invalid(format!(
-                "{} does not fit an output of {}",
-                source.descriptor(),
-                self.descriptor()
-            )));
-        }
-        self.write(false, |out| {
-            source.pack(out);
-            Ok(())
-        })
-    }
-
-    /// Lets `fill` write the elements as one row-major buffer, which holds their present values if `read` is set.
-    pub(crate) fn write(&mut self, read: bool, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
-        if let Some(range) = self.placement.range() {
-            return fill(&mut self.bytes[range]);
-        }
-        let mut packed = Storage::zeroed(self.placement.len())?;
-        if read {
-            self.as_tensor().pack(&mut packed);
-        }
-        fill(&mut packed)?;
-        let mut at = 0;
-        self.placement.for_each_run(|run| {
-            at += run.len();
-            copy_run(&mut self.bytes[run.clone()], &packed[at - run.len()..at]);
-        });
-        Ok(())
-    }
-}
-
-/// A one-dimensional tensor over a slice.
-impl<'a, T: Element + bytemuck::Pod> From<&'a mut [T]> for TensorMut<'a> {
-    fn from(elements: &'a mut [T]) -> Self {
-        TensorMut { placement: Tensor::from(&*elements).placement, bytes: bytemuck::cast_slice_mut(elements) }
-    }
-}
-
-impl fmt::Debug for TensorMut<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "TensorMut({})", self.descriptor())
     }
 }

@@ -32,6 +32,13 @@ impl Storage {
         self[start..].copy_from_slice(bytes);
     }
 
+    /// Replaces the contents, and returns them.
+    pub(crate) fn set(&mut self, bytes: &[u8]) -> &[u8] {
+        self.len = 0;
+        self.extend(bytes);
+        self
+    }
+
     /// Pads with zeros, so that what is appended next is aligned.
     pub(crate) fn align(&mut self) {
         self.len = self.words.len() * WORD;

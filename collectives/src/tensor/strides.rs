@@ -49,6 +49,19 @@ impl Placement {
         Ok(Placement { descriptor, offset, strides: (outer > 0).then(|| strides.into()) })
     }
 
+    /// These indices of dimension 0, which must exist.
+    pub fn rows(&self, rows: Range<usize>) -> Placement {
+        let mut descriptor = self.descriptor.clone();
+        descriptor.shape[0] = rows.len();
+        if descriptor.elements() == 0 {
+            return Placement { descriptor, offset: self.offset, strides: None };
+        }
+        let stride = self.strides.as_ref().map_or((descriptor.elements() / rows.len()) as isize, |strides| strides[0]);
+        let offset = self.offset.wrapping_add_signed((rows.start * descriptor.dtype.size()) as isize * stride);
+        let strides = self.strides.clone().filter(|strides| split_runs(&descriptor.shape, strides).0 > 0);
+        Placement { descriptor, offset, strides }
+    }
+
     pub fn len(&self) -> usize {
         self.descriptor.elements() * self.descriptor.dtype.size()
     }

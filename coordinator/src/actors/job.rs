@@ -128,6 +128,8 @@ impl JobActor {
             }
             Note::Waiting(reason) => tracing::info!("job {name:?}: {reason}"),
             Note::Deadlock(text) => tracing::warn!("job {name:?}: {text}"),
+            Note::StateLost => tracing::error!("job {name:?}: every holder is gone, so the job has lost its state"),
+            Note::Warning(text) => tracing::warn!("job {name:?}: {text}"),
             Note::Retry => self.metrics.retries.inc(),
             Note::Refused(reason) => tracing::info!("job {name:?}: refused a worker: {reason}"),
         }

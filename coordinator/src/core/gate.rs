@@ -17,7 +17,7 @@ impl JobCore {
             Role::Candidate if !as_member => {}
             _ => return,
         }
-        worker.entry = Some(entry);
+        (worker.entry, worker.vetted) = (Some(entry), false);
         self.skip_ahead(id);
         if matches!(self.phase, Phase::Gate) {
             self.awaited.remove(&id);
@@ -45,7 +45,7 @@ impl JobCore {
         let members = self.seated.len();
         members < self.policy.min as usize
             || self.workers.values().any(|worker| worker.draining)
-            || members < self.policy.max as usize && self.ready_candidates().next().is_some()
+            || self.ready_candidates().any(|(_, candidate)| members < self.policy.max as usize || !candidate.vetted)
     }
 
     /// Candidates that have asked for a plan, by name.
@@ -94,7 +94,8 @@ impl JobCore {
     fn refuse_dissenters(&mut self, reference: &Entry) {
         for id in self.workers.keys().copied().collect::<Vec<_>>() {
             self.skip_ahead(id);
-            let worker = &self.workers[&id];
+            let Some(worker) = self.workers.get_mut(&id) else { continue };
+            worker.vetted = true;
             let Some(entry) = &worker.entry else { continue };
             let holder = worker.role == Role::Member && !self.joiners.contains(&id);
             let problem = if holder && entry.position != reference.position {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use reknit_protocol::{Attempt, Dismissal, Incarnation, Profile, Report, RunId, ToWorker, ViewChange, ViewId};
+use reknit_protocol::{Attempt, Dismissal, Incarnation, Policy, Profile, Report, RunId, ToWorker, ViewChange, ViewId};
 
 use super::{Action, Cause, Departure, JobCore, LinkId, Note, Phase, Role, Time, Worker, Write, list};
 use crate::record::{Fate, Record};
@@ -28,9 +28,22 @@ impl JobCore {
         self.lose(id, Cause::Death, "lost its connection");
         if self.is_deserted() && self.record.fate == Fate::Unformed {
             self.policy = policy;
+        } else if policy != Policy::default() && (policy.min, policy.max) != (self.policy.min, self.policy.max) {
+            let ignored = "the job keeps the --min-workers and --max-workers of its first worker";
+            self.note(Note::Warning(format!("{name} asks for other limits, but {ignored}")));
         }
         let role = Role::Unplaced(memory);
-        let worker = Worker { link, profile, role, heard: now, draining, entry: None, blocked: None };
+        let worker = Worker {
+            link,
+            profile,
+            role,
+            heard: now,
+            draining,
+            entry: None,
+            vetted: false,
+            blocked: None,
+            shapes: Default::default(),
+        };
         self.workers.insert(id, worker);
         self.links.insert(link, id);
         self.names.insert(name, id);
@@ -45,7 +58,7 @@ impl JobCore {
     fn place(&mut self, id: Incarnation) {
         let Some(worker) = self.workers.get_mut(&id).filter(|_| !self.seated.contains(&id)) else { return };
         let job = &self.name;
-        let afresh = format!("To start afresh under that name, run `reknit forget {job}`");
+        let afresh = format!("To start afresh under that name, run `reknit forget {job} --coordinator ADDR`");
         let stray = match worker.role {
             Role::Unplaced(memory) => {
                 memory.run.is_some_and(|run| run != self.record.run || self.record.fate == Fate::Unformed)
@@ -187,6 +200,7 @@ impl JobCore {
             fate,
             view: Arc::new(self.record.view.apply(&change)),
             joiners: self.joiners.difference(&change.removed).copied().collect(),
+            steps: self.next_step().max(self.record.steps),
         };
         self.actions.push_back(Action::Store(record.clone()));
         self.write = Some(Write { record, change: Arc::new(change), since: now });
@@ -233,6 +247,7 @@ impl JobCore {
         for id in members {
             if let Some(worker) = self.workers.get_mut(&id).filter(|_| !self.leaving.contains_key(&id)) {
                 worker.role = Role::Member;
+                worker.shapes.start_over();
                 self.tell(id, ToWorker::Seated { run, view: view.clone(), last_commit: self.last_commit, begun });
             }
         }
@@ -251,10 +266,10 @@ impl JobCore {
         let joined = change.added.iter().map(|profile| format!("{} joined", profile.id.name));
         let events = Some(list(left.chain(joined))).filter(|events| !events.is_empty());
         let members = record.view.members.len();
-        let mut text = format!("view {} of {members}: {}", change.id, events.as_deref().unwrap_or("recovered"));
-        if let Fate::Lost(_) = record.fate {
-            text += "; the job has lost its state";
-        }
+        let text = format!("view {} of {members}: {}", change.id, events.as_deref().unwrap_or("recovered"));
         self.note(Note::View { cause, members, text });
+        if let Fate::Lost(_) = record.fate {
+            self.note(Note::StateLost);
+        }
     }
 }

@@ -15,6 +15,7 @@ mod link_faults;
 mod liveness;
 mod membership;
 mod recovery;
+mod shapes;
 mod status;
 mod steps;
 
@@ -62,6 +63,9 @@ pub enum Note {
     },
     Waiting(Arc<str>),
     Refused(String),
+    /// Something that is probably a mistake, though the job goes on.
+    Warning(String),
+    StateLost,
     Deadlock(Arc<str>),
     /// A call outside a step is tried again.
     Retry,
@@ -89,8 +93,12 @@ struct Worker {
     draining: bool,
     /// Its request for a plan.
     entry: Option<Entry>,
+    /// Whether that has been compared with the members' at a gate. A spare that does not fit is refused there, long
+    /// before it is needed.
+    vetted: bool,
     /// What its program waits for, and since when.
     blocked: Option<(Blocked, Time)>,
+    shapes: shapes::Declared,
 }
 
 #[derive(Debug, PartialEq)]
@@ -237,6 +245,7 @@ impl JobCore {
             ToCoordinator::Doubt { call, members, holding } => self.doubt(id, call, members, holding),
             ToCoordinator::Enter { entry, member } => self.enter(id, entry, member),
             ToCoordinator::Vote { attempt, ballot } => self.vote(id, attempt, ballot),
+            ToCoordinator::Declare(declarations) => self.declare(id, declarations),
             ToCoordinator::Drain => self.drain(id),
             ToCoordinator::Finish => self.finish(id),
             ToCoordinator::Leave => self.bury(id, "left without finishing"),

@@ -58,7 +58,7 @@ impl JobCore {
         JobStatus {
             name: self.name.clone(),
             state: self.state(),
-            step: self.next_step().0,
+            step: self.next_step().max(self.record.steps).0,
             view: self.record.view.id.0,
             members: self.record.view.members.iter().map(|member| describe(&member.profile)).collect(),
             candidates: candidates.map(|id| describe(&self.workers[id].profile)).collect(),

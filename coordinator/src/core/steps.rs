@@ -63,10 +63,12 @@ impl JobCore {
         let parts = |id: &Incarnation| u32::from(!matches!(&transfer, Transfer::To(joiners) if joiners.contains(id)));
         let members: Vec<_> = self.active().map(|(id, _)| id).collect();
         let mut share = Share { start: 0, end: 0, total: members.iter().map(parts).sum() };
+        let rows = self.take_rows(&members);
         for id in &members {
             share = Share { start: share.end, end: share.end + parts(id), ..share };
             let (view, last_commit, position) = (self.record.view.id, self.last_commit, self.position);
-            self.tell(*id, wrap(Plan { attempt, view, last_commit, position, share, transfer: transfer.clone() }));
+            let (transfer, shapes) = (transfer.clone(), rows.for_member(*id));
+            self.tell(*id, wrap(Plan { attempt, view, last_commit, position, share, transfer, shapes }));
             if let Some(worker) = self.workers.get_mut(id) {
                 (worker.entry, worker.blocked) = (None, None);
             }

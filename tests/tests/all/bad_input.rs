@@ -36,6 +36,11 @@ fn bad_files() {
         refused(&format!("{command} --data {folder}"), "Is a directory");
     }
     refused(&format!("train --steps 1 --data {TEXT} --output {folder}/no/weights"), "cannot write");
+    refused(
+        &format!("run -n 4 --restarts 3 -- reknit train --steps 1 --data {folder}/missing"),
+        "missing: No such file",
+    );
+    refused("run -n 4 -- reknit train --steps 1 --dtaa x", "unexpected argument '--dtaa'");
     refused("run -n 2 -- /no/such/program", "cannot run \"/no/such/program\": No such file");
 }
 
@@ -147,5 +152,13 @@ fn a_joiner_that_cannot_reach_the_others_is_dropped() {
     let job = Training::start(&cluster, 2, "--transport tcp", TRAIN);
     let cut_off = cluster.train("cut-off", "--transport shm", TRAIN);
     assert!(cut_off.fail().contains("no transport in common"));
+    job.finish();
+}
+
+#[test]
+fn a_spare_that_does_not_fit_is_refused_before_it_is_needed() {
+    let cluster = Cluster::start(REKNIT, None, "");
+    let job = Training::start(&cluster, 1, "--max-workers 1", TRAIN);
+    assert!(job.start_as("spare", &format!("{TRAIN} --seed 7")).fail().contains("its seed is 7"));
     job.finish();
 }

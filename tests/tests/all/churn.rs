@@ -193,5 +193,5 @@ fn a_job_that_lost_every_holder_refuses_newcomers_until_it_is_forgotten() {
     assert_eq!(cluster.train("new", "", "--steps 5").succeed().commits().len(), 5);
     let late = cluster.train("late", "", "--steps 5");
     assert!(late.succeed().commits().is_empty() && late.stdout().is_empty());
-    late.wait_for_log("already complete. To start afresh under that name, run `reknit forget default`");
+    late.wait_for_log("already complete. To start afresh under that name, run `reknit forget default --coordinator");
 }

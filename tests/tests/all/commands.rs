@@ -95,3 +95,25 @@ fn the_regression_example_gives_the_same_line_alone_and_in_a_job() {
     assert_eq!(line(Process::start(REKNIT, &format!("run -n 3 -- {example}"))), line(Process::start(example, "")));
     assert!(line(Process::start(example, "")).starts_with("y = 2.9999 x -1.0000"));
 }
+
+#[test]
+fn run_serves_a_worker_that_was_added_from_outside_until_the_job_ends() {
+    let train = format!("reknit train --data {TEXT} --steps 400 --hidden 16 --pace 10ms --json");
+    let run = Process::start(REKNIT, &format!("run -n 1 -- {train}"));
+    let pid = run.last_commit().pid;
+    let address = run.wait_for_log("coordinator on ").split_once("coordinator on ").unwrap().1.to_owned();
+    let outsider =
+        Process::start(REKNIT, &format!("worker --coordinator {} -- {train}", address.split(';').next().unwrap()));
+    outsider.last_commit();
+    run.signal_child(pid, Signal::KILL);
+    assert_eq!(outsider.succeed().last_commit().step, 399);
+    run.succeed();
+}
+
+#[test]
+fn run_names_and_then_kills_a_worker_that_stays_frozen_after_the_job() {
+    let train = format!("reknit train --data {TEXT} --steps 200 --hidden 16 --pace 10ms --json");
+    let run = Process::start(REKNIT, &format!("run -n 2 --timeout 2s --step-timeout 4s -- {train}"));
+    run.signal_child(run.wait_for_commit(|commit| commit.worker == "w1").pid, Signal::STOP);
+    run.succeed().wait_for_log("for w1 to exit");
+}

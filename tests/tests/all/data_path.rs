@@ -1,39 +1,13 @@
 //! The links between workers: which transport is chosen, and what breaking off a call leaves behind.
 
-use std::net::Ipv4Addr;
+use std::sync::Barrier;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Barrier};
 use std::thread;
 use std::time::Duration;
 
-use reknit_collectives::{Call, Error, Mesh, Op, Result, Tag, Team, Tensor, Transport};
-use reknit_protocol::{Endpoint, Incarnation, Member, Profile, Term, ViewId, WorkerId};
-use reknit_tests::Threads;
-
-/// Meshes without a coordinator. `adjust` may change the endpoint that the others are told.
-pub fn meshes(transports: &[Transport], adjust: impl Fn(&mut Endpoint)) -> Vec<(Mesh, Team)> {
-    let member = |(number, &transport): (usize, &Transport)| {
-        let id = WorkerId { name: format!("r{number}"), incarnation: Incarnation(number as u64) };
-        let mesh = Mesh::new(id.incarnation, transport);
-        let mut endpoint = mesh.listen(Ipv4Addr::LOCALHOST.into()).unwrap();
-        adjust(&mut endpoint);
-        (mesh, Member { profile: Arc::new(Profile { id, labels: Default::default(), endpoint }), since: ViewId(1) })
-    };
-    let (meshes, members): (Vec<_>, Vec<_>) = transports.iter().enumerate().map(member).unzip();
-    let team = |number| Team::new("world", members.clone(), Incarnation(number)).unwrap();
-    meshes.into_iter().zip((0..members.len() as u64).map(team)).collect()
-}
-
-pub fn on_each<T: Send>(meshes: &[(Mesh, Team)], program: impl Fn(&Mesh, &Team) -> T + Sync) -> Vec<T> {
-    thread::scope(|scope| {
-        let threads: Vec<_> = meshes.iter().map(|(mesh, team)| scope.spawn(|| program(mesh, team))).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
-    })
-}
-
-pub fn patient(stuck: Duration) -> Result<()> {
-    if stuck < reknit_tests::PATIENCE { Ok(()) } else { Err(Error::Interrupted) }
-}
+use reknit_collectives::{Call, Error, Op, Result, Tag, Tensor, Transport};
+use reknit_protocol::{Endpoint, Term};
+use reknit_tests::{Threads, meshes, on_each, patient};
 
 fn in_term(term: u64) -> Tag {
     let mut tag = Tag::default();
@@ -142,7 +116,7 @@ fn the_basic_collectives_are_right_at_every_size_and_number_of_hops() {
                 assert_eq!(call.all_reduce(&x, Op::Sum).unwrap(), Tensor::from(sum));
                 let root = len % size;
                 assert_eq!(
-                    call.broadcast(Some(&x), root as usize).unwrap(),
+                    call.broadcast(Some(&x.into()), root as usize).unwrap().into_tensor().unwrap(),
                     Tensor::from((root..root + len).collect::<Vec<_>>())
                 );
                 call.barrier().unwrap();

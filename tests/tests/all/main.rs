@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod churn;
+mod collectives;
 mod commands;
 mod coordinators;
 mod data_path;

@@ -30,6 +30,11 @@ fn an_attempt_from_before_a_job_formed_again_is_not_run_by_its_new_members() {
 }
 
 #[test]
+fn a_worker_with_a_new_seat_is_not_taken_for_lost() {
+    assert!(run_seed(10917).views > 1);
+}
+
+#[test]
 fn a_seed_replays() {
     assert!((0..20).all(|seed| run_seed(seed) == run_seed(seed)));
 }

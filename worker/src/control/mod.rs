@@ -205,8 +205,12 @@ impl Control {
         }
 
         let config = &self.station.config;
-        let limit =
-            if self.station.with(|core| core.is_placed()) { self.timeouts.step } else { config.connect_timeout };
+        let limit = match self.station.with(|core| (core.is_placed(), core.is_draining())) {
+            (false, _) => config.connect_timeout,
+            (true, false) => self.timeouts.step,
+            // Whoever sent SIGTERM will not wait long. This is time enough for a standby to take over.
+            (true, true) => self.timeouts.step.min(3 * self.timeouts.silence),
+        };
         let suspect = self.reader.is_none() || self.silence >= self.timeouts.silence;
         let problem = |error: &str| format!("cannot reach a coordinator at {}: {error}", config.coordinators.join(","));
         if suspect && self.silence >= limit {

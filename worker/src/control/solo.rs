@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use reknit_protocol::{
-    Attempt, Ballot, Dismissal, Member, Plan, RunId, Share, Step, Term, ToCoordinator, ToWorker, Transfer, View, ViewId,
+    Attempt, Ballot, Dismissal, Incarnation, Member, Plan, RunId, ShapeRow, Share, Step, Term, ToCoordinator, ToWorker,
+    Transfer, View, ViewId,
 };
 
 pub(crate) const TERM: Term = Term(1);
@@ -14,12 +15,15 @@ pub(crate) struct Solo {
     last_commit: Option<Attempt>,
     next: Attempt,
     draining: bool,
+    own: Incarnation,
+    shapes: Vec<ShapeRow>,
 }
 
 impl Solo {
     pub fn answer(&mut self, message: &ToCoordinator) -> Option<ToWorker> {
         Some(match message {
             ToCoordinator::Report(report) => {
+                self.own = report.profile.id.incarnation;
                 let members = vec![Member { profile: report.profile.clone(), since: VIEW }];
                 ToWorker::Seated {
                     run: RunId(0),
@@ -36,6 +40,7 @@ impl Solo {
                 position: entry.position,
                 share: Share { start: 0, end: 1, total: 1 },
                 transfer: Transfer::None,
+                shapes: Arc::new(std::mem::take(&mut self.shapes)),
             }),
             &ToCoordinator::Vote { attempt, ballot: Ballot::Yes { .. } } => {
                 (self.last_commit, self.next) =
@@ -47,6 +52,15 @@ impl Solo {
                 ToWorker::Verdict { attempt, committed: false, next: None }
             }
             ToCoordinator::Finish => ToWorker::Dismiss(Dismissal::Finished),
+            ToCoordinator::Declare(declarations) => {
+                let rows = declarations.iter().cloned().map(|(key, descriptor)| ShapeRow {
+                    key,
+                    worker: self.own,
+                    descriptor,
+                });
+                self.shapes.extend(rows);
+                return None;
+            }
             ToCoordinator::Drain => {
                 self.draining = true;
                 return None;

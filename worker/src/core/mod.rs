@@ -9,6 +9,7 @@
 //!   members make the same calls between steps.
 
 mod calls;
+mod shapes;
 mod waits;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -16,8 +17,8 @@ use std::sync::Arc;
 
 pub use calls::{Roster, Stop};
 use reknit_protocol::{
-    Attempt, Ballot, Dismissal, Entry, Incarnation, Memory, Plan, Policy, Position, Profile, Report, RunId, Scope,
-    Share, Term, ToCoordinator, ToWorker, Transfer, View, ViewId,
+    Attempt, Ballot, Dismissal, Entry, Incarnation, Memory, Plan, Policy, Profile, Report, RunId, Scope, Seat, Term,
+    ToCoordinator, ToWorker, Transfer, View, ViewId,
 };
 pub use waits::Wait;
 
@@ -74,7 +75,7 @@ pub struct Core {
     bound_to: Option<RunId>,
     view: Arc<View>,
     /// Members of the view that the program sees who are gone.
-    lost: BTreeSet<Incarnation>,
+    lost: BTreeSet<Seat>,
     last_commit: Option<Attempt>,
     /// A plan that the program has not taken yet, and the one that it took last.
     pushed: Option<Planned>,
@@ -86,6 +87,7 @@ pub struct Core {
     finishing: bool,
     end: Option<Result<(), Error>>,
     calls: calls::Calls,
+    shapes: shapes::Shapes,
     waits: waits::Waits,
     outbox: VecDeque<ToCoordinator>,
 }
@@ -111,6 +113,7 @@ impl Core {
             finishing: false,
             end: None,
             calls: calls::Calls::default(),
+            shapes: shapes::Shapes::default(),
             waits: waits::Waits::default(),
             outbox: VecDeque::new(),
         }
@@ -161,11 +164,10 @@ impl Core {
             }
             ToWorker::Seated { run, view, last_commit, begun } => self.seat(run, view, last_commit, begun),
             ToWorker::View(change) => {
-                self.lost.extend(&change.removed);
-                change.added.iter().for_each(|joiner| _ = self.lost.remove(&joiner.id.incarnation));
+                self.note_lost(|worker| change.removed.contains(worker));
                 self.view = Arc::new(self.view.apply(&change));
             }
-            ToWorker::Lost(workers) => self.lost.extend(workers.iter()),
+            ToWorker::Lost(workers) => self.note_lost(|worker| workers.contains(worker)),
             ToWorker::Skip { run, to_loop } => {
                 (self.bound_to, self.skip_to_loop, self.entered) = (Some(run), to_loop, false)
             }
@@ -190,6 +192,11 @@ impl Core {
         }
     }
 
+    fn note_lost(&mut self, is_lost: impl Fn(&Incarnation) -> bool) {
+        self.lost
+            .extend(self.view.members.iter().map(|member| member.seat()).filter(|seat| is_lost(&seat.incarnation)));
+    }
+
     fn seat(&mut self, run: RunId, view: Arc<View>, last_commit: Option<Attempt>, begun: Option<Attempt>) {
         let Some(own) = view.member(self.own) else { return };
         let standing = Standing::Member { since: own.since };
@@ -200,10 +207,10 @@ impl Core {
         self.settle_vote(last_commit);
         let seats: BTreeSet<_> = view.members.iter().map(|member| member.seat()).collect();
         let known = self.calls.base().into_iter().flat_map(|base| &base.members);
-        self.lost = known.filter(|member| !seats.contains(&member.seat())).map(|member| member.incarnation()).collect();
+        self.lost = known.map(|member| member.seat()).filter(|seat| !seats.contains(seat)).collect();
         if let Some(attempt) = begun.filter(|&begun| begun > self.calls.scope().attempt) {
-            let (position, share) = (Position::default(), Share::default());
-            let plan = Plan { attempt, view: view.id, last_commit, position, share, transfer: Transfer::None };
+            let (position, share, shapes) = Default::default();
+            let plan = Plan { attempt, view: view.id, last_commit, position, share, transfer: Transfer::None, shapes };
             self.pushed = Some(Planned { plan, view: view.clone(), progress: Progress::Aborted });
         }
         self.view = view;
@@ -218,12 +225,17 @@ impl Core {
         if self.finishing {
             self.finish();
         }
+        self.shapes.declare_again();
         self.repeat_doubts();
         self.repeat_wait();
     }
 
     fn take_plan(&mut self, plan: Plan) {
         self.settle_vote(plan.last_commit);
+        if self.current.as_ref().is_some_and(|current| current.plan.view != plan.view) {
+            self.shapes.retain(&self.view);
+        }
+        self.shapes.take_rows(&plan.shapes);
         self.pushed = Some(Planned { plan, view: self.view.clone(), progress: Progress::Working });
         self.entered = false;
     }
@@ -259,7 +271,7 @@ impl Core {
     /// The program enters a step, and calls this until it gets an answer. No call may be running.
     pub fn poll_begin(&mut self, entry: &Entry) -> Option<Begin> {
         if let Some(planned) = self.pushed.take() {
-            self.lost.retain(|&lost| planned.view.rank_of(lost).is_some());
+            self.lost.retain(|&lost| planned.view.member(lost.incarnation).is_some_and(|member| member.seat() == lost));
             self.calls.open_scope(Scope { attempt: planned.plan.attempt, after: false }, Some(planned.view.clone()));
             return Some(Begin::Run(self.current.insert(planned).plan.clone()));
         }
@@ -267,6 +279,7 @@ impl Core {
             return Some(Begin::Skip);
         }
         if self.link == Link::Up && !std::mem::replace(&mut self.entered, true) {
+            self.send_declarations();
             self.send(ToCoordinator::Enter { entry: entry.clone(), member: self.standing != Standing::Candidate });
         }
         None
@@ -276,6 +289,7 @@ impl Core {
     pub fn vote(&mut self, ballot: Ballot) {
         let yes = matches!(ballot, Ballot::Yes { .. });
         if self.settle_if(Progress::Working, if yes { Progress::VotedYes } else { Progress::Aborted }) {
+            self.send_declarations();
             self.send(ToCoordinator::Vote { attempt: self.calls.scope().attempt, ballot });
         }
     }
@@ -291,7 +305,7 @@ impl Core {
     }
 
     fn misses_any(&self, members: &[reknit_protocol::Member]) -> bool {
-        !self.lost.is_empty() && members.iter().any(|member| self.lost.contains(&member.incarnation()))
+        !self.lost.is_empty() && members.iter().any(|member| self.lost.contains(&member.seat()))
     }
 
     /// Whether the attempt committed, once that is known. From then on the program is outside any step.
@@ -307,7 +321,10 @@ impl Core {
             _ => view.clone(),
         };
         if !self.calls.scope().after {
-            let base = self.calls.base().and(Some(view));
+            // A worker that has been dropped meanwhile has no part in that view, even if it has a seat again.
+            let since = view.member(self.own).map(|own| own.since);
+            let seated = since.is_none_or(|since| self.standing == Standing::Member { since });
+            let base = self.calls.base().and(Some(view)).filter(|_| seated);
             self.calls.open_scope(Scope { attempt: plan.attempt, after: true }, base);
         }
         Some(*progress == Progress::Committed)
@@ -323,6 +340,10 @@ impl Core {
             (Link::Down, _) => self.fail(Error::Released("drained".into())),
             _ => self.outbox.push_back(ToCoordinator::Drain),
         }
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.draining
     }
 
     /// The program has ended well. A member's [`end`](Self::end) comes once that is stored.

@@ -39,6 +39,21 @@ impl Binding<'_> {
         self.lost.set(Some(rank));
         Err(collectives::Error::Mismatch(String::new()))
     }
+
+    pub fn has_lost_any(&self) -> bool {
+        self.bound.digest() != self.left.digest()
+    }
+
+    /// The ranks at the call of the workers that are left, as indices into a list of `len` items, one for each rank.
+    pub fn kept(&self, len: usize, verb: &str, call: &mut Call<'_>) -> collectives::Result<Vec<usize>> {
+        if len != self.bound.size() {
+            return Err(call.refuse(verb, &format!("it has a list of {len} for {} members", self.bound.size())));
+        }
+        let mut left = self.left.members().iter().peekable();
+        Ok((0..len)
+            .filter(|&rank| left.next_if(|left| left.seat() == self.bound.members()[rank].seat()).is_some())
+            .collect())
+    }
 }
 
 /// How one try ended.
@@ -76,7 +91,9 @@ struct Open<'a> {
     station: &'a Station,
     call: CallId,
     verb: &'static str,
+    /// The team that the caller's ranks refer to, and the one that makes the first try.
     bound: Arc<Team>,
+    first: Arc<Team>,
 }
 
 impl Drop for Open<'_> {
@@ -93,7 +110,7 @@ impl Group {
         op: impl FnMut(&mut Call<'_>, &Binding<'_>) -> collectives::Result<T>,
     ) -> Result<Option<Outcome<T>>> {
         match self.roster_to_call(verb)? {
-            Some(roster) => self.run_on(&roster, verb, op),
+            Some(roster) => self.run_on(&roster, self.bound_team(&roster), verb, op),
             None => Ok(None),
         }
     }
@@ -118,6 +135,7 @@ impl Group {
     pub(super) fn run_on<T>(
         &self,
         roster: &Roster,
+        bound: Arc<Team>,
         verb: &'static str,
         op: impl FnMut(&mut Call<'_>, &Binding<'_>) -> collectives::Result<T>,
     ) -> Result<Option<Outcome<T>>> {
@@ -125,8 +143,8 @@ impl Group {
         let _waiting = self.turn_held.is_none().then(|| station.waiting(Wait::Lane(lane)));
         let _turn = (self.turn_held != Some(lane))
             .then(|| Turn::wait(station, lane, station.with(|core| core.take_turn(lane))));
-        let (call, bound) = station.with(|core| core.open_call(roster, verb));
-        let open = Open { station, call, verb, bound };
+        let (call, first) = station.with(|core| core.open_call(roster, verb));
+        let open = Open { station, call, verb, bound, first };
         if call.scope.after { open.agree(op) } else { open.contribute(op).map(Some) }
     }
 }
@@ -137,8 +155,8 @@ impl Open<'_> {
         &self,
         mut op: impl FnMut(&mut Call<'_>, &Binding<'_>) -> collectives::Result<T>,
     ) -> Result<Outcome<T>> {
-        let (failed_link, error) = match self.try_once(&self.bound, Retry::default(), &mut op) {
-            Try::Held { outcome, .. } => return outcome.map(|value| Outcome { value, team: self.bound.clone() }),
+        let (failed_link, error) = match self.try_once(&self.first, Retry::default(), &mut op) {
+            Try::Held { outcome, .. } => return outcome.map(|value| Outcome { value, team: self.first.clone() }),
             Try::BrokenOff { failed_link } => (failed_link, Error::StepAborted),
             Try::Failed(error) => (None, error),
         };
@@ -156,7 +174,7 @@ impl Open<'_> {
         &self,
         mut op: impl FnMut(&mut Call<'_>, &Binding<'_>) -> collectives::Result<T>,
     ) -> Result<Option<Outcome<T>>> {
-        let (mut team, mut retry) = (self.bound.clone(), Retry::default());
+        let (mut team, mut retry) = (self.first.clone(), Retry::default());
         let outcome = loop {
             let (held, holding) = match self.try_once(&team, retry, &mut op) {
                 Try::Held { outcome, sure: true } => break outcome,

@@ -9,8 +9,8 @@ use actix::prelude::*;
 use parking_lot::Mutex;
 use reknit_protocol::Lane;
 
-use super::Group;
 use super::agreement::Turn;
+use super::{Group, Peer};
 use crate::core::{Roster, Wait};
 use crate::station::Station;
 use crate::{Error, Result};
@@ -19,6 +19,7 @@ use crate::{Error, Result};
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) enum Queue {
     Collectives,
+    Pair(Peer),
 }
 
 pub(super) type Actors = Mutex<HashMap<Queue, Addr<LaneActor>>>;
@@ -93,7 +94,8 @@ impl<T> Drop for Queued<T> {
 impl Group {
     /// Runs `work` in the background, where it makes this group's calls through its argument.
     ///
-    /// A group's calls keep the order in which they were made or started. Different groups run independently.
+    /// A group's calls keep the order in which they were made or started. Different groups run independently. Ranks
+    /// in `work` are those of the group as it is now, whoever is lost before its turn comes.
     ///
     /// ```
     /// # use reknit_worker::{Job, Op, Tensor};
@@ -104,7 +106,7 @@ impl Group {
     /// # Ok::<(), reknit_worker::Error>(())
     /// ```
     pub fn start<T: Send + 'static>(&self, work: impl FnOnce(&Group) -> Result<T> + Send + 'static) -> Handle<T> {
-        self.start_on(Queue::Collectives, self.roster_to_call("start"), work)
+        self.pinned().start_on(Queue::Collectives, self.roster_to_call("start"), work)
     }
 
     pub(super) fn start_on<T: Send + 'static>(
@@ -131,7 +133,7 @@ impl Group {
             own.into_iter().for_each(System::set_current);
             actor
         });
-        let group = Group { shared: self.shared.clone(), turn_held: Some(lane) };
+        let group = Group { turn_held: Some(lane), ..self.clone() };
         let mut queued =
             Queued { group, lane, turn: station.with(|core| core.take_turn(lane)), slot: Some(slot.clone()) };
         actor.do_send(Work(Box::new(move || queued.run(work))));

@@ -2,6 +2,7 @@
 
 mod agreement;
 mod background;
+mod perform;
 mod verbs;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,13 +12,14 @@ use std::sync::Arc;
 pub(crate) use agreement::Binding;
 pub use background::Handle;
 use parking_lot::Mutex;
+pub use perform::{Peer, Results};
 use reknit_collectives::{Team, Transport};
-use reknit_protocol::{Lane, Member, View};
+use reknit_protocol::{Labels, Lane, Member, View};
 use serde::Serialize;
 
 use crate::core::{Core, Roster};
-use crate::digest;
 use crate::station::Station;
+use crate::{Result, digest};
 
 /// Which of the job's members are in a group. They keep the order that they have in the job.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -39,16 +41,17 @@ impl Members {
         Members::Labelled(labels.into_iter().map(|(key, value)| (key.into(), value.into())).collect())
     }
 
-    fn includes(&self, member: &Member) -> bool {
+    fn includes(&self, name: &str, labels: &Labels) -> bool {
         match self {
             Members::All => true,
-            Members::Named(names) => names.contains(member.name()),
-            Members::Labelled(labels) => {
-                labels.iter().all(|(key, value)| member.profile.labels.get(key) == Some(value))
-            }
+            Members::Named(names) => names.contains(name),
+            Members::Labelled(wanted) => wanted.iter().all(|(key, value)| labels.get(key) == Some(value)),
         }
     }
 }
+
+/// What a collective returns: `None` on a non-member.
+pub type Reply<T> = Result<Option<Outcome<T>>>;
 
 /// Workers that run collectives together.
 ///
@@ -60,6 +63,8 @@ pub struct Group {
     shared: Arc<Shared>,
     /// Set on the copy that work in the background is given: that work holds the lane's turn already.
     turn_held: Option<Lane>,
+    /// The team that this copy's ranks refer to, if that is not the latest.
+    pinned: Option<Arc<Team>>,
 }
 
 struct Shared {
@@ -114,7 +119,7 @@ impl Group {
             drawn: Mutex::new(None),
             actors: Default::default(),
         };
-        Group { shared: Arc::new(shared), turn_held: None }
+        Group { shared: Arc::new(shared), turn_held: None, pinned: None }
     }
 
     pub fn name(&self) -> &str {
@@ -154,11 +159,31 @@ impl Group {
     }
 
     fn select(&self, view: &View) -> Vec<Member> {
-        view.members.iter().filter(|member| self.shared.members.includes(member)).cloned().collect()
+        view.members
+            .iter()
+            .filter(|member| self.shared.members.includes(member.name(), &member.profile.labels))
+            .cloned()
+            .collect()
+    }
+
+    /// Whether this worker is in the group whenever it is in the job.
+    fn selects_self(&self) -> bool {
+        self.shared.members.includes(&self.station().config.name, &self.station().config.labels)
     }
 
     pub(crate) fn team(&self) -> Option<Arc<Team>> {
-        self.station().with(|core| Some(core.team(&self.roster(core)?)))
+        self.pinned.clone().or_else(|| self.station().with(|core| Some(core.team(&self.roster(core)?))))
+    }
+
+    /// The team that the caller's ranks refer to.
+    fn bound_team(&self, roster: &Roster) -> Arc<Team> {
+        self.pinned.clone().unwrap_or_else(|| self.station().with(|core| core.team(roster)))
+    }
+
+    /// A copy whose ranks keep the meaning that they have now. It is for calls that are made before the next step.
+    #[doc(hidden)]
+    pub fn pinned(&self) -> Group {
+        Group { pinned: self.team(), ..self.clone() }
     }
 
     /// The group in the view of the last plan; `None` on a non-member.

@@ -1,76 +1,207 @@
-//! The collectives.
+//! The collectives. `docs/collectives.md` gives their rules.
 
-use std::sync::Arc;
+use std::slice::from_mut;
 
-use reknit_collectives::{self as collectives, Call, Op, Storage, Tensor, TensorMut};
+use reknit_collectives::{Codec, Gathering, Nested, Op, Operation, Reduced, Route, Shapes, Tensor, TensorMut};
+use reknit_protocol::{Descriptor, MAX_DECLARATIONS, ShapeKey, check_name};
 
-use super::{Binding, Group, Outcome};
-use crate::Result;
+use super::perform::{Peer, Results};
+use super::{Group, Handle, Outcome, Reply};
+use crate::{Error, Result};
 
-/// What a collective returns: `None` on a non-member.
-type Reply<T> = Result<Option<Outcome<T>>>;
+fn nested<'a>(tensors: &[Tensor<'a>]) -> Vec<Nested<Tensor<'a>>> {
+    tensors.iter().map(Into::into).collect()
+}
 
+fn finish<T, U>(reply: Reply<T>, convert: impl FnOnce(T) -> reknit_collectives::Result<U>) -> Reply<U> {
+    reply?.map(|Outcome { value, team }| Ok(Outcome { value: convert(value)?, team })).transpose()
+}
+
+fn each(reply: Reply<Results>) -> Reply<Vec<Tensor<'static>>> {
+    finish(reply, |results| results.into_iter().map(Nested::into_tensor).collect())
+}
+
+fn one(reply: Reply<Results>) -> Reply<Nested<Tensor<'static>>> {
+    finish(reply, |mut results| Ok(results.remove(0)))
+}
+
+fn one_tensor(reply: Reply<Results>) -> Reply<Tensor<'static>> {
+    finish(one(reply), Nested::into_tensor)
+}
+
+fn written(reply: Reply<Results>) -> Reply<()> {
+    finish(reply, |_| Ok(()))
+}
+
+/// Reductions, and the barrier.
 impl Group {
     /// Returns once every member has called it.
     pub fn barrier(&self) -> Reply<()> {
-        self.run("barrier", |call, _| call.barrier())
+        written(self.perform(&Operation::Barrier, &[], None))
     }
 
     /// Every member's `x`, reduced element by element.
     pub fn all_reduce(&self, x: &Tensor<'_>, op: Op) -> Reply<Tensor<'static>> {
-        self.run("all_reduce", |call, _| call.all_reduce(x, op))
+        one_tensor(self.perform(&Operation::AllReduce(op), &[x.into()], None))
     }
 
     /// [`all_reduce`](Self::all_reduce) into `out`.
     pub fn all_reduce_into(&self, x: &Tensor<'_>, op: Op, out: &mut TensorMut<'_>) -> Reply<()> {
-        self.run_into("all_reduce", out, |call, _, _, out| call.all_reduce_into(Some(x), op, out))
+        written(self.perform(&Operation::AllReduce(op), &[x.into()], Some(from_mut(out))))
     }
 
     /// [`all_reduce`](Self::all_reduce) into `x` itself. If a step is aborted meanwhile, `x` may be half written.
     pub fn all_reduce_in_place(&self, x: &mut TensorMut<'_>, op: Op) -> Reply<()> {
-        self.run_into("all_reduce", x, |call, _, original, out| call.all_reduce_into(original, op, out))
+        written(self.perform(&Operation::AllReduce(op), &[], Some(from_mut(x))))
     }
 
+    /// [`all_reduce`](Self::all_reduce) of a sparse or blocked tensor; see [`Codec`].
+    pub fn all_reduce_encoded<C: Codec>(&self, x: &C, op: Op) -> Reply<Reduced<C>> {
+        let reply = self.run("all_reduce", |call, _| call.all_reduce_encoded(&x.encode(), &|| x.to_dense(), op));
+        finish(reply, |result| match result {
+            Nested::Encoded(encoded) => C::decode(encoded).map(Reduced::Same),
+            dense => dense.into_tensor().map(Reduced::Dense),
+        })
+    }
+
+    /// Every member's `x`, reduced on rank `root`. The other members get `None`.
+    pub fn reduce(&self, x: &Tensor<'_>, op: Op, root: usize) -> Reply<Option<Tensor<'static>>> {
+        finish(each(self.perform(&Operation::Reduce(op, root), &[x.into()], None)), |mut results| Ok(results.pop()))
+    }
+
+    /// Every member's `chunks[r]`, reduced on rank `r`. The chunks of one member may differ in shape.
+    pub fn reduce_scatter(&self, chunks: &[Tensor<'_>], op: Op) -> Reply<Tensor<'static>> {
+        one_tensor(self.perform(&Operation::ReduceScatter(op), &nested(chunks), None))
+    }
+
+    /// [`reduce_scatter`](Self::reduce_scatter) of the chunks that [`Tensor::split`] makes of `x`.
+    pub fn reduce_scatter_flat(&self, x: &Tensor<'_>, op: Op) -> Reply<Tensor<'static>> {
+        let group = self.pinned();
+        match x.split(group.size()) {
+            Ok(chunks) => group.reduce_scatter(&chunks, op),
+            Err(problem) => group.refuse("reduce_scatter", &problem.to_string()),
+        }
+    }
+
+    /// [`reduce_scatter`](Self::reduce_scatter) into `out`.
+    pub fn reduce_scatter_into(&self, chunks: &[Tensor<'_>], op: Op, out: &mut TensorMut<'_>) -> Reply<()> {
+        written(self.perform(&Operation::ReduceScatter(op), &nested(chunks), Some(from_mut(out))))
+    }
+
+    /// [`reduce_scatter`](Self::reduce_scatter) into `chunks[slot]`, which is one of the inputs.
+    pub fn reduce_scatter_in_place(&self, chunks: &mut [TensorMut<'_>], op: Op, slot: usize) -> Reply<()> {
+        let Some((before, [out, after @ ..])) = chunks.split_at_mut_checked(slot) else {
+            return self.refuse("reduce_scatter", &format!("it has no chunk {slot} to write to"));
+        };
+        let own = [out.as_tensor().into_owned()?];
+        let inputs = before.iter().map(TensorMut::as_tensor).chain(own).chain(after.iter().map(TensorMut::as_tensor));
+        self.reduce_scatter_into(&inputs.collect::<Vec<_>>(), op, out)
+    }
+}
+
+/// All-gathers. The members' tensors may differ in every dimension, and in how many they have.
+impl Group {
+    /// Every member's `x`, in rank order. The shapes are discovered.
+    pub fn all_gather(&self, x: &Tensor<'_>) -> Reply<Vec<Tensor<'static>>> {
+        each(self.all_gather_nested(&x.into()))
+    }
+
+    /// [`all_gather`](Self::all_gather) with the shapes that the coordinator has pushed for `name`. A tensor that is
+    /// not what was declared is declared now, and its shape travels with it.
+    pub fn all_gather_named(&self, name: &str, x: &Tensor<'_>) -> Reply<Vec<Tensor<'static>>> {
+        let gathering = Gathering { name: Some(name.into()), ..Gathering::default() };
+        each(self.perform(&Operation::AllGather(gathering), &[x.into()], None))
+    }
+
+    /// [`all_gather`](Self::all_gather) with every rank's shape given. If one is wrong, every member gets an error.
+    pub fn all_gather_given(&self, x: &Tensor<'_>, shapes: &[Vec<usize>]) -> Reply<Vec<Tensor<'static>>> {
+        let gathering = Gathering { shapes: Shapes::Given(shapes.into()), ..Gathering::default() };
+        each(self.perform(&Operation::AllGather(gathering), &[x.into()], None))
+    }
+
+    /// [`all_gather`](Self::all_gather) into one output for each rank. A lost worker's output is left as it is.
+    pub fn all_gather_into(&self, x: &Tensor<'_>, outputs: &mut [TensorMut<'_>]) -> Reply<()> {
+        written(self.perform(&Operation::AllGather(Gathering::default()), &[x.into()], Some(outputs)))
+    }
+
+    /// Every member's structure, in rank order and in one call. Keys and lengths may differ between members.
+    pub fn all_gather_nested(&self, x: &Nested<Tensor<'_>>) -> Reply<Vec<Nested<Tensor<'static>>>> {
+        self.perform(&Operation::AllGather(Gathering::default()), std::slice::from_ref(x), None)
+    }
+
+    /// One structure, in which each tensor is the members' joined along `dim`; a negative one counts from the last. A
+    /// key or a list position that a member lacks adds nothing.
+    pub fn all_gather_concat(&self, x: &Nested<Tensor<'_>>, dim: isize) -> Reply<Nested<Tensor<'static>>> {
+        let gathering = Gathering { concat: Some(dim), ..Gathering::default() };
+        one(self.perform(&Operation::AllGather(gathering), std::slice::from_ref(x), None))
+    }
+
+    /// Tells the coordinator what this worker will gather under `name`. It goes with the next vote, and comes back to all
+    /// members with the next plan. A joiner may declare before it is admitted.
+    pub fn declare(&self, name: &str, descriptor: &Descriptor) -> Result<()> {
+        check_name("tensor's name", name).and(descriptor.checked_bytes()).map_err(Error::Invalid)?;
+        let key = ShapeKey { group: self.name().into(), name: name.into() };
+        if !self.selects_self() || self.station().with(|core| core.declare(&key, descriptor)) {
+            return Ok(());
+        }
+        Err(Error::Invalid(format!("cannot declare {name:?}: a worker may declare {MAX_DECLARATIONS} names")))
+    }
+}
+
+/// Moves from one member, or to one.
+impl Group {
     /// The `x` of rank `source`. The others may pass `None`; a tensor that they do pass must have its dtype and shape.
     pub fn broadcast<'a>(&self, x: impl Into<Option<&'a Tensor<'a>>>, source: usize) -> Reply<Tensor<'static>> {
-        let x = x.into();
-        self.run("broadcast", |call, ranks| {
-            let source = ranks.rank(source, call)?;
-            call.broadcast(x, source)
-        })
+        finish(self.broadcast_nested(x.into().map(Nested::from).as_ref(), source), Nested::into_tensor)
+    }
+
+    /// The structure of rank `source`. The others pass `None`.
+    pub fn broadcast_nested(&self, x: Option<&Nested<Tensor<'_>>>, source: usize) -> Reply<Nested<Tensor<'static>>> {
+        one(self.perform(&Operation::Broadcast(source), x.map_or(&[], std::slice::from_ref), None))
     }
 
     /// Overwrites every other member's `x` with that of rank `source`.
     pub fn broadcast_in_place(&self, x: &mut TensorMut<'_>, source: usize) -> Reply<()> {
-        self.run_into("broadcast", x, |call, ranks, original, out| {
-            let source = ranks.rank(source, call)?;
-            if let Some(original) = original.filter(|_| source == call.team().rank()) {
-                out.copy_from(original)?;
-            }
-            call.broadcast_in_place(out, source)
-        })
+        written(self.perform(&Operation::Broadcast(source), &[], Some(from_mut(x))))
     }
 
-    /// Runs an `op` that writes an output. Inside a step that is `out` itself. Outside, it is a stand-in that is copied
-    /// to `out` once the outcome is sure, and `op` is also given what `out` holds.
-    fn run_into(
-        &self,
-        verb: &'static str,
-        out: &mut TensorMut<'_>,
-        mut op: impl FnMut(&mut Call<'_>, &Binding<'_>, Option<&Tensor<'_>>, &mut TensorMut<'_>) -> collectives::Result<()>,
-    ) -> Reply<()> {
-        let outcome = self.run(verb, |call, binding| {
-            if binding.in_step {
-                return op(call, binding, None, out).map(|()| None);
-            }
-            let (original, descriptor) = (out.as_tensor(), out.descriptor());
-            let mut stand_in = Storage::zeroed(original.byte_len())?;
-            op(call, binding, Some(&original), &mut TensorMut::from_bytes(&mut stand_in, descriptor.clone())?)?;
-            Tensor::from_shared(Arc::new(stand_in), descriptor.clone()).map(Some)
-        })?;
-        if let Some(Some(result)) = outcome.as_deref() {
-            out.copy_from(result)?;
-        }
-        Ok(outcome.map(|outcome| outcome.map(drop)))
+    /// Every member's `x`, of any shape, on rank `root`. The other members get an empty list.
+    pub fn gather(&self, x: &Tensor<'_>, root: usize) -> Reply<Vec<Tensor<'static>>> {
+        each(self.perform(&Operation::Route(Route::Gather(root)), &[x.into()], None))
+    }
+
+    /// On rank `r`, the `parts[r]` of rank `source`. They may have any shapes. The other members' `parts` are ignored.
+    pub fn scatter(&self, parts: &[Tensor<'_>], source: usize) -> Reply<Tensor<'static>> {
+        one_tensor(self.perform(&Operation::Route(Route::Scatter(source)), &nested(parts), None))
+    }
+
+    /// On rank `r`, every member's `parts[r]`, in rank order. They may have any shapes.
+    pub fn all_to_all(&self, parts: &[Tensor<'_>]) -> Reply<Vec<Tensor<'static>>> {
+        each(self.perform(&Operation::Route(Route::AllToAll), &nested(parts), None))
+    }
+
+    /// [`all_to_all`](Self::all_to_all) into one output for each rank. A lost worker's output is left as it is.
+    pub fn all_to_all_into(&self, parts: &[Tensor<'_>], outputs: &mut [TensorMut<'_>]) -> Reply<()> {
+        written(self.perform(&Operation::Route(Route::AllToAll), &nested(parts), Some(outputs)))
+    }
+
+    /// Returns once rank `to` has received `x`. No other member takes part.
+    pub fn send(&self, x: &Tensor<'_>, to: usize) -> Reply<()> {
+        written(self.pass(Peer::To(to), &[x.into()], None))
+    }
+
+    /// The next tensor that rank `from` sends to this member, whatever its shape.
+    pub fn recv(&self, from: usize) -> Reply<Tensor<'static>> {
+        one_tensor(self.pass(Peer::From(from), &[], None))
+    }
+
+    /// [`send`](Self::send) in the background. It waits for nothing but earlier sends to the same member.
+    pub fn start_send(&self, x: Tensor<'static>, to: usize) -> Handle<Option<Outcome<()>>> {
+        self.start_pass(Peer::To(to), move |group| group.send(&x, to))
+    }
+
+    /// [`recv`](Self::recv) in the background. It waits for nothing but earlier receives from the same member.
+    pub fn start_recv(&self, from: usize) -> Handle<Option<Outcome<Tensor<'static>>>> {
+        self.start_pass(Peer::From(from), move |group| group.recv(from))
     }
 }

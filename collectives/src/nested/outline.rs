@@ -1,0 +1,146 @@
+//! A structure without its bytes, as it travels in a header.
+//!
+//! It is a flat list, parents before their children, so that reading a peer's takes no recursion and no more memory than
+//! the bytes that really arrived. Nothing is built from it before [`Outline::check`].
+
+use std::fmt;
+
+use reknit_protocol::Descriptor;
+use serde::{Deserialize, Serialize};
+
+use super::{Key, Nested};
+use crate::{Encoded, Tensor};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+enum Node {
+    Tensor(Descriptor),
+    Encoded(Box<(String, Descriptor, Vec<Descriptor>)>),
+    List(usize),
+    Tuple(usize),
+    Map(Vec<Key>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Outline(Vec<Node>);
+
+fn too_deep() -> String {
+    format!("a structure is nested deeper than the limit of {} levels", Nested::MAX_DEPTH)
+}
+
+impl Outline {
+    /// The outline of `x`, and its tensors in order.
+    pub fn of<'x, 'a>(x: &'x Nested<Tensor<'a>>) -> Result<(Outline, Vec<&'x Tensor<'a>>), String> {
+        let (mut outline, mut tensors) = (Outline(Vec::new()), Vec::new());
+        outline.push(x, 0, &mut tensors)?;
+        outline.check().map(|_| (outline, tensors))
+    }
+
+    fn push<'x, 'a>(
+        &mut self,
+        x: &'x Nested<Tensor<'a>>,
+        depth: usize,
+        tensors: &mut Vec<&'x Tensor<'a>>,
+    ) -> Result<(), String> {
+        if depth > Nested::MAX_DEPTH {
+            return Err(too_deep());
+        }
+        self.0.push(match x {
+            Nested::Tensor(tensor) => Node::Tensor(tensor.descriptor().clone()),
+            Nested::Encoded(encoded) => {
+                let parts = encoded.parts.iter().map(|part| part.descriptor().clone()).collect();
+                Node::Encoded(Box::new((encoded.layout.clone(), encoded.descriptor.clone(), parts)))
+            }
+            Nested::List(items) => Node::List(items.len()),
+            Nested::Tuple(items) => Node::Tuple(items.len()),
+            Nested::Map(entries) => Node::Map(entries.iter().map(|(key, _)| key.clone()).collect()),
+        });
+        match x {
+            Nested::Tensor(tensor) => tensors.push(tensor),
+            Nested::Encoded(encoded) => tensors.extend(&encoded.parts),
+            Nested::List(items) | Nested::Tuple(items) => {
+                items.iter().try_for_each(|item| self.push(item, depth + 1, tensors))?;
+            }
+            Nested::Map(entries) => entries.iter().try_for_each(|(_, value)| self.push(value, depth + 1, tensors))?,
+        }
+        Ok(())
+    }
+
+    pub fn tensor(descriptor: Descriptor) -> Outline {
+        Outline(vec![Node::Tensor(descriptor)])
+    }
+
+    /// The descriptor, if this is one plain tensor.
+    pub fn as_tensor(&self) -> Option<&Descriptor> {
+        if let [Node::Tensor(descriptor)] = &self.0[..] { Some(descriptor) } else { None }
+    }
+
+    /// The tensors' descriptors, in order.
+    pub fn descriptors(&self) -> impl Iterator<Item = &Descriptor> {
+        self.0.iter().flat_map(|node| match node {
+            Node::Tensor(descriptor) => std::slice::from_ref(descriptor),
+            Node::Encoded(encoded) => &encoded.2,
+            Node::List(_) | Node::Tuple(_) | Node::Map(_) => &[],
+        })
+    }
+
+    /// The bytes of all tensors together, or the limit that the outline breaks.
+    pub fn check(&self) -> Result<usize, String> {
+        if self.0.len() > Nested::MAX_NODES {
+            return Err(format!("a structure has {} parts; the limit is {}", self.0.len(), Nested::MAX_NODES));
+        }
+        // How many children each open level still lacks.
+        let mut open = vec![1_usize];
+        for node in &self.0 {
+            *open.last_mut().ok_or("a structure has parts left over")? -= 1;
+            if open.len() > Nested::MAX_DEPTH + 1 {
+                return Err(too_deep());
+            }
+            match node {
+                Node::Tensor(_) => {}
+                Node::Encoded(encoded) => encoded.1.checked_dims()?,
+                Node::List(len) | Node::Tuple(len) => open.push(*len),
+                Node::Map(keys) => open.push(keys.len()),
+            }
+            while open.pop_if(|lacking| *lacking == 0).is_some() {}
+        }
+        if !open.is_empty() {
+            return Err("a structure claims more parts than it has".into());
+        }
+        let add = |sum: usize, descriptor: &Descriptor| match sum + descriptor.checked_bytes()? {
+            sum @ ..=Descriptor::MAX_BYTES => Ok(sum),
+            _ => Err("a structure is over the limit of 1 TiB".to_owned()),
+        };
+        self.descriptors().try_fold(0, add)
+    }
+
+    /// The structure, with what `leaf` makes of each tensor. The outline must have been checked.
+    pub fn build<'o, T>(&'o self, mut leaf: impl FnMut(&'o Descriptor) -> T) -> Nested<T> {
+        fn next<'o, T>(
+            nodes: &mut std::slice::Iter<'o, Node>,
+            leaf: &mut impl FnMut(&'o Descriptor) -> T,
+        ) -> Nested<T> {
+            match nodes.next().expect("the outline has been checked") {
+                Node::Tensor(descriptor) => Nested::Tensor(leaf(descriptor)),
+                Node::Encoded(encoded) => Nested::Encoded(Encoded {
+                    layout: encoded.0.clone(),
+                    descriptor: encoded.1.clone(),
+                    parts: encoded.2.iter().map(leaf).collect(),
+                }),
+                Node::List(len) => Nested::List((0..*len).map(|_| next(nodes, leaf)).collect()),
+                Node::Tuple(len) => Nested::Tuple((0..*len).map(|_| next(nodes, leaf)).collect()),
+                Node::Map(keys) => Nested::Map(keys.iter().map(|key| (key.clone(), next(nodes, leaf))).collect()),
+            }
+        }
+        next(&mut self.0.iter(), &mut leaf)
+    }
+}
+
+impl fmt::Display for Outline {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0[..] {
+            [Node::Tensor(descriptor)] => descriptor.fmt(f),
+            [Node::Encoded(encoded)] => write!(f, "{} in the layout {:?}", encoded.1, encoded.0),
+            _ => write!(f, "a structure of {} tensors", self.descriptors().count()),
+        }
+    }
+}

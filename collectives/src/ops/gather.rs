@@ -1,0 +1,182 @@
+//! The ragged all-gather.
+//!
+//! Each header has a digest of the shapes that its member expects of everyone, and the member's own outline unless it is
+//! the expected one. If the digests are equal, that tells every member every shape. If not, a second exchange does.
+
+use reknit_protocol::Descriptor;
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::delivery::{Delivery, Packing};
+use crate::nested::{Clash, Outline, check_dtypes, concatenate};
+use crate::{Call, Error, Nested, Place, Region, Result, Tensor, TensorMut};
+
+/// How an all-gather learns the members' shapes. The result is the same in all three ways.
+#[derive(Clone, Debug, Default)]
+pub enum Shapes {
+    #[default]
+    Discovered,
+    /// What the coordinator has pushed for each rank. It is a cache: a member whose tensor differs says so.
+    Pushed(Vec<Option<Descriptor>>),
+    /// The caller's word for each rank. If it is wrong, every member gets an error.
+    Given(Vec<Vec<usize>>),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Gathering {
+    /// Must be the same on every member.
+    pub name: Option<String>,
+    pub shapes: Shapes,
+    /// Joins the members' tensors along this dimension. A negative one counts from the last.
+    pub concat: Option<isize>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Offer {
+    expected: u64,
+    outline: Option<Outline>,
+}
+
+/// The descriptors that a member expects of each rank, and whether anything else is an error.
+#[derive(Default)]
+struct Expectation {
+    descriptors: Vec<Option<Descriptor>>,
+    strict: bool,
+}
+
+impl Expectation {
+    fn new(shapes: &Shapes, own: &Outline, outputs: Option<&[TensorMut<'_>]>, size: usize) -> Result<Self, String> {
+        let given = |shapes: &[Vec<usize>]| {
+            let dtype = own.as_tensor().ok_or("shapes can be given only for one plain tensor")?.dtype;
+            Ok::<Vec<_>, String>(shapes.iter().map(|shape| Some(Descriptor { dtype, shape: shape.clone() })).collect())
+        };
+        let of_outputs = outputs.map(|outputs| outputs.iter().map(|out| Some(out.descriptor().clone())).collect());
+        let (descriptors, strict): (Vec<_>, _) = match (shapes, of_outputs) {
+            (Shapes::Given(shapes), Some(outputs)) if given(shapes)? != outputs => {
+                return Err("the outputs do not have the shapes that it gave".into());
+            }
+            (_, Some(outputs)) => (outputs, true),
+            (Shapes::Given(shapes), None) => (given(shapes)?, true),
+            (Shapes::Pushed(pushed), None) if pushed.iter().any(Option::is_some) => (pushed.clone(), false),
+            _ => return Ok(Expectation::default()),
+        };
+        if descriptors.len() != size {
+            return Err(format!("it has {} shapes or outputs for {size} members", descriptors.len()));
+        }
+        descriptors.iter().flatten().try_for_each(|descriptor| descriptor.checked_bytes().map(drop))?;
+        Ok(Expectation { descriptors, strict })
+    }
+
+    fn of(&self, rank: usize) -> Option<&Descriptor> {
+        self.descriptors.get(rank)?.as_ref()
+    }
+
+    fn digest(&self) -> u64 {
+        xxh3_64(&postcard::to_stdvec(&self.descriptors).expect("descriptors always serialise into a vector"))
+    }
+}
+
+impl Call<'_> {
+    /// Every member's `x` in rank order, or with `concat` one joined structure. With `outputs`, one for each rank, the
+    /// tensors are written there and nothing is returned.
+    pub fn all_gather(
+        &mut self,
+        x: &Nested<Tensor<'_>>,
+        gathering: &Gathering,
+        outputs: Option<&mut [TensorMut<'_>]>,
+    ) -> Result<Vec<Nested<Tensor<'static>>>> {
+        let (rank, size) = (self.team().rank(), self.team().size());
+        let options = [
+            gathering.name.as_ref().map(|name| format!("name={name:?}")),
+            gathering.concat.map(|dim| format!("concat={dim}")),
+        ];
+        let signature = format!("all_gather({})", options.into_iter().flatten().collect::<Vec<_>>().join(", "));
+        let prepared = Outline::of(x).and_then(|(own, tensors)| {
+            if outputs.is_some() && gathering.concat.is_some() {
+                return Err("a joined result cannot be written to one output for each rank".into());
+            }
+            let expectation = Expectation::new(&gathering.shapes, &own, outputs.as_deref(), size)?;
+            self.meets(&expectation, rank, &own).map(|()| (own, [tensors], expectation))
+        });
+        let (own, items, expectation) = match prepared {
+            Ok(prepared) => prepared,
+            Err(problem) => return Err(self.refuse(&signature, &problem)),
+        };
+
+        let known = own.as_tensor().is_some_and(|own| expectation.of(rank) == Some(own));
+        let offer = Offer { expected: expectation.digest(), outline: (!known).then(|| own.clone()) };
+        let inline = self.inline(&items)?;
+        let mut settled = self.settle(&signature, Ok(offer), &inline.iter().map(Tensor::packed).collect::<Vec<_>>())?;
+        let offers = std::mem::take(&mut settled.details);
+        let agreed = offers.iter().all(|offer| offer.expected == offers[0].expected);
+        self.exchanged_shapes = !agreed || offers.iter().any(|offer| offer.outline.is_some());
+        let outlines: Vec<Outline> = if agreed {
+            let outline = |(rank, offer): (usize, Offer)| {
+                let expected = || expectation.of(rank).cloned().map(Outline::tensor);
+                offer.outline.or_else(expected).ok_or_else(|| self.wire.garbled(rank))
+            };
+            offers.into_iter().enumerate().map(outline).collect::<Result<_>>()?
+        } else {
+            self.share(&signature, Ok(own))?
+        };
+
+        let sizes = self.check_outlines(&signature, outlines.iter().map(std::slice::from_ref))?;
+        let clash = |call: &Self, clash: Clash| call.clash(&signature, &clash);
+        check_dtypes(outlines.iter()).map_err(|found| clash(self, found))?;
+        if !agreed {
+            let verdict = (0..size).try_for_each(|rank| self.meets(&expectation, rank, &outlines[rank]));
+            self.share(&signature, verdict)?;
+        }
+        let total = sizes.iter().fold(0_usize, |total, sizes| total.saturating_add(sizes[0]));
+        self.check_room(&signature, &settled, |_| total)?;
+
+        let inline =
+            |rank: usize| self.fits_inline(sizes[rank][0]).then(|| self.payload(&settled, rank, sizes[rank][0]));
+        let inline = (0..size).map(|rank| inline(rank).transpose()).collect::<Result<_>>()?;
+        let delivery = Delivery { items: &items, sends: vec![Some(0); size], inline };
+        let Some(dim) = gathering.concat else {
+            return self.deliver_each(delivery, &outlines.iter().map(Some).collect::<Vec<_>>(), outputs);
+        };
+
+        let nowhere = Region::run(Place::Output(0), 0..0);
+        let mut receives: Vec<_> =
+            outlines.iter().map(|outline| vec![nowhere; outline.descriptors().count()]).collect();
+        let mut packing = Packing::default();
+        let joined = concatenate(outlines.iter(), dim, |descriptor, rows, leaves| {
+            let slot = packing.place(&descriptor);
+            let (mut offset, pitch) = (slot.1.start, slot.1.len() / rows.max(1));
+            for leaf in leaves {
+                let width = leaf.descriptor.elements() * descriptor.dtype.size() / rows.max(1);
+                receives[leaf.rank][leaf.index] = Region::rows(Place::Output(0), offset, width, rows, pitch);
+                offset = offset.saturating_add(width);
+            }
+            slot
+        });
+        let joined = joined.map_err(|found| clash(self, found))?;
+        packing.fill(vec![joined], |out| self.deliver(delivery, &receives, vec![out]))
+    }
+
+    /// Fails if the shapes were given, and `rank`'s is wrong.
+    fn meets(&self, expectation: &Expectation, rank: usize, outline: &Outline) -> Result<(), String> {
+        match expectation.of(rank).filter(|&given| expectation.strict && outline.as_tensor() != Some(given)) {
+            Some(given) => {
+                Err(format!("it expects {given} of {}, which has {outline}", self.team().members()[rank].name()))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// The bytes of each member's items, once all of them are known to be within the limits.
+    pub(super) fn check_outlines<'o>(
+        &self,
+        signature: &str,
+        outlines: impl Iterator<Item = &'o [Outline]>,
+    ) -> Result<Vec<Vec<usize>>> {
+        let sizes: Vec<Result<_, String>> = outlines.map(|items| items.iter().map(Outline::check).collect()).collect();
+        self.all_usable(signature, sizes)
+    }
+
+    pub(super) fn clash(&self, signature: &str, clash: &Clash) -> Error {
+        self.mismatch(|rank| format!("called {signature} with {}", clash.held_by(rank)))
+    }
+}

@@ -1,0 +1,112 @@
+//! Any collective as a value, for callers that treat them all alike: retries, and language bindings.
+
+use crate::layouts::sparse_to_dense;
+use crate::{Call, Gathering, Nested, Op, Result, Route, Tensor, TensorMut};
+
+#[derive(Clone, Debug)]
+pub enum Operation {
+    Barrier,
+    AllReduce(Op),
+    Reduce(Op, usize),
+    ReduceScatter(Op),
+    Broadcast(usize),
+    AllGather(Gathering),
+    Route(Route),
+}
+
+impl Operation {
+    pub fn verb(&self) -> &'static str {
+        match self {
+            Operation::Barrier => "barrier",
+            Operation::AllReduce(_) => "all_reduce",
+            Operation::Reduce(..) => "reduce",
+            Operation::ReduceScatter(_) => "reduce_scatter",
+            Operation::Broadcast(_) => "broadcast",
+            Operation::AllGather(_) => "all_gather",
+            Operation::Route(Route::Gather(_)) => "gather",
+            Operation::Route(Route::Scatter(_)) => "scatter",
+            Operation::Route(Route::AllToAll) => "all_to_all",
+            Operation::Route(Route::Send(_)) => "send",
+        }
+    }
+
+    /// The rank that the operation cannot do without.
+    pub fn root_mut(&mut self) -> Option<&mut usize> {
+        match self {
+            Operation::Reduce(_, root) | Operation::Broadcast(root) => Some(root),
+            Operation::Route(Route::Gather(root) | Route::Scatter(root) | Route::Send(root)) => Some(root),
+            _ => None,
+        }
+    }
+
+    /// Whether it takes an input for each rank.
+    pub fn has_input_per_rank(&self) -> bool {
+        matches!(self, Operation::ReduceScatter(_) | Operation::Route(Route::Scatter(_) | Route::AllToAll))
+    }
+
+    /// Whether it takes an output for each rank.
+    pub fn has_output_per_rank(&self) -> bool {
+        matches!(self, Operation::AllGather(_) | Operation::Route(Route::Gather(_) | Route::AllToAll))
+    }
+
+    /// Whether its output stands for its input, when it is given no input.
+    pub fn works_in_place(&self) -> bool {
+        matches!(self, Operation::AllReduce(_) | Operation::Reduce(..) | Operation::Broadcast(_))
+    }
+
+    /// Whether `rank` gets a result.
+    pub fn has_result_on(&self, rank: usize) -> bool {
+        match *self {
+            Operation::Barrier => false,
+            Operation::Reduce(_, root) | Operation::Route(Route::Gather(root)) => rank == root,
+            Operation::Route(Route::Send(from)) => rank != from,
+            _ => true,
+        }
+    }
+}
+
+impl Call<'_> {
+    /// Runs `operation`, and returns its results unless it is given `outputs` for them.
+    pub fn perform(
+        &mut self,
+        operation: &Operation,
+        inputs: &[Nested<Tensor<'_>>],
+        outputs: Option<&mut [TensorMut<'_>]>,
+    ) -> Result<Vec<Nested<Tensor<'static>>>> {
+        let listed = |result: Option<Tensor<'static>>| result.map(Nested::Tensor).into_iter().collect();
+        let out = match (operation, inputs, outputs) {
+            (Operation::Barrier, ..) => return self.barrier().map(|()| Vec::new()),
+            (Operation::Route(route), _, outputs) => return self.route(*route, inputs, outputs),
+            (Operation::AllGather(gathering), [x], outputs) => return self.all_gather(x, gathering, outputs),
+            (&Operation::Broadcast(source), [] | [_], None) => {
+                return Ok(vec![self.broadcast(inputs.first(), source)?]);
+            }
+            (&Operation::AllReduce(op), [Nested::Encoded(x)], None) => {
+                return Ok(vec![self.all_reduce_encoded(x, &|| sparse_to_dense(x), op)?]);
+            }
+            (_, _, None) => None,
+            (_, _, Some([out])) => Some(out),
+            (_, _, Some(outputs)) => {
+                return Err(self.refuse(operation.verb(), &format!("it has {} outputs", outputs.len())));
+            }
+        };
+        let tensors: Result<Vec<_>, _> = inputs.iter().map(|x| x.tensor().cloned().ok_or_else(|| x.kind())).collect();
+        let tensors = match tensors {
+            Ok(tensors) => tensors,
+            Err(kind) => return Err(self.refuse(operation.verb(), &format!("it takes plain tensors, not {kind}"))),
+        };
+        match (operation, &tensors[..], out) {
+            (&Operation::AllReduce(op), [x], None) => self.all_reduce(x, op).map(Some),
+            (&Operation::AllReduce(op), [] | [_], Some(out)) => {
+                self.all_reduce_into(tensors.first(), op, out).map(|()| None)
+            }
+            (&Operation::Reduce(op, root), [] | [_], out) => self.reduce(tensors.first(), op, root, out),
+            (&Operation::ReduceScatter(op), chunks, out) => self.reduce_scatter(chunks, op, out),
+            (&Operation::Broadcast(source), [] | [_], Some(out)) => {
+                self.broadcast_into(tensors.first(), source, out).map(|()| None)
+            }
+            _ => Err(self.refuse(operation.verb(), &format!("it has {} inputs", inputs.len()))),
+        }
+        .map(listed)
+    }
+}

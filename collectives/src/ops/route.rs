@@ -1,0 +1,131 @@
+//! Gather, scatter, all-to-all, and send and receive: ragged items that each go from one rank to one rank.
+
+use std::ops::Range;
+
+use reknit_protocol::Descriptor;
+use serde::{Deserialize, Serialize};
+
+use super::delivery::Delivery;
+use crate::nested::{Outline, check_dtypes};
+use crate::{Call, Nested, Result, Tensor, TensorMut};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Route {
+    /// Each rank has one item, for this one.
+    Gather(usize),
+    /// This rank has an item for each.
+    Scatter(usize),
+    /// Each rank has an item for each.
+    AllToAll,
+    /// This rank has one item, for the other of a team of two.
+    Send(usize),
+}
+
+impl Route {
+    fn items(self, rank: usize, size: usize) -> usize {
+        match self {
+            Route::Gather(_) => 1,
+            Route::Scatter(root) => size * usize::from(rank == root),
+            Route::AllToAll => size,
+            Route::Send(from) => usize::from(rank == from),
+        }
+    }
+
+    /// The ranks that `to` hears from.
+    fn sources(self, to: usize, size: usize) -> Range<usize> {
+        match self {
+            Route::Gather(root) => 0..size * usize::from(to == root),
+            Route::Scatter(root) => root..root + 1,
+            Route::AllToAll => 0..size,
+            Route::Send(from) => from..from + usize::from(to != from),
+        }
+    }
+
+    /// Which of each source's items goes to `to`.
+    fn item(self, to: usize) -> usize {
+        match self {
+            Route::Gather(_) | Route::Send(_) => 0,
+            Route::Scatter(_) | Route::AllToAll => to,
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Offer {
+    items: Vec<Outline>,
+    /// What its outputs can take from each of its sources, if it has outputs.
+    takes: Option<Vec<Descriptor>>,
+}
+
+impl Call<'_> {
+    /// Sends `items` along `route`, and returns what arrives in rank order, or writes it to `outputs`. A rank that the
+    /// route gives nothing to send, or nothing to receive, has that argument ignored.
+    pub fn route(
+        &mut self,
+        route: Route,
+        items: &[Nested<Tensor<'_>>],
+        outputs: Option<&mut [TensorMut<'_>]>,
+    ) -> Result<Vec<Nested<Tensor<'static>>>> {
+        let (rank, size) = (self.team().rank(), self.team().size());
+        let signature = match route {
+            Route::Gather(root) => format!("gather(to {})", self.root_name("gather", root)?),
+            Route::Scatter(root) => format!("scatter(from {})", self.root_name("scatter", root)?),
+            Route::AllToAll => "all_to_all()".into(),
+            Route::Send(from) => format!("send(from {})", self.root_name("send", from)?),
+        };
+        let (wanted, sources) = (route.items(rank, size), route.sources(rank, size));
+        let (items, outputs) = (if wanted == 0 { &[] } else { items }, outputs.filter(|_| !sources.is_empty()));
+        let prepared: Result<(Vec<_>, Vec<_>), String> = match outputs.as_ref().map(|outputs| outputs.len()) {
+            _ if items.len() != wanted => Err(format!("it has {} tensors to send, not {wanted}", items.len())),
+            Some(count) if count != sources.len() => Err(format!("it has {count} outputs, not {}", sources.len())),
+            _ => items.iter().map(Outline::of).collect(),
+        };
+        let (outlines, items) = match prepared {
+            Ok(prepared) => prepared,
+            Err(problem) => return Err(self.refuse(&signature, &problem)),
+        };
+
+        let takes = outputs.as_ref().map(|outputs| outputs.iter().map(|out| out.descriptor().clone()).collect());
+        let inline = self.inline(&items)?;
+        let payload: Vec<_> = inline.iter().map(Tensor::packed).collect();
+        let settled = self.settle(&signature, Ok(Offer { items: outlines, takes }), &payload)?;
+        let offers = &settled.details;
+        if let Some(liar) = (0..size).find(|&rank| offers[rank].items.len() != route.items(rank, size)) {
+            return Err(self.wire.garbled(liar));
+        }
+        let sizes = self.check_outlines(&signature, offers.iter().map(|offer| &offer.items[..]))?;
+        let arriving = |to: usize| route.sources(to, size).map(move |from| &offers[from].items[route.item(to)]);
+        (0..size).try_for_each(|to| check_dtypes(arriving(to))).map_err(|clash| self.clash(&signature, &clash))?;
+        let fits = |to: usize| {
+            let mut pairs = route.sources(to, size).zip(arriving(to)).zip(offers[to].takes.iter().flatten());
+            pairs.find(|((_, sent), takes)| sent.as_tensor() != Some(takes)).map_or(Ok(()), |((from, sent), takes)| {
+                Err(format!("its output is {takes}, and {} sends it {sent}", self.team().members()[from].name()))
+            })
+        };
+        self.all_usable(&signature, (0..size).map(fits).collect())?;
+        let bytes = |from: usize, items: Range<usize>| sizes[from][items].iter().sum::<usize>();
+        let need = |to: usize| route.sources(to, size).map(|from| sizes[from][route.item(to)]).sum();
+        self.check_room(&signature, &settled, need)?;
+
+        let inline = |from: usize| {
+            let total = bytes(from, 0..sizes[from].len());
+            let Some(payload) = self.fits_inline(total).then(|| self.payload(&settled, from, total)).transpose()?
+            else {
+                return Ok(None);
+            };
+            let item = route.item(rank);
+            Ok(Some(if sources.contains(&from) {
+                &payload[bytes(from, 0..item)..bytes(from, 0..item + 1)]
+            } else {
+                &[]
+            }))
+        };
+        let delivery = Delivery {
+            items: &items,
+            sends: (0..size).map(|to| route.sources(to, size).contains(&rank).then(|| route.item(to))).collect(),
+            inline: (0..size).map(inline).collect::<Result<_>>()?,
+        };
+        let outline = |from: usize| sources.contains(&from).then(|| &offers[from].items[route.item(rank)]);
+        self.deliver_each(delivery, &(0..size).map(outline).collect::<Vec<_>>(), outputs)
+    }
+}

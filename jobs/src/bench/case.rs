@@ -1,0 +1,185 @@
+//! One collective at one size: its buffers, one call of it, and the check of its result.
+
+use std::fmt;
+
+use reknit_worker::{Descriptor, Error, Group, Result, Tensor, TensorMut};
+
+use super::Settings;
+use super::values::Values;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Collective {
+    AllReduce,
+    AllGather,
+    ReduceScatter,
+    Broadcast,
+    Reduce,
+    Gather,
+    Scatter,
+    AllToAll,
+    /// Each rank sends to the next, in a ring.
+    SendRecv,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shapes {
+    Discovered,
+    Pushed,
+    Given,
+}
+
+impl Shapes {
+    pub const ALL: [Shapes; 3] = [Shapes::Discovered, Shapes::Pushed, Shapes::Given];
+}
+
+impl fmt::Display for Shapes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+use Collective::*;
+
+impl Collective {
+    pub const ALL: [Collective; 9] =
+        [AllReduce, AllGather, ReduceScatter, Broadcast, Reduce, Gather, Scatter, AllToAll, SendRecv];
+
+    pub(super) fn reduces(self) -> bool {
+        matches!(self, AllReduce | ReduceScatter | Reduce)
+    }
+
+    /// Whether the size is divided among the ranks.
+    fn is_divided(self) -> bool {
+        matches!(self, AllGather | ReduceScatter | Gather | Scatter | AllToAll)
+    }
+
+    pub(super) fn bus_factor(self, ranks: usize) -> f64 {
+        let others = (ranks - 1) as f64 / ranks as f64;
+        match self {
+            AllReduce => 2.0 * others,
+            _ if self.is_divided() => others,
+            _ => 1.0,
+        }
+    }
+}
+
+impl fmt::Display for Collective {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            AllReduce => "all_reduce",
+            AllGather => "all_gather",
+            ReduceScatter => "reduce_scatter",
+            Broadcast => "broadcast",
+            Reduce => "reduce",
+            Gather => "gather",
+            Scatter => "scatter",
+            AllToAll => "all_to_all",
+            SendRecv => "sendrecv",
+        })
+    }
+}
+
+pub(super) struct Case {
+    pub kind: Collective,
+    pub count: usize,
+    values: Values,
+    shapes: Option<Shapes>,
+    rank: usize,
+    ranks: usize,
+    /// One part, or one for each rank.
+    input: Tensor<'static>,
+    /// The parts of a result that is written in place, as words so that they are aligned.
+    outputs: Vec<Vec<u64>>,
+    /// The parts of a result that is returned.
+    results: Vec<Tensor<'static>>,
+}
+
+impl Case {
+    pub fn new(kind: Collective, size: usize, settings: &Settings, world: &Group) -> Result<Case> {
+        let (rank, ranks, dtype) = (world.rank().unwrap_or(0), world.size().max(1), settings.dtype);
+        if kind == SendRecv && ranks == 1 {
+            return Err(Error::Invalid("sendrecv needs two workers or more".into()));
+        }
+        let count = size / dtype.size() / if kind.is_divided() { ranks } else { 1 };
+        let values = Values { dtype, op: settings.op };
+        let elements = count * if matches!(kind, ReduceScatter | Scatter | AllToAll) { ranks } else { 1 };
+        let words = |elements: usize| vec![0_u64; (elements * dtype.size()).div_ceil(8)];
+        let mut input = words(elements);
+        let bytes = &mut bytemuck::cast_slice_mut(&mut input)[..elements * dtype.size()];
+        bytes.iter_mut().zip(values.input(rank, 0..elements)).for_each(|(to, byte)| *to = byte);
+        let outputs = match kind {
+            Broadcast if rank == 0 => vec![bytemuck::pod_collect_to_vec(bytes)],
+            AllReduce | ReduceScatter | Broadcast => vec![words(count)],
+            AllGather if settings.shapes.is_some() => Vec::new(),
+            AllGather | AllToAll => vec![words(count); ranks],
+            _ => Vec::new(),
+        };
+        let input = Tensor::from_bytes(bytes, Descriptor { dtype, shape: vec![elements] })?.into_owned()?;
+        Ok(Case { kind, count, values, shapes: settings.shapes, rank, ranks, input, outputs, results: Vec::new() })
+    }
+
+    pub fn size(&self) -> usize {
+        self.part_len() * if self.kind.is_divided() { self.ranks } else { 1 }
+    }
+
+    fn part_len(&self) -> usize {
+        self.count * self.values.dtype.size()
+    }
+
+    pub fn repeat(&mut self, world: &Group, times: u32) -> Result<()> {
+        let (x, op, len, rank, ranks) = (&self.input, self.values.op, self.part_len(), self.rank, self.ranks);
+        let part = Descriptor { dtype: self.values.dtype, shape: vec![self.count] };
+        let outputs = self.outputs.iter_mut().map(|words| &mut bytemuck::cast_slice_mut(words)[..len]);
+        let mut outputs =
+            outputs.map(|bytes| TensorMut::from_bytes(bytes, part.clone())).collect::<Result<Vec<_>, _>>()?;
+        let (parts, shapes) = (x.split(ranks)?, vec![part.shape.clone(); ranks]);
+        for _ in 0..times {
+            self.results.clear();
+            let results = match (self.kind, self.shapes) {
+                (AllReduce, _) => world.all_reduce_into(x, op, &mut outputs[0])?.map(|_| Vec::new()),
+                (AllGather, None) => world.all_gather_into(x, &mut outputs)?.map(|_| Vec::new()),
+                (AllGather, Some(Shapes::Discovered)) => world.all_gather(x)?.map(|all| all.value),
+                (AllGather, Some(Shapes::Pushed)) => world.all_gather_named("bench", x)?.map(|all| all.value),
+                (AllGather, Some(Shapes::Given)) => world.all_gather_given(x, &shapes)?.map(|all| all.value),
+                (ReduceScatter, _) => world.reduce_scatter_into(&parts, op, &mut outputs[0])?.map(|_| Vec::new()),
+                (Broadcast, _) => world.broadcast_in_place(&mut outputs[0], 0)?.map(|_| Vec::new()),
+                (Reduce, _) => world.reduce(x, op, 0)?.map(|sum| sum.value.into_iter().collect()),
+                (Gather, _) => world.gather(x, 0)?.map(|all| all.value),
+                (Scatter, _) => world.scatter(&parts, 0)?.map(|own| vec![own.value]),
+                (AllToAll, _) => world.all_to_all_into(&parts, &mut outputs)?.map(|_| Vec::new()),
+                (SendRecv, _) => {
+                    let sending = world.start_send(x.clone(), (rank + 1) % ranks);
+                    let received = world.recv((rank + ranks - 1) % ranks)?;
+                    sending.wait()?.and(received).map(|received| vec![received.value])
+                }
+            };
+            self.results = results.ok_or(Error::StepAborted)?;
+        }
+        Ok(())
+    }
+
+    /// How many elements of the last result are wrong or missing.
+    pub fn count_wrong(&self) -> usize {
+        let Case { values, count, rank, ranks, .. } = *self;
+        let (whole, own) = (0..count, rank * count..(rank + 1) * count);
+        let expected: Vec<Box<dyn Iterator<Item = u8>>> = match self.kind {
+            Reduce | Gather if rank != 0 => Vec::new(),
+            AllReduce | Reduce => vec![Box::new(values.reduced(ranks, whole))],
+            ReduceScatter => vec![Box::new(values.reduced(ranks, own))],
+            AllGather | Gather => (0..ranks).map(|from| Box::new(values.input(from, whole.clone())) as _).collect(),
+            AllToAll => (0..ranks).map(|from| Box::new(values.input(from, own.clone())) as _).collect(),
+            Broadcast => vec![Box::new(values.input(0, whole))],
+            Scatter => vec![Box::new(values.input(0, own))],
+            SendRecv => vec![Box::new(values.input((rank + ranks - 1) % ranks, whole))],
+        };
+        let written = self.outputs.iter().map(|words| &bytemuck::cast_slice(words)[..self.part_len()]);
+        let mut parts = written.chain(self.results.iter().filter_map(Tensor::as_bytes));
+        let wrong_in = |mut expected: Box<dyn Iterator<Item = u8>>| {
+            let elements = parts.next().unwrap_or_default().chunks(values.dtype.size());
+            let is_right =
+                |element: &&[u8]| element.iter().fold(true, |right, &byte| right & (Some(byte) == expected.next()));
+            count.abs_diff(elements.filter(is_right).count())
+        };
+        expected.into_iter().map(wrong_in).sum()
+    }
+}
