@@ -56,7 +56,9 @@ impl JobCore {
     fn as_holder(&self, member: &Member) -> Option<(Incarnation, Memory)> {
         let id = member.incarnation();
         let Role::Unplaced(memory) = self.workers.get(&id)?.role else { return None };
-        let saw_commit = memory.since == Some(member.since) && memory.last_commit.is_some();
+        let knows_seat = memory.since == Some(member.since);
+        let saw_commit = knows_seat && memory.last_commit.is_some();
+        let memory = Memory { begun: memory.begun.filter(|_| knows_seat), ..memory };
         let holds = saw_commit || !self.joiners.contains(&id);
         (holds && !self.dead.contains(&id)).then_some((id, memory))
     }

@@ -19,19 +19,11 @@ fn random_faults_break_no_promise() {
     assert!(endings.iter().filter(|ending| !ending.complete).count() > 100);
 }
 
+/// Each of these needs a rare order of events: a doubt whose last silent member is dropped, or a job that forms again
+/// from workers that remember an attempt or a seat from before.
 #[test]
-fn a_call_in_doubt_is_ruled_on_when_a_member_is_dropped_before_it_answers() {
-    assert!(run_seed(6494).views > 1);
-}
-
-#[test]
-fn an_attempt_from_before_a_job_formed_again_is_not_run_by_its_new_members() {
-    assert!(run_seed(9885).views > 1);
-}
-
-#[test]
-fn a_worker_with_a_new_seat_is_not_taken_for_lost() {
-    assert!(run_seed(10917).views > 1);
+fn rare_seeds_break_no_promise() {
+    assert!([6494, 9885, 10917, 13612].into_iter().all(|seed| run_seed(seed).views > 1));
 }
 
 #[test]
