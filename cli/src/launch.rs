@@ -38,10 +38,13 @@ impl Launcher {
         Ok(self)
     }
 
-    pub fn start(&mut self, config: Config) -> Result<()> {
+    pub fn start(&mut self, config: Config, mut variables: Vec<(String, String)>) -> Result<()> {
+        // Python holds back what it prints to a pipe, and a kill would lose that.
+        variables.extend(unless_set("PYTHONUNBUFFERED", "1"));
         let (number, name, sender) = (self.workers.len(), config.name.clone(), self.sender.clone());
         let report = move |event| drop(sender.send(Some((number, event))));
-        self.workers.push((name, Some(Supervisor::start(config, self.command.clone(), self.restarts, report)?)));
+        self.workers
+            .push((name, Some(Supervisor::start(config, variables, self.command.clone(), self.restarts, report)?)));
         Ok(())
     }
 
@@ -91,6 +94,11 @@ impl Drop for Launcher {
             self.poll();
         }
     }
+}
+
+/// A variable for the workers, unless the user has set it.
+pub fn unless_set(name: &str, value: &str) -> Option<(String, String)> {
+    std::env::var_os(name).is_none().then(|| (name.into(), value.into()))
 }
 
 pub fn describe(status: ExitStatus) -> String {

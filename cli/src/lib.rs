@@ -7,6 +7,7 @@ mod launch;
 mod options;
 mod run;
 mod status;
+mod torch;
 mod train;
 mod worker;
 

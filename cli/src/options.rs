@@ -85,13 +85,23 @@ impl Supervision {
 
     /// Finds the mistakes in a built-in command here and once, so that no worker has to fail for them.
     pub fn check_command(&self) -> anyhow::Result<()> {
+        let script = std::path::Path::new(&self.command[0]);
+        anyhow::ensure!(
+            script.extension().is_none_or(|kind| kind != "py") || script.exists(),
+            "there is no {script:?}"
+        );
         if self.command[0] == "reknit" { crate::check(&self.command) } else { Ok(()) }
     }
 
-    /// The command. A bare `reknit` means this very program, whether or not it is on the path.
+    /// The command. A bare `reknit` means this very program, whether or not it is on the path, and a Python
+    /// script is run by the Python that this program is installed in, as `torchrun` would.
     pub fn command(&self, own_command: &[OsString]) -> Vec<OsString> {
         match self.command.split_first() {
             Some((program, arguments)) if program == "reknit" => [own_command, arguments].concat(),
+            Some((program, _)) if program.as_encoded_bytes().ends_with(b".py") => {
+                let python = if let [python, _, _] = own_command { python.clone() } else { "python3".into() };
+                [python].into_iter().chain(self.command.clone()).collect()
+            }
             _ => self.command.clone(),
         }
     }

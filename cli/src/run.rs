@@ -12,6 +12,7 @@ use reknit_worker::supervisor::{Event, Supervisor};
 
 use crate::launch::{Launcher, describe};
 use crate::options::{Deadlines, Supervision, within};
+use crate::torch::TorchEnvironment;
 
 /// Run a job on this machine: a coordinator, and N supervised workers named w0, w1 and so on.
 ///
@@ -55,9 +56,10 @@ impl Run {
         );
 
         let mut launcher = Launcher::new(supervision.command(own_command), supervision.restarts).drain_on_sigterm()?;
+        let torch = TorchEnvironment::new(workers)?;
         for number in 0..workers {
             config.name = format!("w{number}");
-            launcher.start(config.clone())?;
+            launcher.start(config.clone(), torch.variables(number))?;
         }
         let job = || coordinator.status().jobs.into_iter().find(|job| job.name == config.job);
         let (mut failures, mut leftovers) = (Vec::new(), Leftovers::default());

@@ -66,7 +66,7 @@ impl Worker {
 
         let command = self.supervision.command(own_command);
         let mut launcher = Launcher::new(command, self.supervision.restarts).drain_on_sigterm()?;
-        launcher.start(config)?;
+        launcher.start(config, Vec::new())?;
         let status = loop {
             match launcher.poll() {
                 Some((_, Event::Line(line))) => crate::emit(line),

@@ -87,13 +87,14 @@ pub struct Call<'a> {
     pub(crate) backend: &'a dyn Backend,
     stream: Stream,
     pub(crate) exchanged_shapes: bool,
+    pub(crate) only_plain: bool,
 }
 
 impl<'a> Call<'a> {
     /// A call on the CPU backend.
     pub fn new(mesh: &'a Mesh, team: &'a Team, tag: Tag, watch: &'a dyn Watch) -> Call<'a> {
         let wire = Wire::new(mesh, team, tag, watch);
-        Call { wire, backend: &Cpu, stream: Stream::default(), exchanged_shapes: false }
+        Call { wire, backend: &Cpu, stream: Stream::default(), exchanged_shapes: false, only_plain: false }
     }
 
     /// Moves the bulk with `backend`, after the work that is on `stream`.
@@ -105,9 +106,19 @@ impl<'a> Call<'a> {
         self.wire.team
     }
 
+    /// Says whether this member can take nothing but plain tensors. If so, a structure is a mismatch on every member.
+    pub fn take_only_plain(&mut self, only_plain: bool) {
+        self.only_plain = only_plain;
+    }
+
     /// Whether any member had to send its shapes in the latest all-gather.
     pub fn exchanged_shapes(&self) -> bool {
         self.exchanged_shapes
+    }
+
+    /// Whether the other member of a team of two has begun this call. It does not wait.
+    pub fn peer_has_called(&mut self) -> Result<bool> {
+        self.wire.has_frame(1 - self.team().rank())
     }
 
     pub fn stream(&self) -> Stream {

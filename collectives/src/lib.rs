@@ -14,6 +14,7 @@ mod backend;
 mod call;
 mod cpu;
 mod error;
+mod fork;
 mod layouts;
 mod nested;
 mod ops;
@@ -25,6 +26,7 @@ pub use backend::{Backend, Buffer, BufferMut, Completion, Device, DeviceBuffer, 
 pub use call::{Call, Tag, Team, Watch};
 pub use cpu::{Mesh, Transport};
 pub use error::{Error, Result};
+pub use fork::{NotInherited, Unshared};
 pub use layouts::{Codec, Encoded, Reduced, SparseCoo, SparseCsr};
 pub use nested::{Key, Nested};
 pub use ops::{Gathering, Operation, Route, Shapes};

@@ -25,7 +25,8 @@ impl Op {
         use DType::*;
         match (dtype, self) {
             (Bool, Op::Avg) | (Complex64 | Complex128, Op::Min | Op::Max) => Err(format!("{dtype} has no {self}")),
-            (F16 | BF16 | F32 | F64 | I8 | I16 | I32 | I64 | U8 | Bool | Complex64 | Complex128, _) => Ok(()),
+            (F16 | BF16 | F32 | F64 | Complex64 | Complex128 | Bool, _) => Ok(()),
+            (I8 | I16 | I32 | I64 | U8 | U16 | U32 | U64, _) => Ok(()),
             _ => Err(format!("{dtype} can be moved but not reduced")),
         }
     }

@@ -18,7 +18,8 @@ use crate::{Call, Error, Result};
 const INLINE_BYTES: usize = 64 << 10;
 /// The most that a signature and a detail may take.
 pub(crate) const MAX_HEADER: usize = 16 << 20;
-/// A header opens with the sizes of its signature and its detail, as `u32`s, and its member's memory, as a `u64`.
+/// A header opens with the sizes of its signature and its detail, as `u32`s. Then come its member's memory, in seven
+/// bytes, and a byte that says whether it takes only plain tensors.
 const SIZES: usize = 16;
 
 static MEMORY: LazyLock<u64> = LazyLock::new(|| {
@@ -32,6 +33,25 @@ pub(crate) struct Settled<D> {
     notes: Notes,
 }
 
+impl<D> Settled<D> {
+    pub fn takes_only_plain(&self, rank: usize) -> bool {
+        self.notes.of(rank)[SIZES - 1] != 0
+    }
+
+    fn memory(&self, rank: usize) -> u64 {
+        u64::from_le(bytemuck::pod_read_unaligned(&self.notes.of(rank)[8..SIZES])) << 8 >> 8
+    }
+}
+
+/// Fails if a result of `need` bytes is larger than a machine's `memory`.
+fn check_memory(need: usize, memory: u64) -> Result<(), String> {
+    if need as u64 <= memory {
+        Ok(())
+    } else {
+        Err(format!("it needs {need} bytes, and its machine's memory is {memory}"))
+    }
+}
+
 /// Where a header's signature and detail are, and where its payload starts.
 fn parts(note: &[u8]) -> Option<(Range<usize>, Range<usize>, usize)> {
     let &[a, b, c, d, e, f, g, h, ..] = note.first_chunk::<SIZES>()?;
@@ -41,7 +61,7 @@ fn parts(note: &[u8]) -> Option<(Range<usize>, Range<usize>, usize)> {
     (payload <= note.len()).then_some((SIZES..detail, detail..end, payload))
 }
 
-fn header<D: Serialize>(signature: &str, detail: &Result<D, String>) -> Vec<u8> {
+fn header<D: Serialize>(signature: &str, detail: &Result<D, String>, only_plain: bool) -> Vec<u8> {
     let mut header = Vec::with_capacity(128);
     header.extend([0; SIZES]);
     header.extend(signature.as_bytes());
@@ -50,6 +70,7 @@ fn header<D: Serialize>(signature: &str, detail: &Result<D, String>) -> Vec<u8> 
     header[..4].copy_from_slice(&(signature.len() as u32).to_le_bytes());
     header[4..8].copy_from_slice(&(detail_size as u32).to_le_bytes());
     header[8..SIZES].copy_from_slice(&MEMORY.to_le_bytes());
+    header[SIZES - 1] = only_plain.into();
     header.resize(header.len().next_multiple_of(16), 0);
     header
 }
@@ -67,10 +88,10 @@ impl Call<'_> {
         detail: Result<D, String>,
         payload: &[&[u8]],
     ) -> Result<Settled<D>> {
-        let mut own = header(signature, &detail);
+        let mut own = header(signature, &detail, self.only_plain);
         if own.len() > MAX_HEADER {
             let problem = format!("describing them takes {} bytes; the limit is {MAX_HEADER}", own.len());
-            own = header::<D>(signature, &Err(problem));
+            own = header::<D>(signature, &Err(problem), self.only_plain);
         }
         let notes = gather_notes(&mut self.wire, &own, payload, MAX_HEADER + INLINE_BYTES)?;
 
@@ -107,11 +128,13 @@ impl Call<'_> {
         settled: &Settled<D>,
         need: impl Fn(usize) -> usize,
     ) -> Result<()> {
-        let fits = |rank: usize| match u64::from_le(bytemuck::pod_read_unaligned(&settled.notes.of(rank)[8..SIZES])) {
-            memory if need(rank) as u64 <= memory => Ok(()),
-            memory => Err(format!("the result has {} bytes, and its machine's memory {memory}", need(rank))),
-        };
+        let fits = |rank: usize| check_memory(need(rank), settled.memory(rank));
         self.all_usable(signature, (0..self.team().size()).map(fits).collect()).map(drop)
+    }
+
+    /// Refuses the call if this member would need more memory than its machine has. It comes before `settle`.
+    pub(crate) fn check_own_room(&mut self, verb: &str, need: usize) -> Result<()> {
+        check_memory(need, *MEMORY).map_err(|problem| self.refuse(verb, &problem))
     }
 
     /// The payload of `rank`'s header, which must have `len` bytes. It is aligned for any dtype.

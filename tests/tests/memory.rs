@@ -82,6 +82,8 @@ fn absurd_arguments_are_refused_on_every_member_before_anything_is_allocated() {
             let (error, peak) = peak(|| job.world().all_gather_nested(&x).unwrap_err());
             assert!(error.to_string().contains(limit) && peak < FIXED, "{error}: {peak}");
         }
+        let (error, peak) = peak(|| job.world().all_reduce([&one, &huge][rank], reknit_worker::Op::Sum).unwrap_err());
+        assert!(error.to_string().contains("r1 called all_reduce with unusable arguments") && peak < FIXED, "{error}");
         assert!(job.world().barrier().is_ok());
     });
 }
@@ -109,7 +111,11 @@ fn absurd_descriptors_from_a_peer_are_refused_before_anything_is_allocated() {
         for (outline, limit) in &cases {
             if team.rank() == 1 {
                 // The digest of expecting no shapes, and the outline.
-                call.share("all_gather()", Ok((xxhash_rust::xxh3::xxh3_64(&[0]), Some(outline.clone())))).unwrap();
+                call.share(
+                    "all_gather()",
+                    Ok((xxhash_rust::xxh3::xxh3_64(&[0, 0]), Some((outline.clone(), vec![0_u8])))),
+                )
+                .unwrap();
                 continue;
             }
             let (result, peak) =

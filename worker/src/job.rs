@@ -26,8 +26,7 @@ pub struct Job {
 /// The exit code is 0 if the job finished or this worker was [released](Error::Released). Otherwise the error is
 /// printed. Logs go to stderr unless a `tracing` subscriber is installed.
 pub fn run(program: impl FnOnce(&Job) -> Result<(), Box<dyn std::error::Error>>) -> ExitCode {
-    let level = std::env::var("REKNIT_LOG").ok().and_then(|level| level.parse().ok());
-    logs::log_to_stderr(level.unwrap_or(tracing::Level::INFO));
+    logs::log_as_configured();
     let work = || {
         let job = Job::join()?;
         program(&job)?;
@@ -124,7 +123,7 @@ impl Job {
 
 impl Drop for Job {
     fn drop(&mut self) {
-        self.station.update(|state| state.core.fail(Error::Invalid("this worker has left the job".into())));
+        self.station.leave();
         self.station.update(|state| state.uplink = Uplink::Down);
         self.station.system.stop();
         self.thread.take().map(JoinHandle::join);

@@ -47,13 +47,17 @@ pub use group::{Group, Handle, Members, Outcome, Reply};
 pub use group::{Peer, Results};
 pub use job::{Job, run};
 #[doc(hidden)]
-pub use logs::{log_release, log_to_stderr, print_error};
+pub use logs::{log_as_configured, log_release, log_to_stderr, print_error};
 pub use reknit_collectives::{
     Codec, DType, Descriptor, Element, Encoded, Error as TensorError, Key, Nested, Op, Reduced, SparseCoo, SparseCsr,
     Tensor, TensorMut, Transport,
 };
 #[doc(hidden)]
 pub use request::forget;
+#[doc(hidden)]
+pub use station::INTERRUPTED;
+#[doc(hidden)]
+pub use steps::Share;
 pub use steps::{Commit, Loop, MicroBatch, State, Step, Steps};
 
 /// A hash of `value` that is the same on every worker.

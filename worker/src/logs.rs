@@ -40,3 +40,8 @@ pub fn log_release(reason: &str) {
         _ => tracing::warn!("leaving the job: {reason}"),
     }
 }
+
+/// [`log_to_stderr`] at the level in `REKNIT_LOG`.
+pub fn log_as_configured() {
+    log_to_stderr(std::env::var("REKNIT_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(Level::INFO));
+}

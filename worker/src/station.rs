@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use actix::System;
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use reknit_collectives::Mesh;
+use reknit_collectives::{Mesh, Unshared};
 use reknit_protocol::{Incarnation, Timeouts, ToCoordinator, encode};
 use rustix::net::{SendFlags, send};
 
@@ -20,6 +20,13 @@ use crate::{Config, Error, Result};
 
 /// How long a wait lasts before the coordinator is told of it.
 pub(crate) const REPORT_AFTER: Duration = Duration::from_millis(200);
+
+/// How often a wait asks whether it has been interrupted.
+pub(crate) const INTERRUPT_POLL: Duration = Duration::from_millis(50);
+
+/// Set by a language binding whose signal handlers run only when asked. It is called on threads that have waited for a
+/// while, with no lock held. If it returns true the worker leaves the job, which ends every wait.
+pub static INTERRUPTED: OnceLock<fn() -> bool> = OnceLock::new();
 
 pub(crate) struct Station {
     pub config: Config,
@@ -48,7 +55,7 @@ pub(crate) enum Uplink {
     Down,
     /// `unsent` is what the socket had no room for.
     Socket {
-        socket: TcpStream,
+        socket: Unshared<TcpStream>,
         unsent: Vec<u8>,
     },
     Solo(Solo),
@@ -74,7 +81,7 @@ impl State {
             && !unsent.is_empty()
         {
             // A full socket is tried again at the next tick, and a broken one is noticed by its reader.
-            unsent.drain(..send(&*socket, unsent, SendFlags::DONTWAIT | SendFlags::NOSIGNAL).unwrap_or(0));
+            unsent.drain(..send(socket.get(), unsent, SendFlags::DONTWAIT | SendFlags::NOSIGNAL).unwrap_or(0));
         }
         any
     }
@@ -142,7 +149,7 @@ impl Station {
     /// Blocks until `poll` gives an answer. `lasted` is called once if that takes long enough to report.
     pub fn block<T>(&self, mut poll: impl FnMut(&mut Core) -> Option<T>, lasted: impl FnOnce(&mut Core)) -> T {
         let mut state: MutexGuard<'_, State> = self.state.lock();
-        let (mut lasted, mut deadline) = (Some(lasted), None);
+        let (mut lasted, mut deadlines) = (Some(lasted), None);
         loop {
             let answer = poll(&mut state.core);
             let sent = state.flush();
@@ -150,15 +157,33 @@ impl Station {
                 Some(answer) => return answer,
                 // A job of one worker has been answered already.
                 None if sent => {}
-                None if lasted.is_none() => self.changed.wait(&mut state),
+                None if lasted.is_none() && INTERRUPTED.get().is_none() => self.changed.wait(&mut state),
                 None => {
-                    let deadline = *deadline.get_or_insert_with(|| Instant::now() + REPORT_AFTER);
-                    if self.changed.wait_until(&mut state, deadline).timed_out() {
+                    let now = Instant::now();
+                    let (report_at, poll_at) = deadlines.get_or_insert((now + REPORT_AFTER, now + INTERRUPT_POLL));
+                    if now >= *report_at && lasted.is_some() {
                         lasted.take().into_iter().for_each(|lasted| lasted(&mut state.core));
+                    } else if now >= *poll_at {
+                        *poll_at = now + INTERRUPT_POLL;
+                        MutexGuard::unlocked(&mut state, || self.check_interrupt());
+                    } else {
+                        self.changed.wait_until(&mut state, *poll_at);
                     }
                 }
             }
         }
+    }
+
+    /// Leaves the job if a binding says that the program has been interrupted.
+    pub fn check_interrupt(&self) {
+        if INTERRUPTED.get().is_some_and(|interrupted| interrupted()) {
+            self.leave();
+        }
+    }
+
+    /// Ends this worker's part in the job, as a crash would.
+    pub fn leave(&self) {
+        self.update(|state| state.core.fail(Error::Invalid("this worker has left the job".into())));
     }
 
     /// Blocks until `poll` gives an answer, or this worker's part in the job ends. The coordinator sets the deadlines

@@ -82,7 +82,7 @@ impl Demo {
         screen.say("\nTraining again with one worker, undisturbed.");
         screen.restart();
         let mut launcher = Launcher::new(train(0), 0);
-        launcher.start(Config::default())?;
+        launcher.start(Config::default(), Vec::new())?;
         let reference = follow(&mut launcher, None, |commit, _| {
             screen.advance(commit);
             Ok(())
@@ -103,7 +103,7 @@ impl Demo {
         (config.coordinators, config.start_workers) = (vec![coordinator.listen().to_string()], Some(self.workers));
         let mut start = |launcher: &mut Launcher, name: String| {
             config.name = name;
-            launcher.start(config.clone())
+            launcher.start(config.clone(), Vec::new())
         };
         // Founders rank by name, so the numbers are padded to sort.
         let name = |number: u32| format!("w{number:0width$}", width = self.workers.to_string().len());

@@ -60,6 +60,7 @@ macro_rules! numbers {
 }
 numbers!(std::ops::Add::add, std::ops::Mul::mul, f32: f32, f64: f64, Complex<f32>: f32, Complex<f64>: f64);
 numbers!(Self::wrapping_add, Self::wrapping_mul, i8: i8, i16: i16, i32: i32, i64: i64, i128: i128, u8: u8);
+numbers!(Self::wrapping_add, Self::wrapping_mul, u16: u16, u32: u32, u64: u64);
 
 /// A type whose values are converted to `W` for arithmetic.
 trait Widens<W>: Pod {
@@ -84,7 +85,7 @@ macro_rules! widens {
 }
 widens!(f16 => f32; |from, to| from.convert_to_f32_slice(to), to.convert_from_f32_slice(from));
 widens!(bf16 => f32; |from, to| map(from, to, |x| f32::from_bits(u32::from(x.to_bits()) << 16)), map(from, to, bf16::from_f32));
-widens!(i8 => i128, i16 => i128, i32 => i128, i64 => i128, u8 => i128; |from, to| map(from, to, i128::from), map(from, to, |x| x as Self));
+widens!(i8 => i128, i16 => i128, i32 => i128, i64 => i128, u8 => i128, u16 => i128, u32 => i128, u64 => i128; |from, to| map(from, to, i128::from), map(from, to, |x| x as Self));
 widens!(f32 => f32, f64 => f64; |from, to| to.copy_from_slice(from), to.copy_from_slice(from));
 
 #[inline(always)]
@@ -142,11 +143,17 @@ impl Work<'_> {
             (DType::I32, Op::Avg) => self.staged::<i32, i128>(Number::add, divisor),
             (DType::I64, Op::Avg) => self.staged::<i64, i128>(Number::add, divisor),
             (DType::U8, Op::Avg) => self.staged::<u8, i128>(Number::add, divisor),
+            (DType::U16, Op::Avg) => self.staged::<u16, i128>(Number::add, divisor),
+            (DType::U32, Op::Avg) => self.staged::<u32, i128>(Number::add, divisor),
+            (DType::U64, Op::Avg) => self.staged::<u64, i128>(Number::add, divisor),
             (DType::I8, _) => by_op!(direct::<i8>),
             (DType::I16, _) => by_op!(direct::<i16>),
             (DType::I32, _) => by_op!(direct::<i32>),
             (DType::I64, _) => by_op!(direct::<i64>),
             (DType::U8, _) => by_op!(direct::<u8>),
+            (DType::U16, _) => by_op!(direct::<u16>),
+            (DType::U32, _) => by_op!(direct::<u32>),
+            (DType::U64, _) => by_op!(direct::<u64>),
             (DType::Bool, Op::Sum | Op::Max) => self.direct::<u8>(|a, b| u8::from(a | b != 0), None),
             (DType::Bool, _) => self.direct::<u8>(|a, b| u8::from((a != 0) & (b != 0)), None),
             (DType::Complex64, Op::Prod) => self.direct::<Complex<f32>>(Number::mul, None),

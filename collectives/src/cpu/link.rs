@@ -8,9 +8,10 @@ use parking_lot::Mutex;
 
 use super::Transport;
 use super::transport::{Header, Label, Pipe};
-use crate::Storage;
+use crate::{NotInherited, Storage};
 
 pub(super) struct Link {
+    _not_inherited: [NotInherited; 2],
     pub transport: Transport,
     /// The pipe's socket, for sleeping on without the lock.
     pub socket: OwnedFd,
@@ -37,8 +38,9 @@ pub(super) enum Found {
 impl Link {
     pub fn new(pipe: Box<dyn Pipe>, transport: Transport) -> io::Result<Link> {
         let socket = pipe.socket().try_clone_to_owned()?;
+        let _not_inherited = [NotInherited::new(&socket), NotInherited::new(&pipe.socket())];
         let state = LinkState { pipe, set_aside: VecDeque::new(), sleepers: 0, disturbed: false };
-        Ok(Link { transport, socket, state: Mutex::new(state) })
+        Ok(Link { _not_inherited, transport, socket, state: Mutex::new(state) })
     }
 }
 

@@ -18,6 +18,7 @@ use rustix::net::{Shutdown, shutdown};
 
 use super::handshake::{self, Ends};
 use super::link::Link;
+use crate::Unshared;
 
 /// How two workers exchange data.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -58,7 +59,7 @@ enum Slot {
 pub struct Mesh {
     own: Incarnation,
     transport: Transport,
-    listening: Mutex<Option<(Endpoint, Vec<OwnedFd>)>>,
+    listening: Mutex<Option<(Endpoint, Vec<Unshared<OwnedFd>>)>>,
     shared: Arc<Shared>,
 }
 
@@ -101,13 +102,15 @@ impl Mesh {
         let (mut endpoint, mut sockets) = (Endpoint::default(), Vec::new());
         if let Some(listener) = tcp {
             endpoint.tcp = Some(listener.local_addr()?);
-            sockets.push(listener.as_fd().try_clone_to_owned()?);
-            self.serve(move || Ok(listener.accept()?.0), handshake::accept_tcp)?;
+            sockets.push(Unshared::new(listener.as_fd().try_clone_to_owned()?));
+            let listener = Unshared::new(listener);
+            self.serve(move || listener.get().accept().map(|(socket, _)| socket), handshake::accept_tcp)?;
         }
         if let Some((listener, address)) = local {
             endpoint.local = Some(address);
-            sockets.push(listener.as_fd().try_clone_to_owned()?);
-            self.serve(move || Ok(listener.accept()?.0), handshake::accept_locally)?;
+            sockets.push(Unshared::new(listener.as_fd().try_clone_to_owned()?));
+            let listener = Unshared::new(listener);
+            self.serve(move || listener.get().accept().map(|(socket, _)| socket), handshake::accept_locally)?;
         }
         Ok(listening.insert((endpoint, sockets)).0.clone())
     }
@@ -152,6 +155,23 @@ impl Mesh {
         let seats: HashSet<_> = view.members.iter().map(Member::seat).collect();
         let stands = |seat| seats.contains(&seat) || seat.since > view.id;
         self.shared.slots.lock().retain(|ends, _| stands(ends.dialer) && stands(ends.acceptor));
+    }
+
+    fn stop_listening(&self) {
+        for listener in self.listening.lock().iter().flat_map(|(_, sockets)| sockets) {
+            let _ = shutdown(listener.get(), Shutdown::Both);
+        }
+    }
+
+    /// Breaks every link and takes no more, so that peers which wait for this worker fail at once.
+    pub fn hang_up(&self) {
+        self.stop_listening();
+        for slot in self.shared.slots.lock().values() {
+            if let Slot::Open(link) = slot {
+                let _ = shutdown(&link.socket, Shutdown::Both);
+            }
+        }
+        self.wake();
     }
 
     /// The transport of the open link between `own` and `peer`, if there is one.
@@ -210,9 +230,7 @@ impl Mesh {
 
 impl Drop for Mesh {
     fn drop(&mut self) {
-        for listener in self.listening.get_mut().iter().flat_map(|(_, sockets)| sockets) {
-            let _ = shutdown(listener, Shutdown::Both);
-        }
+        self.stop_listening();
     }
 }
 

@@ -121,6 +121,19 @@ impl<'a> Wire<'a> {
         Ok(self.attempt(peer, Need::Frame, taken.map(|taken| taken.is_some())))
     }
 
+    /// Whether a frame of this call has come from `peer`. It stays where it is.
+    pub fn has_frame(&mut self, peer: usize) -> Result<bool> {
+        let label = self.label();
+        let arrived = self.with_link(peer, |link| {
+            // Only the socket tells of a peer that is gone, and this call does not sleep on it.
+            if link.sleepers == 0 {
+                link.pipe.disarm(true, true);
+            }
+            link.find(&label)
+        })?;
+        Ok(arrived.flatten().is_some())
+    }
+
     /// Fills `out` from the next frame, which must be of its size. No frame is read for an empty `out`.
     pub(super) fn receive_exactly(&mut self, peer: usize, out: &mut [u8]) -> Result<bool> {
         if out.is_empty() {
@@ -166,8 +179,12 @@ impl<'a> Wire<'a> {
         let mut stuck_since: Option<Instant> = None;
         loop {
             let generation = self.mesh.generation();
-            if self.checked.replace(generation) != Some(generation) {
-                self.watch.check(stuck_since.map_or(Duration::ZERO, |since| since.elapsed()))?;
+            if self.checked.replace(generation) != Some(generation)
+                && let Err(stop) = self.watch.check(stuck_since.map_or(Duration::ZERO, |since| since.elapsed()))
+            {
+                // A peer that found a mismatch may have left at once. Its header is here, and says more than the stop.
+                self.checked = None;
+                return if self.run(&mut pass).unwrap_or(false) { Ok(()) } else { Err(stop) };
             }
             let mut done = self.run(&mut pass)?;
             if !done && !self.progressed {

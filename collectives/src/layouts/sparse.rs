@@ -124,6 +124,9 @@ impl<'a> Entries<'a> {
         dims.iter()
             .try_fold(1_u64, |size, &dim| size.checked_mul(dim as u64))
             .ok_or_else(|| broken("too many places"))?;
+        if count > coordinates.len() + values.byte_len() {
+            return Err(broken("entries with neither indices nor values"));
+        }
         let mut keys = vec![0_u64; count];
         for (run, &dim) in coordinates.chunks(count.max(1)).zip(dims) {
             for (key, &index) in keys.iter_mut().zip(run) {

@@ -12,6 +12,7 @@ pub(crate) struct Leaf<'o> {
     pub rank: usize,
     pub index: usize,
     pub descriptor: &'o Descriptor,
+    pub mark: u8,
 }
 
 /// A place at which the members' structures do not fit together.
@@ -39,7 +40,7 @@ type Branch<'t, 'o> = (usize, &'t Nested<Leaf<'o>>);
 fn trees<'o>(outlines: impl Iterator<Item = &'o Outline>) -> Vec<Nested<Leaf<'o>>> {
     let tree = |(rank, outline): (usize, &'o Outline)| {
         let mut indices = 0..;
-        outline.build(|descriptor| Leaf { rank, index: indices.next().unwrap_or_default(), descriptor })
+        outline.build(|descriptor, mark| Leaf { rank, index: indices.next().unwrap_or_default(), descriptor, mark })
     };
     outlines.enumerate().map(tree).collect()
 }
@@ -74,7 +75,10 @@ fn overlay<'o, T>(
             }
             _ if !strict => return Ok(Nested::List(Vec::new())),
             _ => {
-                let held = branches.iter().map(|(rank, branch)| (*rank, branch.kind())).collect();
+                let unjoinable = |branch: &Nested<_>| {
+                    if matches!(branch, Nested::Encoded(_)) { ", which cannot be joined" } else { "" }
+                };
+                let held = branches.iter().map(|(rank, branch)| (*rank, branch.kind() + unjoinable(branch))).collect();
                 return Err(Clash { path: Vec::new(), held });
             }
         }
@@ -117,9 +121,13 @@ pub(crate) fn concatenate<'o, T>(
     dim: isize,
     mut place: impl FnMut(Descriptor, usize, &[Leaf<'o>]) -> T,
 ) -> Result<Nested<T>, Clash> {
+    let describe = |descriptor: &Descriptor| match descriptor.shape.len().max(1) as isize {
+        dims if (-dims..dims).contains(&dim) => descriptor.to_string(),
+        _ => format!("{descriptor}, which has no dimension {dim}"),
+    };
     overlay(&trees(outlines).iter().enumerate().collect::<Vec<_>>(), true, &mut |leaves| {
         same_dtype(leaves)?;
-        let (joined, axis) = joined(leaves, dim).ok_or_else(|| Clash::of(leaves, Descriptor::to_string))?;
+        let (joined, axis) = joined(leaves, dim).ok_or_else(|| Clash::of(leaves, describe))?;
         let rows = joined.shape[..axis].iter().product();
         Ok(place(joined, rows, leaves))
     })

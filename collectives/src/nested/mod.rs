@@ -98,8 +98,27 @@ impl<T> Nested<T> {
         }
     }
 
+    /// The same structure, with a reference to each tensor.
+    #[doc(hidden)]
+    pub fn each_ref(&self) -> Nested<&T> {
+        match self {
+            Nested::Tensor(tensor) => Nested::Tensor(tensor),
+            Nested::Encoded(Encoded { layout, descriptor, parts }) => Nested::Encoded(Encoded {
+                layout: layout.clone(),
+                descriptor: descriptor.clone(),
+                parts: parts.iter().collect(),
+            }),
+            Nested::List(items) => Nested::List(items.iter().map(Nested::each_ref).collect()),
+            Nested::Tuple(items) => Nested::Tuple(items.iter().map(Nested::each_ref).collect()),
+            Nested::Map(entries) => {
+                Nested::Map(entries.iter().map(|(key, value)| (key.clone(), value.each_ref())).collect())
+            }
+        }
+    }
+
     /// The same structure, with each tensor converted in order.
-    pub(crate) fn try_map<U, E>(self, convert: &mut impl FnMut(T) -> Result<U, E>) -> Result<Nested<U>, E> {
+    #[doc(hidden)]
+    pub fn try_map<U, E>(self, convert: &mut impl FnMut(T) -> Result<U, E>) -> Result<Nested<U>, E> {
         let mut each =
             |items: Vec<Nested<T>>| items.into_iter().map(|item| item.try_map(convert)).collect::<Result<_, E>>();
         Ok(match self {

@@ -20,8 +20,15 @@ enum Node {
     Map(Vec<Key>),
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Outline(Vec<Node>);
+/// The nodes, and each tensor's [mark](Tensor::mark).
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Outline(Vec<Node>, Vec<u8>);
+
+impl PartialEq for Outline {
+    fn eq(&self, other: &Outline) -> bool {
+        self.0 == other.0
+    }
+}
 
 fn too_deep() -> String {
     format!("a structure is nested deeper than the limit of {} levels", Nested::MAX_DEPTH)
@@ -30,8 +37,9 @@ fn too_deep() -> String {
 impl Outline {
     /// The outline of `x`, and its tensors in order.
     pub fn of<'x, 'a>(x: &'x Nested<Tensor<'a>>) -> Result<(Outline, Vec<&'x Tensor<'a>>), String> {
-        let (mut outline, mut tensors) = (Outline(Vec::new()), Vec::new());
+        let (mut outline, mut tensors) = (Outline(Vec::new(), Vec::new()), Vec::new());
         outline.push(x, 0, &mut tensors)?;
+        outline.1 = tensors.iter().map(|tensor| tensor.mark()).collect();
         outline.check().map(|_| (outline, tensors))
     }
 
@@ -66,7 +74,7 @@ impl Outline {
     }
 
     pub fn tensor(descriptor: Descriptor) -> Outline {
-        Outline(vec![Node::Tensor(descriptor)])
+        Outline(vec![Node::Tensor(descriptor)], Vec::new())
     }
 
     /// The descriptor, if this is one plain tensor.
@@ -113,8 +121,8 @@ impl Outline {
         self.descriptors().try_fold(0, add)
     }
 
-    /// The structure, with what `leaf` makes of each tensor. The outline must have been checked.
-    pub fn build<'o, T>(&'o self, mut leaf: impl FnMut(&'o Descriptor) -> T) -> Nested<T> {
+    /// The structure, with what `leaf` makes of each tensor and its mark. The outline must have been checked.
+    pub fn build<'o, T>(&'o self, mut leaf: impl FnMut(&'o Descriptor, u8) -> T) -> Nested<T> {
         fn next<'o, T>(
             nodes: &mut std::slice::Iter<'o, Node>,
             leaf: &mut impl FnMut(&'o Descriptor) -> T,
@@ -131,7 +139,8 @@ impl Outline {
                 Node::Map(keys) => Nested::Map(keys.iter().map(|key| (key.clone(), next(nodes, leaf))).collect()),
             }
         }
-        next(&mut self.0.iter(), &mut leaf)
+        let mut marks = self.1.iter().copied();
+        next(&mut self.0.iter(), &mut |descriptor| leaf(descriptor, marks.next().unwrap_or(0)))
     }
 }
 

@@ -53,7 +53,7 @@ impl Call<'_> {
         let inline = if source == self.team().rank() { self.inline(std::slice::from_ref(&item))? } else { Vec::new() };
         let settled = self.settle(&signature, Ok(outline), &inline.iter().map(Tensor::packed).collect::<Vec<_>>())?;
         let outlines = &settled.details;
-        let sizes = self.check_outlines(&signature, outlines.iter().map(Option::as_slice))?;
+        let sizes = self.check_outlines(&signature, &settled, outlines.iter().map(Option::as_slice))?;
         let Some(outline) =
             outlines[source].clone().filter(|sent| outlines.iter().flatten().all(|given| given == sent))
         else {

@@ -15,22 +15,22 @@ pub(super) struct Packing {
     pub len: usize,
 }
 
-/// A tensor that has a place in a [`Packing`].
-pub(super) type Slot = (Descriptor, Range<usize>);
+/// A tensor that has a place in a [`Packing`], with its mark.
+pub(super) type Slot = (Descriptor, Range<usize>, u8);
 
 impl Packing {
     /// The descriptor must have been checked.
-    pub fn place(&mut self, descriptor: &Descriptor) -> Slot {
+    pub fn place(&mut self, descriptor: &Descriptor, mark: u8) -> Slot {
         let start = self.len.checked_next_multiple_of(16).unwrap_or(usize::MAX);
         self.len = start.saturating_add(descriptor.elements() * descriptor.dtype.size());
-        (descriptor.clone(), start..self.len)
+        (descriptor.clone(), start..self.len, mark)
     }
 
     /// Places a whole structure, and says where each of its tensors goes.
     pub fn place_all(&mut self, outline: &Outline) -> (Nested<Slot>, Vec<Region>) {
         let mut regions = Vec::new();
-        let slots = outline.build(|descriptor| {
-            let slot = self.place(descriptor);
+        let slots = outline.build(|descriptor, mark| {
+            let slot = self.place(descriptor, mark);
             regions.push(Region::run(Place::Output(0), slot.1.clone()));
             slot
         });
@@ -46,7 +46,8 @@ impl Packing {
         let mut storage = Storage::zeroed(self.len)?;
         fill(&mut storage)?;
         let storage = Arc::new(storage);
-        let mut tensor = |(descriptor, bytes): Slot| Tensor::within(&storage, bytes, descriptor);
+        let mut tensor =
+            |(descriptor, bytes, mark): Slot| Ok(Tensor::within(&storage, bytes, descriptor)?.marked(mark));
         slots.into_iter().map(|slots| slots.try_map(&mut tensor)).collect()
     }
 }
@@ -105,7 +106,9 @@ impl Call<'_> {
     ) -> Result<()> {
         let rank = self.team().rank();
         for (source, bytes) in inline.iter().enumerate().filter_map(|(source, bytes)| Some((source, (*bytes)?))) {
-            Cursor::new(&receives[source]).fill(&mut outputs, bytes);
+            if !Cursor::new(&receives[source]).fill(&mut outputs, bytes) {
+                return Err(self.wire.garbled(source));
+            }
         }
         let own = sends[rank].filter(|_| inline[rank].is_none());
         for (tensor, region) in own.iter().flat_map(|&own| &items[own]).zip(&receives[rank]) {

@@ -51,10 +51,11 @@ impl Call<'_> {
         if convertible.iter().all(|&convertible| convertible) {
             return Ok(());
         }
-        Err(self.mismatch(|rank| match &layouts[rank] {
-            None => format!("called {signature} on a plain tensor"),
-            Some((layout, _)) if convertible[rank] => format!("called {signature} in the layout {layout:?}"),
-            Some((layout, _)) => format!("called {signature} in the layout {layout:?}, which cannot be converted"),
+        Err(self.mismatch(|rank| {
+            let Some((layout, parts)) = &layouts[rank] else { return format!("called {signature} on a plain tensor") };
+            let parts: String = parts.iter().map(|part| format!(" {part}")).collect();
+            let fault = if convertible[rank] { "" } else { ", which cannot be converted" };
+            format!("called {signature} in the layout {layout:?}{parts}{fault}")
         }))
     }
 }

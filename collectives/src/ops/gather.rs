@@ -9,6 +9,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::delivery::{Delivery, Packing};
 use crate::nested::{Clash, Outline, check_dtypes, concatenate};
+use crate::settle::Settled;
 use crate::{Call, Error, Nested, Place, Region, Result, Tensor, TensorMut};
 
 /// How an all-gather learns the members' shapes. The result is the same in all three ways.
@@ -72,7 +73,10 @@ impl Expectation {
     }
 
     fn digest(&self) -> u64 {
-        xxh3_64(&postcard::to_stdvec(&self.descriptors).expect("descriptors always serialise into a vector"))
+        xxh3_64(
+            &postcard::to_stdvec(&(&self.descriptors, self.strict))
+                .expect("descriptors always serialise into a vector"),
+        )
     }
 }
 
@@ -120,7 +124,7 @@ impl Call<'_> {
             self.share(&signature, Ok(own))?
         };
 
-        let sizes = self.check_outlines(&signature, outlines.iter().map(std::slice::from_ref))?;
+        let sizes = self.check_outlines(&signature, &settled, outlines.iter().map(std::slice::from_ref))?;
         let clash = |call: &Self, clash: Clash| call.clash(&signature, &clash);
         check_dtypes(outlines.iter()).map_err(|found| clash(self, found))?;
         if !agreed {
@@ -143,7 +147,7 @@ impl Call<'_> {
             outlines.iter().map(|outline| vec![nowhere; outline.descriptors().count()]).collect();
         let mut packing = Packing::default();
         let joined = concatenate(outlines.iter(), dim, |descriptor, rows, leaves| {
-            let slot = packing.place(&descriptor);
+            let slot = packing.place(&descriptor, leaves[0].mark);
             let (mut offset, pitch) = (slot.1.start, slot.1.len() / rows.max(1));
             for leaf in leaves {
                 let width = leaf.descriptor.elements() * descriptor.dtype.size() / rows.max(1);
@@ -167,11 +171,21 @@ impl Call<'_> {
     }
 
     /// The bytes of each member's items, once all of them are known to be within the limits.
-    pub(super) fn check_outlines<'o>(
+    pub(super) fn check_outlines<'o, D>(
         &self,
         signature: &str,
-        outlines: impl Iterator<Item = &'o [Outline]>,
+        settled: &Settled<D>,
+        outlines: impl Iterator<Item = &'o [Outline]> + Clone,
     ) -> Result<Vec<Vec<usize>>> {
+        let structure = |items: &'o [Outline]| items.iter().find(|item| item.as_tensor().is_none());
+        let structures: Vec<_> = outlines.clone().map(structure).collect();
+        if structures.iter().any(Option::is_some) && (0..structures.len()).any(|rank| settled.takes_only_plain(rank)) {
+            return Err(self.mismatch(|rank| match structures[rank] {
+                Some(structure) => format!("called {signature} with {structure}"),
+                None if settled.takes_only_plain(rank) => format!("called {signature} for plain tensors"),
+                None => format!("called {signature}"),
+            }));
+        }
         let sizes: Vec<Result<_, String>> = outlines.map(|items| items.iter().map(Outline::check).collect()).collect();
         self.all_usable(signature, sizes)
     }

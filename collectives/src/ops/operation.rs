@@ -1,5 +1,7 @@
 //! Any collective as a value, for callers that treat them all alike: retries, and language bindings.
 
+use std::ops::Range;
+
 use crate::layouts::sparse_to_dense;
 use crate::{Call, Gathering, Nested, Op, Result, Route, Tensor, TensorMut};
 
@@ -12,6 +14,7 @@ pub enum Operation {
     Broadcast(usize),
     AllGather(Gathering),
     Route(Route),
+    SumInOrder(Range<u64>),
 }
 
 impl Operation {
@@ -19,6 +22,7 @@ impl Operation {
         match self {
             Operation::Barrier => "barrier",
             Operation::AllReduce(_) => "all_reduce",
+            Operation::SumInOrder(_) => "sum_in_order",
             Operation::Reduce(..) => "reduce",
             Operation::ReduceScatter(_) => "reduce_scatter",
             Operation::Broadcast(_) => "broadcast",
@@ -101,6 +105,7 @@ impl Call<'_> {
                 self.all_reduce_into(tensors.first(), op, out).map(|()| None)
             }
             (&Operation::Reduce(op, root), [] | [_], out) => self.reduce(tensors.first(), op, root, out),
+            (Operation::SumInOrder(run), terms, Some(out)) => self.sum_in_order(terms, run.clone(), out).map(|()| None),
             (&Operation::ReduceScatter(op), chunks, out) => self.reduce_scatter(chunks, op, out),
             (&Operation::Broadcast(source), [] | [_], Some(out)) => {
                 self.broadcast_into(tensors.first(), source, out).map(|()| None)

@@ -1,5 +1,7 @@
 //! All-reduce.
 
+use std::ops::Range;
+
 use reknit_protocol::{DType, Descriptor};
 
 use crate::settle::Settled;
@@ -15,6 +17,7 @@ pub(super) fn all_reduce_signature(descriptor: &Descriptor, op: Op) -> String {
 impl Call<'_> {
     /// Every member's `x`, reduced element by element.
     pub fn all_reduce(&mut self, x: &Tensor<'_>, op: Op) -> Result<Tensor<'static>> {
+        self.check_own_room("all_reduce", x.byte_len())?;
         let x = x.contiguous()?;
         let settled = self.settle_all_reduce(&x, op, Ok(()))?;
         Tensor::filled(x.descriptor().clone(), |out| {
@@ -24,6 +27,7 @@ impl Call<'_> {
 
     /// [`all_reduce`](Self::all_reduce) into `out`, which is also the input if there is no `x`.
     pub fn all_reduce_into(&mut self, x: Option<&Tensor<'_>>, op: Op, out: &mut TensorMut<'_>) -> Result<()> {
+        self.check_own_room("all_reduce", x.map_or(0, Tensor::byte_len))?;
         let x = x.map(Tensor::contiguous).transpose()?;
         let settled = match &x {
             Some(x) => self.settle_all_reduce(x, op, out.check_fits(x.descriptor()))?,
@@ -45,18 +49,27 @@ impl Call<'_> {
         self.settle(&signature, Ok(None), &[payload])
     }
 
-    /// Sums terms in a fixed `order` into `out` on every member, so that the bytes do not depend on who had which.
-    /// This member's `terms` are the sums of its blocks, each with the dtype (`f32` or `f64`) and the shape of `out`.
-    pub fn sum_in_order(&mut self, terms: &[Tensor<'_>], order: &Order, out: &mut TensorMut<'_>) -> Result<()> {
-        let (descriptor, team) = (out.descriptor(), self.team());
+    /// Sums numbered leaves in one fixed [`Order`] into `out` on every member, so that the bytes do not depend on who had
+    /// which. This member holds the `run` of them, and its `terms` are the sums of that run's [blocks](Order::blocks),
+    /// each with the dtype (`f32` or `f64`) and the shape of `out`.
+    pub fn sum_in_order(&mut self, terms: &[Tensor<'_>], run: Range<u64>, out: &mut TensorMut<'_>) -> Result<()> {
+        let descriptor = out.descriptor();
         let usable = match descriptor.dtype {
-            _ if order.merges.is_empty() || order.terms.len() != team.size() => Err("the order does not fit".into()),
-            _ if order.terms[team.rank()] != terms.len() => Err("the order has another number of terms".into()),
+            _ if Order::blocks(run.clone()).count() != terms.len() => {
+                Err("its run has another number of blocks".into())
+            }
             DType::F32 | DType::F64 => terms.iter().try_for_each(|term| out.check_fits(term.descriptor())),
             dtype => Err(format!("{dtype} cannot be summed in a fixed order")),
         };
-        let signature = format!("sum_in_order({descriptor}, {:?})", order.terms);
-        let settled = self.settle(&signature, usable, &[])?;
+        let signature = format!("sum_in_order({descriptor})");
+        let settled = self.settle(&signature, usable.map(|()| run), &[])?;
+        let runs = &settled.details;
+        let end =
+            runs.iter().filter(|run| !run.is_empty()).try_fold(0, |end, run| (run.start == end).then_some(run.end));
+        if end.unwrap_or(0) == 0 {
+            return Err(self.mismatch(|rank| format!("called {signature} with the leaves {:?}", runs[rank])));
+        }
+        let order = &Order::tree(runs);
         let terms = terms.iter().map(Tensor::contiguous).collect::<Result<Vec<_>>>()?;
         let terms: Vec<_> = terms.iter().map(Tensor::packed).collect();
         let reduction = Reduction { dtype: descriptor.dtype, op: Op::Sum, order: Some(order) };

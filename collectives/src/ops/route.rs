@@ -93,7 +93,7 @@ impl Call<'_> {
         if let Some(liar) = (0..size).find(|&rank| offers[rank].items.len() != route.items(rank, size)) {
             return Err(self.wire.garbled(liar));
         }
-        let sizes = self.check_outlines(&signature, offers.iter().map(|offer| &offer.items[..]))?;
+        let sizes = self.check_outlines(&signature, &settled, offers.iter().map(|offer| &offer.items[..]))?;
         let arriving = |to: usize| route.sources(to, size).map(move |from| &offers[from].items[route.item(to)]);
         (0..size).try_for_each(|to| check_dtypes(arriving(to))).map_err(|clash| self.clash(&signature, &clash))?;
         let fits = |to: usize| {

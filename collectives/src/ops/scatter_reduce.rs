@@ -37,6 +37,7 @@ impl Call<'_> {
             Some(own) if chunks.iter().any(|chunk| chunk.dtype() != own.dtype()) => Err("the dtypes differ".into()),
             Some(own) => op.check(own.dtype()).and(out.as_ref().map_or(Ok(()), |out| out.check_fits(own.descriptor()))),
         };
+        self.check_own_room("reduce_scatter", chunks.iter().map(Tensor::byte_len).sum())?;
         let chunks = chunks.iter().map(Tensor::contiguous).collect::<Result<Vec<_>>>()?;
         let bytes: Vec<_> = chunks.iter().map(Tensor::packed).collect();
         let total = bytes.iter().map(|chunk| chunk.len()).sum();
@@ -62,6 +63,7 @@ impl Call<'_> {
         out: Option<&mut TensorMut<'_>>,
     ) -> Result<Option<Tensor<'static>>> {
         let (rank, size, name) = (self.team().rank(), self.team().size(), self.root_name("reduce", root)?);
+        self.check_own_room("reduce", x.map_or(0, Tensor::byte_len))?;
         let (x, out) = match (x, out) {
             (Some(x), out) => (x.contiguous()?, out.filter(|_| rank == root)),
             (None, Some(out)) if rank == root => (out.as_tensor().into_owned()?, Some(out)),

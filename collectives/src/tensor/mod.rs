@@ -30,7 +30,8 @@ macro_rules! elements {
     };
 }
 elements!(half::f16 => F16, half::bf16 => BF16, f32 => F32, f64 => F64, i8 => I8, i16 => I16, i32 => I32, i64 => I64);
-elements!(u8 => U8, bool => Bool, num_complex::Complex32 => Complex64, num_complex::Complex64 => Complex128);
+elements!(u8 => U8, u16 => U16, u32 => U32, u64 => U64);
+elements!(bool => Bool, num_complex::Complex32 => Complex64, num_complex::Complex64 => Complex128);
 
 #[derive(Clone)]
 enum Bytes<'a> {
@@ -51,6 +52,7 @@ impl<T: Element> AsRef<[u8]> for Elements<T> {
 pub struct Tensor<'a> {
     placement: Placement,
     bytes: Bytes<'a>,
+    mark: u8,
 }
 
 fn describe<T: Element>(shape: &[usize]) -> Descriptor {
@@ -79,14 +81,14 @@ impl Tensor<'static> {
 
     /// A tensor over bytes that something else owns, in row-major order.
     pub fn from_shared(bytes: Arc<dyn AsRef<[u8]> + Send + Sync>, descriptor: Descriptor) -> Result<Self> {
-        Ok(Tensor { placement: place(descriptor, (*bytes).as_ref())?, bytes: Bytes::Shared(bytes) })
+        Ok(Tensor::new(place(descriptor, (*bytes).as_ref())?, Bytes::Shared(bytes)))
     }
 
     /// A tensor over part of `storage`.
     pub fn within(storage: &Arc<Storage>, bytes: Range<usize>, descriptor: Descriptor) -> Result<Self> {
         let part = storage.get(bytes.clone()).ok_or_else(|| Error::Invalid("a tensor overruns its storage".into()))?;
         let placement = Placement { offset: bytes.start, ..place(descriptor, part)? };
-        Ok(Tensor { placement, bytes: Bytes::Shared(storage.clone()) })
+        Ok(Tensor::new(placement, Bytes::Shared(storage.clone())))
     }
 
     /// A new tensor, which `fill` writes.
@@ -98,6 +100,21 @@ impl Tensor<'static> {
 }
 
 impl<'a> Tensor<'a> {
+    fn new(placement: Placement, bytes: Bytes<'a>) -> Self {
+        Tensor { placement, bytes, mark: 0 }
+    }
+
+    /// A byte that travels with the tensor when it is moved. A language binding uses it for the type to give back.
+    #[doc(hidden)]
+    pub fn mark(&self) -> u8 {
+        self.mark
+    }
+
+    #[doc(hidden)]
+    pub fn marked(self, mark: u8) -> Self {
+        Tensor { mark, ..self }
+    }
+
     /// A tensor over `elements`, in row-major order.
     pub fn from_slice<T: Element>(elements: &'a [T], shape: &[usize]) -> Result<Self> {
         Self::from_bytes(bytemuck::cast_slice(elements), describe::<T>(shape))
@@ -105,7 +122,7 @@ impl<'a> Tensor<'a> {
 
     /// A tensor of any dtype over `bytes`, in row-major order.
     pub fn from_bytes(bytes: &'a [u8], descriptor: Descriptor) -> Result<Self> {
-        Ok(Tensor { placement: place(descriptor, bytes)?, bytes: Bytes::Borrowed(bytes) })
+        Ok(Tensor::new(place(descriptor, bytes)?, Bytes::Borrowed(bytes)))
     }
 
     /// A view of this contiguous tensor. `strides` and `offset` count elements; a stride may be zero or negative.
@@ -182,24 +199,23 @@ impl<'a> Tensor<'a> {
 
     /// Part of the elements' bytes, in row-major order, as a tensor of `u8`; a copy only if this one is strided.
     pub fn byte_range(&self, range: Range<usize>) -> Result<Tensor<'a>> {
-        let Tensor { placement, bytes } = self.contiguous()?;
+        let Tensor { placement, bytes, .. } = self.contiguous()?;
         let whole = Placement { descriptor: describe::<u8>(&[placement.len()]), ..placement };
-        Ok(Tensor { placement: whole.view(&[range.len()], &[1], range.start)?, bytes })
+        Ok(Tensor::new(whole.view(&[range.len()], &[1], range.start)?, bytes))
     }
 
     /// `parts` views that divide dimension 0 as evenly as can be, the longer ones first.
     pub fn split(&self, parts: usize) -> Result<Vec<Tensor<'a>>> {
         let &rows = self.shape().first().ok_or_else(|| Error::Invalid("a 0-d tensor cannot be split".into()))?;
         let bound = |part: usize| part * (rows / parts) + part.min(rows % parts);
-        let view =
-            |part| Tensor { placement: self.placement.rows(bound(part)..bound(part + 1)), bytes: self.bytes.clone() };
+        let view = |part| Tensor { placement: self.placement.rows(bound(part)..bound(part + 1)), ..self.clone() };
         Ok((0..parts).map(view).collect())
     }
 
     /// This tensor without a borrow; a copy only if it has one.
     pub fn into_owned(self) -> Result<Tensor<'static>> {
         match self.bytes {
-            Bytes::Shared(bytes) => Ok(Tensor { placement: self.placement, bytes: Bytes::Shared(bytes) }),
+            Bytes::Shared(bytes) => Ok(Tensor::new(self.placement, Bytes::Shared(bytes)).marked(self.mark)),
             Bytes::Borrowed(_) => self.copied(),
         }
     }
@@ -209,6 +225,7 @@ impl<'a> Tensor<'a> {
             self.pack(out);
             Ok(())
         })
+        .map(|copy| copy.marked(self.mark))
     }
 
     /// The bytes of a tensor that [`contiguous`](Self::contiguous) has returned.
@@ -221,7 +238,7 @@ impl<'a> Tensor<'a> {
 impl<'a, T: Element> From<&'a [T]> for Tensor<'a> {
     fn from(elements: &'a [T]) -> Self {
         let placement = Placement { descriptor: describe::<T>(&[elements.len()]), offset: 0, strides: None };
-        Tensor { placement, bytes: Bytes::Borrowed(bytemuck::cast_slice(elements)) }
+        Tensor::new(placement, Bytes::Borrowed(bytemuck::cast_slice(elements)))
     }
 }
 
@@ -229,7 +246,7 @@ impl<'a, T: Element> From<&'a [T]> for Tensor<'a> {
 impl<T: Element> From<Vec<T>> for Tensor<'static> {
     fn from(elements: Vec<T>) -> Self {
         let placement = Tensor::from(&elements[..]).placement;
-        Tensor { placement, bytes: Bytes::Shared(Arc::new(Elements(elements))) }
+        Tensor::new(placement, Bytes::Shared(Arc::new(Elements(elements))))
     }
 }
 

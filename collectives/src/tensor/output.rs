@@ -41,7 +41,7 @@ impl<'a> TensorMut<'a> {
     }
 
     pub fn as_tensor(&self) -> Tensor<'_> {
-        Tensor { placement: self.placement.clone(), bytes: Bytes::Borrowed(self.bytes) }
+        Tensor::new(self.placement.clone(), Bytes::Borrowed(self.bytes))
     }
 
     /// The size of the elements together, in bytes.

@@ -103,15 +103,18 @@ impl Case {
         let count = size / dtype.size() / if kind.is_divided() { ranks } else { 1 };
         let values = Values { dtype, op: settings.op };
         let elements = count * if matches!(kind, ReduceScatter | Scatter | AllToAll) { ranks } else { 1 };
-        let words = |elements: usize| vec![0_u64; (elements * dtype.size()).div_ceil(8)];
-        let mut input = words(elements);
+        let words = |elements: usize| {
+            let words = bytemuck::try_zeroed_vec::<u64>((elements * dtype.size()).div_ceil(8));
+            words.map_err(|()| Error::Invalid(format!("there is not enough memory for {kind} of {size} bytes")))
+        };
+        let mut input = words(elements)?;
         let bytes = &mut bytemuck::cast_slice_mut(&mut input)[..elements * dtype.size()];
         bytes.iter_mut().zip(values.input(rank, 0..elements)).for_each(|(to, byte)| *to = byte);
         let outputs = match kind {
             Broadcast if rank == 0 => vec![bytemuck::pod_collect_to_vec(bytes)],
-            AllReduce | ReduceScatter | Broadcast => vec![words(count)],
+            AllReduce | ReduceScatter | Broadcast => vec![words(count)?],
             AllGather if settings.shapes.is_some() => Vec::new(),
-            AllGather | AllToAll => vec![words(count); ranks],
+            AllGather | AllToAll => (0..ranks).map(|_| words(count)).collect::<Result<_>>()?,
             _ => Vec::new(),
         };
         let input = Tensor::from_bytes(bytes, Descriptor { dtype, shape: vec![elements] })?.into_owned()?;

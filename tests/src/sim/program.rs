@@ -95,7 +95,7 @@ impl Worker {
 
     fn open_call(&mut self) -> Option<(CallId, Arc<Team>)> {
         let team = Team::new("world", self.core.base()?.members.clone(), self.profile.id.incarnation)?;
-        Some(self.core.open_call(&Roster { lane: Default::default(), team: Arc::new(team) }, "call"))
+        Some(self.core.open_call(&Roster { lane: Default::default(), team: Arc::new(team) }, "call", None))
     }
 
     /// Takes one turn, and says whether that got anywhere.

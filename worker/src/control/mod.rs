@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use actix::prelude::*;
+use reknit_collectives::Unshared;
 use reknit_protocol::{Dismissal, Endpoint, FrameError, Hello, Intent, Term, Timeouts, ToCoordinator, ToWorker, View};
 pub(crate) use socket::{Socket, SocketError};
 pub(crate) use solo::Solo;
@@ -123,7 +124,8 @@ impl Control {
             Err(error) => return self.fail(Error::system("listen for other workers", error), ctx),
         };
         self.station.update(|state| {
-            (state.uplink, state.timeouts) = (Uplink::Socket { socket: writer.into(), unsent: Vec::new() }, timeouts);
+            (state.uplink, state.timeouts) =
+                (Uplink::Socket { socket: Unshared::new(writer.into()), unsent: Vec::new() }, timeouts);
             state.core.handle_welcome(term, profile);
         });
         self.timeouts = timeouts;

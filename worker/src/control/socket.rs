@@ -3,6 +3,7 @@
 use std::io;
 use std::time::Duration;
 
+use reknit_collectives::NotInherited;
 use reknit_protocol::{Decoder, FrameError, Hello, MAX_TO_WORKER, ToCoordinator, ToWorker, encode, preamble};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -20,6 +21,7 @@ pub(crate) enum SocketError {
 }
 
 pub(crate) struct Socket {
+    _not_inherited: NotInherited,
     pub stream: TcpStream,
     decoder: Decoder,
 }
@@ -33,7 +35,8 @@ impl Socket {
             let mut bytes = preamble();
             encode(&ToCoordinator::Hello(hello), &mut bytes);
             stream.write_all(&bytes).await?;
-            let mut socket = Socket { stream, decoder: Decoder::new(MAX_TO_WORKER) };
+            let mut socket =
+                Socket { _not_inherited: NotInherited::new(&stream), stream, decoder: Decoder::new(MAX_TO_WORKER) };
             let answer = socket.read().await?;
             Ok((socket, answer))
         };

@@ -15,6 +15,13 @@ pub struct Roster {
     pub team: Arc<Team>,
 }
 
+#[derive(Clone, Debug)]
+pub struct Narrowed {
+    lane: Lane,
+    team: Arc<Team>,
+    when: (Scope, u64),
+}
+
 /// Why a call cannot go on.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Stop {
@@ -30,6 +37,8 @@ pub(super) struct Running {
     pub verb: &'static str,
     pub team: Arc<Team>,
     pub stuck: bool,
+    /// The lane whose work in the background made this call.
+    pub within: Option<Lane>,
     /// Which membership of this worker the call belongs to.
     membership: u64,
     doubt: Option<Holding>,
@@ -46,6 +55,9 @@ pub(super) struct Calls {
     membership: u64,
     /// The teams that retries in this scope have left.
     narrowed: BTreeMap<Lane, Arc<Team>>,
+    /// Those of them that the program has been given with an outcome. Its ranks refer to these, so that they do not
+    /// depend on how far work in the background has come.
+    shown: BTreeMap<Lane, Arc<Team>>,
     pub entered: BTreeMap<(Scope, Lane), u64>,
     /// For each lane that is in use: the turn that is being served, and the next to be given out.
     pub turns: BTreeMap<Lane, (u64, u64)>,
@@ -63,6 +75,7 @@ impl Default for Calls {
             base: None,
             membership: 0,
             narrowed: BTreeMap::new(),
+            shown: BTreeMap::new(),
             entered: BTreeMap::new(),
             turns: BTreeMap::new(),
             running: BTreeMap::new(),
@@ -84,7 +97,10 @@ impl Calls {
     /// A membership begins or ends.
     pub fn rebase(&mut self, base: Option<Arc<View>>) {
         (self.base, self.membership) = (base, self.membership + 1);
+        // It must not answer for calls that it made with other members, or under another seat.
+        self.entered.clear();
         self.narrowed.clear();
+        self.shown.clear();
     }
 
     pub fn open_scope(&mut self, scope: Scope, base: Option<Arc<View>>) {
@@ -93,6 +109,7 @@ impl Calls {
         }
         (self.scope, self.base) = (scope, base);
         self.narrowed.clear();
+        self.shown.clear();
         self.entered.retain(|&(entered, _), _| entered >= self.since);
         self.void.retain(|call, _| call.scope >= scope);
     }
@@ -123,9 +140,23 @@ impl Core {
         !self.calls.scope.after
     }
 
-    /// A group's team now: its roster's, less those that its retries since the last step have dropped.
+    /// A group's team as the program knows it: its roster's, less those that it has been told that retries dropped.
     pub fn team(&self, roster: &Roster) -> Arc<Team> {
-        self.calls.narrowed.get(&roster.lane).unwrap_or(&roster.team).clone()
+        self.calls.shown.get(&roster.lane).unwrap_or(&roster.team).clone()
+    }
+
+    /// What retries have left of a lane's team so far, if there were any.
+    pub fn narrowed(&self, lane: Lane) -> Option<Narrowed> {
+        let Calls { narrowed, scope, membership, .. } = &self.calls;
+        Some(Narrowed { lane, team: narrowed.get(&lane)?.clone(), when: (*scope, *membership) })
+    }
+
+    /// The program has been given the outcome of the work that ended with `narrowed`.
+    pub fn show(&mut self, Narrowed { lane, team, when }: Narrowed) {
+        let Calls { shown, scope, membership, .. } = &mut self.calls;
+        if when == (*scope, *membership) && shown.get(&lane).is_none_or(|shown| team.size() < shown.size()) {
+            shown.insert(lane, team);
+        }
     }
 
     /// Takes a place in a lane's queue.
@@ -150,13 +181,16 @@ impl Core {
     }
 
     /// Numbers the next call of a group, whose turn it must be.
-    pub fn open_call(&mut self, roster: &Roster, verb: &'static str) -> (CallId, Arc<Team>) {
-        let team = self.team(roster);
+    pub fn open_call(&mut self, roster: &Roster, verb: &'static str, within: Option<Lane>) -> (CallId, Arc<Team>) {
+        let team = self.calls.narrowed.get(&roster.lane).unwrap_or(&roster.team).clone();
         let Calls { scope, membership, entered, running, .. } = &mut self.calls;
         let count = entered.entry((*scope, roster.lane)).or_default();
         let call = CallId { scope: *scope, lane: roster.lane, sequence: std::mem::replace(count, *count + 1) };
         let membership = *membership;
-        running.insert(call, Running { verb, team: team.clone(), stuck: false, membership, doubt: None, ruling: None });
+        running.insert(
+            call,
+            Running { verb, team: team.clone(), stuck: false, within, membership, doubt: None, ruling: None },
+        );
         (call, team)
     }
 

@@ -15,7 +15,7 @@ mod waits;
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
-pub use calls::{Roster, Stop};
+pub use calls::{Narrowed, Roster, Stop};
 use reknit_protocol::{
     Attempt, Ballot, Dismissal, Entry, Incarnation, Memory, Plan, Policy, Profile, Report, RunId, Scope, Seat, Term,
     ToCoordinator, ToWorker, Transfer, View, ViewId,

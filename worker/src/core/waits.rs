@@ -24,6 +24,8 @@ pub(super) struct Waits {
     lasted: bool,
     /// Whether the program makes calls from more than one thread.
     threaded: bool,
+    /// The lane of each unfinished piece of work in the background that may make any calls.
+    open_ended: Vec<Lane>,
     reported: Option<Awaited>,
     deadlock: Option<Arc<str>>,
 }
@@ -53,6 +55,17 @@ impl Core {
         }
     }
 
+    pub fn begin_open_ended(&mut self, lane: Lane) {
+        self.waits.open_ended.push(lane);
+    }
+
+    pub fn end_open_ended(&mut self, lane: Lane) {
+        self.waits.open_ended.iter().position(|&other| other == lane).map(|at| self.waits.open_ended.swap_remove(at));
+        if self.waits.reported.is_some() {
+            self.repeat_wait();
+        }
+    }
+
     pub fn note_second_thread(&mut self) {
         self.waits.threaded = true;
     }
@@ -74,10 +87,12 @@ impl Core {
     }
 
     pub(super) fn review_wait(&mut self) {
-        let mut stuck = self.calls.running.iter().filter(|(_, running)| running.stuck).map(|(call, _)| *call);
+        let mut stuck = self.calls.running.iter().filter(|(_, running)| running.stuck);
         let awaited = match self.waits.current {
-            Some(Wait::Lane(lane)) => stuck.find(|call| call.lane == lane).map(Awaited::Call),
-            Some(Wait::AllLanes) => stuck.next().map(Awaited::Call),
+            Some(Wait::Lane(lane)) => stuck
+                .find(|(call, running)| call.lane == lane || running.within == Some(lane))
+                .map(|(call, _)| Awaited::Call(*call)),
+            Some(Wait::AllLanes) => stuck.next().map(|(call, _)| Awaited::Call(*call)),
             Some(Wait::Coordinator) if self.waits.lasted => Some(Awaited::End(self.calls.scope())),
             _ => None,
         };
@@ -90,7 +105,9 @@ impl Core {
         let scope = self.calls.scope();
         let mut entered = self.calls.entered.clone();
         // A lane with work in the background may make any number of calls while the program waits.
-        let elsewhere = |lane: &&Lane| !matches!(awaited, Awaited::Call(call) if call.lane == **lane);
+        let held_up = |lane: Lane, call: CallId| call.lane == lane || self.calls.running[&call].within == Some(lane);
+        let elsewhere = |lane: &&Lane| !matches!(awaited, Awaited::Call(call) if held_up(**lane, call));
+        let certain = !self.waits.threaded && !self.waits.open_ended.iter().any(|lane| elsewhere(&lane));
         entered.extend(self.calls.turns.keys().filter(elsewhere).map(|&lane| ((scope, lane), u64::MAX)));
         let (what, members) = match awaited {
             Awaited::End(_) if scope.after => ("the start of the next step".into(), None),
@@ -103,6 +120,6 @@ impl Core {
                 (what, (!everyone).then(|| members.collect()))
             }
         };
-        Blocked { what, awaited, members, entered: (!self.waits.threaded).then_some(entered), since: self.calls.since }
+        Blocked { what, awaited, members, entered: certain.then_some(entered), since: self.calls.since }
     }
 }

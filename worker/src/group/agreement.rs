@@ -14,7 +14,7 @@ use reknit_protocol::{Ballot, CallId, Holding, Incarnation, Lane, Retry, Ruling}
 
 use super::{Group, Outcome};
 use crate::core::{Roster, Stop, Wait};
-use crate::station::{REPORT_AFTER, Station, ending};
+use crate::station::{INTERRUPT_POLL, REPORT_AFTER, Station, ending};
 use crate::{Error, Result};
 
 /// The workers that a call's ranks were bound to when it was made, and those that are left in this try.
@@ -123,7 +123,7 @@ impl Group {
             None if core.in_step() && core.base().is_none() => Err(Error::StepAborted),
             None => Ok(self.roster(core)),
         })?;
-        if roster.is_some() && self.turn_held.is_none() && station.in_batches.load(Relaxed) {
+        if roster.is_some() && self.lane_held().is_none() && !self.in_batches && station.in_batches.load(Relaxed) {
             return Err(Error::Invalid(format!(
                 "{verb} was called inside the micro-batch loop, which workers run different numbers of times; \
                  call it after that loop, or use step.record()"
@@ -140,12 +140,17 @@ impl Group {
         op: impl FnMut(&mut Call<'_>, &Binding<'_>) -> collectives::Result<T>,
     ) -> Result<Option<Outcome<T>>> {
         let (station, lane) = (self.station(), roster.lane);
-        let _waiting = self.turn_held.is_none().then(|| station.waiting(Wait::Lane(lane)));
-        let _turn = (self.turn_held != Some(lane))
-            .then(|| Turn::wait(station, lane, station.with(|core| core.take_turn(lane))));
-        let (call, first) = station.with(|core| core.open_call(roster, verb));
+        let held = self.lane_held();
+        let _waiting = held.is_none().then(|| station.waiting(Wait::Lane(lane)));
+        let _turn = (held != Some(lane)).then(|| Turn::wait(station, lane, station.with(|core| core.take_turn(lane))));
+        let (call, first) = station.with(|core| core.open_call(roster, verb, held));
         let open = Open { station, call, verb, bound, first };
-        if call.scope.after { open.agree(op) } else { open.contribute(op).map(Some) }
+        if !call.scope.after {
+            return open.contribute(op).map(Some);
+        }
+        let reply = open.agree(op);
+        station.with(|core| core.narrowed(lane).filter(|_| held.is_none()).map(|narrowed| core.show(narrowed)));
+        reply
     }
 }
 
@@ -222,6 +227,9 @@ impl Open<'_> {
         let Open { station, call, verb, .. } = *self;
         let overdue = Cell::new(None);
         let watch = |stuck: Duration| {
+            if stuck >= INTERRUPT_POLL {
+                station.check_interrupt();
+            }
             // The coordinator drops a member that never comes. This is for when all have come and nothing moves.
             overdue.set(Some(stuck).filter(|&stuck| stuck >= REPORT_AFTER && stuck / 3 > station.timeouts().step));
             let stop = station.with(|core| {
@@ -242,8 +250,10 @@ impl Open<'_> {
             ))),
             (Err(collectives::Error::Mismatch(text)), ..) => Err(Error::Mismatch(text)),
             (_, _, Some(stuck)) => {
-                let text =
-                    format!("{} has moved no data for {stuck:.0?}; check the network between the workers", place());
+                let text = format!(
+                    "{} has moved no data for {stuck:.0?}; check the network, and the order of calls from several threads",
+                    place()
+                );
                 return Try::Failed(Error::Unreachable(text));
             }
             (Err(collectives::Error::Interrupted), ..) => return Try::BrokenOff { failed_link: None },

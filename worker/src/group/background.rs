@@ -1,17 +1,19 @@
 //! Collectives that run while the program does something else. Each lane that is used that way gets an actor with a
 //! thread of its own, which ends when the group is dropped.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use actix::prelude::*;
 use parking_lot::Mutex;
+use reknit_collectives::Team;
 use reknit_protocol::Lane;
 
 use super::agreement::Turn;
 use super::{Group, Peer};
-use crate::core::{Roster, Wait};
+use crate::core::{Narrowed, Roster, Wait};
 use crate::station::Station;
 use crate::{Error, Result};
 
@@ -44,24 +46,53 @@ impl Handler<Work> for LaneActor {
     }
 }
 
-type Slot<T> = Arc<Mutex<Option<std::thread::Result<Result<T>>>>>;
+thread_local! {
+    /// On a lane's thread, while it runs work: the lane, whose turn that work holds, and the group that it was given.
+    static WORKING: RefCell<Option<(Lane, Group)>> = const { RefCell::new(None) };
+}
+
+/// How work ended, and what retries had left of its team by then.
+type Ending<T> = (std::thread::Result<Result<T>>, Option<Narrowed>);
+
+struct Slot<T>(Mutex<Option<Ending<T>>>);
+
+impl<T> Slot<T> {
+    fn new(outcome: Option<Result<T>>) -> Arc<Slot<T>> {
+        Arc::new(Slot(Mutex::new(outcome.map(|outcome| (Ok(outcome), None)))))
+    }
+}
+
+impl<T> Drop for Slot<T> {
+    fn drop(&mut self) {
+        if let Some((Ok(Err(error @ (Error::Mismatch(_) | Error::MemberLost(_)))), _)) = self.0.get_mut() {
+            tracing::error!("a collective that was started and never waited for has failed: {error}");
+        }
+    }
+}
 
 /// Work that runs in the background. It finishes before its step's vote or the next step's start, waited for or not.
+#[must_use = "wait for it, or its errors are only logged"]
 pub struct Handle<T> {
     station: Arc<Station>,
     lane: Lane,
-    slot: Slot<T>,
+    slot: Arc<Slot<T>>,
 }
 
 impl<T> Handle<T> {
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_done(&self) -> bool {
-        self.slot.lock().is_some()
+        self.slot.0.lock().is_some()
     }
 
     pub fn wait(self) -> Result<T> {
-        let _waiting = self.station.waiting(Wait::Lane(self.lane));
-        self.station.block(|_| self.slot.lock().take(), |_| {}).unwrap_or_else(|panic| resume_unwind(panic))
+        let in_background = WORKING.with_borrow(Option::is_some);
+        let _waiting = (!in_background).then(|| self.station.waiting(Wait::Lane(self.lane)));
+        let (outcome, narrowed) = self.station.block(|_| self.slot.0.lock().take(), |_| {});
+        narrowed
+            .filter(|_| !in_background)
+            .into_iter()
+            .for_each(|narrowed| self.station.with(|core| core.show(narrowed)));
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))
     }
 }
 
@@ -70,22 +101,30 @@ struct Queued<T> {
     group: Group,
     lane: Lane,
     turn: u64,
-    slot: Option<Slot<T>>,
+    open_ended: bool,
+    slot: Option<Arc<Slot<T>>>,
 }
 
 impl<T> Queued<T> {
     fn run(&mut self, work: impl FnOnce(&Group) -> Result<T>) {
         let Some(slot) = self.slot.take() else { return };
-        let _turn = Turn::wait(self.group.station(), self.lane, self.turn);
+        let station = self.group.station();
+        let _turn = Turn::wait(station, self.lane, self.turn);
+        WORKING.set(Some((self.lane, self.group.clone())));
         let outcome = catch_unwind(AssertUnwindSafe(|| work(&self.group)));
-        *slot.lock() = Some(outcome);
+        WORKING.set(None);
+        let narrowed = station.with(|core| {
+            self.open_ended.then(|| core.end_open_ended(self.lane));
+            core.narrowed(self.lane)
+        });
+        *slot.0.lock() = Some((outcome, narrowed));
     }
 }
 
 impl<T> Drop for Queued<T> {
     fn drop(&mut self) {
         if let Some(slot) = self.slot.take() {
-            *slot.lock() = Some(Ok(Err(Error::Invalid("this worker has left the job".into()))));
+            *slot.0.lock() = Some((Ok(Err(Error::Invalid("this worker has left the job".into()))), None));
             self.group.station().update(|state| state.core.end_turn(self.lane));
         }
     }
@@ -106,25 +145,46 @@ impl Group {
     /// # Ok::<(), reknit_worker::Error>(())
     /// ```
     pub fn start<T: Send + 'static>(&self, work: impl FnOnce(&Group) -> Result<T> + Send + 'static) -> Handle<T> {
-        self.pinned().start_on(Queue::Collectives, self.roster_to_call("start"), work)
+        self.pinned().start_on(Queue::Collectives, true, self.roster_to_call("start"), work)
+    }
+
+    /// [`start`](Self::start) for `work` that calls no other group, and neither sends nor receives.
+    #[doc(hidden)]
+    pub fn start_call<T: Send + 'static>(&self, work: impl FnOnce(&Group) -> Result<T> + Send + 'static) -> Handle<T> {
+        self.pinned().start_on(Queue::Collectives, false, self.roster_to_call("start"), work)
+    }
+
+    /// The lane whose turn this thread holds, if it is running work in the background.
+    pub(super) fn lane_held(&self) -> Option<Lane> {
+        WORKING.with_borrow(|working| working.as_ref().map(|(lane, _)| *lane))
+    }
+
+    /// The team that this group was pinned to, if this thread is running work that was started on it.
+    pub(super) fn team_of_work(&self) -> Option<Arc<Team>> {
+        let same = |group: &&Group| group.shared.lane == self.shared.lane;
+        WORKING.with_borrow(|working| working.as_ref().map(|(_, group)| group).filter(same)?.pinned.clone())
     }
 
     pub(super) fn start_on<T: Send + 'static>(
         &self,
         queue: Queue,
+        open_ended: bool,
         roster: Result<Option<Roster>>,
         work: impl FnOnce(&Group) -> Result<T> + Send + 'static,
     ) -> Handle<T> {
         let station = self.shared.station.clone();
         let lane = match roster {
-            Ok(Some(Roster { lane, .. })) if self.turn_held != Some(lane) => lane,
+            Ok(Some(Roster { lane, .. })) if self.lane_held() != Some(lane) => lane,
             // There is nothing to wait for on a non-member, or for work that already has the lane's turn.
             other => {
-                let slot = Arc::new(Mutex::new(Some(Ok(other.and_then(|_| work(self))))));
-                return Handle { station, lane: Lane::default(), slot };
+                return Handle {
+                    station,
+                    lane: Lane::default(),
+                    slot: Slot::new(Some(other.and_then(|_| work(self)))),
+                };
             }
         };
-        let slot = Slot::default();
+        let slot = Slot::new(None);
         let mut actors = self.shared.actors.lock();
         let actor = actors.entry(queue).or_insert_with(|| {
             let own = System::try_current();
@@ -133,9 +193,11 @@ impl Group {
             own.into_iter().for_each(System::set_current);
             actor
         });
-        let group = Group { turn_held: Some(lane), ..self.clone() };
-        let mut queued =
-            Queued { group, lane, turn: station.with(|core| core.take_turn(lane)), slot: Some(slot.clone()) };
+        let turn = station.with(|core| {
+            open_ended.then(|| core.begin_open_ended(lane));
+            core.take_turn(lane)
+        });
+        let mut queued = Queued { group: self.clone(), lane, turn, open_ended, slot: Some(slot.clone()) };
         actor.do_send(Work(Box::new(move || queued.run(work))));
         Handle { station, lane, slot }
     }

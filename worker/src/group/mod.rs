@@ -61,10 +61,11 @@ pub type Reply<T> = Result<Option<Outcome<T>>>;
 #[derive(Clone)]
 pub struct Group {
     shared: Arc<Shared>,
-    /// Set on the copy that work in the background is given: that work holds the lane's turn already.
-    turn_held: Option<Lane>,
     /// The team that this copy's ranks refer to, if that is not the latest.
     pinned: Option<Arc<Team>>,
+    /// Whether this copy may be called inside the micro-batch loop.
+    in_batches: bool,
+    plain: bool,
 }
 
 struct Shared {
@@ -119,7 +120,7 @@ impl Group {
             drawn: Mutex::new(None),
             actors: Default::default(),
         };
-        Group { shared: Arc::new(shared), turn_held: None, pinned: None }
+        Group { shared: Arc::new(shared), pinned: None, in_batches: false, plain: false }
     }
 
     pub fn name(&self) -> &str {
@@ -172,17 +173,34 @@ impl Group {
     }
 
     pub(crate) fn team(&self) -> Option<Arc<Team>> {
-        self.pinned.clone().or_else(|| self.station().with(|core| Some(core.team(&self.roster(core)?))))
+        self.pinned
+            .clone()
+            .or_else(|| self.team_of_work())
+            .or_else(|| self.station().with(|core| Some(core.team(&self.roster(core)?))))
     }
 
     /// The team that the caller's ranks refer to.
     fn bound_team(&self, roster: &Roster) -> Arc<Team> {
-        self.pinned.clone().unwrap_or_else(|| self.station().with(|core| core.team(roster)))
+        self.pinned
+            .clone()
+            .or_else(|| self.team_of_work())
+            .unwrap_or_else(|| self.station().with(|core| core.team(roster)))
+    }
+
+    /// A copy that may be called inside the micro-batch loop, by code that makes the same calls on every member.
+    #[doc(hidden)]
+    pub fn usable_in_batches(&self) -> Group {
+        Group { in_batches: true, ..self.clone() }
+    }
+
+    /// [`pinned`](Self::pinned), or `None` on a non-member. It fails if a call made now would.
+    #[doc(hidden)]
+    pub fn bind(&self, verb: &str) -> Result<Option<Group>> {
+        Ok(self.roster_to_call(verb)?.map(|roster| Group { pinned: Some(self.bound_team(&roster)), ..self.clone() }))
     }
 
     /// A copy whose ranks keep the meaning that they have now. It is for calls that are made before the next step.
-    #[doc(hidden)]
-    pub fn pinned(&self) -> Group {
+    pub(crate) fn pinned(&self) -> Group {
         Group { pinned: self.team(), ..self.clone() }
     }
 

@@ -39,6 +39,11 @@ impl Group {
         self.perform_on(&roster, self.bound_team(&roster), operation, inputs, outputs)
     }
 
+    /// A copy whose calls fail on every member if one of them sends anything but a plain tensor.
+    pub(super) fn plain(&self) -> Group {
+        Group { plain: true, ..self.clone() }
+    }
+
     /// Sends the one input to `peer`, or receives from it.
     #[doc(hidden)]
     pub fn pass(
@@ -53,8 +58,8 @@ impl Group {
 
     /// Takes this member's part in a call that its arguments rule out, so that every member gets an error.
     #[doc(hidden)]
-    pub fn refuse<T>(&self, verb: &'static str, problem: &str) -> Reply<T> {
-        self.run(verb, |call, _| Err(call.refuse(verb, problem)))
+    pub fn refuse<T>(&self, verb: &str, problem: &str) -> Reply<T> {
+        self.run("a call", |call, _| Err(call.refuse(verb, problem)))
     }
 
     /// [`start`](Self::start) for `work` that sends to or receives from `peer`, and makes no other call.
@@ -65,7 +70,7 @@ impl Group {
         work: impl FnOnce(&Group) -> Result<T> + Send + 'static,
     ) -> Handle<T> {
         let pinned = self.pinned();
-        pinned.start_on(Queue::Pair(peer), pinned.pair(peer).map(|pair| Some(pair?.0)), work)
+        pinned.start_on(Queue::Pair(peer), false, pinned.pair(peer).map(|pair| Some(pair?.0)), work)
     }
 
     /// The team of this worker and `peer`, with a lane for that direction alone, and the sender's rank in it.
@@ -98,8 +103,10 @@ impl Group {
         inputs: &[Nested<Tensor<'_>>],
         mut outputs: Option<&mut [TensorMut<'_>]>,
     ) -> Reply<Results> {
-        let mut exchanged_shapes = false;
-        let outcome = self.run_on(roster, bound, operation.verb(), |call, binding| {
+        let receives = matches!(operation, Operation::Route(Route::Send(from)) if *from != bound.rank());
+        let (verb, mut exchanged_shapes) = (if receives { "recv" } else { operation.verb() }, false);
+        let outcome = self.run_on(roster, bound, verb, |call, binding| {
+            call.take_only_plain(self.plain);
             let operation = self.rebind(operation, inputs, binding, call)?;
             let outcome = run_bound(call, binding, &operation, inputs, outputs.as_deref_mut());
             exchanged_shapes |= call.exchanged_shapes();

@@ -103,20 +103,20 @@ impl Group {
 impl Group {
     /// Every member's `x`, in rank order. The shapes are discovered.
     pub fn all_gather(&self, x: &Tensor<'_>) -> Reply<Vec<Tensor<'static>>> {
-        each(self.all_gather_nested(&x.into()))
+        each(self.plain().all_gather_nested(&x.into()))
     }
 
     /// [`all_gather`](Self::all_gather) with the shapes that the coordinator has pushed for `name`. A tensor that is
     /// not what was declared is declared now, and its shape travels with it.
     pub fn all_gather_named(&self, name: &str, x: &Tensor<'_>) -> Reply<Vec<Tensor<'static>>> {
         let gathering = Gathering { name: Some(name.into()), ..Gathering::default() };
-        each(self.perform(&Operation::AllGather(gathering), &[x.into()], None))
+        each(self.plain().perform(&Operation::AllGather(gathering), &[x.into()], None))
     }
 
     /// [`all_gather`](Self::all_gather) with every rank's shape given. If one is wrong, every member gets an error.
     pub fn all_gather_given(&self, x: &Tensor<'_>, shapes: &[Vec<usize>]) -> Reply<Vec<Tensor<'static>>> {
         let gathering = Gathering { shapes: Shapes::Given(shapes.into()), ..Gathering::default() };
-        each(self.perform(&Operation::AllGather(gathering), &[x.into()], None))
+        each(self.plain().perform(&Operation::AllGather(gathering), &[x.into()], None))
     }
 
     /// [`all_gather`](Self::all_gather) into one output for each rank. A lost worker's output is left as it is.
@@ -152,7 +152,7 @@ impl Group {
 impl Group {
     /// The `x` of rank `source`. The others may pass `None`; a tensor that they do pass must have its dtype and shape.
     pub fn broadcast<'a>(&self, x: impl Into<Option<&'a Tensor<'a>>>, source: usize) -> Reply<Tensor<'static>> {
-        finish(self.broadcast_nested(x.into().map(Nested::from).as_ref(), source), Nested::into_tensor)
+        finish(self.plain().broadcast_nested(x.into().map(Nested::from).as_ref(), source), Nested::into_tensor)
     }
 
     /// The structure of rank `source`. The others pass `None`.
@@ -167,17 +167,17 @@ impl Group {
 
     /// Every member's `x`, of any shape, on rank `root`. The other members get an empty list.
     pub fn gather(&self, x: &Tensor<'_>, root: usize) -> Reply<Vec<Tensor<'static>>> {
-        each(self.perform(&Operation::Route(Route::Gather(root)), &[x.into()], None))
+        each(self.plain().perform(&Operation::Route(Route::Gather(root)), &[x.into()], None))
     }
 
     /// On rank `r`, the `parts[r]` of rank `source`. They may have any shapes. The other members' `parts` are ignored.
     pub fn scatter(&self, parts: &[Tensor<'_>], source: usize) -> Reply<Tensor<'static>> {
-        one_tensor(self.perform(&Operation::Route(Route::Scatter(source)), &nested(parts), None))
+        one_tensor(self.plain().perform(&Operation::Route(Route::Scatter(source)), &nested(parts), None))
     }
 
     /// On rank `r`, every member's `parts[r]`, in rank order. They may have any shapes.
     pub fn all_to_all(&self, parts: &[Tensor<'_>]) -> Reply<Vec<Tensor<'static>>> {
-        each(self.perform(&Operation::Route(Route::AllToAll), &nested(parts), None))
+        each(self.plain().perform(&Operation::Route(Route::AllToAll), &nested(parts), None))
     }
 
     /// [`all_to_all`](Self::all_to_all) into one output for each rank. A lost worker's output is left as it is.
@@ -192,7 +192,7 @@ impl Group {
 
     /// The next tensor that rank `from` sends to this member, whatever its shape.
     pub fn recv(&self, from: usize) -> Reply<Tensor<'static>> {
-        one_tensor(self.pass(Peer::From(from), &[], None))
+        one_tensor(self.plain().pass(Peer::From(from), &[], None))
     }
 
     /// [`send`](Self::send) in the background. It waits for nothing but earlier sends to the same member.

@@ -52,6 +52,7 @@ pub(super) struct Accumulator {
 pub(super) struct Reduced {
     pub gradient: Vec<f32>,
     pub metrics: BTreeMap<String, f64>,
+    pub weight: f64,
 }
 
 impl Accumulator {
@@ -116,15 +117,18 @@ impl Accumulator {
             }
         }
         let metrics = sums.into_iter().map(|(name, (sum, weight))| (name.clone(), sum / weight)).collect();
-        let Some(len) = len else { return Ok(Reduced { gradient: Vec::new(), metrics }) };
+        let weight = tallies().map(|tally| tally.weight).sum();
+        let Some(len) = len else { return Ok(Reduced { gradient: Vec::new(), metrics, weight }) };
 
         let mut gradient;
         if self.exact {
-            let next = |end: &mut u64, part: &Vec<Tally>| Some(std::mem::replace(end, *end + part.len() as u64)..*end);
-            let runs: Vec<_> = parts.iter().scan(0, next).collect();
             let terms: Vec<_> = self.sums.iter().map(|sum| Tensor::from(&sum[..])).collect();
             gradient = self.pool.take(len);
-            call.sum_in_order(&terms, &Order::tree(&runs), &mut TensorMut::from(&mut gradient[..]))?;
+            call.sum_in_order(
+                &terms,
+                self.first..self.first + self.tallies.len() as u64,
+                &mut TensorMut::from(&mut gradient[..]),
+            )?;
         } else {
             gradient = self.sums.pop().unwrap_or_else(|| self.pool.take(len));
             if self.tallies.is_empty() {
@@ -132,11 +136,10 @@ impl Accumulator {
             }
             call.all_reduce_into(None, Op::Sum, &mut TensorMut::from(&mut gradient[..]))?;
         }
-        let weight = tallies().map(|tally| tally.weight).sum::<f64>() as f32;
         if weight > 0.0 {
-            gradient.iter_mut().for_each(|sum| *sum /= weight);
+            gradient.iter_mut().for_each(|sum| *sum /= weight as f32);
         }
-        Ok(Reduced { gradient, metrics })
+        Ok(Reduced { gradient, metrics, weight })
     }
 }
 

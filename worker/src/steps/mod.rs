@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use reknit_protocol::{Entry, LoopSettings, Plan, Position, Transfer};
 pub use schedule::{Loop, MicroBatch};
-pub use step::{Commit, Step};
+pub use step::{Commit, Share, Step};
 pub use transfer::State;
 
 use self::gradient::Pool;

@@ -84,6 +84,11 @@ impl Loop {
         Loop { drop_last, ..self }
     }
 
+    /// How many steps the loop has, or what is wrong with its settings.
+    pub fn total(&self) -> crate::Result<u64> {
+        Schedule::new(self.clone(), 0).map(|schedule| schedule.steps).map_err(crate::Error::Invalid)
+    }
+
     /// Something else that workers must agree on, such as a digest of the data. One that differs is refused.
     pub fn require(mut self, name: &str, value: impl ToString) -> Loop {
         self.extra.insert(name.into(), value.to_string());
@@ -173,9 +178,18 @@ impl Schedule {
         })
     }
 
-    pub fn micro_batches(&self, step: u64) -> u64 {
+    pub fn samples(&self, step: u64) -> u64 {
         let positions = self.positions(step);
-        self.data.map_or(0, |data| (positions.end - positions.start).div_ceil(data.micro_batch))
+        positions.end - positions.start
+    }
+
+    /// For randomness in a step that is the same on every worker.
+    pub fn step_seed(&self, step: u64) -> u64 {
+        mix(mix(self.seed, 2), step)
+    }
+
+    pub fn micro_batches(&self, step: u64) -> u64 {
+        self.data.map_or(0, |data| self.samples(step).div_ceil(data.micro_batch))
     }
 
     /// A batch is spread evenly over its micro-batches, so none has a single sample where that can be avoided.

@@ -22,10 +22,27 @@ pub struct Step {
     settings: u64,
     /// This worker's micro-batches that it has not taken yet.
     batches: Range<u64>,
+    share: reknit_protocol::Share,
     in_batch: bool,
     accumulator: Accumulator,
     pub(super) sending: Option<Handle<()>>,
     voted: bool,
+}
+
+/// A worker's share of the data in one view, from which a loader can tell what comes next if the view stays.
+pub struct Share(Arc<Shared>, reknit_protocol::Share);
+
+impl Share {
+    /// The numbers of this worker's micro-batches in `step`; none past the loop's end.
+    pub fn of(&self, step: u64) -> Range<u64> {
+        let schedule = &self.0.schedule;
+        self.1.of(if step < schedule.steps { schedule.micro_batches(step) } else { 0 })
+    }
+
+    /// One of the micro-batches that [`of`](Self::of) names.
+    pub fn micro_batch(&self, step: u64, index: u64) -> Option<MicroBatch> {
+        self.of(step).contains(&index).then(|| self.0.schedule.micro_batch(step, index))
+    }
 }
 
 /// A step that has committed on every member.
@@ -44,6 +61,11 @@ impl Commit {
     pub fn metrics(&self) -> &BTreeMap<String, f64> {
         &self.reduced.metrics
     }
+
+    /// The weights of all micro-batches together: the number of samples, unless they were given others.
+    pub fn weight(&self) -> f64 {
+        self.reduced.weight
+    }
 }
 
 impl Drop for Commit {
@@ -58,7 +80,18 @@ impl Step {
         let batches = plan.share.of(shared.schedule.micro_batches(index));
         let accumulator = Accumulator::new(shared.schedule.exact, batches.start, shared.pool.clone());
         let view = plan.view.0;
-        Step { shared, index, view, settings, batches, in_batch: false, accumulator, sending: None, voted: false }
+        Step {
+            shared,
+            index,
+            view,
+            settings,
+            batches,
+            share: plan.share,
+            in_batch: false,
+            accumulator,
+            sending: None,
+            voted: false,
+        }
     }
 
     /// Counts from 0 in each loop. An aborted step comes round again with the same index.
@@ -73,6 +106,35 @@ impl Step {
     /// The number of the view that this attempt runs in.
     pub fn view(&self) -> u64 {
         self.view
+    }
+
+    /// How many samples the whole step has.
+    pub fn samples(&self) -> u64 {
+        self.shared.schedule.samples(self.index)
+    }
+
+    /// For randomness outside the micro-batches that must be the same on every worker, and in every attempt.
+    pub fn seed(&self) -> u64 {
+        self.shared.schedule.step_seed(self.index)
+    }
+
+    #[doc(hidden)]
+    pub fn share(&self) -> Share {
+        Share(self.shared.clone(), self.share)
+    }
+
+    /// Whether this attempt is known to be lost.
+    #[doc(hidden)]
+    pub fn is_doomed(&self) -> bool {
+        self.shared.station.with(|core| core.is_doomed())
+    }
+
+    /// Votes against this attempt, so that the step comes round again on every member.
+    #[doc(hidden)]
+    pub fn abort(self) {
+        let shared = self.shared.clone();
+        drop(self);
+        shared.abandoned.store(false, Relaxed);
     }
 
     /// This worker's next micro-batch. There may be none at all, and there are no more once a member is lost.

@@ -20,6 +20,12 @@ pub trait State {
     /// are, and must not change before the step commits.
     fn save(&self) -> BTreeMap<String, Tensor<'_>>;
 
+    /// [`save`](State::save), for a state that may turn out to be unsendable.
+    #[doc(hidden)]
+    fn try_save(&self) -> Result<BTreeMap<String, Tensor<'_>>> {
+        Ok(self.save())
+    }
+
     /// Replaces the state with what another worker has saved.
     fn load(&mut self, tensors: BTreeMap<String, Tensor<'static>>) -> Result<()>;
 
@@ -105,7 +111,7 @@ fn agree(call: &mut Call<'_>, own: Option<Offer>) -> collectives::Result<Manifes
 
 /// Starts to send this worker's stripe. `senders` are ranks in `group`, and all other members receive.
 pub(super) fn send(group: &Group, senders: Vec<usize>, index: usize, state: &dyn State) -> Result<Handle<()>> {
-    let tensors = state.save();
+    let tensors = state.try_save()?;
     let manifest = manifest(&tensors);
     let (places, len) = lay_out(&manifest).map_err(Error::Invalid)?;
     let tensors: Vec<_> = tensors.into_values().collect();
@@ -115,7 +121,7 @@ pub(super) fn send(group: &Group, senders: Vec<usize>, index: usize, state: &dyn
     };
     let parts = stripe(&places, len, index, senders.len()).into_iter().map(take).collect::<Result<Vec<_>, _>>()?;
 
-    Ok(group.start(move |group| {
+    Ok(group.start_call(move |group| {
         let sent = group.run("state transfer", |call, _| {
             agree(call, Some(Offer { digest: digest(&manifest), manifest: (index == 0).then(|| manifest.clone()) }))?;
             let regions: Vec<_> =

@@ -51,9 +51,10 @@ struct Child {
 }
 
 impl Supervisor {
-    /// Starts `command` with `config` in its environment, and again up to `restarts` times if it fails.
+    /// Starts `command` with `config` and `variables` in its environment, and again up to `restarts` times if it fails.
     pub fn start(
         config: Config,
+        variables: Vec<(String, String)>,
         command: Vec<OsString>,
         restarts: u32,
         report: impl Fn(Event) + Clone + Send + 'static,
@@ -64,7 +65,7 @@ impl Supervisor {
         let supervise = move || {
             for restarts_left in (0..=restarts).rev() {
                 let next_start = Instant::now() + START_INTERVAL;
-                match this.run(&config, &command, report.clone()) {
+                match this.run(&config, &variables, &command, report.clone()) {
                     Ok(status) if !status.success() && restarts_left > 0 && this.lasts_until(next_start) => {
                         report(Event::Restarting(status));
                     }
@@ -100,13 +101,19 @@ impl Supervisor {
         child.ending.is_none()
     }
 
-    fn run(&self, config: &Config, argv: &[OsString], report: impl Fn(Event) + Send + 'static) -> Result<ExitStatus> {
+    fn run(
+        &self,
+        config: &Config,
+        variables: &[(String, String)],
+        argv: &[OsString],
+        report: impl Fn(Event) + Send + 'static,
+    ) -> Result<ExitStatus> {
         let (program, arguments) = argv.split_first().ok_or_else(|| Error::Invalid("no command was given".into()))?;
         let failed = |error: io::Error| Error::system(&format!("run {program:?}"), error);
         let (group, watcher) = (Guarded::new().map_err(failed)?, Arc::new(Watcher::new().map_err(failed)?));
         let mut command = Command::new(program);
         command.args(arguments).stdin(Stdio::null()).stdout(Stdio::piped()).env(lifeline::VARIABLE, watcher.path());
-        for (name, value) in config.to_env() {
+        for (name, value) in config.to_env().chain(variables.to_vec()) {
             if value.is_empty() {
                 command.env_remove(name)
             } else {

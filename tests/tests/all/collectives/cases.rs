@@ -273,3 +273,28 @@ fn the_benchmark_checks_every_collective_and_prints_a_table_or_json() {
     assert_eq!((&table[0][..], table.len()), ("# all_reduce on 2 workers", 4));
     assert!(table[3].split_whitespace().take(4).eq(["1024", "256", "f32", "sum"]));
 }
+
+#[test]
+fn work_in_the_background_may_use_any_copy_of_its_group_and_its_cycles_are_found() {
+    on(2, |rank, _, world| {
+        let copy = world.clone();
+        value(world.start(move |_| copy.barrier()).wait());
+        assert_says(&mismatch(world.start(move |world| world.send(&marked(0, &[1]), 1 - rank)).wait()), &["a cycle"]);
+    });
+}
+
+#[test]
+fn a_structure_that_one_member_cannot_take_fails_on_all() {
+    on(2, |rank, _, world| {
+        let (x, list) = (marked(rank, &[1]), Nested::list([marked(rank, &[1])]));
+        let text = if rank == 0 { mismatch(world.all_gather(&x)) } else { mismatch(world.all_gather_nested(&list)) };
+        assert_says(&text, &["r0 called all_gather() for plain tensors", "r1 called all_gather() with a structure"]);
+        let text = if rank == 0 {
+            mismatch(world.broadcast(None, 1))
+        } else {
+            mismatch(world.broadcast_nested(Some(&list), 1))
+        };
+        assert_says(&text, &["r0 called broadcast(from r1) for plain tensors"]);
+        assert_says(&mismatch(world.all_gather_concat(&list, 3)), &["f32[1], which has no dimension 3"]);
+    });
+}

@@ -163,6 +163,19 @@ fn ranks_mean_the_workers_that_they_meant_at_the_call() {
 }
 
 #[test]
+fn ranks_do_not_depend_on_how_far_work_in_the_background_has_come() {
+    without_r1(|rank, world| {
+        let first = world.start(|world| world.barrier());
+        if rank == 3 {
+            eventually("the retry", || first.is_done().then_some(()));
+        }
+        let second = world.start(move |world| world.broadcast(&marked(rank, &[1]), 2));
+        assert_eq!((world.size(), value(second.wait()), world.size()), (4, marked(2, &[1]), 3));
+        value(first.wait());
+    });
+}
+
+#[test]
 fn a_lost_source_or_peer_is_named_and_outputs_stay_untouched() {
     without_r1(|rank, world| {
         let is_lost =

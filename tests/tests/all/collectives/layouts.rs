@@ -115,7 +115,7 @@ fn equal_tags_reduce_as_they_are_and_unequal_ones_convert_or_fail_everywhere() {
         assert_eq!(value(sum([4, 8][rank], true)), Reduced::Dense(twice.to_vec().into()));
         assert_says(
             &mismatch(sum([4, 8][rank], rank == 0)),
-            &["r1 called", "\"blocks of 8\", which cannot be converted"],
+            &["r1 called", "\"blocks of 8\" f32[8], which cannot be converted"],
         );
     });
 }

@@ -7,9 +7,9 @@ use reknit_worker::{DType, Descriptor, Group, Job, Loop, Members, Nested, Op, Te
 
 use super::value;
 
-const REDUCIBLE: [DType; 12] = {
+const REDUCIBLE: [DType; 15] = {
     use DType::*;
-    [F16, BF16, F32, F64, I8, I16, I32, I64, U8, Bool, Complex64, Complex128]
+    [F16, BF16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, Bool, Complex64, Complex128]
 };
 const MOVABLE: [DType; 3] = [DType::F8E4M3, DType::F8E5M2, DType::Opaque { code: 7, size: 3 }];
 
@@ -73,7 +73,7 @@ impl Model {
     fn draw(random: &mut Rng, dtype: DType, shape: &[usize]) -> Model {
         let (least, most) = match dtype {
             DType::Bool => (0, 1),
-            DType::U8 => (0, 3),
+            DType::U8 | DType::U16 | DType::U32 | DType::U64 => (0, 3),
             _ => (-2, 3),
         };
         let complex = matches!(dtype, DType::Complex64 | DType::Complex128);
@@ -167,7 +167,7 @@ fn packed(models: &[Model]) -> Vec<Tensor<'static>> {
 /// `random` is the same on all members. `own` is this member's alone.
 fn check_reduction(group: &Group, random: &mut Rng, own: &mut Rng) {
     let (rank, size) = (group.rank().unwrap(), group.size());
-    let (dtype, op) = match (REDUCIBLE[random.usize(..12)], Op::ALL[random.usize(..5)]) {
+    let (dtype, op) = match (REDUCIBLE[random.usize(..15)], Op::ALL[random.usize(..5)]) {
         (dtype @ DType::Bool, Op::Avg) | (dtype @ (DType::Complex64 | DType::Complex128), Op::Min | Op::Max) => {
             (dtype, Op::Sum)
         }
@@ -240,7 +240,7 @@ fn check_structures(group: &Group, random: &mut Rng, own: &mut Rng) {
     let (rank, size, dim) = (group.rank().unwrap(), group.size(), random.usize(..3));
     // For each key, what each rank has under it.
     let mut key = || {
-        let (dtype, mut shape) = (REDUCIBLE[random.usize(..12)], [(); 3].map(|()| random.usize(..4)));
+        let (dtype, mut shape) = (REDUCIBLE[random.usize(..15)], [(); 3].map(|()| random.usize(..4)));
         let mut held = || {
             shape[dim] = if random.u8(..8) == 0 { random.usize(..3000) } else { random.usize(..4) };
             (random.u8(..4) > 0).then(|| Model::draw(random, dtype, &shape))

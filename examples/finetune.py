@@ -1,0 +1,52 @@
+"""Fine-tunes a Hugging Face language model on a text file. It needs the `transformers` package.
+
+reknit run -n 2 --restarts 3 -- python examples/finetune.py README.md --save tuned
+"""
+
+import argparse
+from pathlib import Path
+
+import reknit
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, get_linear_schedule_with_warmup
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("text", type=Path, help="the file to learn, in UTF-8")
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the model hub, or a folder")
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--context", type=int, default=32, help="tokens in a sample")
+    parser.add_argument("--exact", action="store_true", help="the same bits with any workers")
+    parser.add_argument("--save", metavar="FOLDER", help="write the tuned model here")
+    arguments = parser.parse_args()
+
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+    tokens = torch.tensor(tokenizer(arguments.text.read_text("utf-8-sig"), verbose=False).input_ids)
+    if len(tokens) < arguments.context:
+        parser.error(f"{arguments.text} has {len(tokens)} tokens, and a sample needs {arguments.context}")
+    dataset = tokens.unfold(0, arguments.context, arguments.context)
+    model = AutoModelForCausalLM.from_pretrained(arguments.model).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    scheduler = get_linear_schedule_with_warmup(optimizer, arguments.steps // 10, arguments.steps)
+
+    job = reknit.join(state={"model": model, "optimizer": optimizer, "scheduler": scheduler})
+    for step in job.steps(dataset, global_batch=8, micro_batch=2, steps=arguments.steps, exact=arguments.exact):
+        for batch in step:
+            loss = model(input_ids=batch, labels=batch).loss
+            loss.backward()
+            step.record(loss=loss)
+        if step.commit():
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            scheduler.step()
+            if job.world.rank == 0:
+                print(f"step {step.index}: loss {step.metrics['loss']:.4f} with {job.world.size} workers")
+        optimizer.zero_grad()
+
+    if arguments.save:
+        job.once(lambda: (model.save_pretrained(arguments.save), tokenizer.save_pretrained(arguments.save)))
+
+
+if __name__ == "__main__":
+    main()

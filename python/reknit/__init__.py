@@ -1,0 +1,36 @@
+"""Elastic training: workers die, leave and join, and the job ends with the result it would have had anyway.
+
+    job = reknit.join(state={"model": model, "optimizer": optimizer})
+    for step in job.steps(dataset, global_batch=256, micro_batch=32, epochs=3):
+        for x, y in step:
+            loss_fn(model(x), y).backward()
+        if step.commit():
+            optimizer.step()
+        optimizer.zero_grad()
+
+Start it with `reknit run -n 4 -- python train.py`. Started alone, it is a job of one worker.
+"""
+
+from reknit._errors import Error, MemberLost, MismatchError, StepAborted, UsageError
+from reknit._group import Gathered, Group, Handle
+from reknit._job import Job, join
+from reknit._loop import Loop
+from reknit._native import VERSION
+from reknit._step import Step
+
+__version__: str = VERSION
+
+__all__ = [
+    "Error",
+    "Gathered",
+    "Group",
+    "Handle",
+    "Job",
+    "Loop",
+    "MemberLost",
+    "MismatchError",
+    "Step",
+    "StepAborted",
+    "UsageError",
+    "join",
+]

@@ -1,0 +1,209 @@
+"""A worker's handle on its job."""
+
+import atexit
+import operator
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import numpy as np
+
+from reknit import _native
+from reknit._arrays import uses_torch
+from reknit._errors import StepAborted, UsageError
+from reknit._group import Group
+from reknit._loader import AheadLoader, Batches, Loader
+from reknit._loop import FORGOTTEN, Loop
+from reknit._state import State
+
+T = TypeVar("T")
+
+_joined: "Job | None" = None
+
+
+def join(state: Mapping[str, Any] | None = None) -> "Job":
+    """Joins the job that `reknit run` or `reknit worker` has started this process for, or else makes a job of one.
+
+    `state` is everything that a worker needs in order to take the next step: objects with `state_dict` and
+    `load_state_dict`, tensors and arrays, and dicts and lists of plain values. The founders take rank 0's at the first
+    step, and a worker that joins later takes the others'. Every gradient in it is reduced at each commit.
+
+    The job is complete when a member exits with status 0.
+    """
+    global _joined
+    if _joined is not None and _joined._native.is_open():
+        raise UsageError("this process has joined its job already; keep the Job that the first reknit.join returned")
+    job = Job(State(state))
+    if not job._native.alone:
+        _joined = job
+        atexit.register(job._at_exit)
+    return job
+
+
+def _count(name: str, value: Any) -> int:
+    try:
+        count = operator.index(value)
+    except TypeError:
+        count = -1
+    if not 0 <= count < 2**64:
+        raise UsageError(f"{name} must be a whole number of 0 or more, not {value!r}")
+    return count
+
+
+def _length(data: Any) -> int:
+    kinds = {kind.__name__ for kind in type(data).__mro__ if kind.__module__.startswith("torch.")}
+    if "DataLoader" in kinds:
+        raise UsageError("steps() takes the data set itself and not a DataLoader; it has a DataLoader's options")
+    if "IterableDataset" in kinds or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
+        raise UsageError(
+            f"steps() needs a length, or a data set with __len__ and __getitem__, not {type(data).__name__}"
+        )
+    return len(data)
+
+
+class Job:
+    """This process's part in a job. Get it from `reknit.join`."""
+
+    #: The job's name.
+    name: str
+    #: This worker's name.
+    worker: str
+    #: The group of all members.
+    world: Group
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._native = _native.Job()
+        self._gradients = self._native.gradient_group()
+        self._forgot_a_step = False
+        self.name, self.worker, self.world = self._native.name, self._native.worker, Group(self._native.world())
+
+    def __repr__(self) -> str:
+        return f"<reknit.Job {self.name!r}, worker {self.worker!r}>"
+
+    @property
+    def device(self) -> Any:
+        """This worker's device: a `torch.device`, or its name in a program that has not imported torch."""
+        return sys.modules["torch"].device("cpu") if uses_torch() else "cpu"
+
+    @property
+    def shape_exchanges(self) -> int:
+        """How many of this worker's all-gathers have had to exchange shapes."""
+        return self._native.shape_exchanges()
+
+    def group(self, name: str, members: Iterable[str] | None = None, where: Mapping[str, Any] | None = None) -> Group:
+        """The members with these names, or with all of these labels. It involves no other worker."""
+        names = None if members is None else list(members)
+        if isinstance(members, str) or not all(isinstance(member, str) for member in names or []):
+            raise UsageError(f'members must be a list of worker names, such as ["w0", "w2"], not {members!r}')
+        if members is not None and where is not None:
+            raise UsageError("a group is chosen by members= or by where=, not both")
+        labels = None if where is None else {str(label): str(value) for label, value in where.items()}
+        return Group(self._native.group(name, names, labels))
+
+    def steps(
+        self,
+        dataset: Any = None,
+        global_batch: int | None = None,
+        micro_batch: int | None = None,
+        *,
+        epochs: int | None = None,
+        steps: int | None = None,
+        seed: int = 0,
+        exact: bool = False,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        num_workers: int = 0,
+        pin_memory: bool = False,
+        prefetch_factor: int | None = None,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        timeout: float = 0,
+        persistent_workers: bool = False,
+    ) -> Loop:
+        """A loop of agreed steps, for `epochs` or for `steps`. Workers join, leave and pause where a step begins.
+
+        `dataset` is a map-style data set, or a length; then a micro-batch is a list of indices. Without one, the steps
+        have no data. Each step takes `global_batch` samples, which the workers share out in micro-batches of at most
+        `micro_batch` (32 by default). With `exact=True` the result is the same, bit for bit, with any workers.
+
+        The options from `shuffle` on are a DataLoader's. Loader processes always last as long as the loop.
+        """
+        numbers = {"global_batch": global_batch, "micro_batch": micro_batch, "epochs": epochs, "steps": steps}
+        is_length = isinstance(dataset, int | np.integer)
+        numbers["samples"] = dataset if dataset is None or is_length else _length(dataset)
+        numbers |= {"seed": seed, "exact": bool(exact), "shuffle": bool(shuffle), "drop_last": bool(drop_last)}
+        if dataset is None and (steps is None or global_batch or micro_batch or epochs):
+            raise UsageError("steps() needs a data set or its length; or steps=N alone, for a loop without data")
+        required = {"number of threads": str(sys.modules["torch"].get_num_threads())} if exact and uses_torch() else {}
+        settings = _native.Loop({key: _count(key, n) for key, n in numbers.items() if n is not None}, required)
+        options = {
+            "num_workers": _count("num_workers", num_workers),
+            "prefetch_factor": prefetch_factor,
+            "worker_init_fn": worker_init_fn,
+            "multiprocessing_context": multiprocessing_context,
+            "timeout": timeout,
+        }
+
+        def make_loader() -> Loader:
+            if is_length:
+                return Loader(None, False)
+            batches = Batches(dataset, collate_fn)
+            return AheadLoader(batches, pin_memory, dict(options)) if num_workers else Loader(batches, pin_memory)
+
+        return Loop(self, settings, None if dataset is None else make_loader, exact)
+
+    def once(self, fn: Callable[[], T]) -> T | None:
+        """Runs `fn` on one member, and on the next if that one dies or raises first. All members must call this.
+
+        They return when it has run. The one that ran it gets its value, and the others None. A worker that dies just
+        after `fn` has returned leaves it to be run again.
+        """
+        self._check_no_step_forgotten()
+        value, error, failed = None, None, set[str]()
+        with suppress(StepAborted):
+            while self.world._native.bind("once") is not None:
+                runner = next((member for member in self.world.members if member not in failed), None)
+                if runner is None:
+                    break
+                if runner == self.worker:
+                    try:
+                        value = fn()
+                    except Exception as raised:
+                        error = raised
+                reports = self.world.all_gather(np.array(error is None), name="once")
+                if reports is None or (runner in reports.members and reports[reports.members.index(runner)]):
+                    break
+                failed.add(runner)
+        if error is not None:
+            raise error
+        return value
+
+    def drain(self) -> None:
+        """Leaves at the next commit with no abort, and then exits with status 0. SIGTERM does the same."""
+        self._native.drain()
+
+    def finish(self) -> None:
+        """Says now that the program has ended well. Only a process that ends through `os._exit` needs to."""
+        self._check_no_step_forgotten()
+        self._native.finish()
+
+    def _check_no_step_forgotten(self) -> None:
+        if self._forgot_a_step:
+            self._forgot_a_step = False
+            raise UsageError(FORGOTTEN)
+
+    def _at_exit(self) -> None:
+        """The others need not wait for this process to be torn down if it has failed. A good end is seen natively."""
+        if not self._native.is_open():
+            return
+        if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
+            self._native.leave()
+        elif self._forgot_a_step:
+            print(f"reknit.UsageError: {FORGOTTEN}", file=sys.stderr, flush=True)
+            self._native.leave()
+            sys.stdout.flush()
+            os._exit(1)

@@ -1,0 +1,68 @@
+"""A loop of agreed steps."""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from reknit import _native
+from reknit._errors import UsageError
+from reknit._loader import Loader
+from reknit._step import Step
+
+if TYPE_CHECKING:
+    from reknit._job import Job
+    from reknit._training import Trainer
+
+FORGOTTEN = (
+    "a step was left without commit(); end every step with `if step.commit(): optimizer.step()`, "
+    "and break only after that"
+)
+
+
+class Loop:
+    """What `job.steps` returns. Each iteration over it is a new loop of the job, with a new shuffle."""
+
+    def __init__(self, job: "Job", settings: _native.Loop, make_loader: Callable[[], Loader] | None, exact: bool):
+        self._job, self._settings, self._make_loader, self._exact = job, settings, make_loader, exact
+        self._total = settings.total()
+
+    def __len__(self) -> int:
+        """The number of steps, which a learning-rate schedule may need."""
+        return self._total
+
+    def __iter__(self) -> Iterator[Step]:
+        job, state = self._job, self._job._state
+        job._check_no_step_forgotten()
+        steps = job._native.steps(self._settings)
+        loader: Loader | None = None
+        trainer: Trainer | None = None
+        step: Step | None = None
+        try:
+            loader = None if self._make_loader is None else self._make_loader()
+            fingerprint, commits = state.fingerprint(), 0
+            while (native := steps.next(state, fingerprint)) is not None:
+                share, attempt = native.share(), None
+                if (model := state.model()) is not None:
+                    from reknit import _training
+
+                    trainer = trainer or _training.Trainer(job._gradients, self._exact)
+                    attempt = _training.Attempt(
+                        trainer, model, None if loader is None else share.of(native.index), native.samples
+                    )
+                step = Step(native, share, loader, attempt)
+                yield step
+                forgotten = step._is_forgotten()
+                step._abandon()
+                if forgotten:
+                    raise UsageError(FORGOTTEN)
+                # An optimizer has its state only after its first step.
+                if (commits := commits + 1) == 1:
+                    state.check()
+        finally:
+            if job._native.is_open():
+                if step is not None:
+                    # A break before any work loses none.
+                    job._forgot_a_step |= step._is_forgotten() and step._begun
+                    step._abandon()
+                for part in (steps, loader, trainer):
+                    if part is not None:
+                        part.close()

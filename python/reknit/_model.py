@@ -1,0 +1,125 @@
+"""The torch half of the state: its parameters and buffers. Importing this imports torch."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from reknit._errors import UsageError
+from reknit._tensors import assign
+
+#: Where a buffer is kept: a module's table of them and its name there, or a table of its own for a bare tensor.
+_Slot = tuple[dict[str, Any], str]
+
+
+class Model:
+    """What a state has at one moment, in an order that all workers share. Tied tensors count once."""
+
+    def __init__(self, parts: Iterable[tuple[str, Any]]) -> None:
+        found: list[Any] = []
+        self.slots: list[_Slot] = []
+        #: The parameters whose gradients are sparse, by id.
+        self.sparse: set[int] = set()
+        self._transient: list[_Slot] = []
+        self._scalers: list[Any] = []
+        seen: set[int] = set()
+        for _, value in parts:
+            if isinstance(value, torch.nn.Module):
+                self._add_modules(value, seen, found)
+            elif isinstance(value, torch.Tensor):
+                is_parameter = value.requires_grad or isinstance(value, torch.nn.Parameter)
+                found += [value] if is_parameter else []
+                self.slots += [] if is_parameter else [({"": value}, "")]
+            elif isinstance(value, torch.amp.GradScaler):
+                self._scalers.append(value)
+            else:
+                found += [parameter for group in getattr(value, "param_groups", []) for parameter in group["params"]]
+                # An object of the user's own may keep modules and parameters as its attributes.
+                for _, inner in sorted(getattr(value, "__dict__", {}).items()):
+                    if isinstance(inner, torch.nn.Module):
+                        self._add_modules(inner, seen, found)
+                    elif isinstance(inner, torch.Tensor) and inner.requires_grad and inner.is_leaf:
+                        found.append(inner)
+        self.parameters: list[torch.Tensor] = list({id(one): one for one in found if one is not None}.values())
+        if any(map(torch.nn.parameter.is_lazy, self.parameters)):
+            raise UsageError("the model has lazy layers that have not run yet; pass it one batch before reknit.join")
+
+    def _add_modules(self, root: torch.nn.Module, seen: set[int], found: list[Any]) -> None:
+        pending: list[Any] = [root]
+        while pending:
+            module = pending.pop()
+            if module is None or id(module) in seen:
+                continue
+            seen.add(id(module))
+            if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+                raise UsageError("Reknit reduces the gradients itself; pass the model without DistributedDataParallel")
+            pending += reversed(module._modules.values())
+            found += module._parameters.values()
+            if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.sparse:
+                self.sparse.add(id(module.weight))
+            if module._buffers:
+                self.slots += [(module._buffers, name) for name in module._buffers]
+                self._transient += [(module._buffers, name) for name in sorted(module._non_persistent_buffers_set)]
+
+    def start_scalers(self) -> None:
+        """A scaler makes its scale at its first loss, and a worker that has had none must still be able to step."""
+        for scaler in self._scalers:
+            if scaler.is_enabled() and scaler._scale is None:
+                scaler.scale(torch.zeros((), device=self.parameters[0].device if self.parameters else "cpu"))
+
+    def extras(self) -> Any:
+        """What a joiner needs that no state dict has. An optimizer's has no parameters, so those go too."""
+        parameters = [(parameter, parameter.requires_grad) for parameter in self.parameters]
+        return parameters, [table[name] for table, name in self._transient]
+
+    def load_extras(self, extras: Any) -> None:
+        parameters, buffers = extras
+        if len(parameters) != len(self.parameters):
+            raise UsageError(f"this worker has {len(self.parameters)} parameters, and the job {len(parameters)}")
+        for parameter, (value, trainable) in zip(self.parameters, parameters, strict=True):
+            assign(parameter, value)
+            parameter.requires_grad_(trainable).grad = None
+        for slot, value in zip(self._transient, buffers, strict=True):
+            put(slot, value)
+
+
+def put(slot: _Slot, value: torch.Tensor | None) -> None:
+    """Gives a buffer a copy of `value`; in place if that fits."""
+    table, name = slot
+    own = table[name]
+    fits = own is not None and value is not None and (own.shape, own.dtype) == (value.shape, value.dtype)
+    if fits and (own.layout is not torch.strided or own.is_contiguous() or 0 not in own.stride()):
+        assign(own, value)
+    else:
+        table[name] = None if value is None else value.to(value.device if own is None else own.device, copy=True)
+
+
+class Snapshot:
+    """The buffers' values at one moment. Kernels such as BatchNorm's leave no other sign that they have written one."""
+
+    def __init__(self, slots: list[_Slot]) -> None:
+        self._slots = slots
+        self._tensors: list[Any] = [table[name] for table, name in slots]
+        self._values: list[Any] = [None if tensor is None else tensor.detach().clone() for tensor in self._tensors]
+
+    def changes(self) -> dict[int, torch.Tensor | None]:
+        """The buffers that differ by now, by their numbers. They are not copies."""
+        now = enumerate(table[name] for table, name in self._slots)
+        return {number: tensor for number, tensor in now if not _equal(tensor, self._values[number])}
+
+    def restore(self) -> None:
+        for number in self.changes():
+            table, name = self._slots[number]
+            tensor, value = self._tensors[number], self._values[number]
+            table[name] = tensor
+            if tensor is not None:
+                # Through `data`, so that a graph which has saved the buffer can still run backward.
+                tensor.data = tensor.data.copy_(value) if tensor.shape == value.shape else value.clone()
+
+
+def _equal(a: torch.Tensor | None, b: torch.Tensor | None) -> bool:
+    if a is None or b is None:
+        return a is b
+    if a.layout is not torch.strided:
+        return a.layout is b.layout and torch.equal(a.to_dense(), b.to_dense())
+    return a.dtype == b.dtype and torch.equal(a, b)

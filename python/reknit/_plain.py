@@ -1,0 +1,149 @@
+"""Python values as JSON and a list of arrays, so that state keeps its types without pickle.
+
+Reading builds only the types that are listed here. It imports nothing, and runs nothing that the sender chose.
+"""
+
+import enum
+import sys
+from collections import Counter, OrderedDict, defaultdict, deque
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+from numpy.lib.format import dtype_to_descr
+
+from reknit._arrays import from_bytes, is_tensor, tensors
+from reknit._errors import UsageError
+
+_SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
+_MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (dict, list, set, int, float, str, Counter)}
+_MAX_DEPTH = 100
+
+
+class Writer:
+    def __init__(self) -> None:
+        self.arrays: list[Any] = []
+        self._numbers: dict[object, int] = {}
+
+    def _add(self, array: Any, identity: object = None) -> int:
+        """The number of an array. Tied weights travel once."""
+        number = len(self.arrays) if identity is None else self._numbers.setdefault(identity, len(self.arrays))
+        if number == len(self.arrays):
+            self.arrays.append(array)
+        return number
+
+    def write(self, value: Any, path: str, depth: int = 0) -> Any:
+        """`value` as JSON. `path` says where it is in the state."""
+        kind = type(value)
+        if value is None or kind in (bool, int, float, str):
+            return value
+        if depth > _MAX_DEPTH:
+            raise UsageError(f"{path[:100]} cannot be sent: it contains itself, or is nested too deeply")
+
+        def each(items: Any) -> list[Any]:
+            return [self.write(item, f"{path}[{index}]", depth + 1) for index, item in enumerate(items)]
+
+        def entries() -> list[Any]:
+            return [[*each([key]), self.write(item, f"{path}[{key!r}]", depth + 1)] for key, item in value.items()]
+
+        if is_tensor(value):
+            return self._write_tensor(value, path)
+        if (kind is np.ndarray or isinstance(value, np.generic)) and not value.dtype.hasobject:
+            data = self._add(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
+            return ["array" if kind is np.ndarray else "scalar", data, dtype_to_descr(value.dtype), value.shape]
+        if kind in (set, frozenset):
+            # Every holder has to lay the state out alike, and their hashes of strings differ.
+            return [kind.__name__, each(sorted(value, key=repr))]
+        if kind in (list, tuple):
+            return [kind.__name__, each(value)]
+        if kind in _MAPPINGS.values():
+            # A module's state dict keeps its layers' versions in this attribute.
+            return [kind.__name__, entries(), *each([getattr(value, "_metadata", None)])]
+        if kind is defaultdict and value.default_factory in (None, *_FACTORIES.values()):
+            return ["defaultdict", entries(), value.default_factory and value.default_factory.__name__]
+        if kind is deque:
+            return ["deque", each(value), value.maxlen]
+        if kind in (bytes, bytearray):
+            return [kind.__name__, self._add(np.frombuffer(value, np.uint8))]
+        if kind in (range, slice):
+            return [kind.__name__, each([value.start, value.stop, value.step])]
+        if kind is complex:
+            return ["complex", [value.real, value.imag]]
+        if isinstance(value, PurePath):
+            return ["path", str(value)]
+        if kind.__module__ == "torch" and kind.__name__ in ("Size", "dtype", "device"):
+            return [kind.__name__, list(value) if kind.__name__ == "Size" else str(value)]
+        if _find(kind.__module__, kind.__qualname__) is kind:
+            fields = [value.value] if isinstance(value, enum.Enum) else value
+            return ["named", each(fields), kind.__module__, kind.__qualname__]
+        raise UsageError(
+            f"{path} is a {kind.__name__}, which cannot be sent to a worker that joins. State may hold tensors, "
+            "arrays, numbers, strings and the built-in containers; give other objects state_dict and load_state_dict"
+        )
+
+    def _write_tensor(self, tensor: Any, path: str) -> Any:
+        try:
+            exported = tensors().export(tensor)
+        except (TypeError, ValueError, RuntimeError) as problem:
+            raise UsageError(f"{path} cannot be sent to a worker that joins: {problem}") from None
+        if len(exported) != 4:
+            _, address, dtype, shape, strides, _ = exported
+            # A copy that was made for the export is gone by now, and its address may come again.
+            is_own = tensor.layout is sys.modules["torch"].strided and address == tensor.data_ptr()
+            identity = (address, dtype, tuple(shape), strides) if is_own and tensor.numel() else None
+            return ["tensor", self._add(tensor, identity), dtype, exported[5]]
+        sparse = tensor.detach().to_sparse_coo()
+        parts = [self._write_tensor(part, path) for part in (sparse._indices(), sparse._values())]
+        return ["sparse", parts, list(tensor.shape), str(tensor.layout)]
+
+
+def _find(module: str, name: str) -> Any:
+    """The enum or named tuple of that name, if its module is loaded."""
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    if not isinstance(found, type):
+        return None
+    return found if issubclass(found, enum.Enum) or (issubclass(found, tuple) and hasattr(found, "_fields")) else None
+
+
+def read(node: Any, arrays: list[Any]) -> Any:
+    """The value that a `Writer` made `node` and `arrays` of."""
+    if not isinstance(node, list):
+        return node
+    kind, body, *rest = node
+
+    def each() -> list[Any]:
+        return [read(item, arrays) for item in body]
+
+    def entries() -> dict[Any, Any]:
+        return {read(key, arrays): read(value, arrays) for key, value in body}
+
+    if kind == "tensor":
+        return tensors().from_state(arrays[body], *rest)
+    if kind in ("array", "scalar"):
+        array = from_bytes(arrays[body], *rest)
+        return array if kind == "array" else array[()]
+    if kind in _SEQUENCES:
+        return _SEQUENCES[kind](each())
+    if kind in _MAPPINGS:
+        mapping = _MAPPINGS[kind](entries())
+        if rest[0] is not None:
+            mapping._metadata = read(rest[0], arrays)
+        return mapping
+    if kind == "defaultdict":
+        return defaultdict(rest[0] and _FACTORIES[rest[0]], entries())
+    if kind == "deque":
+        return deque(each(), rest[0])
+    if kind in ("bytes", "bytearray"):
+        return (bytes if kind == "bytes" else bytearray)(arrays[body])
+    if kind in ("range", "slice", "complex"):
+        return {"range": range, "slice": slice, "complex": complex}[kind](*each())
+    if kind == "path":
+        return Path(body)
+    if kind == "named" and (named := _find(*rest)) is not None:
+        return named(*each())
+    if kind in ("Size", "dtype", "device", "sparse"):
+        return tensors().read(kind, each() if kind == "sparse" else body, *rest)
+    raise UsageError(f"the job's state holds a {rest[-1] if rest else kind}, which this worker's program lacks")

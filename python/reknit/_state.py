@@ -1,0 +1,149 @@
+"""The training state: what a worker needs in order to take the next step, and its copy to one that joins."""
+
+import json
+import zlib
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from reknit._arrays import assign, is_array, is_tensor, uses_torch
+from reknit._errors import UsageError
+from reknit._plain import Writer, read
+
+if TYPE_CHECKING:
+    from reknit._model import Model
+
+_CONTAINERS = (dict, list, set, deque)
+
+
+def _is_stateful(value: object) -> bool:
+    return not isinstance(value, type) and hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def _is_generator(value: object) -> bool:
+    return (type(value).__module__, type(value).__name__) == ("torch._C", "Generator")
+
+
+def _items(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, Mapping):
+        return list(value.items())
+    return list(enumerate(value)) if isinstance(value, list | tuple) else []
+
+
+def _is_live(value: object, depth: int = 0) -> bool:
+    """Whether `value` is, or holds, an object that must be loaded in place because the program refers to it."""
+    if _is_stateful(value) or _is_generator(value) or (is_tensor(value) and getattr(value, "requires_grad", False)):
+        return True
+    return depth < 8 and any(_is_live(item, depth + 1) for _, item in _items(value))
+
+
+def _copied(value: Any) -> Any:
+    """`value` with arrays of its own, so that keeping it does not keep the whole state that it came with."""
+    if is_array(value):
+        return value.clone() if is_tensor(value) else value.copy()
+    if type(value) is tuple:
+        return tuple(map(_copied, value))
+    for key, item in _items(value) if not isinstance(value, tuple) else []:
+        value[key] = _copied(item)
+    return value
+
+
+class State:
+    def __init__(self, entries: Mapping[str, Any] | None) -> None:
+        if entries is not None and not isinstance(entries, Mapping):
+            raise UsageError('state must be a dict, such as {"model": model, "optimizer": optimizer}')
+        self._entries = {} if entries is None else entries
+        for path, value in self._parts():
+            if not (_is_live(value) or is_array(value) or isinstance(value, _CONTAINERS)):
+                raise UsageError(
+                    f"{path} is a {type(value).__name__}, which cannot be sent to a worker that joins and loaded in "
+                    "place there. Put it in a dict or a tensor, or give it state_dict and load_state_dict"
+                )
+        self.check()
+
+    def _parts(self) -> Iterator[tuple[str, Any]]:
+        """The entries by path, in an order that all workers share. A list of models counts as its items."""
+        pending = [(f"state[{key!r}]", value) for key, value in self._entries.items()]
+        while pending:
+            pending.sort(key=lambda part: part[0], reverse=True)
+            path, value = pending.pop()
+            if _is_live(value) and not _is_stateful(value) and _items(value):
+                pending += [(f"{path}[{key!r}]", item) for key, item in _items(value)]
+            else:
+                yield path, value
+
+    def model(self) -> "Model | None":
+        """The parameters and buffers as they are now, if torch is in use."""
+        if not uses_torch() or not self._entries:
+            return None
+        from reknit._model import Model
+
+        return Model(self._parts())
+
+    def fingerprint(self) -> str:
+        """What workers compare in order to know that they train the same model."""
+        layout = [f"{path} {type(value).__name__}" for path, value in self._parts()]
+        model = self.model()
+        parameters = [] if model is None else model.parameters
+        layout += [f"{list(parameter.shape)} {parameter.dtype}" for parameter in parameters]
+        names = "+".join(sorted(map(str, self._entries))) or "no state"
+        count, digest = sum(parameter.numel() for parameter in parameters), zlib.crc32("\n".join(layout).encode())
+        return f"{names} with {count} parameters in {len(parameters)} tensors (layout {digest:08x})"
+
+    def check(self) -> None:
+        """Fails now if a worker that joins later could not be given the state."""
+        self.save()
+
+    def save(self) -> list[Any]:
+        """The state's description, and then its arrays."""
+        writer, described = Writer(), {}
+        model = self.model()
+        for path, value in self._parts():
+            saved = value.state_dict() if _is_stateful(value) else value.get_state() if _is_generator(value) else value
+            described[path] = writer.write(saved, f"{path}.state_dict()" if _is_stateful(value) else path)
+        extras = writer.write(None if model is None else model.extras(), "the model")
+        return [np.frombuffer(json.dumps([described, extras]).encode(), np.uint8), *writer.arrays]
+
+    def load(self, received: list[Any]) -> None:
+        (described, extras), arrays = json.loads(received[0].tobytes()), received[1:]
+        for path, value in self._parts():
+            saved = read(described[path], arrays)
+            if _is_stateful(value):
+                # A module copies into its own tensors. Others may keep what they are given.
+                value.load_state_dict(saved if hasattr(value, "named_parameters") else _copied(saved))
+            elif _is_generator(value):
+                value.set_state(saved.clone())
+            else:
+                _load_in_place(value, saved, path)
+        if (model := self.model()) is not None and extras is not None:
+            model.load_extras(read(extras, arrays))
+
+
+def _fits(own: Any, saved: Any) -> bool:
+    return is_array(own) and is_array(saved) and own.shape == saved.shape and own.dtype == saved.dtype
+
+
+def _load_in_place(own: Any, saved: Any, path: str) -> None:
+    if _fits(own, saved):
+        assign(own, saved)
+    elif is_array(own):
+        raise UsageError(f"{path} has the shape {list(own.shape)} here, and {list(saved.shape)} in the job")
+    elif isinstance(own, set | deque):
+        own.clear()
+        (own.update if isinstance(own, set) else own.extend)(map(_copied, saved))
+    else:
+        # The program may refer to the arrays and containers inside, too.
+        before = dict(_items(own))
+        own.clear()
+        for key, item in _items(saved):
+            inner = before.get(key)
+            if _fits(inner, item) or (isinstance(inner, _CONTAINERS) and type(inner) is type(item)):
+                _load_in_place(inner, item, f"{path}[{key!r}]")
+            else:
+                inner = _copied(item)
+            if isinstance(own, list):
+                own.append(inner)
+            else:
+                own[key] = inner

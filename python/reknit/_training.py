@@ -1,0 +1,248 @@
+"""What a step does to a torch model: its gradients and its buffers. Importing this imports torch.
+
+Every member makes the same calls in an attempt, whatever its share of the data: one for each bucket, and one summary.
+"""
+
+import sys
+import zlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from reknit import _native
+from reknit._buckets import Bucket, divide, wide
+from reknit._errors import MismatchError, StepAborted
+from reknit._model import Model, Snapshot, put
+
+_GATHER = _native.Operation("all_gather", name="the step's summary")
+
+
+class Trainer:
+    """What lasts from step to step in one loop."""
+
+    def __init__(self, group: _native.Group, exact: bool) -> None:
+        self.group = group
+        self.exact = exact
+        self.trainable: list[torch.Tensor] = []
+        self.buckets: list[list[torch.Tensor]] = []
+        self.sparse: list[int] = []
+        self.layout = 0
+        #: Whether a gradient is final when backward has produced it. None until a micro-batch has shown that.
+        self.overlap: bool | None = None
+        self.on_gradient: Callable[[int, torch.Tensor], None] | None = None
+        self._key: object = None
+        self._hooks: list[Any] = []
+
+    def follow(self, model: Model) -> None:
+        """Takes up the parameters that are trainable now."""
+        trainable = [parameter for parameter in model.parameters if parameter.requires_grad]
+        key = [(id(parameter), parameter.dtype, parameter.shape, parameter.device) for parameter in trainable]
+        if key == self._key:
+            return
+        self.close()
+        self._key, self.trainable = key, trainable
+        self.sparse = [number for number, parameter in enumerate(trainable) if id(parameter) in model.sparse]
+        self.buckets = divide([parameter for parameter in trainable if id(parameter) not in model.sparse])
+        self.layout = zlib.crc32(bytes(parameter.requires_grad for parameter in model.parameters))
+        # The last bucket is complete only when backward is, so there is nothing for it to overlap.
+        for number, bucket in enumerate(self.buckets[:-1]):
+            hook = partial(self._notify, number)
+            self._hooks += [parameter.register_post_accumulate_grad_hook(hook) for parameter in bucket]
+
+    def _notify(self, bucket: int, parameter: torch.Tensor) -> None:
+        if self.on_gradient is not None:
+            self.on_gradient(bucket, parameter)
+
+    def close(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+        self._key = self.on_gradient = None
+
+
+def _stamp(parameter: torch.Tensor) -> tuple[int, int] | None:
+    """Changes whenever the parameter's gradient is replaced or written."""
+    return None if parameter.grad is None else (id(parameter.grad), parameter.grad._version)
+
+
+class Attempt:
+    """One try at one step. In a loop without data, the whole body counts as each member's one micro-batch."""
+
+    def __init__(self, trainer: Trainer, model: Model, run: tuple[int, int] | None, samples: int) -> None:
+        self._trainer, self._model, self._run, self._samples = trainer, model, run, samples
+        self._at_start = Snapshot(model.slots)
+        self._old_gradients = {id(one): (one.grad, _stamp(one)) for one in model.parameters if one.grad is not None}
+        self._before_batches: Snapshot | None = None
+        self._buckets: list[Bucket] = []
+        self._launched: list[_native.Handle] = []
+        self._used = np.zeros(0, bool)
+        #: Gradients from outside the micro-batches, sparse ones from inside, and the buffers of micro-batch 0.
+        self._outside: dict[int, torch.Tensor] = {}
+        self._sparse: dict[int, list[torch.Tensor]] = {}
+        self._buffers: dict[int, torch.Tensor | None] = {}
+        self._summaries: list[Any] = []
+        #: Set if a gradient changed after it had left, so that this attempt must not commit.
+        self.spoilt = False
+        self._number = 0
+        self._weight: Callable[[], float] = float
+        self._arrivals: dict[int, tuple[torch.Tensor, object, float]] = {}
+        self._missing: list[int] = []
+        self._regular = True
+        model.start_scalers()
+
+    def begin_batches(self) -> None:
+        trainer = self._trainer
+        trainer.follow(self._model)
+        exact = trainer.exact and self._run is not None
+        self._buckets = [Bucket(parameters, exact) for parameters in trainer.buckets]
+        self._used = np.zeros(len(trainer.trainable), bool)
+        if self._run is not None:
+            self._before_batches = Snapshot(self._model.slots)
+            self._take_outside()
+
+    def _take_outside(self) -> None:
+        for number, parameter in enumerate(self._trainer.trainable):
+            if (gradient := parameter.grad) is not None:
+                earlier, parameter.grad = self._outside.get(number), None
+                self._outside[number] = gradient if earlier is None else earlier + gradient
+
+    def begin_batch(self, number: int, weight: Callable[[], float]) -> None:
+        """`weight` gives the micro-batch's weight as it stands."""
+        assert self._run is not None
+        self._number, self._weight, self._arrivals, self._regular = number, weight, {}, True
+        overlaps = self._trainer.overlap and number == self._run[1] - 1
+        self._missing = [len(bucket.parameters) for bucket in self._buckets] if overlaps else []
+        self._trainer.on_gradient = self._on_gradient if overlaps or self._trainer.overlap is None else None
+
+    def _on_gradient(self, bucket: int, parameter: torch.Tensor) -> None:
+        self._regular &= id(parameter) not in self._arrivals
+        self._arrivals[id(parameter)] = parameter, _stamp(parameter), self._weight()
+        if self._missing and self._regular:
+            self._missing[bucket] -= 1
+            while not self._missing[len(self._launched)]:
+                ready = self._buckets[len(self._launched)]
+                ready.add(self._number, self._weight() / self._samples)
+                self._launched.append(self._trainer.group.start(ready.reduction(self._run or (0, 0))))
+
+    def end_batch(self, weight: float) -> None:
+        trainer = self._trainer
+        trainer.on_gradient = None
+        if self._arrivals:
+            changed = any((_stamp(one), weight) != (stamp, then) for one, stamp, then in self._arrivals.values())
+            trainer.overlap = self._regular and not changed
+            if self._launched and not trainer.overlap:
+                self.spoilt = True
+                print(
+                    "reknit: a gradient or its weight changed after backward() had produced it, so this step is tried "
+                    "again, and from now on gradients are reduced only after the last micro-batch",
+                    file=sys.stderr,
+                )
+        self._collect(self._number, weight / self._samples)
+        assert self._before_batches is not None
+        if self._number == 0:
+            changes = self._before_batches.changes().items()
+            self._buffers = {number: None if one is None else one.detach().clone() for number, one in changes}
+        self._before_batches.restore()
+
+    def _collect(self, number: int, factor: float) -> None:
+        """Moves the parameters' gradients into the sums."""
+        trainable = self._trainer.trainable
+        for bucket in self._buckets[len(self._launched) :]:
+            bucket.add(number, factor)
+        for at in self._trainer.sparse:
+            if (gradient := trainable[at].grad) is not None and factor:
+                self._sparse.setdefault(at, []).append(gradient.detach().to(wide(gradient.dtype)) * factor)
+        if factor and trainable:
+            self._used |= [parameter.grad is not None for parameter in trainable]
+        for parameter in trainable:
+            parameter.grad = None
+
+    def reduce(self) -> None:
+        """Makes this attempt's calls. Raises `StepAborted` if a member is lost."""
+        group = self._trainer.group
+        if self._run is None:
+            self.begin_batches()
+            if not self._buckets and not self._trainer.sparse and not self._model.slots:
+                return
+            self._samples = group.size()
+            self._buffers = self._at_start.changes() if group.rank() == 0 else {}
+            if any(parameter.grad is not None for parameter in self._trainer.trainable):
+                self._collect(0, 1 / max(self._samples, 1))
+            # Such a step often has no gradients at all, so the summary comes first.
+            self._share_summaries()
+            if not any(summary["used"].any() for summary in self._summaries):
+                self._buckets = []
+        else:
+            self._take_outside()
+        try:
+            for handle in self._launched:
+                handle.wait()
+            for bucket in self._buckets[len(self._launched) :]:
+                group.perform(bucket.reduction(self._run or (0, 0)))
+            if self._run is not None:
+                self._share_summaries()
+        except MismatchError as error:
+            raise MismatchError(f"workers must train the same parameters in a step: {error}") from None
+
+    def _share_summaries(self) -> None:
+        # The holder of micro-batch 0 speaks for all. Gradients that were only zeroed need not travel.
+        speaks = self._run is not None and self._run[0] == 0 < self._run[1]
+        outside = {at: one if one.is_sparse or one.any() else None for at, one in self._outside.items() if speaks}
+        parts = {"outside": outside, "sparse": self._sparse, "buffers": self._buffers}
+        summary = {"used": self._used, "layout": np.array(self._trainer.layout)} | {k: v for k, v in parts.items() if v}
+        reply = self._trainer.group.perform(_native.Call(_GATHER, [summary]))
+        if reply is None:
+            raise StepAborted("this worker was dropped from the job")
+        self._summaries, members = reply
+        odd = [name for name, one in zip(members, self._summaries, strict=True) if one["layout"] != summary["layout"]]
+        if odd:
+            raise MismatchError(f"{', '.join(odd)} set requires_grad on other parameters than this worker")
+
+    @torch.no_grad()
+    def apply(self, total_weight: float) -> None:
+        """The step has committed: gives the model its gradients and buffers."""
+        if not self._summaries:
+            return
+        trainable = self._trainer.trainable
+        scale = self._samples / total_weight if total_weight else 1.0
+        used = np.logical_or.reduce([summary["used"] for summary in self._summaries]).tolist()
+        wanted = {id(parameter) for parameter, is_used in zip(trainable, used, strict=True) if is_used}
+        for bucket in self._buckets:
+            for parameter, gradient in zip(bucket.parameters, bucket.gradients(scale), strict=True):
+                parameter.grad = gradient if id(parameter) in wanted else None
+        for at in self._trainer.sparse:
+            if terms := [term for summary in self._summaries for term in summary.get("sparse", {}).get(at, [])]:
+                trainable[at].grad = (_add_up(terms) * scale).to(trainable[at].dtype)
+        for summary in self._summaries:
+            for at, gradient in summary.get("outside", {}).items():
+                parameter = trainable[at]
+                if gradient is not None:
+                    parameter.grad = gradient.clone() if parameter.grad is None else _add_up([gradient, parameter.grad])
+                elif parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+        if self._run is None and self._trainer.group.rank() != 0:
+            self._at_start.restore()
+        for summary in self._summaries:
+            for number, value in summary.get("buffers", {}).items():
+                put(self._model.slots[number], value)
+
+    def undo(self) -> None:
+        """The step has not committed: takes back what it did to the buffers and the gradients."""
+        self._trainer.on_gradient = None
+        self._at_start.restore()
+        kept = {id(self._trainer.trainable[at]): gradient for at, gradient in self._outside.items()}
+        for parameter in self._model.parameters:
+            # What an earlier step left, and the program has not touched, belongs to that step.
+            old, stamp = self._old_gradients.get(id(parameter), (None, None))
+            is_there = old is not None and kept.get(id(parameter), parameter.grad) is old
+            parameter.grad = old if is_there and stamp == (id(old), old._version) else None  # type: ignore[union-attr]
+
+
+def _add_up(terms: list[torch.Tensor]) -> torch.Tensor:
+    """The sum from left to right. It is sparse if all terms are."""
+    if not all(term.is_sparse for term in terms):
+        return sum((term.to_dense() for term in terms[1:]), terms[0].to_dense())
+    indices, values = torch.cat([term._indices() for term in terms], 1), torch.cat([term._values() for term in terms])
+    return torch.sparse_coo_tensor(indices, values, terms[0].shape, check_invariants=False).coalesce()

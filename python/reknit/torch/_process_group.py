@@ -1,0 +1,342 @@
+"""A `ProcessGroup` over Reknit's collectives."""
+
+import atexit
+import functools
+import os
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from reknit import _tensors
+from reknit._arrays import Output
+from reknit._errors import UsageError
+from reknit._native import Call, Operation
+from reknit.torch._rendezvous import connect
+from reknit.torch._work import Lane, Work
+
+_Task = Callable[[], Any]
+
+_Base: Any = dist.ProcessGroup
+_Op: Any = dist.ReduceOp
+_OPS = {_Op.SUM: "sum", _Op.PRODUCT: "prod", _Op.MIN: "min", _Op.MAX: "max", _Op.AVG: "avg", _Op.PREMUL_SUM: "sum"}
+_BITWISE = {_Op.BAND: torch.bitwise_and, _Op.BOR: torch.bitwise_or, _Op.BXOR: torch.bitwise_xor}
+_groups: "weakref.WeakSet[ProcessGroup]" = weakref.WeakSet()
+_operation = functools.lru_cache(1024)(Operation)
+
+
+def create(options: Any, _: object) -> "ProcessGroup":
+    return ProcessGroup(options)
+
+
+@atexit.register
+def _finish_collectives() -> None:
+    """Peers may still need this rank's part of a call that it has not waited for."""
+    for group in list(_groups):
+        group._flush()
+
+
+def _kind(opts: Any) -> Any:
+    return _Op.SUM if opts is None else opts.reduceOp.op
+
+
+def _term(x: Tensor, opts: Any) -> Tensor:
+    return x.detach() * opts.reduceOp.__getstate__()[1] if _kind(opts) == _Op.PREMUL_SUM else x
+
+
+def _like(x: Tensor, own: Tensor) -> Tensor:
+    """An input in the shape of this rank's own output, which torch's backends do not insist on."""
+    return x.reshape(own.shape) if x.shape != own.shape and x.numel() == own.numel() else x
+
+
+def _only(tensors: Sequence[Any]) -> Any:
+    if len(tensors) != 1:
+        raise ValueError(f"it takes one tensor for each process, not {len(tensors)}")
+    return tensors[0]
+
+
+# Its methods have the overloads that torch's own code calls, which are fewer than its stubs declare.
+class ProcessGroup(_Base):  # type: ignore[misc]
+    """Each method prepares its tasks at once, on the caller's thread. A lane then runs them in order."""
+
+    supports_coalescing = False
+    supports_splitting = False
+
+    def __init__(self, options: Any) -> None:
+        super().__init__(options.store, options.group_rank, options.group_size)
+        self._rank, self._size = options.group_rank, options.group_size
+        self._name, self._description, self._process = str(options.group_id), "", os.getpid()
+        names = [f"rank {rank}" for rank in options.global_ranks_in_group or range(self._size)]
+        self._native = connect(options.store, self._name, self._rank, names, options.timeout)
+        self._collectives = Lane()
+        self._pairs: defaultdict[tuple[str, int, int], Lane] = defaultdict(Lane)
+        _groups.add(self)
+
+    def getBackendName(self) -> str:
+        return "reknit"
+
+    name = _get_backend_name = getBackendName
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self
+
+    @property
+    def group_name(self) -> Any:
+        return self._name
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def _set_group_name(self, name: Any) -> None:
+        self._name = name
+
+    @property
+    def group_desc(self) -> str:
+        return self._description
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def _set_group_desc(self, description: str) -> None:
+        self._description = description
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._native.set_timeout(timeout)
+
+    def _flush(self) -> None:
+        if self._process == os.getpid():
+            self._collectives.flush()
+
+    def shutdown(self) -> None:
+        self._flush()
+        self._native.close()
+
+    def abort(self) -> None:
+        self._native.close()
+
+    def _task(
+        self, operation: Operation, inputs: Sequence[Any], outputs: Sequence[Tensor] | None, tag: int = 0
+    ) -> _Task:
+        targets = None if outputs is None else [Output(out) for out in outputs]
+        call = Call(operation, inputs, None if targets is None else [output.target for output in targets])
+
+        def task() -> list[Any]:
+            results = self._native.perform(call, tag)
+            for output in targets or ():
+                output.finish()
+            return results
+
+        return task
+
+    def _submit(self, verb: str, opts: Any, result: list[Any], prepare: Callable[[], Sequence[_Task]]) -> Work:
+        try:
+            tasks = prepare()
+        except (TypeError, ValueError) as problem:
+            # The other ranks are waiting in this call, and have to learn why it cannot run.
+            tasks, opts = [functools.partial(self._native.refuse, verb, str(problem))], None
+
+        def run() -> list[Any]:
+            for task in tasks:
+                task()
+            return result
+
+        return self._collectives.submit(Work(run), not getattr(opts, "asyncOp", True))
+
+    def _parts(self, x: Tensor, sizes: Sequence[int] = ()) -> list[Tensor]:
+        """A contiguous tensor's elements in a flat part for each rank: equal ones, or of so many rows each."""
+        flat = x.detach().reshape(-1)
+        if not sizes and flat.numel() % self._size:
+            raise ValueError(f"{flat.numel()} elements cannot be split evenly among {self._size} ranks")
+        if sizes and (len(sizes) != self._size or sum(sizes) != len(x)):
+            raise ValueError(f"the split sizes {list(sizes)} do not fit {len(x)} rows and {self._size} ranks")
+        row = flat.numel() // max(len(x), 1) if sizes else 0
+        return list(
+            flat.split([size * row for size in sizes]) if sizes else flat.view(self._size, -1 if flat.numel() else 0)
+        )
+
+    def _into(self, out: Tensor, prepare: Callable[[Tensor], Sequence[_Task]]) -> list[_Task]:
+        """The tasks that `prepare` makes for a contiguous `out`, which may be a stand-in."""
+        output = Output(out)
+        return [*prepare(output.target), output.finish]
+
+    def _bitwise(self, operation: Operation, inputs: Sequence[Tensor], out: Tensor | None, opts: Any) -> _Task:
+        """Reknit has no bitwise reductions, so `operation` brings the terms here."""
+        if any(x.is_floating_point() or x.is_complex() for x in inputs):
+            raise TypeError("a bitwise reduction needs integers")
+        gather = self._task(operation, inputs, None)
+
+        def task() -> None:
+            terms = gather()
+            if out is not None:
+                _tensors.assign(out, functools.reduce(_BITWISE[_kind(opts)], terms))
+
+        return task
+
+    def _all_reduce(self, x: Tensor, opts: Any) -> _Task:
+        if _kind(opts) in _BITWISE:
+            return self._bitwise(_operation("all_gather", shapes=(x.shape,) * self._size), [x], x, opts)
+        op = _OPS[_kind(opts)]
+        if not _tensors.is_sparse(x):
+            return self._task(_operation("all_reduce", op=op), [_term(x, opts)], [x])
+        reduce = self._task(_operation("all_reduce", op=op), [_tensors.summable(_term(x, opts), op)], None)
+        return lambda: _tensors.assign(x, reduce()[0])
+
+    def allreduce(self, tensors: Any, opts: Any = None) -> Work:
+        tensors = [tensors] if isinstance(tensors, Tensor) else tensors
+        return self._submit("all_reduce", opts, tensors, lambda: [self._all_reduce(x, opts) for x in tensors])
+
+    allreduce_coalesced = allreduce
+
+    def reduce(self, tensors: Any, opts: Any = None) -> Work:
+        def prepare() -> list[_Task]:
+            x, root = _only(tensors), opts.rootRank
+            out = x if root == self._rank else None
+            if _kind(opts) in _BITWISE:
+                return [self._bitwise(_operation("gather", rank=root), [x], out, opts)]
+            operation = _operation("reduce", op=_OPS[_kind(opts)], rank=root)
+            return [self._task(operation, [_tensors.dense(_term(x, opts))], None if out is None else [out])]
+
+        return self._submit("reduce", opts, tensors, prepare)
+
+    def broadcast(self, tensors: Any, opts: Any = None) -> Work:
+        tensors = [tensors] if isinstance(tensors, Tensor) else tensors
+        root = opts if isinstance(opts, int) else getattr(opts, "rootRank", 0)
+        operation = _operation("broadcast", rank=root)
+        return self._submit("broadcast", opts, tensors, lambda: [self._task(operation, [], [x]) for x in tensors])
+
+    def _all_gather(self, outputs: Sequence[Tensor], x: Tensor) -> _Task:
+        own = outputs[self._rank] if len(outputs) == self._size else x
+        return self._task(_operation("all_gather"), [_like(_tensors.dense(x), own)], outputs)
+
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        outputs, inputs = ([outputs], [inputs]) if isinstance(inputs, Tensor) else (outputs, inputs)
+        flat = [out for each in outputs for out in each]
+        return self._submit("all_gather", opts, flat, lambda: [self._all_gather(_only(outputs), _only(inputs))])
+
+    def allgather_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        def prepare() -> list[_Task]:
+            if any(len(each) != len(inputs) for each in outputs):
+                raise ValueError("each rank's outputs must be as many as the inputs")
+            return [self._all_gather([each[at] for each in outputs], x) for at, x in enumerate(inputs)]
+
+        return self._submit("all_gather", opts, [out for each in outputs for out in each], prepare)
+
+    def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        def one(out: Tensor, x: Tensor) -> list[_Task]:
+            return self._into(out, lambda target: [self._all_gather(self._parts(target), x)])
+
+        return self._submit("all_gather", opts, outputs, lambda: [t for ts in map(one, outputs, inputs) for t in ts])
+
+    def all_gather_single(self, output: Any, input: Any, opts: Any = None) -> Work:
+        return self.all_gather_single_coalesced([output], [input], opts)
+
+    def _gather(self, outputs: Sequence[Tensor], x: Tensor, root: int) -> _Task:
+        is_root = root == self._rank
+        own = outputs[root] if is_root and len(outputs) == self._size else x
+        return self._task(_operation("gather", rank=root), [_like(x, own)], outputs if is_root else None)
+
+    def gather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        flat = [out for each in outputs for out in each]
+        return self._submit("gather", opts, flat, lambda: [self._gather(flat, _only(inputs), opts.rootRank)])
+
+    def gather_single(self, output: Any, input: Any, opts: Any = None) -> Work:
+        def prepare() -> list[_Task]:
+            x, root = input.reshape(-1), opts.rootRank
+            if root != self._rank:
+                return [self._gather([], x, root)]
+            return self._into(output, lambda target: [self._gather(self._parts(target), x, root)])
+
+        return self._submit("gather", opts, [output], prepare)
+
+    def scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        operation, parts = _operation("scatter", rank=opts.rootRank), [x for each in inputs for x in each]
+        return self._submit("scatter", opts, outputs, lambda: [self._task(operation, parts, outputs)])
+
+    def _reduce_scatter(self, out: Tensor, chunks: Sequence[Tensor], opts: Any) -> list[_Task]:
+        def prepare(target: Tensor) -> list[_Task]:
+            flat = [_term(chunk, opts).reshape(-1) for chunk in chunks]
+            if _kind(opts) in _BITWISE:
+                return [self._bitwise(_operation("all_to_all"), flat, target.view(-1), opts)]
+            return [self._task(_operation("reduce_scatter", op=_OPS[_kind(opts)]), flat, [target.view(-1)])]
+
+        return self._into(out, prepare)
+
+    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        return self._submit(
+            "reduce_scatter", opts, outputs, lambda: self._reduce_scatter(_only(outputs), _only(inputs), opts)
+        )
+
+    def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        def one(out: Tensor, x: Tensor) -> list[_Task]:
+            return self._reduce_scatter(out, self._parts(x), opts)
+
+        return self._submit(
+            "reduce_scatter", opts, outputs, lambda: [t for ts in map(one, outputs, inputs) for t in ts]
+        )
+
+    def reduce_scatter_single(self, output: Any, input: Any, opts: Any = None) -> Work:
+        return self.reduce_scatter_single_coalesced([output], [input], opts)
+
+    def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        return self._submit(
+            "all_to_all", opts, outputs, lambda: [self._task(_operation("all_to_all"), inputs, outputs)]
+        )
+
+    def all_to_all_single(self, output: Any, input: Any, output_sizes: Any, input_sizes: Any, opts: Any = None) -> Work:
+        def prepare(target: Tensor) -> list[_Task]:
+            parts, outputs = self._parts(input, input_sizes), self._parts(target, output_sizes)
+            return [self._task(_operation("all_to_all"), parts, outputs)]
+
+        return self._submit("all_to_all", opts, [output], lambda: self._into(output, prepare))
+
+    # The names of these before torch 2.14.
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+
+    def barrier(self, opts: Any = None) -> Work:
+        return self._submit("barrier", opts, [], lambda: [self._task(_operation("barrier"), [], None)])
+
+    def _receiving(self, out: Tensor, source: int, tag: int) -> list[_Task]:
+        return self._into(out, lambda target: [self._task(_operation("recv", rank=source), [], [target.view(-1)], tag)])
+
+    def _pass(self, key: tuple[str, int, int], tensors: Any, prepare: Callable[[Tensor], Sequence[_Task]]) -> Work:
+        try:
+            tasks = prepare(_only(tensors))
+        except (TypeError, ValueError) as problem:
+            raise UsageError(f"{key[0]}: {problem}") from problem
+
+        def run() -> list[Any]:
+            for task in tasks:
+                task()
+            return list(tensors)
+
+        work = Work(run)
+        work.source = key[1]
+        return self._pairs[key].submit(work, False)
+
+    def send(self, tensors: Any, destination: int, tag: int = 0) -> Work:
+        operation = _operation("send", rank=destination)
+        return self._pass(
+            ("send", destination, tag), tensors, lambda x: [self._task(operation, [x.reshape(-1)], None, tag)]
+        )
+
+    def recv(self, tensors: Any, source: int, tag: int = 0) -> Work:
+        return self._pass(("recv", source, tag), tensors, lambda out: self._receiving(out, source, tag))
+
+    def recv_anysource(self, tensors: Any, tag: int = 0) -> Work:
+        def run() -> list[Any]:
+            work.source = self._native.wait_for_sender(tag)
+            return self.recv(tensors, work.source, tag).result()
+
+        work = Work(run)
+        return self._pairs["recv", -1, tag].submit(work, False)
+
+    recvAnysource = recv_anysource

@@ -1,0 +1,51 @@
+"""How the ranks of a process group find each other, through torch's store."""
+
+import ipaddress
+import os
+import socket
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from reknit import _native
+from reknit._errors import UsageError
+
+
+def connect(store: Any, name: str, rank: int, names: list[str], timeout: timedelta) -> _native.FixedGroup:
+    # A store may outlive a group, and then serve another of the same name.
+    generation = store.add(f"reknit/generation/{rank}", 1)
+
+    def share(topic: str, own: bytes) -> list[bytes]:
+        store.set(f"reknit/{generation}/{topic}/{rank}", own)
+        return [store.get(f"reknit/{generation}/{topic}/{other}") for other in range(len(names))]
+
+    is_local = len(set(share("network", _network()))) == 1
+    group = _native.FixedGroup(rank, os.environ.get("REKNIT_TRANSPORT") or "auto", timeout)
+    address = os.environ.get("REKNIT_ADVERTISE") or ("127.0.0.1" if is_local else _own_address(store))
+    group.connect(name, list(zip(names, share("endpoint", group.listen(address)), strict=True)))
+    return group
+
+
+def _network() -> bytes:
+    """Equal for processes that reach each other on loopback."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_bytes() + os.readlink("/proc/self/ns/net").encode()
+    except OSError:
+        return socket.gethostname().encode()
+
+
+def _own_address(store: Any) -> str:
+    """The address from which this host reaches the store, or else that of its own name."""
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    for host in (getattr(store, "host", None), socket.gethostname()):
+        with suppress(OSError):
+            for family, kind, _, _, remote in socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM) if host else []:
+                # Connecting a datagram socket only picks a route. Nothing is sent.
+                with socket.socket(family, kind) as probe:
+                    probe.connect(remote)
+                    address: str = probe.getsockname()[0]
+                if not ipaddress.ip_address(address).is_loopback:
+                    return address
+    raise UsageError("cannot tell at which address the other hosts reach this one; set REKNIT_ADVERTISE to it")

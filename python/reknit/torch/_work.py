@@ -1,0 +1,140 @@
+"""Running a process group's calls in order, in the foreground or in the background."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from reknit._errors import Error
+
+#: A future's callbacks may start collectives and wait for them, so they cannot run on the thread of a lane.
+_callbacks = ThreadPoolExecutor(64, "reknit-callbacks")
+
+
+class Work(dist.Work):
+    """One call. `task` makes it, and returns its result."""
+
+    def __init__(self, task: Callable[[], list[Any]]) -> None:
+        super().__init__()
+        self.source = -1
+        self._task: Callable[[], list[Any]] | None = task
+        self._result: list[Any] = []
+        self._error: BaseException | None = None
+        self._done = False
+        self._running = threading.Lock()
+        self._running.acquire()
+        self._futures: deque[Any] = deque()
+
+    def run(self) -> None:
+        task, self._task = self._task, None
+        assert task is not None
+        try:
+            self._result = task()
+        except BaseException as error:
+            self._error = error
+        self._done = True
+        self._running.release()
+        if self._futures:
+            _callbacks.submit(self._complete_futures)
+
+    def _complete_futures(self) -> None:
+        while True:
+            try:
+                self._futures.popleft().set_result(None)
+            except IndexError:
+                return
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if not self._done:
+            if not self._running.acquire(timeout=timeout.total_seconds() if timeout else -1):
+                raise Error(f"a collective has not finished within {timeout}")
+            self._running.release()
+        if self._error is not None:
+            raise self._error
+        return True
+
+    def get_future(self) -> Any:
+        # An error that a callback raises reaches C++ callers as an error. One that is set as a value does not.
+        finished: Any = torch.futures.Future()
+        future = finished.then(lambda _: self.result())
+        self._futures.append(finished)
+        if self._done:
+            self._complete_futures()
+        return future
+
+    def result(self) -> list[Any]:
+        self.wait()
+        return self._result
+
+    def is_completed(self) -> bool:
+        return self._done
+
+    def is_success(self) -> bool:
+        return self._done and self._error is None
+
+    def exception(self) -> BaseException | None:
+        return self._error
+
+    def source_rank(self) -> int:
+        return self.source
+
+    _source_rank = source_rank
+
+
+class Lane:
+    """Calls that run one after another. It has a thread only while it has work, and for a moment after."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition(threading.Lock())
+        self._queue: deque[Work] = deque()
+        self._busy = self._has_thread = False
+
+    def submit(self, work: Work, blocking: bool) -> Work:
+        """Blocking work runs on the caller's thread if nothing is ahead of it, and raises there."""
+        with self._changed:
+            here = blocking and not self._busy and not self._queue
+            self._busy |= here
+            if not here:
+                self._queue.append(work)
+                self._wake()
+        if here:
+            self._run(work)
+        if blocking:
+            work.wait()
+        return work
+
+    def _wake(self) -> None:
+        if not self._has_thread:
+            self._has_thread = True
+            threading.Thread(target=self._serve, name="reknit-lane", daemon=True).start()
+        self._changed.notify_all()
+
+    def _run(self, work: Work) -> None:
+        try:
+            work.run()
+        finally:
+            with self._changed:
+                self._busy = False
+                if self._queue:
+                    self._wake()
+                elif self._has_thread:
+                    self._changed.notify_all()
+
+    def _serve(self) -> None:
+        while True:
+            with self._changed:
+                if not self._changed.wait_for(lambda: self._queue and not self._busy, timeout=2):
+                    self._has_thread = False
+                    return
+                self._busy, work = True, self._queue.popleft()
+            self._run(work)
+            del work
+
+    def flush(self) -> None:
+        """Returns when everything that has been submitted has run."""
+        self.submit(Work(list), True)

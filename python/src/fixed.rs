@@ -1,0 +1,207 @@
+//! A group with fixed members and no coordinator, for the `torch.distributed` backend.
+//!
+//! Nothing is tried again. A member that meets a dead link or a timeout hangs up on all the others, so that every one of
+//! them fails promptly, and not only those that were talking to the dead one.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use reknit_collectives::{self as collectives, Call, Mesh, Operation, Route, Tag, Team};
+use reknit_protocol::{CallId, Incarnation, Lane, Member, Profile, VERSION, ViewId, WorkerId};
+use reknit_worker::{Error, Peer, Result};
+
+use crate::calls::{Own, blocking, is_interrupted, usage};
+use crate::request::{self, Kind};
+
+/// Up to this many members open all their links at the start, so that each of them sees any death for itself.
+const FULL_MESH: usize = 64;
+
+#[pyclass(frozen, module = "reknit._native")]
+pub struct FixedGroup(Own<Inner>);
+
+struct Inner {
+    mesh: Mesh,
+    rank: usize,
+    team: OnceLock<Team>,
+    timeout: Mutex<Duration>,
+    /// Each lane's count of calls. It is locked while one runs.
+    lanes: Mutex<HashMap<Lane, Arc<Mutex<u64>>>>,
+    broken: OnceLock<Error>,
+}
+
+/// Who is in a call, on which lane, and the sender's rank if it is a send.
+struct Party {
+    team: Team,
+    lane: Lane,
+    from: usize,
+}
+
+impl Inner {
+    fn team(&self) -> Result<&Team> {
+        self.broken.get().cloned().map_or(Ok(()), Err)?;
+        self.team.get().ok_or_else(|| Error::Invalid("the group has not been connected".into()))
+    }
+
+    fn pair(&self, peer: Peer, tag: i64) -> Result<Party> {
+        let (all, Peer::To(other) | Peer::From(other)) = (self.team()?, peer);
+        if other == self.rank || other >= all.size() {
+            return Err(Error::Invalid(format!("rank {} cannot send to or receive from rank {other}", self.rank)));
+        }
+        let (from, to) = if peer == Peer::To(other) { (self.rank, other) } else { (other, self.rank) };
+        let members = [from.min(to), from.max(to)].map(|rank| all.members()[rank].clone());
+        let name = format!("{}: {from} to {to}, tag {tag}", all.name());
+        let team = Team::new(&name, members.into(), Incarnation(self.rank as u64)).expect("this rank is in the pair");
+        Ok(Party { lane: Lane(team.digest()), team, from: usize::from(from > to) })
+    }
+
+    fn counter(&self, lane: Lane) -> Arc<Mutex<u64>> {
+        self.lanes.lock().entry(lane).or_default().clone()
+    }
+
+    fn watch(&self, stuck: Duration) -> collectives::Result<()> {
+        let stop =
+            self.broken.get().is_some() || stuck > *self.timeout.lock() || stuck.as_millis() >= 50 && is_interrupted();
+        if stop { Err(collectives::Error::Interrupted) } else { Ok(()) }
+    }
+
+    fn tag(lane: Lane, sequence: u64) -> Tag {
+        Tag { call: CallId { lane, sequence, ..CallId::default() }, ..Tag::default() }
+    }
+
+    /// Runs the next call of a lane. The caller makes them one at a time.
+    fn call<T>(
+        &self,
+        team: &Team,
+        lane: Lane,
+        verb: &str,
+        op: impl FnOnce(&mut Call<'_>) -> collectives::Result<T>,
+    ) -> Result<T> {
+        let counter = self.counter(lane);
+        let mut count = counter.lock();
+        let sequence = *count;
+        *count += 1;
+        op(&mut Call::new(&self.mesh, team, Self::tag(lane, sequence), &|stuck| self.watch(stuck)))
+            .map_err(|error| self.fail(&format!("{verb} #{sequence} of group {:?}", team.name()), error))
+    }
+
+    fn fail(&self, place: &str, error: collectives::Error) -> Error {
+        let error = match error {
+            collectives::Error::Mismatch(text) => return Error::Mismatch(text),
+            collectives::Error::Link { peer, cause } => Error::MemberLost(format!(
+                "{place} failed, because {} has died or has lost another rank: {cause}",
+                peer.name
+            )),
+            collectives::Error::Interrupted => {
+                Error::Unreachable(format!("{place} was interrupted, or timed out after {:?}", self.timeout.lock()))
+            }
+            other => other.into(),
+        };
+        self.close(error)
+    }
+
+    fn close(&self, error: Error) -> Error {
+        let first = self.broken.get_or_init(|| error).clone();
+        self.mesh.hang_up();
+        first
+    }
+
+    /// The next rank whose send with `tag` has nobody receiving it yet.
+    fn next_sender(&self, tag: i64) -> Result<usize> {
+        let others = (0..self.team()?.size()).filter(|&rank| rank != self.rank);
+        let mut parties =
+            others.map(|rank| Ok((rank, self.pair(Peer::From(rank), tag)?))).collect::<Result<Vec<_>>>()?;
+        let (start, watch) = (Instant::now(), |stuck| self.watch(stuck));
+        while !parties.is_empty() {
+            watch(start.elapsed()).map_err(|error| self.fail("recv from any rank", error))?;
+            for at in (0..parties.len()).rev() {
+                let (rank, Party { team, lane, .. }) = &parties[at];
+                let Some(sequence) = self.counter(*lane).try_lock().map(|count| *count) else { continue };
+                match Call::new(&self.mesh, team, Self::tag(*lane, sequence), &watch).peer_has_called() {
+                    Ok(true) => return Ok(*rank),
+                    Ok(false) => {}
+                    // A rank that has finished its program may be gone, while another has yet to send.
+                    Err(_) => drop(parties.remove(at)),
+                }
+            }
+            std::thread::sleep((start.elapsed() / 8).min(Duration::from_millis(2)));
+        }
+        Err(self.close(Error::MemberLost("recv from any rank failed, because no other rank is left".into())))
+    }
+}
+
+#[pymethods]
+impl FixedGroup {
+    #[new]
+    fn new(rank: usize, transport: &str, timeout: Duration) -> PyResult<FixedGroup> {
+        let transport = transport.parse().map_err(|error| usage(format!("REKNIT_TRANSPORT={transport:?}: {error}")))?;
+        let (mesh, timeout) = (Mesh::new(Incarnation(rank as u64), transport), Mutex::new(timeout));
+        let (team, lanes, broken) = Default::default();
+        Ok(FixedGroup(Own::new(Inner { mesh, rank, team, timeout, lanes, broken })))
+    }
+
+    /// What the other members need in order to reach this one.
+    fn listen(&self, ip: IpAddr) -> PyResult<Vec<u8>> {
+        let endpoint =
+            self.0.get()?.mesh.listen(ip).map_err(|error| usage(format!("cannot listen on {ip}: {error}")))?;
+        Ok(postcard::to_stdvec(&(VERSION, endpoint)).expect("an endpoint always serialises into a vector"))
+    }
+
+    /// `members` are each rank's name, and what its `listen` gave.
+    fn connect(&self, py: Python<'_>, name: &str, members: Vec<(String, Vec<u8>)>) -> PyResult<()> {
+        let member = |(rank, (name, bytes)): (u64, (String, Vec<u8>))| {
+            let Ok((VERSION, endpoint)) = postcard::from_bytes(&bytes) else {
+                return Err(usage(format!("{name} runs another version of Reknit")));
+            };
+            let profile =
+                Profile { id: WorkerId { name, incarnation: Incarnation(rank) }, labels: Default::default(), endpoint };
+            Ok(Member { profile: Arc::new(profile), since: ViewId(0) })
+        };
+        let (inner, members) = (self.0.get()?, (0..).zip(members).map(member).collect::<PyResult<_>>()?);
+        let team =
+            Team::new(name, members, Incarnation(inner.rank as u64)).ok_or_else(|| usage("the rank is too high"))?;
+        let team = inner.team.get_or_init(|| team);
+        let greeting = reknit_worker::Tensor::from(vec![0_u8; 64 << 10]).into();
+        let greetings = vec![greeting; if team.size() <= FULL_MESH { team.size() } else { 0 }];
+        let operation = if greetings.is_empty() { Operation::Barrier } else { Operation::Route(Route::AllToAll) };
+        blocking(py, || {
+            inner.call(team, Lane(1), "connect", |call| call.perform(&operation, &greetings, None)).map(drop)
+        })
+    }
+
+    fn perform<'py>(&self, py: Python<'py>, call: &request::Call, tag: i64) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let (inner, request) = (self.0.get()?, call.take()?);
+        let answer = blocking(py, || match &request.kind {
+            Kind::Collective(operation) => request.run(|inputs, outputs| {
+                inner.call(inner.team()?, Lane(0), operation.verb(), |call| call.perform(operation, inputs, outputs))
+            }),
+            Kind::Pass(peer) => request.run(|inputs, outputs| {
+                let Party { team, lane, from } = inner.pair(*peer, tag)?;
+                inner.call(&team, lane, "send", |call| call.route(Route::Send(from), inputs, outputs))
+            }),
+        })?;
+        answer.into_values(py)
+    }
+
+    fn refuse(&self, py: Python<'_>, verb: &str, problem: &str) -> PyResult<()> {
+        let inner = self.0.get()?;
+        blocking(py, || inner.call(inner.team()?, Lane(0), verb, |call| Err(call.refuse(verb, problem))))
+    }
+
+    fn wait_for_sender(&self, py: Python<'_>, tag: i64) -> PyResult<usize> {
+        let inner = self.0.get()?;
+        blocking(py, || inner.next_sender(tag))
+    }
+
+    fn set_timeout(&self, timeout: Duration) -> PyResult<()> {
+        *self.0.get()?.timeout.lock() = timeout;
+        Ok(())
+    }
+
+    fn close(&self) {
+        self.0.here().map(|inner| inner.close(Error::Invalid("this process group has been destroyed".into())));
+    }
+}

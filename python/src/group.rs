@@ -1,0 +1,96 @@
+//! A job's groups.
+
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use reknit_worker::{self as worker, Error, Outcome, Result};
+
+use crate::arrays::Array;
+use crate::calls::{Own, blocking, to_python, usage};
+use crate::request::{Answer, Call, Kind, Request};
+
+#[pyclass(frozen, module = "reknit._native")]
+pub struct Group(pub Own<worker::Group>);
+
+/// The answer and its contributors; `None` if this worker was dropped meanwhile.
+type Reply = Option<(Answer, Vec<String>)>;
+type Values<'py> = Option<(Vec<Bound<'py, PyAny>>, Vec<String>)>;
+
+fn run(group: &worker::Group, request: &Request) -> Result<Reply> {
+    let mut members = None;
+    let answer = request.run(|inputs, outputs| {
+        let outcome = match &request.kind {
+            Kind::Collective(operation) => group.perform(operation, inputs, outputs)?,
+            Kind::Pass(peer) => group.pass(*peer, inputs, outputs)?,
+        };
+        members = outcome.as_ref().map(|outcome| outcome.members().into_iter().map(Into::into).collect());
+        Ok::<_, Error>(outcome.map(|Outcome { value, .. }| value).unwrap_or_default())
+    })?;
+    Ok(members.map(|members| (answer, members)))
+}
+
+fn values(py: Python<'_>, reply: Reply) -> PyResult<Values<'_>> {
+    reply.map(|(answer, members)| Ok((answer.into_values(py)?, members))).transpose()
+}
+
+#[pymethods]
+impl Group {
+    fn name(&self) -> PyResult<&str> {
+        Ok(self.0.get()?.name())
+    }
+
+    fn rank(&self) -> PyResult<Option<usize>> {
+        Ok(self.0.get()?.rank())
+    }
+
+    fn size(&self) -> PyResult<usize> {
+        Ok(self.0.get()?.size())
+    }
+
+    fn members(&self) -> PyResult<Vec<String>> {
+        Ok(self.0.get()?.members())
+    }
+
+    fn bind(&self, verb: &str) -> PyResult<Option<Group>> {
+        Ok(self.0.get()?.bind(verb).map_err(to_python)?.map(|bound| Group(Own::new(bound))))
+    }
+
+    fn declare(&self, name: &str, x: &Bound<'_, PyAny>) -> PyResult<()> {
+        self.0.get()?.declare(name, &Array::of(x)?.descriptor).map_err(to_python)
+    }
+
+    fn refuse(&self, py: Python<'_>, verb: &str, problem: &str) -> PyResult<()> {
+        let group = self.0.get()?;
+        blocking(py, || group.refuse::<()>(verb, problem).map(drop))
+    }
+
+    fn perform<'py>(&self, py: Python<'py>, call: &Call) -> PyResult<Values<'py>> {
+        let (group, request) = (self.0.get()?, call.take()?);
+        values(py, blocking(py, || run(group, &request))?)
+    }
+
+    fn start(&self, call: &Call) -> PyResult<Handle> {
+        let (group, request) = (self.0.get()?, call.take()?);
+        let peer = if let Kind::Pass(peer) = request.kind { Some(peer) } else { None };
+        let work = move |group: &worker::Group| run(group, &request);
+        let handle = match peer {
+            Some(peer) => group.start_pass(peer, work),
+            None => group.start_call(work),
+        };
+        Ok(Handle(Own::new(Mutex::new(Some(handle)))))
+    }
+}
+
+#[pyclass(frozen, module = "reknit._native")]
+pub struct Handle(Own<Mutex<Option<worker::Handle<Reply>>>>);
+
+#[pymethods]
+impl Handle {
+    fn is_done(&self) -> PyResult<bool> {
+        Ok(self.0.get()?.lock().as_ref().is_none_or(worker::Handle::is_done))
+    }
+
+    fn wait<'py>(&self, py: Python<'py>) -> PyResult<Values<'py>> {
+        let handle = self.0.get()?.lock().take().ok_or_else(|| usage("another thread is waiting for this handle"))?;
+        values(py, blocking(py, || handle.wait())?)
+    }
+}

@@ -1,0 +1,122 @@
+//! The job, and its end when the process exits.
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use reknit_worker::{self as worker, Config, Members};
+
+use crate::calls::{Own, blocking, to_python, usage};
+use crate::group::Group;
+use crate::steps::{Loop, Steps};
+
+/// `None` once the job has been finished or left.
+type Slot = Own<Mutex<Option<worker::Job>>>;
+
+#[pyclass(frozen, module = "reknit._native")]
+pub struct Job {
+    slot: Arc<Slot>,
+    #[pyo3(get)]
+    name: String,
+    #[pyo3(get)]
+    worker: String,
+    /// Whether this is a job of one worker, with no coordinator.
+    #[pyo3(get)]
+    alone: bool,
+}
+
+unsafe extern "C" {
+    /// Like `atexit`, but the function is told the exit status, which Python's own exit hooks are not.
+    fn on_exit(function: unsafe extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+}
+
+/// An exit with status 0 finishes the job, and any other leaves it.
+unsafe extern "C" fn end_job(status: c_int, slot: *mut c_void) {
+    // SAFETY: the pointer is the reference that `join` gave up for this one call.
+    let slot = unsafe { Arc::from_raw(slot.cast::<Slot>()) };
+    let job = slot.here().and_then(|job| job.try_lock()?.take());
+    let Some(job) = job else { return };
+    // On a new thread, because this one's thread-locals have been destroyed by now.
+    let end = std::thread::spawn(move || if status & 0xff == 0 { job.finish() } else { Ok(()) });
+    if let Ok(Err(error)) = end.join() {
+        worker::print_error(&error);
+        // SAFETY: both calls are allowed in an exit handler. The status must not say that all went well.
+        unsafe {
+            libc::fflush(std::ptr::null_mut());
+            libc::_exit(1);
+        }
+    }
+}
+
+impl Job {
+    fn with<T>(&self, action: impl FnOnce(&worker::Job) -> worker::Result<T>) -> PyResult<T> {
+        let outcome = self.slot.get()?.lock().as_ref().map(action);
+        outcome.ok_or_else(|| usage("this worker has finished or left the job"))?.map_err(to_python)
+    }
+}
+
+#[pymethods]
+impl Job {
+    #[new]
+    fn join(py: Python<'_>) -> PyResult<Job> {
+        worker::log_as_configured();
+        let config = Config::from_env().map_err(to_python)?;
+        let (name, worker, alone) = (config.job.clone(), config.name.clone(), config.coordinators.is_empty());
+        let slot = Arc::new(Own::new(Mutex::new(Some(blocking(py, || worker::Job::join_with(config))?))));
+        if !alone {
+            // SAFETY: `end_job` takes back the reference, and Python never unloads an extension.
+            unsafe { on_exit(end_job, Arc::into_raw(slot.clone()).cast_mut().cast()) };
+        }
+        Ok(Job { slot, name, worker, alone })
+    }
+
+    fn world(&self) -> PyResult<Group> {
+        self.with(|job| Ok(Group(Own::new(job.world().clone()))))
+    }
+
+    fn group(
+        &self,
+        name: &str,
+        names: Option<Vec<String>>,
+        labels: Option<BTreeMap<String, String>>,
+    ) -> PyResult<Group> {
+        let members = names.map(Members::named).or(labels.map(Members::Labelled)).unwrap_or(Members::All);
+        self.with(|job| Ok(Group(Own::new(job.group(name, members)?))))
+    }
+
+    /// All members, on a lane of the package's own that may be used inside the micro-batch loop.
+    fn gradient_group(&self) -> PyResult<Group> {
+        self.with(|job| Ok(Group(Own::new(job.group("reknit:gradients", Members::All)?.usable_in_batches()))))
+    }
+
+    fn steps(&self, settings: &Loop) -> PyResult<Steps> {
+        self.with(|job| job.steps(settings.0.clone())).map(Steps::new)
+    }
+
+    fn shape_exchanges(&self) -> PyResult<u64> {
+        self.with(|job| Ok(job.shape_exchanges()))
+    }
+
+    fn drain(&self) -> PyResult<()> {
+        self.slot.get()?.lock().iter().for_each(worker::Job::drain);
+        Ok(())
+    }
+
+    /// Whether this process is in the job.
+    fn is_open(&self) -> bool {
+        self.slot.here().is_some_and(|job| job.lock().is_some())
+    }
+
+    fn finish(&self, py: Python<'_>) -> PyResult<()> {
+        let job = self.slot.get()?.lock().take();
+        blocking(py, || job.map_or(Ok(()), worker::Job::finish))
+    }
+
+    fn leave(&self, py: Python<'_>) {
+        let job = self.slot.here().and_then(|job| job.lock().take());
+        py.detach(|| drop(job));
+    }
+}

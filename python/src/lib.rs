@@ -1,0 +1,44 @@
+//! `reknit._native`: the worker's API and the collectives, for the Python package around it.
+//!
+//! Invariants:
+//! - Every wait releases the GIL, and on the main thread runs Python's signal handlers.
+//! - No thread of Reknit's own ever takes the GIL.
+//! - In a forked child, nothing of the parent's is used or dropped.
+
+mod arrays;
+mod block;
+mod calls;
+mod fixed;
+mod group;
+mod job;
+mod request;
+mod steps;
+
+use std::ffi::OsString;
+
+use pyo3::prelude::*;
+
+/// Runs the `reknit` command, and returns its exit status.
+#[pyfunction]
+fn main(py: Python<'_>, arguments: Vec<OsString>, own_command: Vec<OsString>) -> u8 {
+    py.detach(|| reknit_cli::main(arguments, &own_command))
+}
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    let _ = reknit_worker::INTERRUPTED.set(calls::is_interrupted);
+    module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+    module.add("DTYPES", arrays::DTYPES.map(|dtype| dtype.to_string()))?;
+    module.add_function(wrap_pyfunction!(main, module)?)?;
+    module.add_class::<block::Block>()?;
+    module.add_class::<fixed::FixedGroup>()?;
+    module.add_class::<group::Group>()?;
+    module.add_class::<group::Handle>()?;
+    module.add_class::<job::Job>()?;
+    module.add_class::<request::Call>()?;
+    module.add_class::<request::Operation>()?;
+    module.add_class::<steps::Loop>()?;
+    module.add_class::<steps::Share>()?;
+    module.add_class::<steps::Step>()?;
+    module.add_class::<steps::Steps>()
+}

@@ -1,0 +1,189 @@
+//! Step loops, and the training state that Python holds.
+
+use std::collections::BTreeMap;
+use std::sync::OnceLock;
+
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use reknit_worker::{self as worker, MicroBatch, Nested, Result, Tensor};
+
+use crate::arrays::{Array, to_value};
+use crate::calls::{Own, blocking, raise_later, to_python, usage};
+
+#[pyclass(frozen, module = "reknit._native")]
+pub struct Loop(pub worker::Loop);
+
+#[pymethods]
+impl Loop {
+    /// `numbers` are the settings that were given, by name.
+    #[new]
+    fn new(numbers: BTreeMap<String, u64>, required: BTreeMap<String, String>) -> Loop {
+        let mut settings =
+            numbers.get("samples").map_or(worker::Loop::plain(0), |&samples| worker::Loop::over(samples));
+        for (name, number) in numbers {
+            settings = match &name[..] {
+                "global_batch" => settings.global_batch(number),
+                "micro_batch" => settings.micro_batch(number),
+                "epochs" => settings.epochs(number),
+                "steps" => settings.steps(number),
+                "seed" => settings.seed(number),
+                "exact" => settings.exact(number != 0),
+                "shuffle" => settings.shuffle(number != 0),
+                "drop_last" => settings.drop_last(number != 0),
+                _ => settings,
+            };
+        }
+        Loop(required.into_iter().fold(settings, |settings, (name, value)| settings.require(&name, value)))
+    }
+
+    fn total(&self) -> PyResult<u64> {
+        self.0.total().map_err(to_python)
+    }
+}
+
+/// A `reknit._state.State`, for one call of [`Steps::next`].
+struct State {
+    object: Py<PyAny>,
+    fingerprint: String,
+    saved: OnceLock<Vec<Array>>,
+}
+
+impl worker::State for State {
+    fn save(&self) -> BTreeMap<String, Tensor<'_>> {
+        self.try_save().unwrap_or_default()
+    }
+
+    fn try_save(&self) -> Result<BTreeMap<String, Tensor<'_>>> {
+        let arrays = Python::attach(|py| {
+            self.object
+                .bind(py)
+                .call_method0("save")?
+                .try_iter()?
+                .map(|array| Array::of(&array?))
+                .collect::<PyResult<_>>()
+        });
+        let arrays = arrays.map_err(raise_later)?;
+        let numbered = self.saved.get_or_init(|| arrays).iter().enumerate();
+        numbered.map(|(number, array)| Ok((format!("{number:08}"), array.tensor()?))).collect()
+    }
+
+    fn load(&mut self, tensors: BTreeMap<String, Tensor<'static>>) -> Result<()> {
+        let arrays = Nested::list(tensors.into_values());
+        Python::attach(|py| self.object.bind(py).call_method1("load", (to_value(py, arrays, None)?,)).map(drop))
+            .map_err(raise_later)
+    }
+
+    fn fingerprint(&self) -> String {
+        self.fingerprint.clone()
+    }
+}
+
+/// The lock is never held while Python code may run, so a signal handler or another thread cannot block on it.
+#[pyclass(frozen, module = "reknit._native")]
+pub struct Steps(Own<Mutex<Option<worker::Steps>>>);
+
+impl Steps {
+    pub fn new(steps: worker::Steps) -> Steps {
+        Steps(Own::new(Mutex::new(Some(steps))))
+    }
+}
+
+#[pymethods]
+impl Steps {
+    fn next(&self, py: Python<'_>, state: Py<PyAny>, fingerprint: String) -> PyResult<Option<Step>> {
+        let slot = self.0.get()?;
+        let Some(mut steps) = slot.lock().take() else { return Ok(None) };
+        let mut state = State { object: state, fingerprint, saved: OnceLock::new() };
+        let step = blocking(py, || steps.next(&mut state))?;
+        *slot.lock() = Some(steps);
+        Ok(step.map(|step| Step {
+            index: step.index(),
+            epoch: step.epoch(),
+            samples: step.samples(),
+            seed: step.seed(),
+            step: Own::new(Mutex::new(Some(step))),
+        }))
+    }
+
+    fn close(&self) {
+        self.0.here().map(|steps| steps.lock().take());
+    }
+}
+
+#[pyclass(frozen, module = "reknit._native")]
+pub struct Step {
+    #[pyo3(get)]
+    index: u64,
+    #[pyo3(get)]
+    epoch: u64,
+    #[pyo3(get)]
+    samples: u64,
+    #[pyo3(get)]
+    seed: u64,
+    step: Own<Mutex<Option<worker::Step>>>,
+}
+
+/// A micro-batch's number, samples and seed.
+type Batch = (u64, Vec<u64>, u64);
+
+fn batch(MicroBatch { index, samples, seed, .. }: MicroBatch) -> Batch {
+    (index, samples, seed)
+}
+
+fn over() -> PyErr {
+    usage("this step is over")
+}
+
+impl Step {
+    fn with<T>(&self, action: impl FnOnce(&mut worker::Step) -> Result<T>) -> PyResult<T> {
+        let outcome = self.step.get()?.lock().as_mut().map(action);
+        outcome.ok_or_else(over)?.map_err(to_python)
+    }
+}
+
+#[pymethods]
+impl Step {
+    fn share(&self) -> PyResult<Share> {
+        self.with(|step| Ok(Share(Own::new(step.share()))))
+    }
+
+    fn next_batch(&self) -> PyResult<Option<Batch>> {
+        self.with(|step| Ok(step.next_batch().map(batch)))
+    }
+
+    /// Gives the current micro-batch's weight and recorded values.
+    fn tally(&self, weight: f64, metrics: BTreeMap<String, f64>) -> PyResult<()> {
+        self.with(|step| step.weight(weight).and(metrics.iter().try_for_each(|(name, &mean)| step.record(name, mean))))
+    }
+
+    fn is_doomed(&self) -> PyResult<bool> {
+        self.with(|step| Ok(step.is_doomed()))
+    }
+
+    /// The total weight and the metrics, if the step has committed.
+    fn commit(&self, py: Python<'_>) -> PyResult<Option<(f64, BTreeMap<String, f64>)>> {
+        let step = self.step.get()?.lock().take().ok_or_else(over)?;
+        blocking(py, || Ok(step.commit()?.map(|commit| (commit.weight(), commit.metrics().clone()))))
+    }
+
+    /// Does nothing once the step is over.
+    fn abort(&self, py: Python<'_>) -> PyResult<()> {
+        let step = self.step.here().and_then(|step| step.lock().take());
+        blocking(py, || Ok(step.map(worker::Step::abort))).map(drop)
+    }
+}
+
+#[pyclass(frozen, module = "reknit._native")]
+pub struct Share(Own<worker::Share>);
+
+#[pymethods]
+impl Share {
+    fn of(&self, step: u64) -> PyResult<(u64, u64)> {
+        let run = self.0.get()?.of(step);
+        Ok((run.start, run.end))
+    }
+
+    fn micro_batch(&self, step: u64, index: u64) -> PyResult<Option<Batch>> {
+        Ok(self.0.get()?.micro_batch(step, index).map(batch))
+    }
+}

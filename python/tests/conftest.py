@@ -1,0 +1,20 @@
+import os
+
+# Workers are forks of this process, and OpenMP's threads do not survive a fork.
+os.environ["OMP_NUM_THREADS"] = "1"
+for name in [name for name in os.environ if name.startswith("REKNIT_") or name == "WORLD_SIZE"]:
+    del os.environ[name]
+
+import pytest  # noqa: E402
+
+pytest.register_assert_rewrite("harness")
+
+# Optimizers import this at their first use, which would cost every fork a second or two.
+import torch._dynamo  # noqa: E402, F401
+from harness import Cluster  # noqa: E402
+
+
+@pytest.fixture
+def cluster():
+    with Cluster() as cluster:
+        yield cluster

@@ -1,0 +1,202 @@
+"""Real processes for the tests: a coordinator, workers that are forks of the test, and whole commands."""
+
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+import urllib.request
+from pathlib import Path
+
+import reknit
+import torch
+
+ROOT = Path(__file__).parents[2]
+REKNIT = [sys.executable, "-m", "reknit"]
+#: How long anything is waited for. It only bounds a test that has failed.
+PATIENCE = int(os.environ.get("PAT", 240))
+
+
+def eventually(probe):
+    deadline = time.monotonic() + PATIENCE
+    while not (found := probe()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.005)
+    return found
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def assert_same(got, expected, tolerance=0.0):
+    """Equal structures and types, and equal bits unless there is a tolerance."""
+    assert type(got) is type(expected), (got, expected)
+    if isinstance(expected, torch.Tensor):
+        torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+    elif isinstance(expected, dict | list | tuple):
+        keys = list(expected) if isinstance(expected, dict) else range(len(expected))
+        assert (list(got) if isinstance(got, dict) else range(len(got))) == keys
+        for key in keys:
+            assert_same(got[key], expected[key], tolerance)
+    elif hasattr(expected, "dtype"):
+        assert (got.dtype, got.shape, got.tobytes()) == (expected.dtype, expected.shape, expected.tobytes())
+    else:
+        assert got == expected
+
+
+class Fork:
+    """Runs `program` in a process of its own, with these variables set."""
+
+    def __init__(self, program, **variables):
+        self._outcome = tempfile.TemporaryFile()  # noqa: SIM115
+        self.status = None
+        self.pid = os.fork()
+        if self.pid:
+            return
+        try:
+            os.environ.update({name: str(value) for name, value in variables.items()})
+            outcome = program()
+            if reknit._job._joined is not None:
+                reknit._job._joined.finish()
+            status = 0
+        except SystemExit as exit:
+            outcome, status = exit.reason if hasattr(exit, "reason") else None, exit.code
+        except BaseException:
+            outcome, status = traceback.format_exc(), 1
+        try:
+            self._outcome.write(pickle.dumps(outcome))
+            self._outcome.flush()
+        finally:
+            os._exit(status)
+
+    def poll(self):
+        if self.status is None and (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
+            self.status = os.waitstatus_to_exitcode(ended[1])
+        return self.status is not None
+
+    def outcome(self, status=0):
+        """What the program returned, or its traceback, once it has ended with `status`."""
+        eventually(self.poll)
+        self._outcome.seek(0)
+        outcome = pickle.loads(data) if (data := self._outcome.read()) else None
+        assert self.status == status, outcome
+        return outcome
+
+    def killed(self):
+        self.outcome(-signal.SIGKILL)
+
+    def stop(self):
+        if not self.poll():
+            os.kill(self.pid, signal.SIGKILL)
+            eventually(self.poll)
+
+
+def outcomes(forks):
+    """All outcomes. The first failure is reported at once, since the others may be waiting for that one."""
+    try:
+        eventually(lambda: all([fork.poll() for fork in forks]) or any(fork.status for fork in forks))
+        return [fork.outcome() for fork in [*(fork for fork in forks if fork.status), *forks]]
+    finally:
+        for fork in forks:
+            fork.stop()
+
+
+def alone(program):
+    return outcomes([Fork(program)])[0]
+
+
+class Command:
+    """A command in a process group of its own, whose output can be waited for."""
+
+    def __init__(self, *arguments, cwd=None, **variables):
+        self._output = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            list(map(str, arguments)),
+            stdout=self._output,
+            stderr=subprocess.STDOUT,
+            env=os.environ | variables,
+            cwd=cwd,
+            start_new_session=True,
+        )
+
+    @property
+    def output(self):
+        return Path(self._output.name).read_text()
+
+    def line(self, text):
+        def probe():
+            ended = self.process.poll() is not None
+            found = [line for line in self.output.splitlines(True) if text in line and line.endswith("\n")]
+            assert found or not ended, self.output
+            return found and found[0].strip()
+
+        return eventually(probe)
+
+    def wait(self, status=0, patience=PATIENCE):
+        try:
+            assert self.process.wait(patience) == status, self.output
+        finally:
+            self.stop()
+        return self.output
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+    __del__ = stop
+
+
+class Cluster:
+    def __init__(self, *options):
+        self._coordinator = Command(*REKNIT, "coordinator", "--listen=127.0.0.1:0", "--http=127.0.0.1:0", *options)
+        addresses = json.loads(self._coordinator.line('"listen"'))
+        self.listen, self._http = addresses["listen"], addresses["http"]
+        self._workers = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for worker in [*self._workers, self._coordinator]:
+            worker.stop()
+
+    def fork(self, number, program, start=1, least=1, **variables):
+        """Starts the worker `w<number>`, which runs `program(number)`."""
+        settings = {"COORDINATOR": self.listen, "NAME": f"w{number}", "START_WORKERS": start, "MIN_WORKERS": least}
+        variables = {f"REKNIT_{name}": value for name, value in (settings | variables).items()}
+        self._workers.append(Fork(lambda: program(number), **variables))
+        return self._workers[-1]
+
+    def founders(self, count, program, least=1):
+        return [self.fork(number, program, count, least) for number in range(count)]
+
+    def supervise(self, number, options, *arguments):
+        worker = [*REKNIT, "worker", "--coordinator", self.listen, "--name", f"w{number}", *options.split()]
+        self._workers.append(Command(*worker, "--", sys.executable, *arguments))
+        return self._workers[-1]
+
+    def _get(self, route):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"http://{self._http}{route}", timeout=PATIENCE) as answer:
+            return answer.read().decode()
+
+    def job(self):
+        return next(iter(json.loads(self._get("/api/v1/status"))["jobs"]), {})
+
+    def wait_for(self, state):
+        eventually(lambda: self.job().get("state") == state)
+
+    def aborts(self):
+        lines = self._get("/metrics").splitlines()
+        return sum(int(line.split()[-1]) for line in lines if line.startswith("reknit_aborts_total"))
+
+
+def run(count, program):
+    """What `program(rank)` returns on each of `count` founders."""
+    with Cluster() as cluster:
+        return outcomes(cluster.founders(count, program))

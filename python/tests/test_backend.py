@@ -1,0 +1,161 @@
+"""The `torch.distributed` backend."""
+
+import os
+import sys
+from datetime import timedelta
+
+import pytest
+import reknit
+import reknit.torch
+import torch
+import torch.distributed as dist
+from harness import REKNIT, Command, Fork, assert_same, die, outcomes
+from torch import nn
+
+TORCHRUN = "-m torch.distributed.run --nproc-per-node=2"
+TORCHRUN += " --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
+
+
+@pytest.fixture
+def ranks(tmp_path):
+    def start(count, program, seconds=200):
+        def main(rank):
+            timeout = timedelta(seconds=seconds)
+            dist.init_process_group("reknit", f"file://{tmp_path}/store", timeout, count, rank)
+            return program(rank)
+
+        return [Fork(lambda rank=rank: main(rank)) for rank in range(count)]
+
+    return start
+
+
+def model():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3))
+
+
+def train(net, batches):
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1, momentum=0.5)
+    for batch in batches:
+        net(batch).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return [(one.full_tensor() if hasattr(one, "full_tensor") else one).detach() for one in net.parameters()]
+
+
+def fsdp(net):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    fully_shard(net[0], mesh=mesh)
+    return fully_shard(net, mesh=mesh)
+
+
+@pytest.mark.parametrize("wrap", [nn.parallel.DistributedDataParallel, fsdp])
+def test_ddp_and_fsdp2_equal_one_process(ranks, wrap):
+    data = torch.linspace(-2, 2, 4 * 6 * 5).sin().view(4, 6, 5)
+    results = outcomes(ranks(3, lambda rank: train(wrap(model()), data[:, rank::3])))
+    assert_same(results, [train(model(), data)] * 3, 1e-6)
+
+
+def test_uneven_gathers_groups_objects_and_functional_collectives(ranks):
+    def program(rank):
+        from torch.distributed import _functional_collectives as functional
+
+        outputs = [torch.empty(r + 1, 3 - r) for r in range(3)]
+        dist.all_gather(outputs, torch.full((rank + 1, 3 - rank), float(rank)))
+        assert_same(outputs, [torch.full((r + 1, 3 - r), float(r)) for r in range(3)])
+        pair, x = dist.new_group([0, 2]), torch.tensor([rank + 1.0])
+        if rank != 1:
+            dist.all_reduce(x, dist.ReduceOp.AVG, pair)
+        assert x.item() == 2
+        objects = [None] * 3
+        dist.all_gather_object(objects, {"rank": rank})
+        assert objects == [{"rank": r} for r in range(3)]
+        out = torch.empty(rank)
+        dist.reduce_scatter(out, [torch.ones(r) for r in range(3)])
+        assert out.tolist() == [3] * rank
+        bits = torch.tensor([1 << rank | 8])
+        dist.all_reduce(bits, dist.ReduceOp.BXOR)
+        assert bits.item() == 15
+        sparse = torch.eye(3)[rank].to_sparse()
+        dist.all_reduce(sparse)
+        assert sparse.to_dense().tolist() == [1, 1, 1]
+        assert functional.all_reduce(x, "sum", dist.group.WORLD).item() == 6
+        assert functional.all_gather_tensor(x, 0, dist.group.WORLD).tolist() == [2, 2, 2]
+        sends = [dist.P2POp(dist.isend, bits + rank, (rank + 1) % 3), dist.P2POp(dist.irecv, bits, (rank + 2) % 3)]
+        for work in dist.batch_isend_irecv(sends):
+            work.wait()
+        assert bits.item() == 15 + (rank + 2) % 3
+        dist.destroy_process_group()
+
+    outcomes(ranks(3, program))
+
+
+def test_a_mismatch_raises_on_every_rank_and_the_group_stays_usable(ranks):
+    def program(rank):
+        with pytest.raises(reknit.MismatchError, match=r"rank 0 called all_reduce\(f32\[2\], sum\); rank 1"):
+            dist.all_reduce(torch.ones(2 + rank))
+        with pytest.raises(reknit.MismatchError, match="barrier"):
+            dist.broadcast(torch.ones(1), 0) if rank else dist.barrier()
+        with pytest.raises(reknit.MismatchError, match="cannot be split evenly"):
+            dist.all_to_all_single(torch.ones(2), torch.ones(2 + rank))
+        with pytest.raises(RuntimeError, match="cannot run"):
+            dist.all_reduce(torch.ones(2 + rank), async_op=True).get_future().wait()
+        dist.all_reduce(x := torch.ones(1))
+        return x.item()
+
+    assert outcomes(ranks(2, program)) == [2, 2]
+
+
+@pytest.mark.parametrize("call", ["all_reduce", "ddp", "recv"])
+def test_a_dead_peer_raises_on_every_rank_long_before_the_timeout(ranks, call):
+    def program(rank):
+        net = nn.parallel.DistributedDataParallel(model())
+        dist.barrier()
+        if rank == 1:
+            die()
+        with pytest.raises(RuntimeError, match="has died"):
+            if call == "recv":
+                # Only rank 2 talks to the dead one.
+                dist.recv(torch.ones(1), (rank + 3) % 4 if rank else 3)
+            elif call == "ddp":
+                train(net, torch.ones(3, 1, 5))
+            else:
+                dist.all_reduce(torch.ones(1_000_000))
+
+    workers = ranks(4, program, seconds=100_000)
+    outcomes([workers[0], *workers[2:]])
+
+
+def test_a_rank_that_never_comes_is_a_timeout(ranks, tmp_path):
+    def program(rank):
+        if rank == 1:
+            return (tmp_path / "gate").read_text()
+        dist.group.WORLD.set_timeout(timedelta(seconds=0.3))
+        with pytest.raises(reknit.Error, match="timed out"):
+            dist.barrier()
+        (tmp_path / "gate").write_text("")
+
+    os.mkfifo(tmp_path / "gate")
+    outcomes(ranks(2, program))
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        [*REKNIT, "run", "-n2", "--"],
+        [sys.executable, *TORCHRUN.split()],
+    ],
+)
+def test_under_each_launcher(launcher, tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import torch, torch.distributed as dist, reknit.torch\n"
+        "for _ in range(2):\n"
+        "    dist.init_process_group('reknit')\n"
+        "    dist.all_reduce(x := torch.ones(1))\n"
+        "    print(f'sum {x.item()} by {dist.get_backend()}\\n', end='')\n"
+        "    dist.destroy_process_group()\n"
+    )
+    assert Command(*launcher, tmp_path / "script.py").wait().count("sum 2.0 by reknit") == 4

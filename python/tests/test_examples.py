@@ -1,0 +1,46 @@
+"""The examples, as users run them."""
+
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from harness import REKNIT, ROOT, Cluster, Command, assert_same
+
+EXAMPLES = {
+    "digits": [ROOT / "examples/digits.py", "--epochs=4"],
+    "transformer": [ROOT / "examples/transformer.py", ROOT / "LICENSE", "--steps=41"],
+}
+
+
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_kills_and_joins_leave_no_trace(name, exact, tmp_path):
+    def command(file):
+        return [*EXAMPLES[name], f"--save={tmp_path / file}", *(["--exact"] if exact else [])]
+
+    with Cluster() as cluster:
+
+        def start(number, *death):
+            dying = [Path(__file__).with_name("dying.py"), *death] if death else []
+            return cluster.supervise(number, "--start-workers 3 --min-workers 2", *dying, *command("churn"))
+
+        # The job goes on with two workers, and pauses with one. In the end no founder is left.
+        founders = [start(0, 5, "backward"), start(1, 14, "forward"), start(2, 27, "commit")]
+        founders[1].wait(128 + signal.SIGKILL)
+        first = start(3)
+        founders[2].wait(128 + signal.SIGKILL)
+        output = start(4).wait() + first.wait()
+        assert cluster.aborts() >= 2
+    reference = Command(sys.executable, *command("alone")).wait()
+    assert_same(torch.load(tmp_path / "churn"), torch.load(tmp_path / "alone"), 0 if exact else 2e-3)
+    losses = [float(line.split()[3]) for line in reference.splitlines() if " loss " in line]
+    assert losses[-1] < 0.7 * losses[0]
+    assert name != "digits" or output.count("accuracy") == 1
+
+
+def test_the_ragged_gather():
+    output = Command(*REKNIT, "run", "-n4", "--", ROOT / "examples/ragged_gather.py").wait()
+    for line in ["w0 is not an evaluator", "boxes of w3: (3, 4)", "scores of dog: [0.2, 0.2, 0.3, 0.3]"]:
+        assert line in output

@@ -1,0 +1,74 @@
+"""Mistakes get an error that says what to do."""
+
+import pytest
+import reknit
+import torch
+from harness import outcomes, run
+
+
+def test_mistakes_in_the_loop():
+    job = reknit.join()
+
+    def raises(message, body):
+        with pytest.raises(reknit.UsageError, match=message):
+            for step in job.steps(8, global_batch=4, micro_batch=2, steps=2):
+                body(step)
+
+    raises(r"left without commit\(\)", list)
+    raises("micro-batch loop, which workers run different numbers", lambda step: [job.world.barrier() for _ in step])
+    raises(r"left without commit\(\)", lambda step: None)
+    raises("1 of this worker's micro-batches left", lambda step: (next(step), step.commit()))
+    raises("called twice", lambda step: (list(step), step.commit(), step.commit()))
+    raises("do not nest", lambda step: list(job.steps(steps=1)))
+    raises("belongs inside the micro-batch loop", lambda step: step.record(loss=1.0))
+    raises("must be one number", lambda step: (next(step), step.record(loss=torch.ones(2))))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        ([torch.utils.data.DataLoader(range(4))], {"global_batch": 2, "epochs": 1}, "not a DataLoader"),
+        ([iter(range(4))], {"global_batch": 2, "epochs": 1}, "__len__ and __getitem__"),
+        ([[]], {"global_batch": 2, "epochs": 1}, "is empty"),
+        ([8], {"epochs": 1}, "needs a global batch"),
+        ([8], {"global_batch": 2}, "epochs or a number of steps"),
+        ([8], {"global_batch": 2, "epochs": 1.5}, "epochs must be a whole number"),
+        ([8], {"global_batch": -2, "epochs": 1}, "global_batch must be a whole number"),
+        ([], {"epochs": 1}, "needs a data set"),
+    ],
+)
+def test_bad_settings(arguments, options, message):
+    with pytest.raises(reknit.UsageError, match=message):
+        reknit.join().steps(*arguments, **options)
+
+
+def test_bad_groups():
+    with pytest.raises(reknit.UsageError, match="list of worker names"):
+        reknit.join().group("ranks", members=[0, 1])
+
+
+@pytest.mark.parametrize(
+    ("width", "length", "message"),
+    [(3, 8, "its model is model with 9 parameters"), (2, 9, "its number of samples is 9 and the job's is 8")],
+)
+def test_a_worker_with_another_model_or_data_set_is_refused_and_the_others_go_on(cluster, width, length, message):
+    def program(rank):
+        model = torch.nn.Linear(2, width if rank == 0 else 2)
+        job = reknit.join(state={"model": model})
+        return [(list(step), step.commit())[1] for step in job.steps(length if rank == 0 else 8, 4, 2, steps=2)]
+
+    workers = cluster.founders(3, program)
+    assert message in workers[0].outcome(1)
+    assert outcomes(workers[1:]) == [[True, True]] * 2
+
+
+def test_workers_that_train_different_parameters():
+    def program(rank):
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+        with pytest.raises(reknit.MismatchError, match="must train the same parameters"):
+            for step in reknit.join(state={"model": model}).steps(8, 4, 2, steps=1):
+                model[rank].requires_grad_(False)
+                list(step)
+                step.commit()
+
+    run(2, program)
