@@ -7,10 +7,11 @@ Kill a worker while it runs: the others go on, it comes back as a joiner, and th
 
 import argparse
 
-import reknit
 import torch
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
+
+import reknit
 
 
 class Digits(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):

@@ -6,9 +6,10 @@ reknit run -n 2 --restarts 3 -- python examples/finetune.py README.md --save tun
 import argparse
 from pathlib import Path
 
-import reknit
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_linear_schedule_with_warmup
+
+import reknit
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ reknit run -n 4 -- python examples/ragged_gather.py
 """
 
 import numpy as np
+
 import reknit
 
 job = reknit.join()

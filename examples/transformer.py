@@ -7,9 +7,10 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-import reknit
 import torch
 from torch import Tensor, nn
+
+import reknit
 
 CONTEXT = 64
 #: The target at a padded position, which the loss leaves out.

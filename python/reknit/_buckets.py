@@ -1,15 +1,15 @@
 """Flat buffers in which gradients are weighted, summed and reduced. Importing this imports torch."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+from torch._utils import _unflatten_dense_tensors
 
 from reknit._native import Call, Operation
 
-#: Below the size at which the C library stops reusing freed memory, so that a new bucket costs no page faults.
 BUCKET_BYTES = 16 << 20
+#: From this many elements on, one pass over a gradient saves more time than a call for it alone costs.
+_LARGE = 1 << 15
 
 _SUM = Operation("all_reduce")
 
@@ -19,7 +19,7 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def divide(parameters: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
+def divide(parameters: Sequence[torch.Tensor]) -> list["Layout"]:
     """The parameters in buckets, the last ones first, which is about the order in which their gradients come."""
     buckets: list[list[torch.Tensor]] = []
     filling: dict[object, tuple[list[torch.Tensor], int]] = {}
@@ -31,69 +31,115 @@ def divide(parameters: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
             buckets.append(bucket)
         bucket.append(parameter)
         filling[kind] = bucket, filled + size
-    return buckets
+    return [Layout(bucket) for bucket in buckets]
 
 
-def _real(flat: torch.Tensor) -> torch.Tensor:
-    return torch.view_as_real(flat) if flat.is_complex() else flat
+class Flat:
+    """A buffer with room for the gradients of a bucket."""
+
+    def __init__(self, parameters: list[torch.Tensor]) -> None:
+        size, first = sum(parameter.numel() for parameter in parameters), parameters[0]
+        with torch.inference_mode(False):
+            self.whole = torch.empty(size, dtype=wide(first.dtype), device=first.device)
+            self.parts: list[torch.Tensor] = _unflatten_dense_tensors(self.whole, parameters)
+        self.real = torch.view_as_real(self.whole) if self.whole.is_complex() else self.whole
+        self._storage = self.whole.untyped_storage()
+        self._own_users = self._users()
+        self.taken = False
+
+    def _users(self) -> int:
+        return torch._C._storage_Use_Count(self._storage._cdata)
+
+    def is_free(self) -> bool:
+        """Gradients are views of it, and the program may keep one for as long as it likes."""
+        return not self.taken and self._users() == self._own_users
+
+
+class Layout:
+    """Parameters whose gradients are reduced together. It keeps their buffers, since new ones cost page faults."""
+
+    def __init__(self, parameters: list[torch.Tensor]) -> None:
+        self.parameters = parameters
+        self.dtype = parameters[0].dtype
+        self.all_contiguous = all(parameter.is_contiguous() for parameter in parameters)
+        self.is_large = sum(one.numel() for one in parameters) >= _LARGE * len(parameters)
+        self._flats: list[Flat] = []
+
+    def take(self) -> Flat:
+        flat = next((flat for flat in self._flats if flat.is_free()), None)
+        if flat is None:
+            flat = Flat(self.parameters)
+            # Those that the program holds on to are its own from now on, all but the latest.
+            held = [flat for flat in self._flats if not flat.taken]
+            self._flats = [*(flat for flat in self._flats if flat.taken), *held[-1:], flat]
+        flat.taken = True
+        return flat
+
+    def release(self) -> None:
+        """An attempt is over, and no call uses its buffers any more."""
+        for flat in self._flats:
+            flat.taken = False
 
 
 class Bucket:
-    """One worker's sum of some parameters' gradients, in one attempt.
+    """One worker's sum of a layout's gradients, in one attempt.
 
     In exact mode it keeps one sum for each aligned block of micro-batches, as `Order` in the collectives lays down.
     """
 
-    def __init__(self, parameters: list[torch.Tensor], exact: bool) -> None:
-        self.parameters = parameters
-        self._exact = exact
-        self._sums: list[torch.Tensor] = []
+    def __init__(self, layout: Layout, exact: bool) -> None:
+        layout.release()
+        self.parameters = layout.parameters
+        self._layout, self._exact = layout, exact
+        self._sums: list[Flat] = []
         self._blocks: list[range] = []
-        self._result: torch.Tensor | None = None
+        self._result: Flat | None = None
 
-    def _zeros(self) -> torch.Tensor:
-        first = self.parameters[0]
-        return first.new_zeros(sum(parameter.numel() for parameter in self.parameters), dtype=wide(first.dtype))
+    def _flat(self, gradients: dict[int, torch.Tensor], factor: float) -> Flat:
+        flat = self._layout.take()
+        if len(gradients) < len(flat.parts):
+            flat.whole.zero_()
+        if self._layout.is_large and flat.whole.dtype is self._layout.dtype:
+            for at, gradient in gradients.items():
+                torch.mul(gradient, factor, out=flat.parts[at])
+        elif gradients:
+            torch._foreach_copy_([flat.parts[at] for at in gradients], list(gradients.values()))
+            flat.whole.mul_(factor)
+        return flat
 
-    def _flat(self, gradients: list[Any], factor: float) -> torch.Tensor:
-        if all(gradient is None for gradient in gradients):
-            return self._zeros()
-        pairs = zip(self.parameters, gradients, strict=True)
-        parts = [torch.zeros_like(parameter) if gradient is None else gradient for parameter, gradient in pairs]
-        flat: torch.Tensor = _flatten_dense_tensors(parts)
-        # A single tensor is flattened without a copy.
-        return flat.to(wide(flat.dtype), copy=len(parts) == 1).mul_(factor)
-
-    @torch.no_grad()
     def add(self, number: int, factor: float) -> None:
         """Adds the gradients that the parameters have now, which are those of the micro-batch `number`."""
         # The mean over nothing is NaN, and must still count for nothing.
-        gradients: list[Any] = [parameter.grad if factor else None for parameter in self.parameters]
-        gradients = [one if one is None or one.layout is torch.strided else one.to_dense() for one in gradients]
-        if self._sums and not self._exact:
-            views = _unflatten_dense_tensors(self._sums[0], self.parameters)
-            if pairs := [pair for pair in zip(views, gradients, strict=True) if pair[1] is not None]:
-                torch._foreach_add_([view for view, _ in pairs], [gradient for _, gradient in pairs], alpha=factor)
-            return
-        flat, block = self._flat(gradients, factor), range(number, number + 1)
+        present = enumerate([parameter.grad for parameter in self.parameters] if factor else [])
+        gradients = {at: one.to_dense() if one.is_sparse else one for at, one in present if one is not None}
+        with torch.no_grad():
+            if self._exact or not self._sums:
+                self._push(self._flat(gradients, factor), range(number, number + 1))
+            elif gradients:
+                parts = self._sums[0].parts
+                torch._foreach_add_([parts[at] for at in gradients], list(gradients.values()), alpha=factor)
+
+    def _push(self, flat: Flat, block: range) -> None:
         while self._blocks and len(self._blocks[-1]) == len(block) and self._blocks[-1].start // len(block) % 2 == 0:
-            flat, block = self._sums.pop().add_(flat), range(self._blocks.pop().start, block.stop)
+            self._sums[-1].whole.add_(flat.whole)
+            flat.taken = False
+            flat, block = self._sums.pop(), range(self._blocks.pop().start, block.stop)
         self._sums.append(flat)
         self._blocks.append(block)
 
     def reduction(self, run: tuple[int, int]) -> Call:
         """The call that sums the bucket over all members. This one has added the micro-batches in `run`."""
-        sums, self._sums = self._sums, []
         if not self._exact:
-            self._result = sums[0] if sums else self._zeros()
-            return Call(_SUM, [], [self._result])
-        self._result = torch.empty_like(sums[0]) if sums else self._zeros()
-        return Call(Operation("sum_in_order", run=run), [_real(flat) for flat in sums], [_real(self._result)])
+            self._result = self._sums[0] if self._sums else self._flat({}, 0)
+            return Call(_SUM, [], [self._result.real])
+        self._result = self._layout.take()
+        return Call(Operation("sum_in_order", run=run), [flat.real for flat in self._sums], [self._result.real])
 
-    @torch.no_grad()
     def gradients(self, scale: float) -> list[torch.Tensor]:
         """Each parameter's reduced gradient, with its dtype and strides."""
         assert self._result is not None
-        flat = (self._result if scale == 1 else self._result.mul_(scale)).to(self.parameters[0].dtype)
-        pairs = zip(self.parameters, _unflatten_dense_tensors(flat, self.parameters), strict=True)
-        return [view if one.is_contiguous() else torch.empty_like(one).copy_(view) for one, view in pairs]
+        whole = (self._result.whole if scale == 1 else self._result.whole.mul_(scale)).to(self._layout.dtype)
+        views: list[torch.Tensor] = _unflatten_dense_tensors(whole, self.parameters)
+        if self._layout.all_contiguous:
+            return views
+        return [torch.empty_like(one).copy_(view) for one, view in zip(self.parameters, views, strict=True)]

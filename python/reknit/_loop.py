@@ -41,10 +41,11 @@ class Loop:
             fingerprint, commits = state.fingerprint(), 0
             while (native := steps.next(state, fingerprint)) is not None:
                 share, attempt = native.share(), None
-                if (model := state.model()) is not None:
-                    from reknit import _training
+                if (model := state.model(afresh=False)) is not None:
+                    if trainer is None:
+                        from reknit import _training
 
-                    trainer = trainer or _training.Trainer(job._gradients, self._exact)
+                        trainer = _training.Trainer(job._gradients, self._exact)
                     attempt = _training.Attempt(
                         trainer, model, None if loader is None else share.of(native.index), native.samples
                     )

@@ -1,6 +1,8 @@
 """The torch half of the state: its parameters and buffers. Importing this imports torch."""
 
 from collections.abc import Iterable
+from itertools import chain
+from operator import is_
 from typing import Any
 
 import torch
@@ -23,6 +25,10 @@ class Model:
         self._transient: list[_Slot] = []
         self._scalers: list[Any] = []
         seen: set[int] = set()
+        #: The dicts and lists that all this was found in, and what they held.
+        self._tables: list[dict[str, Any]] = []
+        self._buffer_tables: list[dict[str, Any]] = []
+        self._optimizers: list[Any] = []
         for _, value in parts:
             if isinstance(value, torch.nn.Module):
                 self._add_modules(value, seen, found)
@@ -32,17 +38,29 @@ class Model:
                 self.slots += [] if is_parameter else [({"": value}, "")]
             elif isinstance(value, torch.amp.GradScaler):
                 self._scalers.append(value)
+            elif hasattr(value, "param_groups"):
+                self._optimizers.append(value)
+                found += [parameter for group in value.param_groups for parameter in group["params"]]
             else:
-                found += [parameter for group in getattr(value, "param_groups", []) for parameter in group["params"]]
                 # An object of the user's own may keep modules and parameters as its attributes.
                 for _, inner in sorted(getattr(value, "__dict__", {}).items()):
                     if isinstance(inner, torch.nn.Module):
                         self._add_modules(inner, seen, found)
                     elif isinstance(inner, torch.Tensor) and inner.requires_grad and inner.is_leaf:
                         found.append(inner)
+        self._contents = self._look()
         self.parameters: list[torch.Tensor] = list({id(one): one for one in found if one is not None}.values())
         if any(map(torch.nn.parameter.is_lazy, self.parameters)):
             raise UsageError("the model has lazy layers that have not run yet; pass it one batch before reknit.join")
+
+    def _look(self) -> list[Any]:
+        groups = (group["params"] for optimizer in self._optimizers for group in optimizer.param_groups)
+        return list(chain(*map(dict.values, self._tables), *self._buffer_tables, *groups))
+
+    def is_current(self) -> bool:
+        """Whether no module, parameter or buffer has been added or removed. Walking the modules would take longer."""
+        contents = self._look()
+        return len(contents) == len(self._contents) and all(map(is_, contents, self._contents))
 
     def _add_modules(self, root: torch.nn.Module, seen: set[int], found: list[Any]) -> None:
         pending: list[Any] = [root]
@@ -53,13 +71,15 @@ class Model:
             seen.add(id(module))
             if isinstance(module, torch.nn.parallel.DistributedDataParallel):
                 raise UsageError("Reknit reduces the gradients itself; pass the model without DistributedDataParallel")
-            pending += reversed(module._modules.values())
-            found += module._parameters.values()
+            pending += reversed([child for _, child in module._modules.items()])
+            found += [parameter for _, parameter in module._parameters.items()]
+            # A scripted module has wrappers in their place, and cannot change.
+            self._tables += [table for table in (module._modules, module._parameters) if isinstance(table, dict)]
+            self._buffer_tables += [module._buffers] if isinstance(module._buffers, dict) else []
             if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.sparse:
                 self.sparse.add(id(module.weight))
-            if module._buffers:
-                self.slots += [(module._buffers, name) for name in module._buffers]
-                self._transient += [(module._buffers, name) for name in sorted(module._non_persistent_buffers_set)]
+            self.slots += [(module._buffers, name) for name, _ in module._buffers.items()]
+            self._transient += [(module._buffers, name) for name in sorted(module._non_persistent_buffers_set)]
 
     def start_scalers(self) -> None:
         """A scaler makes its scale at its first loss, and a worker that has had none must still be able to step."""

@@ -55,6 +55,7 @@ class State:
         if entries is not None and not isinstance(entries, Mapping):
             raise UsageError('state must be a dict, such as {"model": model, "optimizer": optimizer}')
         self._entries = {} if entries is None else entries
+        self._model: Model | None = None
         for path, value in self._parts():
             if not (_is_live(value) or is_array(value) or isinstance(value, _CONTAINERS)):
                 raise UsageError(
@@ -74,13 +75,15 @@ class State:
             else:
                 yield path, value
 
-    def model(self) -> "Model | None":
-        """The parameters and buffers as they are now, if torch is in use."""
+    def model(self, afresh: bool = True) -> "Model | None":
+        """The parameters and buffers, if torch is in use. Unless `afresh`, the entries are taken to be the same."""
         if not uses_torch() or not self._entries:
             return None
-        from reknit._model import Model
+        if afresh or self._model is None or not self._model.is_current():
+            from reknit._model import Model
 
-        return Model(self._parts())
+            self._model = Model(self._parts())
+        return self._model
 
     def fingerprint(self) -> str:
         """What workers compare in order to know that they train the same model."""

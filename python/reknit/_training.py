@@ -1,6 +1,7 @@
 """What a step does to a torch model: its gradients and its buffers. Importing this imports torch.
 
-Every member makes the same calls in an attempt, whatever its share of the data: one for each bucket, and one summary.
+Every member makes the same calls in an attempt, whatever its share of the data: one for each bucket, one that
+says who has which gradients, and one for buffers and sparse gradients if any member has some.
 """
 
 import sys
@@ -9,15 +10,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from reknit import _native
-from reknit._buckets import Bucket, divide, wide
+from reknit._buckets import Bucket, Layout, divide, wide
 from reknit._errors import MismatchError, StepAborted
 from reknit._model import Model, Snapshot, put
 
-_GATHER = _native.Operation("all_gather", name="the step's summary")
+_GATHER = _native.Operation("all_gather")
 
 
 class Trainer:
@@ -27,9 +27,10 @@ class Trainer:
         self.group = group
         self.exact = exact
         self.trainable: list[torch.Tensor] = []
-        self.buckets: list[list[torch.Tensor]] = []
+        self.buckets: list[Layout] = []
         self.sparse: list[int] = []
-        self.layout = 0
+        #: A digest of which parameters are trainable.
+        self.digest = b""
         #: Whether a gradient is final when backward has produced it. None until a micro-batch has shown that.
         self.overlap: bool | None = None
         self.on_gradient: Callable[[int, torch.Tensor], None] | None = None
@@ -39,18 +40,18 @@ class Trainer:
     def follow(self, model: Model) -> None:
         """Takes up the parameters that are trainable now."""
         trainable = [parameter for parameter in model.parameters if parameter.requires_grad]
-        key = [(id(parameter), parameter.dtype, parameter.shape, parameter.device) for parameter in trainable]
+        key = [(id(parameter), parameter.dtype, parameter.data_ptr()) for parameter in trainable]
         if key == self._key:
             return
         self.close()
         self._key, self.trainable = key, trainable
         self.sparse = [number for number, parameter in enumerate(trainable) if id(parameter) in model.sparse]
         self.buckets = divide([parameter for parameter in trainable if id(parameter) not in model.sparse])
-        self.layout = zlib.crc32(bytes(parameter.requires_grad for parameter in model.parameters))
+        self.digest = zlib.crc32(bytes(parameter.requires_grad for parameter in model.parameters)).to_bytes(4, "little")
         # The last bucket is complete only when backward is, so there is nothing for it to overlap.
         for number, bucket in enumerate(self.buckets[:-1]):
             hook = partial(self._notify, number)
-            self._hooks += [parameter.register_post_accumulate_grad_hook(hook) for parameter in bucket]
+            self._hooks += [parameter.register_post_accumulate_grad_hook(hook) for parameter in bucket.parameters]
 
     def _notify(self, bucket: int, parameter: torch.Tensor) -> None:
         if self.on_gradient is not None:
@@ -77,7 +78,8 @@ class Attempt:
         self._before_batches: Snapshot | None = None
         self._buckets: list[Bucket] = []
         self._launched: list[_native.Handle] = []
-        self._used = np.zeros(0, bool)
+        #: A byte for each trainable parameter, in one integer: 1 if it has had a gradient.
+        self._used = 0
         #: Gradients from outside the micro-batches, sparse ones from inside, and the buffers of micro-batch 0.
         self._outside: dict[int, torch.Tensor] = {}
         self._sparse: dict[int, list[torch.Tensor]] = {}
@@ -96,8 +98,7 @@ class Attempt:
         trainer = self._trainer
         trainer.follow(self._model)
         exact = trainer.exact and self._run is not None
-        self._buckets = [Bucket(parameters, exact) for parameters in trainer.buckets]
-        self._used = np.zeros(len(trainer.trainable), bool)
+        self._buckets = [Bucket(layout, exact) for layout in trainer.buckets]
         if self._run is not None:
             self._before_batches = Snapshot(self._model.slots)
             self._take_outside()
@@ -154,8 +155,8 @@ class Attempt:
         for at in self._trainer.sparse:
             if (gradient := trainable[at].grad) is not None and factor:
                 self._sparse.setdefault(at, []).append(gradient.detach().to(wide(gradient.dtype)) * factor)
-        if factor and trainable:
-            self._used |= [parameter.grad is not None for parameter in trainable]
+        if factor:
+            self._used |= int.from_bytes(bytes([parameter.grad is not None for parameter in trainable]), "little")
         for parameter in trainable:
             parameter.grad = None
 
@@ -172,7 +173,7 @@ class Attempt:
                 self._collect(0, 1 / max(self._samples, 1))
             # Such a step often has no gradients at all, so the summary comes first.
             self._share_summaries()
-            if not any(summary["used"].any() for summary in self._summaries):
+            if not self._used:
                 self._buckets = []
         else:
             self._take_outside()
@@ -191,27 +192,30 @@ class Attempt:
         speaks = self._run is not None and self._run[0] == 0 < self._run[1]
         outside = {at: one if one.is_sparse or one.any() else None for at, one in self._outside.items() if speaks}
         parts = {"outside": outside, "sparse": self._sparse, "buffers": self._buffers}
-        summary = {"used": self._used, "layout": np.array(self._trainer.layout)} | {k: v for k, v in parts.items() if v}
-        reply = self._trainer.group.perform(_native.Call(_GATHER, [summary]))
-        if reply is None:
-            raise StepAborted("this worker was dropped from the job")
-        self._summaries, members = reply
-        odd = [name for name, one in zip(members, self._summaries, strict=True) if one["layout"] != summary["layout"]]
-        if odd:
+        extras, trainer = {kind: part for kind, part in parts.items() if part}, self._trainer
+        used = self._used.to_bytes(len(trainer.trainable), "little")
+        notes = trainer.group.share(trainer.digest + bytes([bool(extras)]) + used)
+        if odd := [name for name, note in notes if not note.startswith(trainer.digest)]:
             raise MismatchError(f"{', '.join(odd)} set requires_grad on other parameters than this worker")
+        for _, note in notes:
+            self._used |= int.from_bytes(note[5:], "little")
+        if any(note[4] for _, note in notes):
+            reply = trainer.group.perform(_native.Call(_GATHER, [extras]))
+            if reply is None:
+                raise StepAborted("this worker was dropped from the job")
+            self._summaries = reply[0]
 
     @torch.no_grad()
     def apply(self, total_weight: float) -> None:
         """The step has committed: gives the model its gradients and buffers."""
-        if not self._summaries:
-            return
         trainable = self._trainer.trainable
         scale = self._samples / total_weight if total_weight else 1.0
-        used = np.logical_or.reduce([summary["used"] for summary in self._summaries]).tolist()
-        wanted = {id(parameter) for parameter, is_used in zip(trainable, used, strict=True) if is_used}
         for bucket in self._buckets:
             for parameter, gradient in zip(bucket.parameters, bucket.gradients(scale), strict=True):
-                parameter.grad = gradient if id(parameter) in wanted else None
+                parameter.grad = gradient
+        for parameter, is_used in zip(trainable, self._used.to_bytes(len(trainable), "little"), strict=True):
+            if not is_used:
+                parameter.grad = None
         for at in self._trainer.sparse:
             if terms := [term for summary in self._summaries for term in summary.get("sparse", {}).get(at, [])]:
                 trainable[at].grad = (_add_up(terms) * scale).to(trainable[at].dtype)

@@ -95,9 +95,10 @@ impl Inner {
                 "{place} failed, because {} has died or has lost another rank: {cause}",
                 peer.name
             )),
-            collectives::Error::Interrupted => {
-                Error::Unreachable(format!("{place} was interrupted, or timed out after {:?}", self.timeout.lock()))
-            }
+            collectives::Error::Interrupted => Error::Unreachable(format!(
+                "{place} was interrupted, or reached its timeout of {:?}",
+                self.timeout.lock()
+            )),
             other => other.into(),
         };
         self.close(error)

@@ -68,6 +68,20 @@ impl Group {
         values(py, blocking(py, || run(group, &request))?)
     }
 
+    /// Every member's name and note, inside a step. It is an all-gather without the cost of arrays.
+    fn share(&self, py: Python<'_>, note: &[u8]) -> PyResult<Vec<(String, Vec<u8>)>> {
+        let group = self.0.get()?;
+        blocking(py, || {
+            let notes = group.all_gather_named("notes", &note.into())?.ok_or(Error::StepAborted)?;
+            notes
+                .members()
+                .into_iter()
+                .zip(notes.iter())
+                .map(|(name, note)| Ok((name.into(), note.to_vec()?)))
+                .collect()
+        })
+    }
+
     fn start(&self, call: &Call) -> PyResult<Handle> {
         let (group, request) = (self.0.get()?, call.take()?);
         let peer = if let Kind::Pass(peer) = request.kind { Some(peer) } else { None };

@@ -12,13 +12,14 @@ import traceback
 import urllib.request
 from pathlib import Path
 
-import reknit
 import torch
+
+import reknit
 
 ROOT = Path(__file__).parents[2]
 REKNIT = [sys.executable, "-m", "reknit"]
 #: How long anything is waited for. It only bounds a test that has failed.
-PATIENCE = int(os.environ.get("PAT", 240))
+PATIENCE = 240
 
 
 def eventually(probe):

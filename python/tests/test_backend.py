@@ -5,12 +5,13 @@ import sys
 from datetime import timedelta
 
 import pytest
-import reknit
-import reknit.torch
 import torch
 import torch.distributed as dist
 from harness import REKNIT, Command, Fork, assert_same, die, outcomes
 from torch import nn
+
+import reknit
+import reknit.torch
 
 TORCHRUN = "-m torch.distributed.run --nproc-per-node=2"
 TORCHRUN += " --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
@@ -134,7 +135,7 @@ def test_a_rank_that_never_comes_is_a_timeout(ranks, tmp_path):
         if rank == 1:
             return (tmp_path / "gate").read_text()
         dist.group.WORLD.set_timeout(timedelta(seconds=0.3))
-        with pytest.raises(reknit.Error, match="timed out"):
+        with pytest.raises(reknit.Error, match="its timeout of 300ms"):
             dist.barrier()
         (tmp_path / "gate").write_text("")
 

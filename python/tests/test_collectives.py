@@ -7,9 +7,10 @@ import warnings
 
 import numpy as np
 import pytest
-import reknit
 import torch
 from harness import assert_same, die, outcomes, run
+
+import reknit
 
 
 def on(count):

@@ -1,9 +1,10 @@
 """Mistakes get an error that says what to do."""
 
 import pytest
-import reknit
 import torch
 from harness import outcomes, run
+
+import reknit
 
 
 def test_mistakes_in_the_loop():

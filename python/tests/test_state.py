@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import reknit
 import torch
 from harness import ROOT, assert_same, die, outcomes, run
+
+import reknit
 
 Point = namedtuple("Point", "x y")
 Phase = enum.Enum("Phase", "WARM COLD")

@@ -5,11 +5,12 @@ import random
 
 import numpy as np
 import pytest
-import reknit
 import torch
 from harness import alone, assert_same, die, outcomes, run
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+import reknit
 
 
 @pytest.fixture

@@ -1,4 +1,6 @@
-"""Runs PyTorch's own `distributed_test`, from the installed torch, against the backend. It prints the outcomes as JSON.
+"""Runs PyTorch's own `distributed_test`, from the installed torch, against the backend.
+
+    torch_suite.py OUTCOMES.json [TESTS TO LEAVE OUT]
 
 The suite reads its settings as it is imported, so this is a program of its own.
 """
@@ -6,8 +8,10 @@ The suite reads its settings as it is imported, so this is a program of its own.
 import json
 import multiprocessing
 import os
+import socket
 import sys
 import unittest
+from pathlib import Path
 
 os.environ |= {"BACKEND": "reknit", "WORLD_SIZE": "4", "OMP_NUM_THREADS": "1"}
 
@@ -34,12 +38,21 @@ for name in dir(Suite):
     if name.startswith("test_") and "cuda" not in name and "nccl" not in name:
         getattr(Suite, name).__unittest_skip__ = False
 
-if __name__ == "__main__":
-    names = sys.argv[2:] or unittest.defaultTestLoader.getTestCaseNames(Suite)
-    result = unittest.TestResult()
+
+def run(names, world_size):
+    os.environ["WORLD_SIZE"], result = str(world_size), unittest.TestResult()
     unittest.TestSuite(map(Suite, names)).run(result)
-    skipped = {test._testMethodName: reason for test, reason in result.skipped}
-    failed = {test._testMethodName: trace for test, trace in result.failures + result.errors}
-    passed = [name for name in names if name not in skipped | failed]
-    with open(sys.argv[1], "w") as report:
-        json.dump({"passed": passed, "skipped": skipped, "failed": failed}, report)
+    skipped = {test._testMethodName: f"skipped: {reason}" for test, reason in result.skipped}
+    failed = {test._testMethodName: f"failed: {trace}" for test, trace in result.failures + result.errors}
+    return dict.fromkeys(names, "passed") | skipped | failed
+
+
+if __name__ == "__main__":
+    with socket.socket() as reservation:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("127.0.0.1", 0))
+        os.environ["MASTER_PORT"] = str(reservation.getsockname()[1])
+        names = [name for name in unittest.defaultTestLoader.getTestCaseNames(Suite) if name not in sys.argv[2:]]
+        outcomes = run(names, 4)
+        outcomes |= run([name for name, outcome in outcomes.items() if "small world size" in outcome], 8)
+    Path(sys.argv[1]).write_text(json.dumps(outcomes))
