@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use clap::builder::BoolishValueParser;
 use reknit_jobs::bench::{Collective, DTYPES, Row, Settings, Shapes, bench};
-use reknit_worker::{Config, DType, Op, Transport};
+use reknit_worker::{DType, Op, Transport};
 
 use crate::options::within;
 
@@ -55,6 +55,9 @@ pub struct Bench {
     /// How the workers that it starts exchange data: shm, tcp or auto.
     #[arg(long, env = "REKNIT_TRANSPORT", value_name = "KIND", default_value = "auto")]
     transport: Transport,
+    /// cpu; cuda, for a GPU on each worker; or cuda:N, to have all of them share that one.
+    #[arg(long, env = "REKNIT_DEVICE", value_name = "DEVICE", default_value = "cpu")]
+    device: String,
     /// Print a line of JSON for each row, instead of tables.
     #[arg(long, env = "REKNIT_JSON", value_parser = BoolishValueParser::new())]
     json: bool,
@@ -83,8 +86,8 @@ impl Bench {
     pub fn run(self, arguments: &[OsString], own_command: &[OsString]) -> Result<u8> {
         let Bench { workers, collectives, min_bytes, max_bytes, step_factor, transport, json, .. } = self;
         ensure!(min_bytes <= max_bytes, "--min-bytes {min_bytes} is above --max-bytes {max_bytes}");
-        if workers > 1 && Config::from_env()?.coordinators.is_empty() {
-            let run = format!("reknit run -n {workers} --transport {transport} -- reknit");
+        if std::env::var_os("REKNIT_COORDINATOR").is_none_or(|addresses| addresses.is_empty()) {
+            let run = format!("reknit run -n {workers} --transport {transport} --device {} -- reknit", self.device);
             return Ok(crate::main(run.split(' ').map(Into::into).chain(arguments[1..].to_vec()), own_command));
         }
         let sizes = std::iter::successors(Some(min_bytes), |size| size.checked_mul(step_factor));

@@ -3,6 +3,8 @@
 mod bench;
 mod coordinator;
 mod demo;
+mod devices;
+mod doctor;
 mod launch;
 mod options;
 mod run;
@@ -42,6 +44,7 @@ enum Command {
     Worker(worker::Worker),
     Train(train::Train),
     Bench(bench::Bench),
+    Doctor(doctor::Doctor),
     Status(status::ShowStatus),
     Forget(status::Forget),
 }
@@ -66,6 +69,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, own_command: &[OsStri
         Command::Worker(worker) => worker.run(own_command),
         Command::Train(train) => train.run(),
         Command::Bench(bench) => bench.run(&arguments, own_command),
+        Command::Doctor(doctor) => doctor.run(own_command),
         Command::Status(status) => status.run(),
         Command::Forget(forget) => forget.run(),
     };

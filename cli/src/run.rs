@@ -10,6 +10,7 @@ use reknit_coordinator::{Coordinator, Options};
 use reknit_protocol::Timeouts;
 use reknit_worker::supervisor::{Event, Supervisor};
 
+use crate::devices::Choice;
 use crate::launch::{Launcher, describe};
 use crate::options::{Deadlines, Supervision, within};
 use crate::torch::TorchEnvironment;
@@ -28,6 +29,10 @@ pub struct Run {
     supervision: Supervision,
     #[command(flatten)]
     deadlines: Deadlines,
+    /// cuda gives each worker a GPU of its own, and cuda:N has all of them share that one. With auto, a PyTorch program
+    /// gets one each if there are enough. cpu uses none.
+    #[arg(long, env = "REKNIT_DEVICE", value_name = "DEVICE", default_value = "auto")]
+    device: Choice,
     /// Where the coordinator listens; `reknit worker` can add workers there.
     #[arg(long, env = "REKNIT_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:0")]
     listen: String,
@@ -38,10 +43,11 @@ pub struct Run {
 
 impl Run {
     pub fn run(self, own_command: &[OsString]) -> Result<u8> {
-        let Run { workers, supervision, deadlines, listen, http } = self;
+        let Run { workers, supervision, deadlines, device, listen, http } = self;
         let min = supervision.min_workers;
         ensure!(min <= workers, "--min-workers {min} is more than the {workers} that -n starts");
         supervision.check_command()?;
+        let devices = device.assign(workers)?;
         let mut config = supervision.config();
         config.start_workers = Some(workers);
         let mut options = Options::default();
@@ -57,9 +63,10 @@ impl Run {
 
         let mut launcher = Launcher::new(supervision.command(own_command), supervision.restarts).drain_on_sigterm()?;
         let torch = TorchEnvironment::new(workers)?;
-        for number in 0..workers {
+        for (number, (device, variables)) in (0..).zip(devices) {
+            config.device = device;
             config.name = format!("w{number}");
-            launcher.start(config.clone(), torch.variables(number))?;
+            launcher.start(config.clone(), [torch.variables(number), variables].concat())?;
         }
         let job = || coordinator.status().jobs.into_iter().find(|job| job.name == config.job);
         let (mut failures, mut leftovers) = (Vec::new(), Leftovers::default());

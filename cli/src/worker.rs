@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use reknit_worker::Config;
 use reknit_worker::supervisor::Event;
+use reknit_worker::{Config, Device};
 use signal_hook::consts::SIGTERM;
 
 use crate::launch::{Launcher, describe, exit_code};
@@ -33,9 +33,9 @@ pub struct Worker {
     /// A label by which groups can select this worker. Repeat it, or separate several by commas.
     #[arg(long, env = "REKNIT_LABEL", value_name = "K=V", value_delimiter = ',', value_parser = Config::parse_label)]
     label: Vec<(String, String)>,
-    /// Where this worker computes. This version has the CPU backend only.
+    /// Where this worker computes: cpu, or cuda:N for a GPU and NCCL.
     #[arg(long, env = "REKNIT_DEVICE", value_name = "DEVICE", default_value = "cpu")]
-    device: String,
+    device: Device,
     /// Begin the job when this many workers are present. [default: --min-workers]
     #[arg(long, env = "REKNIT_START_WORKERS", value_name = "N", value_parser = within(1..=u32::MAX))]
     start_workers: Option<u32>,
@@ -54,12 +54,13 @@ pub struct Worker {
 
 impl Worker {
     pub fn run(self, own_command: &[OsString]) -> Result<u8> {
-        ensure!(self.device == "cpu", "--device {}: this version of Reknit runs on the CPU only", self.device);
+        crate::devices::check(self.device)?;
         self.supervision.check_command()?;
         let mut config = self.supervision.config();
         config.coordinators = tidy(&self.coordinator);
         ensure!(!config.coordinators.is_empty(), "--coordinator is empty; give it HOST:PORT");
         config.name = self.name.unwrap_or(config.name);
+        config.device = self.device;
         config.labels = self.label.into_iter().collect();
         (config.start_workers, config.max_workers) = (self.start_workers, self.max_workers);
         (config.advertise, config.connect_timeout) = (self.advertise, self.connect_timeout);

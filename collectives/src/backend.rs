@@ -1,15 +1,17 @@
 //! What moves the bulk of a collective, once the members have settled on it.
 //!
-//! The trait is cut along NCCL's lines: raw buffers that may be on a device, work that is ordered on the caller's
-//! stream, and a completion to wait for later.
+//! The CPU's work is done when a call returns. A GPU's has been put on a stream, after the caller's own.
 
 use std::fmt;
+use std::str::FromStr;
 
-use crate::{Call, Error, Reduction, Result};
+use crate::{Buffer, BufferMut, Call, Reduction, Result};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Where a worker computes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Device {
+    #[default]
     Cpu,
     Cuda(u32),
 }
@@ -23,51 +25,18 @@ impl fmt::Display for Device {
     }
 }
 
-/// A device's queue of work, by its raw handle. The CPU has none, and ignores it.
+impl FromStr for Device {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Device, String> {
+        let cuda = text.strip_prefix("cuda:").and_then(|index| index.parse().ok()).map(Device::Cuda);
+        cuda.or((text == "cpu").then_some(Device::Cpu)).ok_or_else(|| "expected cpu or cuda:N".into())
+    }
+}
+
+/// A GPU's queue of work, by its raw CUDA handle. The default is the default stream.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Stream(pub usize);
-
-/// Memory that the host cannot read.
-#[derive(Clone, Copy, Debug)]
-pub struct DeviceBuffer {
-    pub device: Device,
-    pub address: u64,
-    pub len: usize,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum Buffer<'a> {
-    Host(&'a [u8]),
-    Device(DeviceBuffer),
-}
-
-#[derive(Debug)]
-pub enum BufferMut<'a> {
-    Host(&'a mut [u8]),
-    Device(DeviceBuffer),
-}
-
-fn not_on_host(buffer: DeviceBuffer) -> Error {
-    Error::Invalid(format!("a buffer on {} was given to the CPU backend", buffer.device))
-}
-
-impl<'a> Buffer<'a> {
-    pub(crate) fn host(self) -> Result<&'a [u8]> {
-        match self {
-            Buffer::Host(bytes) => Ok(bytes),
-            Buffer::Device(buffer) => Err(not_on_host(buffer)),
-        }
-    }
-}
-
-impl<'a> BufferMut<'a> {
-    pub(crate) fn host(self) -> Result<&'a mut [u8]> {
-        match self {
-            BufferMut::Host(bytes) => Ok(bytes),
-            BufferMut::Device(buffer) => Err(not_on_host(buffer)),
-        }
-    }
-}
 
 /// One of an [`Exchange`]'s buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,7 +75,7 @@ impl Region {
 }
 
 /// Sends and receives that run together. What one rank sends another is one stream of bytes, so the two may cut it
-/// into regions differently. A rank's entries for itself are ignored.
+/// into regions differently. A rank's entries for itself are a copy on a GPU, and are ignored on the CPU.
 #[derive(Debug)]
 pub struct Exchange<'a> {
     pub inputs: Vec<Buffer<'a>>,
@@ -115,51 +84,29 @@ pub struct Exchange<'a> {
     pub sends: Vec<&'a [Region]>,
     /// Where each rank's bytes go. These are regions of outputs.
     pub receives: Vec<&'a [Region]>,
+    /// Whether each rank sends the same to all. It must be equal on all of them.
+    pub same_to_all: bool,
 }
 
-/// Work that has been launched. Its buffers stay borrowed until it is waited for.
-#[must_use = "outputs hold garbage until the work has completed"]
-pub enum Completion<'a> {
-    Done,
-    /// Blocks until the device has finished, or the call is broken off.
-    Pending(Box<Wait<'a>>),
-}
-
-type Wait<'a> = dyn FnOnce(&mut Call<'_>) -> Result<()> + 'a;
-
-impl Completion<'_> {
-    pub fn wait(self, call: &mut Call<'_>) -> Result<()> {
-        match self {
-            Completion::Done => Ok(()),
-            Completion::Pending(wait) => wait(call),
-        }
-    }
-}
-
-/// Every member makes the same calls, with sizes that agree. Work starts after what is on the call's stream.
+/// Every member makes the same calls, with sizes that agree.
 pub trait Backend: Sync {
-    fn device(&self) -> Device;
-
     /// Reduces every rank's `terms` into `output` everywhere. Without `terms`, `output` is this rank's one term.
-    fn all_reduce<'a>(
+    fn all_reduce(
         &self,
         call: &mut Call<'_>,
-        terms: Option<&[Buffer<'a>]>,
-        output: BufferMut<'a>,
+        terms: Option<&[Buffer<'_>]>,
+        output: BufferMut<'_>,
         reduction: Reduction<'_>,
-    ) -> Result<Completion<'a>>;
+    ) -> Result<()>;
 
     /// Reduces every rank's `chunks[r]` into rank `r`'s `output`. Chunks may differ in size.
-    fn reduce_scatter<'a>(
+    fn reduce_scatter(
         &self,
         call: &mut Call<'_>,
-        chunks: &[Buffer<'a>],
-        output: BufferMut<'a>,
+        chunks: &[Buffer<'_>],
+        output: BufferMut<'_>,
         reduction: Reduction<'_>,
-    ) -> Result<Completion<'a>>;
+    ) -> Result<()>;
 
-    /// Copies `root`'s buffer into everyone else's.
-    fn broadcast<'a>(&self, call: &mut Call<'_>, buffer: BufferMut<'a>, root: usize) -> Result<Completion<'a>>;
-
-    fn exchange<'a>(&self, call: &mut Call<'_>, exchange: Exchange<'a>) -> Result<Completion<'a>>;
+    fn exchange(&self, call: &mut Call<'_>, exchange: Exchange<'_>) -> Result<()>;
 }

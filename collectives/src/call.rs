@@ -1,12 +1,14 @@
 //! One collective: who is in it, what names its frames, and when to give up on it.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use reknit_protocol::{CallId, Incarnation, Member, Retry};
 use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::cpu::{Cpu, Wire};
-use crate::{Backend, Mesh, Result, Stream};
+use crate::{Backend, Block, Error, Mesh, OnGpu, Result, Storage};
 
 /// The members of a call in rank order, and which of them this worker is.
 #[derive(Clone, Debug)]
@@ -84,22 +86,85 @@ impl<F: Fn(Duration) -> Result<()>> Watch for F {
 /// One member's side of a call. Operations on it run in order, and every member must make the same ones.
 pub struct Call<'a> {
     pub(crate) wire: Wire<'a>,
-    pub(crate) backend: &'a dyn Backend,
-    stream: Stream,
+    gpu: Option<OnGpu<'a>>,
+    /// How many launches the GPU had made before this call, and whether this call has made any.
+    earlier_launches: u64,
+    pub(crate) has_launched: bool,
+    /// What the call has found while it waited for the GPU, and the flag that has its work broken off for that.
+    trouble: Option<Error>,
+    given_up: Option<Arc<AtomicBool>>,
     pub(crate) exchanged_shapes: bool,
     pub(crate) only_plain: bool,
 }
 
 impl<'a> Call<'a> {
-    /// A call on the CPU backend.
+    /// A call that can take only tensors on the host.
     pub fn new(mesh: &'a Mesh, team: &'a Team, tag: Tag, watch: &'a dyn Watch) -> Call<'a> {
         let wire = Wire::new(mesh, team, tag, watch);
-        Call { wire, backend: &Cpu, stream: Stream::default(), exchanged_shapes: false, only_plain: false }
+        Call {
+            wire,
+            gpu: None,
+            earlier_launches: 0,
+            has_launched: false,
+            trouble: None,
+            given_up: None,
+            exchanged_shapes: false,
+            only_plain: false,
+        }
     }
 
-    /// Moves the bulk with `backend`, after the work that is on `stream`.
-    pub fn on(self, backend: &'a dyn Backend, stream: Stream) -> Call<'a> {
-        Call { backend, stream, ..self }
+    /// Lets the call take tensors on a GPU too.
+    pub fn on(self, on: OnGpu<'a>) -> Call<'a> {
+        let (flag, doom) = (Arc::new(AtomicBool::new(false)), on.doom.clone());
+        let (given_up, earlier_launches) = (Some(flag.clone()), on.gpu.launches());
+        let doom = Arc::new(move |age| flag.load(Relaxed) || doom(age));
+        Call { gpu: Some(OnGpu { doom, ..on }), earlier_launches, given_up, ..self }
+    }
+
+    pub(crate) fn has_gpu(&self) -> bool {
+        self.gpu.is_some()
+    }
+
+    pub(crate) fn on_gpu(&self) -> Result<&OnGpu<'a>> {
+        self.gpu.as_ref().ok_or_else(|| Error::Invalid("a tensor is on a GPU that this worker was not given".into()))
+    }
+
+    pub(crate) fn backend(&self, on_gpu: bool) -> Result<&'a dyn Backend> {
+        Ok(if on_gpu { self.on_gpu()?.gpu } else { &Cpu })
+    }
+
+    /// Memory for a result of this call.
+    pub fn allocate(&self, len: usize, on_gpu: bool) -> Result<Block> {
+        match on_gpu {
+            true => self.on_gpu().and_then(|on| on.gpu.result(len, on.stream)).map(Block::Device),
+            false => Storage::zeroed(len).map(Block::Host),
+        }
+    }
+
+    /// While the call waits for the GPU: gives up if its watch says so, or if a member's link has closed.
+    pub(crate) fn look_around(&mut self, stuck: Duration) {
+        let (rank, size) = (self.team().rank(), self.team().size());
+        let links = (0..size).filter(|&peer| peer != rank).try_for_each(|peer| self.wire.has_frame(peer).map(drop));
+        if let (Err(trouble), Some(flag)) = (links.and(self.wire.check(stuck)), &self.given_up) {
+            self.trouble.get_or_insert(trouble);
+            flag.store(true, Relaxed);
+        }
+    }
+
+    /// Says whether the call has put work on a GPU.
+    pub fn has_launched(&self) -> bool {
+        self.has_launched
+    }
+
+    /// Waits for what the call has put on a GPU, and fails if that was broken off. It passes on `outcome`.
+    pub fn complete<T>(&mut self, outcome: Result<T>) -> Result<T> {
+        let Some(gpu) = self.gpu.as_ref().map(|on| on.gpu) else { return outcome };
+        let since = self.earlier_launches;
+        let waited = if self.has_launched { gpu.wait(since, |stuck| self.look_around(stuck)) } else { Ok(()) };
+        match outcome.and_then(|value| waited.map(|()| value)) {
+            Err(Error::Interrupted) => Err(self.trouble.take().unwrap_or(Error::Interrupted)),
+            outcome => outcome,
+        }
     }
 
     pub fn team(&self) -> &'a Team {
@@ -119,9 +184,5 @@ impl<'a> Call<'a> {
     /// Whether the other member of a team of two has begun this call. It does not wait.
     pub fn peer_has_called(&mut self) -> Result<bool> {
         self.wire.has_frame(1 - self.team().rank())
-    }
-
-    pub fn stream(&self) -> Stream {
-        self.stream
     }
 }

@@ -13,6 +13,9 @@ pub enum Error {
     Invalid(String),
     #[error("the link to {} failed: {cause}", peer.name)]
     Link { peer: WorkerId, cause: String },
+    /// A GPU, its driver or NCCL is missing or has failed.
+    #[error("{0}")]
+    Device(String),
     /// The call's [`Watch`](crate::Watch) broke it off.
     #[error("the collective was broken off")]
     Interrupted,

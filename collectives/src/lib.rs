@@ -11,10 +11,12 @@
 //! - Members that get the same result get the same bytes.
 
 mod backend;
+mod buffer;
 mod call;
 mod cpu;
 mod error;
 mod fork;
+mod gpu;
 mod layouts;
 mod nested;
 mod ops;
@@ -22,11 +24,13 @@ mod reduction;
 mod settle;
 mod tensor;
 
-pub use backend::{Backend, Buffer, BufferMut, Completion, Device, DeviceBuffer, Exchange, Place, Region, Stream};
+pub use backend::{Backend, Device, Exchange, Place, Region, Stream};
+pub use buffer::{Block, Buffer, BufferMut};
 pub use call::{Call, Tag, Team, Watch};
 pub use cpu::{Mesh, Transport};
 pub use error::{Error, Result};
 pub use fork::{NotInherited, Unshared};
+pub use gpu::{ABORT_HUNG, DeviceBuffer, Doom, Event, Gpu, Inventory, Kernel, OnGpu, binding_conditions};
 pub use layouts::{Codec, Encoded, Reduced, SparseCoo, SparseCsr};
 pub use nested::{Key, Nested};
 pub use ops::{Gathering, Operation, Route, Shapes};

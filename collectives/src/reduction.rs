@@ -6,7 +6,7 @@ use std::ops::Range;
 use reknit_protocol::DType;
 
 /// How elements are combined. NaN propagates through all of them, and integers wrap.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Op {
     /// OR for bools.
     Sum,

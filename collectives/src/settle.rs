@@ -19,8 +19,10 @@ const INLINE_BYTES: usize = 64 << 10;
 /// The most that a signature and a detail may take.
 pub(crate) const MAX_HEADER: usize = 16 << 20;
 /// A header opens with the sizes of its signature and its detail, as `u32`s. Then come its member's memory, in seven
-/// bytes, and a byte that says whether it takes only plain tensors.
+/// bytes, and a byte of flags.
 const SIZES: usize = 16;
+const ONLY_PLAIN: u8 = 1;
+const HAS_GPU: u8 = 2;
 
 static MEMORY: LazyLock<u64> = LazyLock::new(|| {
     let machine = rustix::system::sysinfo();
@@ -35,7 +37,11 @@ pub(crate) struct Settled<D> {
 
 impl<D> Settled<D> {
     pub fn takes_only_plain(&self, rank: usize) -> bool {
-        self.notes.of(rank)[SIZES - 1] != 0
+        self.notes.of(rank)[SIZES - 1] & ONLY_PLAIN != 0
+    }
+
+    pub fn has_gpu(&self, rank: usize) -> bool {
+        self.notes.of(rank)[SIZES - 1] & HAS_GPU != 0
     }
 
     fn memory(&self, rank: usize) -> u64 {
@@ -61,7 +67,7 @@ fn parts(note: &[u8]) -> Option<(Range<usize>, Range<usize>, usize)> {
     (payload <= note.len()).then_some((SIZES..detail, detail..end, payload))
 }
 
-fn header<D: Serialize>(signature: &str, detail: &Result<D, String>, only_plain: bool) -> Vec<u8> {
+fn header<D: Serialize>(signature: &str, detail: &Result<D, String>, flags: u8) -> Vec<u8> {
     let mut header = Vec::with_capacity(128);
     header.extend([0; SIZES]);
     header.extend(signature.as_bytes());
@@ -70,7 +76,7 @@ fn header<D: Serialize>(signature: &str, detail: &Result<D, String>, only_plain:
     header[..4].copy_from_slice(&(signature.len() as u32).to_le_bytes());
     header[4..8].copy_from_slice(&(detail_size as u32).to_le_bytes());
     header[8..SIZES].copy_from_slice(&MEMORY.to_le_bytes());
-    header[SIZES - 1] = only_plain.into();
+    header[SIZES - 1] = flags;
     header.resize(header.len().next_multiple_of(16), 0);
     header
 }
@@ -88,10 +94,11 @@ impl Call<'_> {
         detail: Result<D, String>,
         payload: &[&[u8]],
     ) -> Result<Settled<D>> {
-        let mut own = header(signature, &detail, self.only_plain);
+        let flags = (u8::from(self.only_plain) * ONLY_PLAIN) | (u8::from(self.has_gpu()) * HAS_GPU);
+        let mut own = header(signature, &detail, flags);
         if own.len() > MAX_HEADER {
             let problem = format!("describing them takes {} bytes; the limit is {MAX_HEADER}", own.len());
-            own = header::<D>(signature, &Err(problem), self.only_plain);
+            own = header::<D>(signature, &Err(problem), flags);
         }
         let notes = gather_notes(&mut self.wire, &own, payload, MAX_HEADER + INLINE_BYTES)?;
 

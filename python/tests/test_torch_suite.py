@@ -15,6 +15,8 @@ LEFT_OUT = {
         "accumulate_gradients_no_sync_grad_is_view",
     ],
     "torch offers monitored_barrier with Gloo alone": [
+        "monitored_barrier_failure_order",
+        "monitored_barrier_wait_all_ranks",
         "monitored_barrier_gloo",
         "monitored_barrier_gloo_rank_0_timeout",
         "monitored_barrier_gloo_subgroup",

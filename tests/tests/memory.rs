@@ -113,7 +113,7 @@ fn absurd_descriptors_from_a_peer_are_refused_before_anything_is_allocated() {
                 // The digest of expecting no shapes, and the outline.
                 call.share(
                     "all_gather()",
-                    Ok((xxhash_rust::xxh3::xxh3_64(&[0, 0]), Some((outline.clone(), vec![0_u8])))),
+                    Ok((xxhash_rust::xxh3::xxh3_64(&[0, 0, 0]), Some((outline.clone(), vec![0_u8])))),
                 )
                 .unwrap();
                 continue;

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::str::FromStr;
 use std::time::Duration;
 
-use reknit_collectives::Transport;
+use reknit_collectives::{Device, Transport};
 use reknit_protocol::{Endpoint, Incarnation, Policy, Profile, WorkerId, check_name};
 
 use crate::{Error, Result};
@@ -28,6 +28,8 @@ pub struct Config {
     /// Workers above this many wait as spares.
     pub max_workers: Option<u32>,
     pub transport: Transport,
+    /// A GPU is opened before the worker asks to join.
+    pub device: Device,
     /// The address at which other workers reach this one. The default is the one that it reaches the coordinator from.
     pub advertise: Option<IpAddr>,
     /// How long to keep trying to reach a coordinator at the start.
@@ -48,6 +50,7 @@ impl Default for Config {
             min_workers: 1,
             max_workers: None,
             transport: Transport::Auto,
+            device: Device::Cpu,
             advertise: None,
             connect_timeout: Duration::from_secs(60),
             drain_on_sigterm: true,
@@ -88,6 +91,7 @@ impl Config {
             min_workers: variable("MIN_WORKERS")?.unwrap_or(default.min_workers),
             max_workers: variable("MAX_WORKERS")?,
             transport: variable("TRANSPORT")?.unwrap_or(default.transport),
+            device: variable("DEVICE")?.unwrap_or(default.device),
             advertise: variable("ADVERTISE")?,
             connect_timeout: connect_timeout.map_or(default.connect_timeout, Into::into),
             ..default
@@ -116,6 +120,7 @@ impl Config {
             ("MIN_WORKERS", self.min_workers.to_string()),
             ("MAX_WORKERS", text(self.max_workers)),
             ("TRANSPORT", self.transport.to_string()),
+            ("DEVICE", text(Some(self.device).filter(|&device| device != Device::Cpu))),
             ("ADVERTISE", text(self.advertise)),
             ("CONNECT_TIMEOUT", humantime::format_duration(self.connect_timeout).to_string()),
         ];

@@ -30,7 +30,7 @@ pub enum Error {
     /// A coordinator or a peer did not answer in time.
     #[error("{0}")]
     Unreachable(String),
-    /// The operating system denied something, such as a thread or a socket.
+    /// The operating system denied something, such as a thread or a socket, or a GPU is missing or has failed.
     #[error("{0}")]
     System(String),
 }
@@ -46,6 +46,7 @@ impl From<reknit_collectives::Error> for Error {
         match error {
             reknit_collectives::Error::Mismatch(text) => Error::Mismatch(text),
             reknit_collectives::Error::Invalid(text) => Error::Invalid(text),
+            reknit_collectives::Error::Device(text) => Error::System(text),
             other => Error::Unreachable(other.to_string()),
         }
     }

@@ -6,6 +6,7 @@ use std::sync::{Arc, LazyLock, mpsc};
 use std::thread::{self, JoinHandle};
 
 use actix::{Actor, System};
+use reknit_collectives::{Device, Gpu};
 use reknit_protocol::Incarnation;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -55,12 +56,14 @@ impl Job {
     /// group until a step loop admits it.
     pub fn join_with(config: Config) -> Result<Job> {
         config.check()?;
+        let gpu = if let Device::Cuda(index) = config.device { Some(Gpu::open(index)?) } else { None };
         let mut random = [0; 8];
         rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())
             .map_err(|error| Error::system("draw a random number", error))?;
         let own = Incarnation(u64::from_le_bytes(random));
         let (started, station) = mpsc::channel();
-        let thread = thread::Builder::new().name("reknit-control".into()).spawn(move || serve(config, own, &started));
+        let thread =
+            thread::Builder::new().name("reknit-control".into()).spawn(move || serve(config, own, gpu, &started));
         let thread = thread.map_err(|error| Error::system("start the control thread", error))?;
         let station = station.recv().map_err(|error| Error::system("start the control thread", error))?;
         let job = Job { world: Group::new(station.clone(), "world", Members::All), station, thread: Some(thread) };
@@ -78,6 +81,11 @@ impl Job {
     /// This worker's name.
     pub fn worker(&self) -> &str {
         &self.station.config.name
+    }
+
+    /// This worker's GPU, if it was given one. Collectives take the tensors that it uploads or wraps.
+    pub fn gpu(&self) -> Option<&Gpu> {
+        self.station.gpu.as_ref()
     }
 
     /// The group of all members.
@@ -131,9 +139,9 @@ impl Drop for Job {
 }
 
 /// The control thread.
-fn serve(config: Config, own: Incarnation, started: &mpsc::Sender<Arc<Station>>) {
+fn serve(config: Config, own: Incarnation, gpu: Option<Gpu>, started: &mpsc::Sender<Arc<Station>>) {
     let runner = System::new();
-    let station = Station::new(config, own, System::current());
+    let station = Station::new(config, own, gpu, System::current());
     let mut guards = None;
     if station.config.coordinators.is_empty() {
         control::go_solo(&station);

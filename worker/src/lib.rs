@@ -49,11 +49,11 @@ pub use job::{Job, run};
 #[doc(hidden)]
 pub use logs::{log_as_configured, log_release, log_to_stderr, print_error};
 pub use reknit_collectives::{
-    Codec, DType, Descriptor, Element, Encoded, Error as TensorError, Key, Nested, Op, Reduced, SparseCoo, SparseCsr,
-    Tensor, TensorMut, Transport,
+    Codec, DType, Descriptor, Device, Element, Encoded, Error as TensorError, Gpu, Key, Nested, Op, Reduced, SparseCoo,
+    SparseCsr, Stream, Tensor, TensorMut, Transport,
 };
 #[doc(hidden)]
-pub use request::forget;
+pub use request::{forget, probe};
 #[doc(hidden)]
 pub use station::INTERRUPTED;
 #[doc(hidden)]

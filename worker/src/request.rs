@@ -37,3 +37,14 @@ pub(crate) fn request(coordinators: &[String], job: &str, intent: Intent, patien
 pub fn forget(coordinators: &[String], job: &str) -> Result<()> {
     request(coordinators, job, Intent::Forget, Duration::from_secs(10))
 }
+
+/// Whether the coordinator at `address` leads. It disturbs no job.
+pub fn probe(address: &str) -> Result<bool> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().enable_time().build();
+    let runtime = runtime.map_err(|error| Error::system("contact the coordinator", error))?;
+    // The death of a worker that never was changes nothing.
+    let hello = Hello::new("reknit-doctor", Intent::Died(reknit_protocol::Incarnation(0)));
+    let answer = runtime.block_on(Socket::open(address, hello, Duration::from_secs(5))).map(|(_, answer)| answer);
+    runtime.shutdown_background();
+    answer.map(|answer| answer != ToWorker::Standby).map_err(|error| Error::Unreachable(error.to_string()))
+}

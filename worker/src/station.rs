@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use actix::System;
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use reknit_collectives::{Mesh, Unshared};
+use reknit_collectives::{Gpu, Mesh, Unshared};
 use reknit_protocol::{Incarnation, Timeouts, ToCoordinator, encode};
 use rustix::net::{SendFlags, send};
 
@@ -32,6 +32,7 @@ pub(crate) struct Station {
     pub config: Config,
     pub own: Incarnation,
     pub mesh: Mesh,
+    pub gpu: Option<Gpu>,
     /// Where the worker's actors run.
     pub system: System,
     /// The number of the next top-level loop, and whether one is open.
@@ -88,11 +89,12 @@ impl State {
 }
 
 impl Station {
-    pub fn new(config: Config, own: Incarnation, system: System) -> Arc<Station> {
+    pub fn new(config: Config, own: Incarnation, gpu: Option<Gpu>, system: System) -> Arc<Station> {
         let state =
             State { core: Core::new(own, config.policy()), uplink: Uplink::Down, timeouts: Timeouts::default() };
         Arc::new(Station {
             mesh: Mesh::new(own, config.transport),
+            gpu,
             config,
             own,
             system,
@@ -191,6 +193,19 @@ impl Station {
     pub fn ask<T>(&self, mut poll: impl FnMut(&mut Core) -> Option<Result<T>>) -> Result<T> {
         let _waiting = self.waiting(Wait::Coordinator);
         self.block(|core| poll(core).or_else(|| ending(core).map(Err)), Core::wait_has_lasted)
+    }
+
+    /// How many launches there have been on this worker's GPU.
+    pub fn launches(&self) -> u64 {
+        self.gpu.as_ref().map_or(0, Gpu::launches)
+    }
+
+    /// Blocks until the GPU has left all collectives, and fails if any after the first `since` was broken off.
+    pub fn wait_for_gpu(&self, since: u64) -> Result<()> {
+        match self.gpu.as_ref().map(|gpu| gpu.wait(since, |_| self.check_interrupt())) {
+            Some(Err(reknit_collectives::Error::Interrupted)) => Err(Error::StepAborted),
+            other => Ok(other.unwrap_or(Ok(()))?),
+        }
     }
 
     /// Blocks until every call that was started in the background has ended.

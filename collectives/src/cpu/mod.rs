@@ -12,53 +12,44 @@ mod wire;
 
 pub(crate) use kernels::fold;
 pub use mesh::{Mesh, Transport};
-pub(crate) use moves::Cursor;
+pub(crate) use moves::{Cursor, broadcast};
 pub(crate) use notes::{Notes, gather_notes};
 pub(crate) use transport::prefer_huge_pages;
 pub(crate) use wire::Wire;
 
-use crate::{Backend, Buffer, BufferMut, Call, Completion, Device, Exchange, Reduction, Result};
+use crate::{Backend, Buffer, BufferMut, Call, Exchange, Reduction, Result};
 
 pub(crate) struct Cpu;
 
 fn on_host<'a>(buffers: &[Buffer<'a>]) -> Result<Vec<&'a [u8]>> {
-    buffers.iter().map(|buffer| buffer.host()).collect()
+    buffers.iter().map(Buffer::host).collect()
 }
 
 impl Backend for Cpu {
-    fn device(&self) -> Device {
-        Device::Cpu
-    }
-
-    fn all_reduce<'a>(
+    fn all_reduce(
         &self,
         call: &mut Call<'_>,
-        terms: Option<&[Buffer<'a>]>,
-        output: BufferMut<'a>,
+        terms: Option<&[Buffer<'_>]>,
+        output: BufferMut<'_>,
         reduction: Reduction<'_>,
-    ) -> Result<Completion<'a>> {
+    ) -> Result<()> {
         let terms = terms.map(on_host).transpose()?;
-        reduce::all_reduce(&mut call.wire, terms.as_deref(), output.host()?, reduction).map(|()| Completion::Done)
+        reduce::all_reduce(&mut call.wire, terms.as_deref(), output.host()?, reduction)
     }
 
-    fn reduce_scatter<'a>(
+    fn reduce_scatter(
         &self,
         call: &mut Call<'_>,
-        chunks: &[Buffer<'a>],
-        output: BufferMut<'a>,
+        chunks: &[Buffer<'_>],
+        output: BufferMut<'_>,
         reduction: Reduction<'_>,
-    ) -> Result<Completion<'a>> {
-        reduce::reduce_scatter(&mut call.wire, &on_host(chunks)?, output.host()?, reduction).map(|()| Completion::Done)
+    ) -> Result<()> {
+        reduce::reduce_scatter(&mut call.wire, &on_host(chunks)?, output.host()?, reduction)
     }
 
-    fn broadcast<'a>(&self, call: &mut Call<'_>, buffer: BufferMut<'a>, root: usize) -> Result<Completion<'a>> {
-        moves::broadcast(&mut call.wire, buffer.host()?, root).map(|()| Completion::Done)
-    }
-
-    fn exchange<'a>(&self, call: &mut Call<'_>, exchange: Exchange<'a>) -> Result<Completion<'a>> {
+    fn exchange(&self, call: &mut Call<'_>, exchange: Exchange<'_>) -> Result<()> {
         let inputs = on_host(&exchange.inputs)?;
         let mut outputs = exchange.outputs.into_iter().map(BufferMut::host).collect::<Result<Vec<_>>>()?;
-        moves::exchange(&mut call.wire, &inputs, &mut outputs, &exchange.sends, &exchange.receives)?;
-        Ok(Completion::Done)
+        moves::exchange(&mut call.wire, &inputs, &mut outputs, &exchange.sends, &exchange.receives)
     }
 }

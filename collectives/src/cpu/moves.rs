@@ -11,7 +11,7 @@ use crate::{Place, Region, Result};
 const DIRECT_FRAMES: usize = 8;
 
 /// Large buffers flow down a chain, piece by piece, so that every rank sends and receives each byte at most once.
-pub(super) fn broadcast(wire: &mut Wire<'_>, buffer: &mut [u8], root: usize) -> Result<()> {
+pub(crate) fn broadcast(wire: &mut Wire<'_>, buffer: &mut [u8], root: usize) -> Result<()> {
     let (rank, size, len) = (wire.team.rank(), wire.team.size(), buffer.len());
     let pieces = len.div_ceil(MAX_PAYLOAD);
     let piece = |index: usize| index * MAX_PAYLOAD..len.min((index + 1) * MAX_PAYLOAD);

@@ -35,6 +35,8 @@ pub(crate) struct Wire<'a> {
     /// What the algorithm found it had to wait for, in its latest pass.
     needs: Vec<(usize, Need)>,
     progressed: bool,
+    /// False until the watch has let the call begin. One that is doomed from the start sends nothing.
+    begun: bool,
     /// The mesh's generation when the watch was last asked.
     checked: Option<u64>,
 }
@@ -42,7 +44,7 @@ pub(crate) struct Wire<'a> {
 impl<'a> Wire<'a> {
     pub fn new(mesh: &'a Mesh, team: &'a Team, tag: Tag, watch: &'a dyn Watch) -> Wire<'a> {
         let (links, unflushed, needs) = (vec![None; team.size()], Vec::new(), Vec::new());
-        Wire { team, tag, mesh, watch, links, unflushed, needs, progressed: false, checked: None }
+        Wire { team, tag, mesh, watch, links, unflushed, needs, progressed: false, begun: false, checked: None }
     }
 
     /// The other ranks, starting after this one so that the members do not all turn to the same peer first.
@@ -121,6 +123,10 @@ impl<'a> Wire<'a> {
         Ok(self.attempt(peer, Need::Frame, taken.map(|taken| taken.is_some())))
     }
 
+    pub fn check(&self, stuck: Duration) -> Result<()> {
+        self.watch.check(stuck)
+    }
+
     /// Whether a frame of this call has come from `peer`. It stays where it is.
     pub fn has_frame(&mut self, peer: usize) -> Result<bool> {
         let label = self.label();
@@ -184,8 +190,9 @@ impl<'a> Wire<'a> {
             {
                 // A peer that found a mismatch may have left at once. Its header is here, and says more than the stop.
                 self.checked = None;
-                return if self.run(&mut pass).unwrap_or(false) { Ok(()) } else { Err(stop) };
+                return if self.begun && self.run(&mut pass).unwrap_or(false) { Ok(()) } else { Err(stop) };
             }
+            self.begun = true;
             let mut done = self.run(&mut pass)?;
             if !done && !self.progressed {
                 if stuck_since.get_or_insert_with(Instant::now).elapsed() < YIELD_FOR {

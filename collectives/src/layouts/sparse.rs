@@ -134,7 +134,11 @@ impl<'a> Entries<'a> {
                 *key = *key * dim as u64 + index.ok_or_else(|| broken("an index out of range"))?;
             }
         }
-        Ok(Entries { dims: dims.into(), keys, values: values.contiguous().map_err(|error| error.to_string())? })
+        Ok(Entries {
+            dims: dims.into(),
+            keys,
+            values: values.to_host().and_then(|values| values.contiguous()).map_err(|error| error.to_string())?,
+        })
     }
 }
 

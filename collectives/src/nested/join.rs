@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use reknit_protocol::Descriptor;
 
-use super::{Key, Nested, Outline};
+use super::{Key, Nested, Outline, is_on_gpu};
 
 /// One tensor of one member: its place among that member's tensors, and what it is.
 #[derive(Clone, Copy)]
@@ -98,15 +98,20 @@ fn overlay<'o, T>(
 }
 
 fn same_dtype(leaves: &[Leaf<'_>]) -> Result<(), Clash> {
-    if leaves.iter().all(|leaf| leaf.descriptor.dtype == leaves[0].descriptor.dtype) {
+    let kind = |leaf: &Leaf<'_>| (leaf.descriptor.dtype, is_on_gpu(leaf.mark));
+    if leaves.iter().all(|leaf| kind(leaf) == kind(&leaves[0])) {
         return Ok(());
     }
-    Err(Clash::of(leaves, |descriptor| descriptor.dtype.to_string()))
+    let held =
+        |leaf: &Leaf<'_>| format!("{}{}", leaf.descriptor.dtype, if is_on_gpu(leaf.mark) { " on a GPU" } else { "" });
+    Err(Clash { path: Vec::new(), held: leaves.iter().map(|leaf| (leaf.rank, held(leaf))).collect() })
 }
 
-/// Checks that the tensors which members hold at the same place have one dtype.
+/// Checks that the tensors which members hold at the same place have one dtype, and are all on a GPU or all not.
 pub(crate) fn check_dtypes<'o>(outlines: impl Iterator<Item = &'o Outline> + Clone) -> Result<(), Clash> {
-    let mut dtypes = outlines.clone().flat_map(Outline::descriptors).map(|descriptor| descriptor.dtype);
+    let mut dtypes = outlines.clone().flat_map(|outline| {
+        outline.descriptors().map(|descriptor| descriptor.dtype).zip(outline.marks().map(is_on_gpu))
+    });
     let first = dtypes.next();
     if dtypes.all(|dtype| Some(dtype) == first) {
         return Ok(());

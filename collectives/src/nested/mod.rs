@@ -6,7 +6,7 @@ mod outline;
 use std::fmt;
 
 pub(crate) use join::{Clash, check_dtypes, concatenate};
-pub(crate) use outline::Outline;
+pub(crate) use outline::{Outline, is_on_gpu};
 use serde::{Deserialize, Serialize};
 
 use crate::{Encoded, Error, Result, Tensor};

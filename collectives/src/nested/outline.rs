@@ -9,6 +9,7 @@ use reknit_protocol::Descriptor;
 use serde::{Deserialize, Serialize};
 
 use super::{Key, Nested};
+use crate::tensor::{ON_GPU, describe_placed};
 use crate::{Encoded, Tensor};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -26,8 +27,12 @@ pub(crate) struct Outline(Vec<Node>, Vec<u8>);
 
 impl PartialEq for Outline {
     fn eq(&self, other: &Outline) -> bool {
-        self.0 == other.0
+        self.0 == other.0 && self.marks().map(is_on_gpu).eq(other.marks().map(is_on_gpu))
     }
+}
+
+pub(crate) fn is_on_gpu(mark: u8) -> bool {
+    mark & ON_GPU != 0
 }
 
 fn too_deep() -> String {
@@ -39,7 +44,7 @@ impl Outline {
     pub fn of<'x, 'a>(x: &'x Nested<Tensor<'a>>) -> Result<(Outline, Vec<&'x Tensor<'a>>), String> {
         let (mut outline, mut tensors) = (Outline(Vec::new(), Vec::new()), Vec::new());
         outline.push(x, 0, &mut tensors)?;
-        outline.1 = tensors.iter().map(|tensor| tensor.mark()).collect();
+        outline.1 = tensors.iter().map(|tensor| tensor.travelling_mark()).collect();
         outline.check().map(|_| (outline, tensors))
     }
 
@@ -73,8 +78,17 @@ impl Outline {
         Ok(())
     }
 
-    pub fn tensor(descriptor: Descriptor) -> Outline {
-        Outline(vec![Node::Tensor(descriptor)], Vec::new())
+    pub fn tensor(descriptor: Descriptor, on_gpu: bool) -> Outline {
+        Outline(vec![Node::Tensor(descriptor)], vec![if on_gpu { ON_GPU } else { 0 }])
+    }
+
+    /// One for each tensor, whatever a peer has sent.
+    pub fn marks(&self) -> impl Iterator<Item = u8> {
+        self.descriptors().zip(self.1.iter().copied().chain(std::iter::repeat(0))).map(|(_, mark)| mark)
+    }
+
+    pub fn uses_gpu(&self) -> bool {
+        self.marks().any(is_on_gpu)
     }
 
     /// The descriptor, if this is one plain tensor.
@@ -147,7 +161,7 @@ impl Outline {
 impl fmt::Display for Outline {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0[..] {
-            [Node::Tensor(descriptor)] => descriptor.fmt(f),
+            [Node::Tensor(descriptor)] => f.write_str(&describe_placed(descriptor, self.uses_gpu())),
             [Node::Encoded(encoded)] => write!(f, "{} in the layout {:?}", encoded.1, encoded.0),
             _ => write!(f, "a structure of {} tensors", self.descriptors().count()),
         }

@@ -1,6 +1,6 @@
 //! Broadcast.
 
-use super::delivery::{Item, Packing, pack_into};
+use super::delivery::{Delivery, Item, Packing, pack_into};
 use crate::cpu::Cursor;
 use crate::nested::Outline;
 use crate::settle::Settled;
@@ -14,11 +14,15 @@ impl Call<'_> {
         let (settled, outline, item) = self.settle_broadcast(x.filter(|x| sends || x.tensor().is_some()), source)?;
         let mut packing = Packing::default();
         let (slots, regions) = packing.place_all(&outline);
-        let mut results = packing.fill(vec![slots], |mut out| {
+        let mut results = packing.fill(self, vec![slots], |call, outputs| {
+            if outline.uses_gpu() {
+                return call.spread_item(source, item, regions, outputs);
+            }
+            let mut out = outputs.into_iter().next().expect("a packing has two outputs").host()?;
             for (tensor, region) in item.iter().zip(&regions).filter(|_| sends) {
                 pack_into(tensor, region, std::slice::from_mut(&mut out));
             }
-            self.spread(&settled, source, &regions, out)
+            call.spread(&settled, source, &regions, out)
         })?;
         Ok(results.remove(0))
     }
@@ -27,15 +31,43 @@ impl Call<'_> {
     pub fn broadcast_into(&mut self, x: Option<&Tensor<'_>>, source: usize, out: &mut TensorMut<'_>) -> Result<()> {
         let sends = source == self.team().rank();
         let x = x.filter(|_| sends);
-        if let Some(Err(problem)) = x.map(|x| out.check_fits(x.descriptor())) {
+        if let Some(Err(problem)) = x.map(|x| out.check_fits(x)) {
             return Err(self.refuse("broadcast", &problem));
         }
         let (settled, ..) =
             self.settle_broadcast(Some(&x.cloned().unwrap_or_else(|| out.as_tensor()).into()), source)?;
+        let descriptor = out.descriptor().clone();
         out.write(sends && x.is_none(), |out| {
+            let whole = Region::run(Place::Output(0), 0..out.len());
+            let BufferMut::Host(out) = out else {
+                // The source's copy has to be in the order of the collectives' stream too.
+                let own = Tensor::on_gpu(out.as_buffer().device()?, descriptor)?;
+                return self.spread_item(source, vec![x.unwrap_or(&own)], vec![whole], vec![out]);
+            };
             x.inspect(|x| x.pack(out));
-            self.spread(&settled, source, &[Region::run(Place::Output(0), 0..out.len())], out)
+            self.spread(&settled, source, &[whole], out)
         })
+    }
+
+    /// A broadcast of an item that has tensors on a GPU: an all-gather in which only the source has anything.
+    fn spread_item(
+        &mut self,
+        source: usize,
+        item: Item<'_, '_>,
+        regions: Vec<Region>,
+        outputs: Vec<BufferMut<'_>>,
+    ) -> Result<()> {
+        let (size, items) = (self.team().size(), [if source == self.team().rank() { item } else { Vec::new() }]);
+        let mut receives = vec![Vec::new(); size];
+        receives[source] = regions;
+        let delivery = Delivery {
+            items: &items,
+            sends: vec![Some(0); size],
+            inline: vec![None; size],
+            uses_gpu: true,
+            same_to_all: true,
+        };
+        self.deliver(delivery, &receives, outputs)
     }
 
     /// The headers, the source's outline, and this member's tensors.
@@ -73,6 +105,6 @@ impl Call<'_> {
             Cursor::new(regions).fill(&mut [buffer], self.payload(settled, source, len)?);
             return Ok(());
         }
-        self.backend.broadcast(self, BufferMut::Host(buffer), source)?.wait(self)
+        crate::cpu::broadcast(&mut self.wire, buffer, source)
     }
 }

@@ -1,29 +1,37 @@
 //! What gathers, scatters and sends have in common: laying out a result, and moving tensors straight into place.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use reknit_protocol::Descriptor;
 
 use crate::cpu::Cursor;
-use crate::nested::Outline;
-use crate::{Buffer, BufferMut, Call, Exchange, Nested, Place, Region, Result, Storage, Tensor, TensorMut};
+use crate::nested::{Outline, is_on_gpu};
+use crate::{Buffer, BufferMut, Call, Exchange, Nested, Place, Region, Result, Tensor, TensorMut};
 
-/// Tensors laid end to end in one buffer, each aligned for any dtype.
+/// Tensors laid end to end, each aligned for any dtype: in output 0 those on the host, and in output 1 those on a GPU.
 #[derive(Default)]
 pub(super) struct Packing {
-    pub len: usize,
+    lens: [usize; 2],
+    uses_gpu: bool,
 }
 
 /// A tensor that has a place in a [`Packing`], with its mark.
 pub(super) type Slot = (Descriptor, Range<usize>, u8);
 
 impl Packing {
+    pub fn output(mark: u8) -> Place {
+        Place::Output(is_on_gpu(mark).into())
+    }
+
     /// The descriptor must have been checked.
     pub fn place(&mut self, descriptor: &Descriptor, mark: u8) -> Slot {
-        let start = self.len.checked_next_multiple_of(16).unwrap_or(usize::MAX);
-        self.len = start.saturating_add(descriptor.elements() * descriptor.dtype.size());
-        (descriptor.clone(), start..self.len, mark)
+        let len = &mut self.lens[usize::from(is_on_gpu(mark))];
+        // On a GPU, tensors that follow each other without a gap can be received in one piece.
+        let alignment = if is_on_gpu(mark) { descriptor.dtype.size().next_power_of_two() } else { 16 };
+        let start = len.checked_next_multiple_of(alignment).unwrap_or(usize::MAX);
+        *len = start.saturating_add(descriptor.elements() * descriptor.dtype.size());
+        self.uses_gpu |= is_on_gpu(mark);
+        (descriptor.clone(), start..*len, mark)
     }
 
     /// Places a whole structure, and says where each of its tensors goes.
@@ -31,23 +39,25 @@ impl Packing {
         let mut regions = Vec::new();
         let slots = outline.build(|descriptor, mark| {
             let slot = self.place(descriptor, mark);
-            regions.push(Region::run(Place::Output(0), slot.1.clone()));
+            regions.push(Region::run(Packing::output(mark), slot.1.clone()));
             slot
         });
         (slots, regions)
     }
 
-    /// Allocates the buffer, has `fill` write it, and returns the tensors in it.
-    pub fn fill(
+    /// Allocates the outputs, has `fill` write them, and returns the tensors in them.
+    pub fn fill<'a>(
         self,
+        call: &mut Call<'a>,
         slots: Vec<Nested<Slot>>,
-        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+        fill: impl FnOnce(&mut Call<'a>, Vec<BufferMut<'_>>) -> Result<()>,
     ) -> Result<Vec<Nested<Tensor<'static>>>> {
-        let mut storage = Storage::zeroed(self.len)?;
-        fill(&mut storage)?;
-        let storage = Arc::new(storage);
-        let mut tensor =
-            |(descriptor, bytes, mark): Slot| Ok(Tensor::within(&storage, bytes, descriptor)?.marked(mark));
+        let (mut host, mut device) = (call.allocate(self.lens[0], false)?, call.allocate(self.lens[1], self.uses_gpu)?);
+        fill(call, vec![host.buffer(), device.buffer()])?;
+        let wholes = [host.into_bytes()?, device.into_bytes()?];
+        let mut tensor = |(descriptor, bytes, mark): Slot| {
+            Ok(wholes[usize::from(is_on_gpu(mark))].part(bytes.start, descriptor)?.marked(mark))
+        };
         slots.into_iter().map(|slots| slots.try_map(&mut tensor)).collect()
     }
 }
@@ -62,6 +72,9 @@ pub(super) struct Delivery<'d, 'a> {
     pub sends: Vec<Option<usize>>,
     /// For each rank, what it has sent to this one in its header. A rank that does so sends nothing else.
     pub inline: Vec<Option<&'d [u8]>>,
+    /// Whether any member sends a tensor that is on a GPU, and whether each sends one item to all.
+    pub uses_gpu: bool,
+    pub same_to_all: bool,
 }
 
 impl Call<'_> {
@@ -69,7 +82,13 @@ impl Call<'_> {
     pub(super) fn inline<'a>(&self, items: &[Item<'_, 'a>]) -> Result<Vec<Tensor<'a>>> {
         let tensors = items.iter().flatten();
         let bytes = tensors.clone().fold(0_usize, |sum, tensor| sum.saturating_add(tensor.byte_len()));
-        tensors.filter(|_| self.fits_inline(bytes)).map(|tensor| tensor.contiguous()).collect()
+        let inline = tensors.clone().all(|tensor| self.goes_inline(tensor, bytes));
+        tensors.filter(|_| inline).map(|tensor| tensor.contiguous()).collect()
+    }
+
+    /// Whether a member whose items have these outlines, and `bytes` together, has sent them in its header.
+    pub(super) fn came_inline(&self, outlines: &[Outline], bytes: usize) -> bool {
+        self.fits_inline(bytes) && !outlines.iter().any(Outline::uses_gpu)
     }
 
     /// Receives a structure from each rank that has an outline, into a new buffer or else into one output each.
@@ -94,17 +113,51 @@ impl Call<'_> {
             slots.push(placed.0);
             *regions = placed.1;
         }
-        packing.fill(slots, |out| self.deliver(delivery, &receives, vec![out]))
+        packing.fill(self, slots, |call, outputs| call.deliver(delivery, &receives, outputs))
     }
 
     /// Moves the items. `receives` has a region of `outputs` for each tensor that each rank sends to this one.
     pub(super) fn deliver(
         &mut self,
-        Delivery { items, sends, inline }: Delivery<'_, '_>,
+        delivery: Delivery<'_, '_>,
+        receives: &[Vec<Region>],
+        mut outputs: Vec<BufferMut<'_>>,
+    ) -> Result<()> {
+        if !delivery.uses_gpu {
+            let outputs = outputs.into_iter().map(BufferMut::host).collect::<Result<_>>()?;
+            return self.deliver_on_host(&delivery, receives, outputs);
+        }
+        let on_gpu: Vec<_> = outputs.iter().map(BufferMut::is_on_gpu).collect();
+        let is_on_gpu = |region: &Region| matches!(region.place, Place::Output(index) if on_gpu[index]);
+        let (on_device, on_host): (Vec<Vec<_>>, Vec<Vec<_>>) =
+            receives.iter().map(|regions| regions.iter().partition(|region| is_on_gpu(region))).unzip();
+        let (items_on_device, items): (Vec<Item<'_, '_>>, Vec<_>) =
+            delivery.items.iter().map(|item| item.iter().partition(|tensor| tensor.is_on_gpu())).unzip();
+        let hosts = outputs.iter_mut().map(|out| if let BufferMut::Host(bytes) = out { &mut **bytes } else { &mut [] });
+        let delivery = Delivery { items: &items, ..delivery };
+        self.deliver_on_host(&delivery, &on_host, hosts.collect())?;
+
+        let mut numbers = 0..;
+        let mut region =
+            |tensor: &&Tensor<'_>| Region::run(Place::Input(numbers.next().unwrap_or_default()), 0..tensor.byte_len());
+        let regions: Vec<Vec<_>> = items_on_device.iter().map(|item| item.iter().map(&mut region).collect()).collect();
+        let exchange = Exchange {
+            inputs: items_on_device.iter().flatten().map(|tensor| tensor.data()).collect(),
+            outputs,
+            sends: delivery.sends.iter().map(|item| item.map_or(&[][..], |item| &regions[item])).collect(),
+            receives: on_device.iter().map(Vec::as_slice).collect(),
+            same_to_all: delivery.same_to_all,
+        };
+        self.exchange(exchange, true)
+    }
+
+    fn deliver_on_host(
+        &mut self,
+        delivery: &Delivery<'_, '_>,
         receives: &[Vec<Region>],
         mut outputs: Vec<&mut [u8]>,
     ) -> Result<()> {
-        let rank = self.team().rank();
+        let (rank, Delivery { items, sends, inline, same_to_all, .. }) = (self.team().rank(), delivery);
         for (source, bytes) in inline.iter().enumerate().filter_map(|(source, bytes)| Some((source, (*bytes)?))) {
             if !Cursor::new(&receives[source]).fill(&mut outputs, bytes) {
                 return Err(self.wire.garbled(source));
@@ -132,12 +185,14 @@ impl Call<'_> {
         let sent = |item: &Option<usize>| item.and_then(|item| regions.get(item)).map_or(&[][..], Vec::as_slice);
         let received =
             inline.iter().zip(receives).map(|(inline, regions)| if inline.is_some() { &[] } else { &regions[..] });
-        self.exchange(Exchange {
+        let exchange = Exchange {
             inputs: inputs.iter().map(|input| Buffer::Host(input.packed())).collect(),
             outputs: outputs.into_iter().map(BufferMut::Host).collect(),
             sends: sends.iter().map(sent).collect(),
             receives: received.collect(),
-        })
+            same_to_all: *same_to_all,
+        };
+        self.exchange(exchange, false)
     }
 }
 

@@ -13,9 +13,10 @@ impl Call<'_> {
         to_dense: &dyn Fn() -> Option<Tensor<'static>>,
         op: Op,
     ) -> Result<Nested<Tensor<'static>>> {
-        let (signature, sparse) = (all_reduce_signature(&x.descriptor, op), is_sparse(&x.layout));
+        let (signature, sparse) = (all_reduce_signature(&x.descriptor.to_string(), op), is_sparse(&x.layout));
         let usable = match op {
             Op::Prod | Op::Min | Op::Max | Op::Avg if sparse => Err("sparse tensors can only be summed".into()),
+            _ if sparse && x.parts.iter().any(Tensor::is_on_gpu) => Err("sparse tensors are summed on the host".into()),
             _ => op.check(x.descriptor.dtype),
         };
         let parts = x.parts.iter().filter(|_| !sparse).map(|part| part.descriptor().clone()).collect();

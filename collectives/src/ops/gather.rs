@@ -43,6 +43,7 @@ struct Offer {
 struct Expectation {
     descriptors: Vec<Option<Descriptor>>,
     strict: bool,
+    on_gpu: bool,
 }
 
 impl Expectation {
@@ -61,11 +62,14 @@ impl Expectation {
             (Shapes::Pushed(pushed), None) if pushed.iter().any(Option::is_some) => (pushed.clone(), false),
             _ => return Ok(Expectation::default()),
         };
+        if outputs.unwrap_or_default().iter().any(|out| out.is_on_gpu() != own.uses_gpu()) {
+            return Err("its input and its outputs are on different devices".into());
+        }
         if descriptors.len() != size {
             return Err(format!("it has {} shapes or outputs for {size} members", descriptors.len()));
         }
         descriptors.iter().flatten().try_for_each(|descriptor| descriptor.checked_bytes().map(drop))?;
-        Ok(Expectation { descriptors, strict })
+        Ok(Expectation { descriptors, strict, on_gpu: own.uses_gpu() })
     }
 
     fn of(&self, rank: usize) -> Option<&Descriptor> {
@@ -74,7 +78,7 @@ impl Expectation {
 
     fn digest(&self) -> u64 {
         xxh3_64(
-            &postcard::to_stdvec(&(&self.descriptors, self.strict))
+            &postcard::to_stdvec(&(&self.descriptors, self.strict, self.on_gpu))
                 .expect("descriptors always serialise into a vector"),
         )
     }
@@ -116,7 +120,8 @@ impl Call<'_> {
         self.exchanged_shapes = !agreed || offers.iter().any(|offer| offer.outline.is_some());
         let outlines: Vec<Outline> = if agreed {
             let outline = |(rank, offer): (usize, Offer)| {
-                let expected = || expectation.of(rank).cloned().map(Outline::tensor);
+                let expected =
+                    || expectation.of(rank).cloned().map(|descriptor| Outline::tensor(descriptor, expectation.on_gpu));
                 offer.outline.or_else(expected).ok_or_else(|| self.wire.garbled(rank))
             };
             offers.into_iter().enumerate().map(outline).collect::<Result<_>>()?
@@ -134,10 +139,18 @@ impl Call<'_> {
         let total = sizes.iter().fold(0_usize, |total, sizes| total.saturating_add(sizes[0]));
         self.check_room(&signature, &settled, |_| total)?;
 
-        let inline =
-            |rank: usize| self.fits_inline(sizes[rank][0]).then(|| self.payload(&settled, rank, sizes[rank][0]));
+        let inline = |rank: usize| {
+            self.came_inline(&outlines[rank..=rank], sizes[rank][0])
+                .then(|| self.payload(&settled, rank, sizes[rank][0]))
+        };
         let inline = (0..size).map(|rank| inline(rank).transpose()).collect::<Result<_>>()?;
-        let delivery = Delivery { items: &items, sends: vec![Some(0); size], inline };
+        let delivery = Delivery {
+            items: &items,
+            sends: vec![Some(0); size],
+            inline,
+            uses_gpu: outlines.iter().any(Outline::uses_gpu),
+            same_to_all: true,
+        };
         let Some(dim) = gathering.concat else {
             return self.deliver_each(delivery, &outlines.iter().map(Some).collect::<Vec<_>>(), outputs);
         };
@@ -151,13 +164,13 @@ impl Call<'_> {
             let (mut offset, pitch) = (slot.1.start, slot.1.len() / rows.max(1));
             for leaf in leaves {
                 let width = leaf.descriptor.elements() * descriptor.dtype.size() / rows.max(1);
-                receives[leaf.rank][leaf.index] = Region::rows(Place::Output(0), offset, width, rows, pitch);
+                receives[leaf.rank][leaf.index] = Region::rows(Packing::output(leaf.mark), offset, width, rows, pitch);
                 offset = offset.saturating_add(width);
             }
             slot
         });
         let joined = joined.map_err(|found| clash(self, found))?;
-        packing.fill(vec![joined], |out| self.deliver(delivery, &receives, vec![out]))
+        packing.fill(self, vec![joined], |call, outputs| call.deliver(delivery, &receives, outputs))
     }
 
     /// Fails if the shapes were given, and `rank`'s is wrong.
@@ -184,6 +197,15 @@ impl Call<'_> {
                 Some(structure) => format!("called {signature} with {structure}"),
                 None if settled.takes_only_plain(rank) => format!("called {signature} for plain tensors"),
                 None => format!("called {signature}"),
+            }));
+        }
+        let uses_gpu = |rank: usize| outlines.clone().nth(rank).unwrap_or_default().iter().any(Outline::uses_gpu);
+        if outlines.clone().flatten().any(Outline::uses_gpu) && !(0..structures.len()).all(|rank| settled.has_gpu(rank))
+        {
+            return Err(self.mismatch(|rank| match (uses_gpu(rank), settled.has_gpu(rank)) {
+                (_, false) => format!("called {signature}, and has no GPU"),
+                (true, _) => format!("called {signature} with a tensor on a GPU"),
+                _ => format!("called {signature}"),
             }));
         }
         let sizes: Vec<Result<_, String>> = outlines.map(|items| items.iter().map(Outline::check).collect()).collect();

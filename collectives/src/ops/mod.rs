@@ -15,7 +15,7 @@ pub use route::Route;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Call, Error, Exchange, Result};
+use crate::{BufferMut, Call, Error, Exchange, Result, Tensor, TensorMut};
 
 impl<'a> Call<'a> {
     /// Returns once every member has called it.
@@ -34,8 +34,28 @@ impl<'a> Call<'a> {
     }
 
     /// Moves raw bytes between the members, who must have agreed on the sizes earlier in this call.
-    pub fn exchange(&mut self, exchange: Exchange<'_>) -> Result<()> {
-        self.backend.exchange(self, exchange)?.wait(self)
+    pub fn exchange(&mut self, exchange: Exchange<'_>, on_gpu: bool) -> Result<()> {
+        self.backend(on_gpu)?.exchange(self, exchange)
+    }
+
+    /// Lets `fill` write `out`, or without one a new tensor like `x`, which is returned.
+    fn write_or_new(
+        &mut self,
+        out: Option<&mut TensorMut<'_>>,
+        x: &Tensor<'_>,
+        fill: impl FnOnce(&mut Self, BufferMut<'_>) -> Result<()>,
+    ) -> Result<Option<Tensor<'static>>> {
+        if let Some(out) = out {
+            return out.write(false, |out| fill(self, out)).map(|()| None);
+        }
+        let mut block = self.allocate(x.byte_len(), x.is_on_gpu())?;
+        fill(self, block.buffer())?;
+        block.into_tensor(x.descriptor().clone()).map(Some)
+    }
+
+    /// Whether `bytes` of tensors like `x` travel in a header.
+    fn goes_inline(&self, x: &Tensor<'_>, bytes: usize) -> bool {
+        !x.is_on_gpu() && self.fits_inline(bytes)
     }
 
     /// Takes this member's part in a call that its arguments rule out, so that every member learns why.

@@ -10,8 +10,8 @@ use crate::{Buffer, BufferMut, Call, Op, Order, Reduction, Result, Tensor, Tenso
 /// What a member's header says of its tensor: nothing for a plain one, and otherwise its tag and the parts to reduce.
 pub(super) type Layout = Option<(String, Vec<Descriptor>)>;
 
-pub(super) fn all_reduce_signature(descriptor: &Descriptor, op: Op) -> String {
-    format!("all_reduce({descriptor}, {op})")
+pub(super) fn all_reduce_signature(described: &str, op: Op) -> String {
+    format!("all_reduce({described}, {op})")
 }
 
 impl Call<'_> {
@@ -20,9 +20,10 @@ impl Call<'_> {
         self.check_own_room("all_reduce", x.byte_len())?;
         let x = x.contiguous()?;
         let settled = self.settle_all_reduce(&x, op, Ok(()))?;
-        Tensor::filled(x.descriptor().clone(), |out| {
-            self.reduce_all(&settled, Some(&[x.packed()]), out, plain(x.dtype(), op))
-        })
+        let reduce = |call: &mut Self, out: BufferMut<'_>| {
+            call.reduce_all(&settled, Some(&[x.data()]), out, plain(x.dtype(), op))
+        };
+        Ok(self.write_or_new(None, &x, reduce)?.expect("there is no output"))
     }
 
     /// [`all_reduce`](Self::all_reduce) into `out`, which is also the input if there is no `x`.
@@ -30,17 +31,17 @@ impl Call<'_> {
         self.check_own_room("all_reduce", x.map_or(0, Tensor::byte_len))?;
         let x = x.map(Tensor::contiguous).transpose()?;
         let settled = match &x {
-            Some(x) => self.settle_all_reduce(x, op, out.check_fits(x.descriptor()))?,
+            Some(x) => self.settle_all_reduce(x, op, out.check_fits(x))?,
             None => self.settle_all_reduce(&out.as_tensor(), op, Ok(()))?,
         };
-        let (terms, reduction) = (x.as_ref().map(|x| [x.packed()]), plain(out.descriptor().dtype, op));
+        let (terms, reduction) = (x.as_ref().map(|x| [x.data()]), plain(out.descriptor().dtype, op));
         out.write(x.is_none(), |out| self.reduce_all(&settled, terms.as_ref().map(|terms| &terms[..]), out, reduction))
     }
 
     fn settle_all_reduce(&mut self, x: &Tensor<'_>, op: Op, usable: Result<(), String>) -> Result<Settled<Layout>> {
-        let inline = self.fits_inline(x.byte_len()).then(|| x.contiguous()).transpose()?;
+        let inline = self.goes_inline(x, x.byte_len()).then(|| x.contiguous()).transpose()?;
         let payload = inline.as_ref().map_or(&[][..], Tensor::packed);
-        let signature = all_reduce_signature(x.descriptor(), op);
+        let signature = all_reduce_signature(&x.describe(), op);
         let settled = self.settle(&signature, usable.and(op.check(x.dtype())).map(|()| None), &[payload])?;
         if settled.details.iter().all(Layout::is_none) {
             return Ok(settled);
@@ -58,10 +59,10 @@ impl Call<'_> {
             _ if Order::blocks(run.clone()).count() != terms.len() => {
                 Err("its run has another number of blocks".into())
             }
-            DType::F32 | DType::F64 => terms.iter().try_for_each(|term| out.check_fits(term.descriptor())),
+            DType::F32 | DType::F64 => terms.iter().try_for_each(|term| out.check_fits(term)),
             dtype => Err(format!("{dtype} cannot be summed in a fixed order")),
         };
-        let signature = format!("sum_in_order({descriptor})");
+        let signature = format!("sum_in_order({})", out.as_tensor().describe());
         let settled = self.settle(&signature, usable.map(|()| run), &[])?;
         let runs = &settled.details;
         let end =
@@ -71,7 +72,7 @@ impl Call<'_> {
         }
         let order = &Order::tree(runs);
         let terms = terms.iter().map(Tensor::contiguous).collect::<Result<Vec<_>>>()?;
-        let terms: Vec<_> = terms.iter().map(Tensor::packed).collect();
+        let terms: Vec<_> = terms.iter().map(Tensor::data).collect();
         let reduction = Reduction { dtype: descriptor.dtype, op: Op::Sum, order: Some(order) };
         out.write(false, |out| self.reduce_all(&settled, Some(&terms), out, reduction))
     }
@@ -79,15 +80,14 @@ impl Call<'_> {
     fn reduce_all<D>(
         &mut self,
         settled: &Settled<D>,
-        terms: Option<&[&[u8]]>,
-        out: &mut [u8],
+        terms: Option<&[Buffer<'_>]>,
+        out: BufferMut<'_>,
         reduction: Reduction<'_>,
     ) -> Result<()> {
-        if reduction.order.is_none() && self.fits_inline(out.len()) {
-            return self.fold_payloads(settled, out.len(), 0..out.len(), out, reduction);
+        if reduction.order.is_none() && !out.is_on_gpu() && self.fits_inline(out.len()) {
+            return self.fold_payloads(settled, out.len(), 0..out.len(), out.host()?, reduction);
         }
-        let terms: Option<Vec<_>> = terms.map(|terms| terms.iter().map(|term| Buffer::Host(term)).collect());
-        self.backend.all_reduce(self, terms.as_deref(), BufferMut::Host(out), reduction)?.wait(self)
+        self.backend(out.is_on_gpu())?.all_reduce(self, terms, out, reduction)
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use reknit_protocol::Descriptor;
 use serde::{Deserialize, Serialize};
 
 use super::delivery::Delivery;
@@ -54,7 +53,7 @@ impl Route {
 struct Offer {
     items: Vec<Outline>,
     /// What its outputs can take from each of its sources, if it has outputs.
-    takes: Option<Vec<Descriptor>>,
+    takes: Option<Vec<Outline>>,
 }
 
 impl Call<'_> {
@@ -85,7 +84,9 @@ impl Call<'_> {
             Err(problem) => return Err(self.refuse(&signature, &problem)),
         };
 
-        let takes = outputs.as_ref().map(|outputs| outputs.iter().map(|out| out.descriptor().clone()).collect());
+        let takes = outputs.as_ref().map(|outputs| {
+            outputs.iter().map(|out| Outline::tensor(out.descriptor().clone(), out.is_on_gpu())).collect()
+        });
         let inline = self.inline(&items)?;
         let payload: Vec<_> = inline.iter().map(Tensor::packed).collect();
         let settled = self.settle(&signature, Ok(Offer { items: outlines, takes }), &payload)?;
@@ -98,7 +99,7 @@ impl Call<'_> {
         (0..size).try_for_each(|to| check_dtypes(arriving(to))).map_err(|clash| self.clash(&signature, &clash))?;
         let fits = |to: usize| {
             let mut pairs = route.sources(to, size).zip(arriving(to)).zip(offers[to].takes.iter().flatten());
-            pairs.find(|((_, sent), takes)| sent.as_tensor() != Some(takes)).map_or(Ok(()), |((from, sent), takes)| {
+            pairs.find(|((_, sent), takes)| sent != takes).map_or(Ok(()), |((from, sent), takes)| {
                 Err(format!("its output is {takes}, and {} sends it {sent}", self.team().members()[from].name()))
             })
         };
@@ -109,7 +110,10 @@ impl Call<'_> {
 
         let inline = |from: usize| {
             let total = bytes(from, 0..sizes[from].len());
-            let Some(payload) = self.fits_inline(total).then(|| self.payload(&settled, from, total)).transpose()?
+            let Some(payload) = self
+                .came_inline(&offers[from].items, total)
+                .then(|| self.payload(&settled, from, total))
+                .transpose()?
             else {
                 return Ok(None);
             };
@@ -124,6 +128,8 @@ impl Call<'_> {
             items: &items,
             sends: (0..size).map(|to| route.sources(to, size).contains(&rank).then(|| route.item(to))).collect(),
             inline: (0..size).map(inline).collect::<Result<_>>()?,
+            uses_gpu: offers.iter().flat_map(|offer| &offer.items).any(Outline::uses_gpu),
+            same_to_all: false,
         };
         let outline = |from: usize| sources.contains(&from).then(|| &offers[from].items[route.item(rank)]);
         self.deliver_each(delivery, &(0..size).map(outline).collect::<Vec<_>>(), outputs)

@@ -7,12 +7,12 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::reduce::plain;
 use crate::cpu::fold;
 use crate::settle::Settled;
-use crate::{Buffer, BufferMut, Call, Exchange, Op, Place, Reduction, Region, Result, Storage, Tensor, TensorMut};
+use crate::{BufferMut, Call, Exchange, Op, Place, Reduction, Region, Result, Tensor, TensorMut};
 
 /// The chunks' descriptors, in words that are equal only if they are.
 fn describe(chunks: &[Tensor<'_>]) -> String {
     const SHOWN: usize = 8;
-    let all: Vec<_> = chunks.iter().map(|chunk| chunk.descriptor().to_string()).collect();
+    let all: Vec<_> = chunks.iter().map(Tensor::describe).collect();
     match &all[..] {
         [first, rest @ ..] if rest.iter().all(|other| other == first) => format!("{} x {first}", all.len()),
         _ if all.len() <= SHOWN => all.join(" "),
@@ -34,22 +34,28 @@ impl Call<'_> {
         let signature = format!("reduce_scatter({}, {op})", describe(chunks));
         let usable = match chunks.get(rank).filter(|_| chunks.len() == size) {
             None => Err(format!("it has {} chunks for {size} members", chunks.len())),
-            Some(own) if chunks.iter().any(|chunk| chunk.dtype() != own.dtype()) => Err("the dtypes differ".into()),
-            Some(own) => op.check(own.dtype()).and(out.as_ref().map_or(Ok(()), |out| out.check_fits(own.descriptor()))),
+            Some(own)
+                if chunks.iter().any(|chunk| (chunk.dtype(), chunk.is_on_gpu()) != (own.dtype(), own.is_on_gpu())) =>
+            {
+                Err("the chunks differ in dtype or device".into())
+            }
+            Some(own) => op.check(own.dtype()).and(out.as_ref().map_or(Ok(()), |out| out.check_fits(own))),
         };
         self.check_own_room("reduce_scatter", chunks.iter().map(Tensor::byte_len).sum())?;
         let chunks = chunks.iter().map(Tensor::contiguous).collect::<Result<Vec<_>>>()?;
-        let bytes: Vec<_> = chunks.iter().map(Tensor::packed).collect();
-        let total = bytes.iter().map(|chunk| chunk.len()).sum();
-        let settled = self.settle(&signature, usable, if self.fits_inline(total) { &bytes } else { &[] })?;
+        let total = chunks.iter().map(Tensor::byte_len).sum();
+        let inline = chunks.iter().all(|chunk| self.goes_inline(chunk, total));
+        let settled =
+            self.settle(&signature, usable, &chunks.iter().filter(|_| inline).map(Tensor::packed).collect::<Vec<_>>())?;
 
         let reduction = plain(chunks[rank].dtype(), op);
-        TensorMut::write_or_new(out, chunks[rank].descriptor(), |out| {
-            if self.fits_inline(total) {
-                let start = bytes[..rank].iter().map(|chunk| chunk.len()).sum();
-                return self.fold_payloads(&settled, total, start..start + out.len(), out, reduction);
+        self.write_or_new(out, &chunks[rank], |call, out| {
+            if inline {
+                let start = chunks[..rank].iter().map(Tensor::byte_len).sum();
+                return call.fold_payloads(&settled, total, start..start + out.len(), out.host()?, reduction);
             }
-            self.scatter_sums(&bytes, out, reduction)
+            let chunks: Vec<_> = chunks.iter().map(Tensor::data).collect();
+            call.backend(out.is_on_gpu())?.reduce_scatter(call, &chunks, out, reduction)
         })
     }
 
@@ -70,43 +76,42 @@ impl Call<'_> {
             (None, Some(out)) => (TensorMut::as_tensor(out).contiguous()?, None),
             (None, None) => return Err(self.refuse("reduce", "it has no tensor")),
         };
-        let (bytes, reduction) = (x.packed(), plain(x.dtype(), op));
-        let usable = op.check(x.dtype()).and(out.as_ref().map_or(Ok(()), |out| out.check_fits(x.descriptor())));
-        let inline = self.fits_inline(bytes.len());
-        let signature = format!("reduce({}, {op}, to {name})", x.descriptor());
-        let settled = self.settle(&signature, usable, &[if inline { bytes } else { &[] }])?;
+        let (bytes, reduction) = (x.data(), plain(x.dtype(), op));
+        let usable = op.check(x.dtype()).and(out.as_ref().map_or(Ok(()), |out| out.check_fits(&x)));
+        let (inline, on_gpu) = (self.goes_inline(&x, bytes.len()), x.is_on_gpu());
+        let signature = format!("reduce({}, {op}, to {name})", x.describe());
+        let settled = self.settle(&signature, usable, &[if inline { x.packed() } else { &[] }])?;
 
         // Each rank reduces a chunk and passes it on, so that the root takes in the buffer twice and not once a member.
-        let chunk = if size <= 2 { 0 } else { bytes.len().div_ceil(size).next_multiple_of(16) };
+        // NCCL has a reduce of its own.
+        let chunk = if size <= 2 || on_gpu { 0 } else { bytes.len().div_ceil(size).next_multiple_of(16) };
         let span = |owner: usize| match chunk {
             0 => 0..bytes.len() * usize::from(owner == root),
             _ => bytes.len().min(owner * chunk)..bytes.len().min((owner + 1) * chunk),
         };
-        let chunks: Vec<_> = (0..size).map(|owner| &bytes[span(owner)]).collect();
-        let mut finish = |out: &mut [u8]| {
+        let chunks: Vec<_> = (0..size).map(|owner| bytes.slice(span(owner))).collect();
+        let finish = |call: &mut Self, mut out: BufferMut<'_>| {
             if inline {
-                return self.fold_payloads(&settled, bytes.len(), 0..out.len(), out, reduction);
+                return call.fold_payloads(&settled, bytes.len(), 0..out.len(), out.host()?, reduction);
             }
             let own = if rank == root { span(rank) } else { 0..out.len() };
-            self.scatter_sums(&chunks, &mut out[own.clone()], reduction)?;
+            call.backend(on_gpu)?.reduce_scatter(call, &chunks, out.slice(own.clone()), reduction)?;
             let regions: Vec<_> = (0..size).map(|owner| [Region::run(Place::Output(0), span(owner))]).collect();
             let own = [Region::run(Place::Output(0), own)];
-            self.exchange(Exchange {
+            let exchange = Exchange {
                 inputs: Vec::new(),
-                outputs: vec![BufferMut::Host(out)],
+                outputs: vec![out],
                 sends: (0..size).map(|to| &own[..usize::from(to == root)]).collect(),
                 receives: regions.iter().map(|from| &from[..usize::from(rank == root)]).collect(),
-            })
+                same_to_all: false,
+            };
+            if chunk == 0 { Ok(()) } else { call.exchange(exchange, false) }
         };
         if rank == root {
-            return TensorMut::write_or_new(out, x.descriptor(), finish);
+            return self.write_or_new(out, &x, finish);
         }
-        finish(&mut Storage::zeroed(if inline { 0 } else { span(rank).len() })?).map(|()| None)
-    }
-
-    fn scatter_sums(&mut self, chunks: &[&[u8]], out: &mut [u8], reduction: Reduction<'_>) -> Result<()> {
-        let chunks: Vec<_> = chunks.iter().map(|chunk| Buffer::Host(chunk)).collect();
-        self.backend.reduce_scatter(self, &chunks, BufferMut::Host(out), reduction)?.wait(self)
+        let mut own = self.allocate(if inline { 0 } else { span(rank).len() }, on_gpu)?;
+        finish(self, own.buffer()).map(|()| None)
     }
 
     /// Reduces `part` of every member's payload, which has `len` bytes, into `out`.

@@ -15,7 +15,7 @@ pub use storage::Storage;
 use strides::Placement;
 pub(crate) use strides::copy_run;
 
-use crate::{Error, Result};
+use crate::{Buffer, DeviceBuffer, Error, Result};
 
 /// A Rust type that is a dtype.
 pub trait Element: NoUninit + CheckedBitPattern + Send + Sync {
@@ -33,10 +33,15 @@ elements!(half::f16 => F16, half::bf16 => BF16, f32 => F32, f64 => F64, i8 => I8
 elements!(u8 => U8, u16 => U16, u32 => U32, u64 => U64);
 elements!(bool => Bool, num_complex::Complex32 => Complex64, num_complex::Complex64 => Complex128);
 
+/// Set in the mark that travels with a tensor which is on a GPU.
+pub(crate) const ON_GPU: u8 = 0x80;
+
 #[derive(Clone)]
 enum Bytes<'a> {
     Borrowed(&'a [u8]),
     Shared(Arc<dyn AsRef<[u8]> + Send + Sync>),
+    /// A tensor on a GPU is never strided.
+    Device(DeviceBuffer),
 }
 
 struct Elements<T>(Vec<T>);
@@ -84,11 +89,9 @@ impl Tensor<'static> {
         Ok(Tensor::new(place(descriptor, (*bytes).as_ref())?, Bytes::Shared(bytes)))
     }
 
-    /// A tensor over part of `storage`.
-    pub fn within(storage: &Arc<Storage>, bytes: Range<usize>, descriptor: Descriptor) -> Result<Self> {
-        let part = storage.get(bytes.clone()).ok_or_else(|| Error::Invalid("a tensor overruns its storage".into()))?;
-        let placement = Placement { offset: bytes.start, ..place(descriptor, part)? };
-        Ok(Tensor::new(placement, Bytes::Shared(storage.clone())))
+    #[doc(hidden)]
+    pub fn on_gpu(buffer: DeviceBuffer, descriptor: Descriptor) -> Result<Self> {
+        Ok(Tensor::new(Placement::contiguous(descriptor, buffer.len)?, Bytes::Device(buffer)))
     }
 
     /// A new tensor, which `fill` writes.
@@ -112,7 +115,45 @@ impl<'a> Tensor<'a> {
 
     #[doc(hidden)]
     pub fn marked(self, mark: u8) -> Self {
-        Tensor { mark, ..self }
+        Tensor { mark: mark & !ON_GPU, ..self }
+    }
+
+    pub(crate) fn travelling_mark(&self) -> u8 {
+        self.mark | if self.is_on_gpu() { ON_GPU } else { 0 }
+    }
+
+    pub fn is_on_gpu(&self) -> bool {
+        matches!(self.bytes, Bytes::Device(_))
+    }
+
+    /// Where the elements are, if that is on a GPU.
+    pub fn device_buffer(&self) -> Option<DeviceBuffer> {
+        if let Bytes::Device(buffer) = &self.bytes { Some(buffer.slice(self.placement.range()?)) } else { None }
+    }
+
+    /// This tensor on the host; a copy only if it is on a GPU. That waits for its stream.
+    pub fn to_host(&self) -> Result<Tensor<'a>> {
+        match self.device_buffer() {
+            Some(buffer) => {
+                Ok(Tensor::filled(self.descriptor().clone(), |out| buffer.download(out))?.marked(self.mark))
+            }
+            None => Ok(self.clone()),
+        }
+    }
+
+    /// The bytes of a tensor that is not strided.
+    #[doc(hidden)]
+    pub fn data(&self) -> Buffer<'_> {
+        self.device_buffer().map_or_else(|| Buffer::Host(self.packed()), Buffer::Device)
+    }
+
+    /// The tensor of `descriptor` that starts `offset` bytes into this one, which is not strided.
+    #[doc(hidden)]
+    pub fn part(&self, offset: usize, descriptor: Descriptor) -> Result<Tensor<'a>> {
+        let len = descriptor.checked_bytes().map_err(Error::Invalid)?;
+        let whole = self.placement.range().filter(|whole| offset.saturating_add(len) <= whole.len());
+        let start = whole.ok_or_else(|| Error::Invalid("a tensor overruns its storage".into()))?.start + offset;
+        Ok(Tensor::new(Placement { descriptor, offset: start, strides: None }, self.bytes.clone()))
     }
 
     /// A tensor over `elements`, in row-major order.
@@ -127,11 +168,19 @@ impl<'a> Tensor<'a> {
 
     /// A view of this contiguous tensor. `strides` and `offset` count elements; a stride may be zero or negative.
     pub fn strided(self, shape: &[usize], strides: &[isize], offset: usize) -> Result<Self> {
-        Ok(Tensor { placement: self.placement.view(shape, strides, offset)?, ..self })
+        let placement = self.placement.view(shape, strides, offset)?;
+        if self.is_on_gpu() && placement.strides.is_some() {
+            return Err(Error::Invalid("a tensor on a GPU must be contiguous".into()));
+        }
+        Ok(Tensor { placement, ..self })
     }
 
     pub fn descriptor(&self) -> &Descriptor {
         &self.placement.descriptor
+    }
+
+    pub(crate) fn describe(&self) -> String {
+        describe_placed(self.descriptor(), self.is_on_gpu())
     }
 
     pub fn dtype(&self) -> DType {
@@ -151,12 +200,13 @@ impl<'a> Tensor<'a> {
         match &self.bytes {
             Bytes::Borrowed(bytes) => bytes,
             Bytes::Shared(bytes) => (**bytes).as_ref(),
+            Bytes::Device(_) => unreachable!("the host cannot read a GPU's memory"),
         }
     }
 
-    /// The elements' bytes, unless the tensor is strided. The results of collectives never are.
+    /// The elements' bytes, unless the tensor is strided or on a GPU. The results of collectives are never strided.
     pub fn as_bytes(&self) -> Option<&[u8]> {
-        self.placement.range().map(|range| &self.buffer()[range])
+        self.placement.range().filter(|_| !self.is_on_gpu()).map(|range| &self.buffer()[range])
     }
 
     /// The elements, without a copy. Fails if the dtype is not `T`, or if the tensor is strided.
@@ -165,7 +215,7 @@ impl<'a> Tensor<'a> {
             return Err(Error::Invalid(format!("a tensor of {} cannot be read as {}", self.dtype(), T::DTYPE)));
         }
         match self.as_bytes() {
-            None => Err(Error::Invalid("a strided tensor is not a slice; use to_vec".into())),
+            None => Err(Error::Invalid("a tensor that is strided or on a GPU is not a slice; use to_vec".into())),
             Some([]) => Ok(&[]),
             Some(bytes) => bytemuck::checked::try_cast_slice(bytes)
                 .map_err(|error| Error::Invalid(format!("a tensor does not hold valid {}: {error}", T::DTYPE))),
@@ -174,11 +224,11 @@ impl<'a> Tensor<'a> {
 
     /// A copy of the elements, in row-major order.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        Ok(self.contiguous()?.as_slice()?.to_vec())
+        Ok(self.to_host()?.contiguous()?.as_slice()?.to_vec())
     }
 
     /// Visits the elements' bytes in row-major order, in runs that are as long as the strides allow.
-    pub fn for_each_run(&self, mut visit: impl FnMut(&[u8])) {
+    pub(crate) fn for_each_run(&self, mut visit: impl FnMut(&[u8])) {
         let buffer = self.buffer();
         self.placement.for_each_run(|run| visit(&buffer[run]));
     }
@@ -199,9 +249,7 @@ impl<'a> Tensor<'a> {
 
     /// Part of the elements' bytes, in row-major order, as a tensor of `u8`; a copy only if this one is strided.
     pub fn byte_range(&self, range: Range<usize>) -> Result<Tensor<'a>> {
-        let Tensor { placement, bytes, .. } = self.contiguous()?;
-        let whole = Placement { descriptor: describe::<u8>(&[placement.len()]), ..placement };
-        Ok(Tensor::new(whole.view(&[range.len()], &[1], range.start)?, bytes))
+        self.contiguous()?.part(range.start, describe::<u8>(&[range.len()]))
     }
 
     /// `parts` views that divide dimension 0 as evenly as can be, the longer ones first.
@@ -216,11 +264,20 @@ impl<'a> Tensor<'a> {
     pub fn into_owned(self) -> Result<Tensor<'static>> {
         match self.bytes {
             Bytes::Shared(bytes) => Ok(Tensor::new(self.placement, Bytes::Shared(bytes)).marked(self.mark)),
+            Bytes::Device(buffer) => Ok(Tensor::new(self.placement, Bytes::Device(buffer)).marked(self.mark)),
             Bytes::Borrowed(_) => self.copied(),
         }
     }
 
-    fn copied(&self) -> Result<Tensor<'static>> {
+    /// A contiguous copy, where this one is.
+    pub fn copied(&self) -> Result<Tensor<'static>> {
+        if let Some(buffer) = self.device_buffer() {
+            let copy = buffer.new_like(buffer.len)?;
+            return Ok(copy
+                .copy_from(&buffer)
+                .and_then(|()| Tensor::on_gpu(copy, self.descriptor().clone()))?
+                .marked(self.mark));
+        }
         Tensor::filled(self.descriptor().clone(), |out| {
             self.pack(out);
             Ok(())
@@ -250,16 +307,22 @@ impl<T: Element> From<Vec<T>> for Tensor<'static> {
     }
 }
 
-/// Equal dtypes, shapes and bytes, whatever the strides.
+/// Equal dtypes, shapes and bytes, whatever the strides and wherever they are.
 impl PartialEq<Tensor<'_>> for Tensor<'_> {
     fn eq(&self, other: &Tensor<'_>) -> bool {
-        self.descriptor() == other.descriptor()
-            && matches!((self.contiguous(), other.contiguous()), (Ok(a), Ok(b)) if a.packed() == b.packed())
+        let readable =
+            (self.to_host().and_then(|own| own.contiguous()), other.to_host().and_then(|own| own.contiguous()));
+        self.descriptor() == other.descriptor() && matches!(readable, (Ok(a), Ok(b)) if a.packed() == b.packed())
     }
 }
 
 impl fmt::Debug for Tensor<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Tensor({})", self.descriptor())
+        write!(f, "Tensor({})", self.describe())
     }
+}
+
+/// A descriptor and a place, for signatures and messages.
+pub(crate) fn describe_placed(descriptor: &Descriptor, on_gpu: bool) -> String {
+    if on_gpu { format!("{descriptor} on a GPU") } else { descriptor.to_string() }
 }

@@ -6,12 +6,12 @@ use reknit_protocol::Descriptor;
 
 use super::strides::Placement;
 use super::{Bytes, Element, Storage, Tensor, copy_run, describe, place};
-use crate::{Error, Result};
+use crate::{Block, BufferMut, Error, Result};
 
 /// A tensor that can be written: the output of a collective.
 pub struct TensorMut<'a> {
     placement: Placement,
-    bytes: &'a mut [u8],
+    bytes: BufferMut<'a>,
 }
 
 impl<'a> TensorMut<'a> {
@@ -22,12 +22,31 @@ impl<'a> TensorMut<'a> {
 
     /// A tensor of any dtype over `bytes`, in row-major order.
     pub fn from_bytes(bytes: &'a mut [u8], descriptor: Descriptor) -> Result<Self> {
-        Ok(TensorMut { placement: place(descriptor, bytes)?, bytes })
+        Ok(TensorMut { placement: place(descriptor, bytes)?, bytes: BufferMut::Host(bytes) })
+    }
+
+    /// An output over a tensor on a GPU. What is written shows in every clone of that tensor.
+    pub fn on_gpu(x: &Tensor<'_>) -> Result<Self> {
+        let buffer = x.device_buffer().ok_or_else(|| Error::Invalid("the tensor is not on a GPU".into()))?;
+        Ok(TensorMut {
+            placement: Placement::contiguous(x.descriptor().clone(), buffer.len)?,
+            bytes: BufferMut::Device(buffer),
+        })
+    }
+
+    #[doc(hidden)]
+    pub fn over(block: &'a mut Block, descriptor: Descriptor) -> Result<Self> {
+        let bytes = block.buffer();
+        Ok(TensorMut { placement: Placement::contiguous(descriptor, bytes.len())?, bytes })
+    }
+
+    pub fn is_on_gpu(&self) -> bool {
+        self.bytes.is_on_gpu()
     }
 
     /// A view of this contiguous tensor, as [`Tensor::strided`] makes. Its elements must not overlap.
     pub fn strided(self, shape: &[usize], strides: &[isize], offset: usize) -> Result<Self> {
-        let placement = self.placement.view(shape, strides, offset)?;
+        let placement = self.as_tensor().strided(shape, strides, offset)?.placement;
         if placement.may_overlap() {
             return Err(Error::Invalid(format!(
                 "an output of shape {shape:?} and strides {strides:?} overlaps itself"
@@ -41,7 +60,11 @@ impl<'a> TensorMut<'a> {
     }
 
     pub fn as_tensor(&self) -> Tensor<'_> {
-        Tensor::new(self.placement.clone(), Bytes::Borrowed(self.bytes))
+        let bytes = match &self.bytes {
+            BufferMut::Host(bytes) => Bytes::Borrowed(bytes),
+            BufferMut::Device(buffer) => Bytes::Device(buffer.clone()),
+        };
+        Tensor::new(self.placement.clone(), bytes)
     }
 
     /// The size of the elements together, in bytes.
@@ -49,59 +72,46 @@ impl<'a> TensorMut<'a> {
         self.placement.len()
     }
 
-    /// This output again, for a shorter time.
-    pub fn reborrow(&mut self) -> TensorMut<'_> {
-        TensorMut { placement: self.placement.clone(), bytes: self.bytes }
-    }
-
-    /// Copies in a tensor of the same dtype and shape.
+    /// Copies in a tensor of the same dtype and shape, that is in the same place.
     pub fn copy_from(&mut self, source: &Tensor<'_>) -> Result<()> {
-        self.check_fits(source.descriptor()).map_err(Error::Invalid)?;
-        match self.placement.range() {
-            Some(range) => source.pack(&mut self.bytes[range]),
-            None => self.unpack(source.contiguous()?.packed()),
-        }
-        Ok(())
+        self.check_fits(source).map_err(Error::Invalid)?;
+        self.write(false, |out| match out {
+            BufferMut::Host(out) => {
+                source.pack(out);
+                Ok(())
+            }
+            BufferMut::Device(out) => out.copy_from(&source.data().device()?),
+        })
     }
 
-    /// Fails if this cannot take a result of `expected`.
-    pub(crate) fn check_fits(&self, expected: &Descriptor) -> Result<(), String> {
-        let own = self.descriptor();
-        if own == expected { Ok(()) } else { Err(format!("the output is {own} and the result is {expected}")) }
+    /// Fails if this cannot take a result like `x`.
+    pub(crate) fn check_fits(&self, x: &Tensor<'_>) -> Result<(), String> {
+        if (self.descriptor(), self.is_on_gpu()) == (x.descriptor(), x.is_on_gpu()) {
+            return Ok(());
+        }
+        Err(format!("the output is {} and the result is {}", self.as_tensor().describe(), x.describe()))
     }
 
     /// Lets `fill` write the elements as one row-major buffer, which holds their present values if `read` is set.
-    pub(crate) fn write(&mut self, read: bool, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
+    pub(crate) fn write(&mut self, read: bool, fill: impl FnOnce(BufferMut<'_>) -> Result<()>) -> Result<()> {
         if let Some(range) = self.placement.range() {
-            return fill(&mut self.bytes[range]);
+            return fill(self.bytes.slice(range));
         }
         let mut packed = Storage::zeroed(self.placement.len())?;
         if read {
             self.as_tensor().pack(&mut packed);
         }
-        fill(&mut packed).map(|()| self.unpack(&packed))
-    }
-
-    /// Lets `fill` write `out`, or without one a new tensor, which is returned.
-    pub(crate) fn write_or_new(
-        out: Option<&mut TensorMut<'_>>,
-        descriptor: &Descriptor,
-        fill: impl FnOnce(&mut [u8]) -> Result<()>,
-    ) -> Result<Option<Tensor<'static>>> {
-        match out {
-            Some(out) => out.write(false, fill).map(|()| None),
-            None => Tensor::filled(descriptor.clone(), fill).map(Some),
-        }
+        fill(BufferMut::Host(&mut packed)).map(|()| self.unpack(&packed))
     }
 
     /// Lets `fill` write each of `outputs` as a row-major buffer.
-    pub(crate) fn write_all(outputs: &mut [Self], fill: impl FnOnce(Vec<&mut [u8]>) -> Result<()>) -> Result<()> {
+    pub(crate) fn write_all(outputs: &mut [Self], fill: impl FnOnce(Vec<BufferMut<'_>>) -> Result<()>) -> Result<()> {
         let stand_in =
             |out: &Self| out.placement.strides.is_some().then(|| Storage::zeroed(out.byte_len())).transpose();
         let mut stand_ins = outputs.iter().map(stand_in).collect::<Result<Vec<_>>>()?;
         let buffers = outputs.iter_mut().zip(&mut stand_ins).map(|(out, stand_in)| match out.placement.range() {
-            Some(range) => &mut out.bytes[range],
-            None => stand_in.as_deref_mut().unwrap_or_default(),
+            Some(range) => out.bytes.slice(range),
+            None => BufferMut::Host(stand_in.as_deref_mut().unwrap_or_default()),
         });
         fill(buffers.collect())?;
         outputs.iter_mut().zip(stand_ins).for_each(|(out, packed)| packed.into_iter().for_each(|all| out.unpack(&all)));
@@ -109,10 +119,10 @@ impl<'a> TensorMut<'a> {
     }
 
     fn unpack(&mut self, packed: &[u8]) {
-        let mut at = 0;
+        let (BufferMut::Host(bytes), mut at) = (&mut self.bytes, 0) else { unreachable!("it is strided") };
         self.placement.for_each_run(|run| {
             at += run.len();
-            copy_run(&mut self.bytes[run.clone()], &packed[at - run.len()..at]);
+            copy_run(&mut bytes[run.clone()], &packed[at - run.len()..at]);
         });
     }
 }
@@ -120,7 +130,10 @@ impl<'a> TensorMut<'a> {
 /// A one-dimensional tensor over a slice.
 impl<'a, T: Element + bytemuck::Pod> From<&'a mut [T]> for TensorMut<'a> {
     fn from(elements: &'a mut [T]) -> Self {
-        TensorMut { placement: Tensor::from(&*elements).placement, bytes: bytemuck::cast_slice_mut(elements) }
+        TensorMut {
+            placement: Tensor::from(&*elements).placement,
+            bytes: BufferMut::Host(bytemuck::cast_slice_mut(elements)),
+        }
     }
 }
 

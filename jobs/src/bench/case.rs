@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use reknit_worker::{Descriptor, Error, Group, Result, Tensor, TensorMut};
+use reknit_worker::{Descriptor, Error, Group, Job, Result, Tensor, TensorMut};
 
 use super::Settings;
 use super::values::Values;
@@ -90,12 +90,15 @@ pub(super) struct Case {
     input: Tensor<'static>,
     /// The parts of a result that is written in place, as words so that they are aligned.
     outputs: Vec<Vec<u64>>,
+    /// What stands in for those on a GPU.
+    on_gpu: Vec<Tensor<'static>>,
     /// The parts of a result that is returned.
     results: Vec<Tensor<'static>>,
 }
 
 impl Case {
-    pub fn new(kind: Collective, size: usize, settings: &Settings, world: &Group) -> Result<Case> {
+    pub fn new(kind: Collective, size: usize, settings: &Settings, job: &Job) -> Result<Case> {
+        let world = job.world();
         let (rank, ranks, dtype) = (world.rank().unwrap_or(0), world.size().max(1), settings.dtype);
         if kind == SendRecv && ranks == 1 {
             return Err(Error::Invalid("sendrecv needs two workers or more".into()));
@@ -118,7 +121,22 @@ impl Case {
             _ => Vec::new(),
         };
         let input = Tensor::from_bytes(bytes, Descriptor { dtype, shape: vec![elements] })?.into_owned()?;
-        Ok(Case { kind, count, values, shapes: settings.shapes, rank, ranks, input, outputs, results: Vec::new() })
+        let (results, on_gpu) = (Vec::new(), Vec::new());
+        let mut case =
+            Case { kind, count, values, shapes: settings.shapes, rank, ranks, input, outputs, on_gpu, results };
+        if let Some(gpu) = job.gpu() {
+            let upload = |words: &Vec<u64>| {
+                gpu.upload(&Tensor::from_bytes(&bytemuck::cast_slice(words)[..case.part_len()], case.part())?)
+            };
+            (case.input, case.on_gpu) =
+                (gpu.upload(&case.input)?, case.outputs.iter().map(upload).collect::<Result<_, _>>()?);
+            case.outputs.clear();
+        }
+        Ok(case)
+    }
+
+    fn part(&self) -> Descriptor {
+        Descriptor { dtype: self.values.dtype, shape: vec![self.count] }
     }
 
     pub fn size(&self) -> usize {
@@ -131,10 +149,12 @@ impl Case {
 
     pub fn repeat(&mut self, world: &Group, times: u32) -> Result<()> {
         let (x, op, len, rank, ranks) = (&self.input, self.values.op, self.part_len(), self.rank, self.ranks);
-        let part = Descriptor { dtype: self.values.dtype, shape: vec![self.count] };
+        let part = self.part();
         let outputs = self.outputs.iter_mut().map(|words| &mut bytemuck::cast_slice_mut(words)[..len]);
-        let mut outputs =
-            outputs.map(|bytes| TensorMut::from_bytes(bytes, part.clone())).collect::<Result<Vec<_>, _>>()?;
+        let mut outputs = outputs
+            .map(|bytes| TensorMut::from_bytes(bytes, part.clone()))
+            .chain(self.on_gpu.iter().map(TensorMut::on_gpu))
+            .collect::<Result<Vec<_>, _>>()?;
         let (parts, shapes) = (x.split(ranks)?, vec![part.shape.clone(); ranks]);
         for _ in 0..times {
             self.results.clear();
@@ -162,7 +182,7 @@ impl Case {
     }
 
     /// How many elements of the last result are wrong or missing.
-    pub fn count_wrong(&self) -> usize {
+    pub fn count_wrong(&self) -> Result<usize> {
         let Case { values, count, rank, ranks, .. } = *self;
         let (whole, own) = (0..count, rank * count..(rank + 1) * count);
         let expected: Vec<Box<dyn Iterator<Item = u8>>> = match self.kind {
@@ -176,13 +196,14 @@ impl Case {
             SendRecv => vec![Box::new(values.input((rank + ranks - 1) % ranks, whole))],
         };
         let written = self.outputs.iter().map(|words| &bytemuck::cast_slice(words)[..self.part_len()]);
-        let mut parts = written.chain(self.results.iter().filter_map(Tensor::as_bytes));
+        let others = self.on_gpu.iter().chain(&self.results).map(Tensor::to_host).collect::<Result<Vec<_>, _>>()?;
+        let mut parts = written.chain(others.iter().filter_map(Tensor::as_bytes));
         let wrong_in = |mut expected: Box<dyn Iterator<Item = u8>>| {
             let elements = parts.next().unwrap_or_default().chunks(values.dtype.size());
             let is_right =
                 |element: &&[u8]| element.iter().fold(true, |right, &byte| right & (Some(byte) == expected.next()));
             count.abs_diff(elements.filter(is_right).count())
         };
-        expected.into_iter().map(wrong_in).sum()
+        Ok(expected.into_iter().map(wrong_in).sum())
     }
 }

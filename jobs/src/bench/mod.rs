@@ -6,7 +6,7 @@ mod values;
 use std::time::Instant;
 
 pub use case::{Collective, Shapes};
-use reknit_worker::{DType, Error, Group, Job, Loop, Op, Result, Tensor};
+use reknit_worker::{DType, Error, Job, Loop, Op, Result, Stream, Tensor};
 use serde::{Deserialize, Serialize};
 pub use values::DTYPES;
 
@@ -59,11 +59,11 @@ pub fn bench(job: &Job, settings: &Settings, mut report: impl FnMut(Row)) -> Res
         let (number, timed) = (step.index() as usize / 2, step.index() % 2 == 1);
         if made_for.replace((number, step.view())) != Some((number, step.view())) {
             drop(case.take());
-            case = Some(Case::new(cases[number].0, cases[number].1, settings, world)?);
+            case = Some(Case::new(cases[number].0, cases[number].1, settings, job)?);
         }
         let case = case.as_mut().expect("it has just been made");
         let row = if timed {
-            measure(case, world, settings).map(Some)
+            measure(case, job, settings).map(Some)
         } else {
             case.repeat(world, settings.warmup).map(|()| None)
         };
@@ -76,12 +76,15 @@ pub fn bench(job: &Job, settings: &Settings, mut report: impl FnMut(Row)) -> Res
     Ok(wrong)
 }
 
-fn measure(case: &mut Case, world: &Group, settings: &Settings) -> Result<Row> {
+fn measure(case: &mut Case, job: &Job, settings: &Settings) -> Result<Row> {
+    let world = job.world();
     let iterations = settings.iterations.unwrap_or(((256 << 20) / case.size().max(1)).clamp(20, 2000) as u32);
+    job.gpu().map(|gpu| gpu.synchronize(Stream::default())).transpose()?;
     world.barrier()?;
     let start = Instant::now();
     case.repeat(world, iterations)?;
-    let own = vec![start.elapsed().as_secs_f64() / f64::from(iterations), case.count_wrong() as f64];
+    job.gpu().map(|gpu| gpu.synchronize(Stream::default())).transpose()?;
+    let own = vec![start.elapsed().as_secs_f64() / f64::from(iterations), case.count_wrong()? as f64];
     let all = world.all_gather(&Tensor::from(own))?.ok_or(Error::StepAborted)?;
     let all = all.iter().map(Tensor::to_vec::<f64>).collect::<Result<Vec<_>, _>>()?;
     let seconds = all.iter().map(|own| own[0]).fold(0.0, f64::max);

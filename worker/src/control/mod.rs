@@ -129,6 +129,7 @@ impl Control {
             state.core.handle_welcome(term, profile);
         });
         self.timeouts = timeouts;
+        self.station.gpu.iter().for_each(|gpu| gpu.set_abort_patience(2 * timeouts.silence));
         self.heard(ctx);
         self.reader.take().map(|reader| ctx.cancel_future(reader));
         self.read(socket, ctx);

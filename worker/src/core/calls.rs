@@ -208,6 +208,12 @@ impl Core {
             .then_some(Stop::Disturbed)
     }
 
+    /// Whether work that `call` has put on a device must be broken off. Inside a step, that work outlives its call.
+    pub fn dooms(&self, call: CallId, team: &Team) -> bool {
+        let in_vain = self.end.is_some() || self.is_aborted() || self.misses_any(team.members());
+        self.stop(call).is_some() || !call.scope.after && (call.scope != self.calls.scope || in_vain)
+    }
+
     /// Asks the coordinator what has become of a call outside a step.
     pub fn doubt(&mut self, call: CallId, holding: Holding) {
         let Some(running) = self.calls.running.get_mut(&call) else { return };

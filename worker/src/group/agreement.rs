@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use reknit_collectives::{self as collectives, Call, Tag, Team};
+use reknit_collectives::{self as collectives, Call, OnGpu, Tag, Team};
 use reknit_protocol::{Ballot, CallId, Holding, Incarnation, Lane, Retry, Ruling};
 
 use super::{Group, Outcome};
@@ -89,6 +89,7 @@ impl Drop for Turn<'_> {
 
 struct Open<'a> {
     station: &'a Station,
+    group: &'a Group,
     call: CallId,
     verb: &'static str,
     /// The team that the caller's ranks refer to, and the one that makes the first try.
@@ -144,9 +145,14 @@ impl Group {
         let _waiting = held.is_none().then(|| station.waiting(Wait::Lane(lane)));
         let _turn = (held != Some(lane)).then(|| Turn::wait(station, lane, station.with(|core| core.take_turn(lane))));
         let (call, first) = station.with(|core| core.open_call(roster, verb, held));
-        let open = Open { station, call, verb, bound, first };
+        let open = Open { station, group: self, call, verb, bound, first };
         if !call.scope.after {
-            return open.contribute(op).map(Some);
+            let launches = station.launches();
+            let outcome = open.contribute(op)?;
+            if let Some(done) = self.gpu().and_then(|gpu| gpu.latest(launches)).filter(|_| held.is_none()) {
+                done.hold_back(self.stream)?;
+            }
+            return Ok(Some(outcome));
         }
         let reply = open.agree(op);
         station.with(|core| core.narrowed(lane).filter(|_| held.is_none()).map(|narrowed| core.show(narrowed)));
@@ -220,7 +226,7 @@ impl Open<'_> {
 
     fn try_once<T>(
         &self,
-        team: &Team,
+        team: &Arc<Team>,
         retry: Retry,
         op: &mut impl FnMut(&mut Call<'_>, &Binding<'_>) -> collectives::Result<T>,
     ) -> Try<T> {
@@ -240,8 +246,24 @@ impl Open<'_> {
         };
         let binding = Binding { bound: &self.bound, left: team, in_step: !call.scope.after, lost: Cell::new(None) };
         let mut wire = Call::new(&station.mesh, team, Tag { call, retry }, &watch);
+        if let Some(gpu) = &station.gpu {
+            let (owner, team, limit) =
+                (Arc::downgrade(&self.group.shared.station), team.clone(), 3 * station.timeouts().step);
+            let doom = move |age| {
+                age > limit || owner.upgrade().is_none_or(|station| station.with(|core| core.dooms(call, &team)))
+            };
+            wire = wire.on(OnGpu {
+                gpu,
+                stream: self.group.stream,
+                ready: self.group.ready.clone(),
+                doom: Arc::new(doom),
+            });
+        }
+        let outcome = op(&mut wire, &binding);
+        // Inside a step, the vote waits for the device.
+        let outcome = if call.scope.after { wire.complete(outcome) } else { outcome };
         let place = || format!("{verb} #{} of group {:?}", call.sequence, team.name());
-        let outcome = match (op(&mut wire, &binding), binding.lost.get(), overdue.get()) {
+        let outcome = match (outcome, binding.lost.get(), overdue.get()) {
             (Ok(value), ..) => Ok(value),
             (_, Some(rank), _) => Err(Error::MemberLost(format!(
                 "{} needs {}, which is lost",

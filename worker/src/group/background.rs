@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use actix::prelude::*;
 use parking_lot::Mutex;
-use reknit_collectives::Team;
+use reknit_collectives::{Event, Stream, Team};
 use reknit_protocol::Lane;
 
 use super::agreement::Turn;
@@ -51,20 +51,20 @@ thread_local! {
     static WORKING: RefCell<Option<(Lane, Group)>> = const { RefCell::new(None) };
 }
 
-/// How work ended, and what retries had left of its team by then.
-type Ending<T> = (std::thread::Result<Result<T>>, Option<Narrowed>);
+/// How work ended, what retries had left of its team by then, and the end of what it put on a GPU.
+type Ending<T> = (std::thread::Result<Result<T>>, Option<Narrowed>, Option<Arc<Event>>);
 
 struct Slot<T>(Mutex<Option<Ending<T>>>);
 
 impl<T> Slot<T> {
     fn new(outcome: Option<Result<T>>) -> Arc<Slot<T>> {
-        Arc::new(Slot(Mutex::new(outcome.map(|outcome| (Ok(outcome), None)))))
+        Arc::new(Slot(Mutex::new(outcome.map(|outcome| (Ok(outcome), None, None)))))
     }
 }
 
 impl<T> Drop for Slot<T> {
     fn drop(&mut self) {
-        if let Some((Ok(Err(error @ (Error::Mismatch(_) | Error::MemberLost(_)))), _)) = self.0.get_mut() {
+        if let Some((Ok(Err(error @ (Error::Mismatch(_) | Error::MemberLost(_)))), ..)) = self.0.get_mut() {
             tracing::error!("a collective that was started and never waited for has failed: {error}");
         }
     }
@@ -75,6 +75,7 @@ impl<T> Drop for Slot<T> {
 pub struct Handle<T> {
     station: Arc<Station>,
     lane: Lane,
+    stream: Stream,
     slot: Arc<Slot<T>>,
 }
 
@@ -84,14 +85,16 @@ impl<T> Handle<T> {
         self.slot.0.lock().is_some()
     }
 
+    /// Results on a GPU are ready for the work that is put on the group's stream after this.
     pub fn wait(self) -> Result<T> {
         let in_background = WORKING.with_borrow(Option::is_some);
         let _waiting = (!in_background).then(|| self.station.waiting(Wait::Lane(self.lane)));
-        let (outcome, narrowed) = self.station.block(|_| self.slot.0.lock().take(), |_| {});
+        let (outcome, narrowed, done) = self.station.block(|_| self.slot.0.lock().take(), |_| {});
         narrowed
             .filter(|_| !in_background)
             .into_iter()
             .for_each(|narrowed| self.station.with(|core| core.show(narrowed)));
+        done.map(|done| done.hold_back(self.stream)).transpose()?;
         outcome.unwrap_or_else(|panic| resume_unwind(panic))
     }
 }
@@ -110,6 +113,7 @@ impl<T> Queued<T> {
         let Some(slot) = self.slot.take() else { return };
         let station = self.group.station();
         let _turn = Turn::wait(station, self.lane, self.turn);
+        let launches = station.launches();
         WORKING.set(Some((self.lane, self.group.clone())));
         let outcome = catch_unwind(AssertUnwindSafe(|| work(&self.group)));
         WORKING.set(None);
@@ -117,14 +121,14 @@ impl<T> Queued<T> {
             self.open_ended.then(|| core.end_open_ended(self.lane));
             core.narrowed(self.lane)
         });
-        *slot.0.lock() = Some((outcome, narrowed));
+        *slot.0.lock() = Some((outcome, narrowed, station.gpu.as_ref().and_then(|gpu| gpu.latest(launches))));
     }
 }
 
 impl<T> Drop for Queued<T> {
     fn drop(&mut self) {
         if let Some(slot) = self.slot.take() {
-            *slot.0.lock() = Some((Ok(Err(Error::Invalid("this worker has left the job".into()))), None));
+            *slot.0.lock() = Some((Ok(Err(Error::Invalid("this worker has left the job".into()))), None, None));
             self.group.station().update(|state| state.core.end_turn(self.lane));
         }
     }
@@ -180,6 +184,7 @@ impl Group {
                 return Handle {
                     station,
                     lane: Lane::default(),
+                    stream: self.stream,
                     slot: Slot::new(Some(other.and_then(|_| work(self)))),
                 };
             }
@@ -197,8 +202,10 @@ impl Group {
             open_ended.then(|| core.begin_open_ended(lane));
             core.take_turn(lane)
         });
-        let mut queued = Queued { group: self.clone(), lane, turn, open_ended, slot: Some(slot.clone()) };
+        // What the program puts on its stream from now on must not hold the work up. A failure here shows at the launch.
+        let group = Group { ready: self.gpu().and_then(|gpu| gpu.mark(self.stream).ok()), ..self.clone() };
+        let mut queued = Queued { group, lane, turn, open_ended, slot: Some(slot.clone()) };
         actor.do_send(Work(Box::new(move || queued.run(work))));
-        Handle { station, lane, slot }
+        Handle { station, lane, stream: self.stream, slot }
     }
 }

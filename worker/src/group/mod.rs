@@ -13,7 +13,7 @@ pub(crate) use agreement::Binding;
 pub use background::Handle;
 use parking_lot::Mutex;
 pub use perform::{Peer, Results};
-use reknit_collectives::{Team, Transport};
+use reknit_collectives::{Event, Gpu, Stream, Team, Transport};
 use reknit_protocol::{Labels, Lane, Member, View};
 use serde::Serialize;
 
@@ -66,6 +66,9 @@ pub struct Group {
     /// Whether this copy may be called inside the micro-batch loop.
     in_batches: bool,
     plain: bool,
+    /// The stream on which the caller uses tensors on a GPU, and the point in it at which the inputs are ready.
+    stream: Stream,
+    ready: Option<Arc<Event>>,
 }
 
 struct Shared {
@@ -120,7 +123,14 @@ impl Group {
             drawn: Mutex::new(None),
             actors: Default::default(),
         };
-        Group { shared: Arc::new(shared), pinned: None, in_batches: false, plain: false }
+        Group {
+            shared: Arc::new(shared),
+            pinned: None,
+            in_batches: false,
+            plain: false,
+            stream: Stream::default(),
+            ready: None,
+        }
     }
 
     pub fn name(&self) -> &str {
@@ -185,6 +195,17 @@ impl Group {
             .clone()
             .or_else(|| self.team_of_work())
             .unwrap_or_else(|| self.station().with(|core| core.team(roster)))
+    }
+
+    /// A copy whose calls on a GPU come after the work that is on `stream` when they are made, and before later work.
+    /// Without this, that is the default stream.
+    pub fn on_stream(&self, stream: Stream) -> Group {
+        Group { stream, ready: None, ..self.clone() }
+    }
+
+    #[doc(hidden)]
+    pub fn gpu(&self) -> Option<&Gpu> {
+        self.station().gpu.as_ref()
     }
 
     /// A copy that may be called inside the micro-batch loop, by code that makes the same calls on every member.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use reknit_collectives::{
-    self as collectives, Call, Gathering, Nested, Operation, Route, Shapes, Storage, Team, Tensor, TensorMut,
+    self as collectives, Block, Call, Gathering, Nested, Operation, Route, Shapes, Team, Tensor, TensorMut,
 };
 use reknit_protocol::{Lane, ShapeKey, check_name};
 
@@ -186,14 +186,11 @@ fn run_bound(
         originals = outputs.iter().map(|out| out.as_tensor().into()).collect();
         inputs = &originals;
     }
-    let mut buffers = kept.iter().map(|&at| Storage::zeroed(outputs[at].byte_len())).collect::<Result<Vec<_>, _>>()?;
-    let stand_ins = kept
-        .iter()
-        .zip(&mut buffers)
-        .map(|(&at, bytes)| TensorMut::from_bytes(bytes, outputs[at].descriptor().clone()));
+    let allocate = |&at: &usize| call.allocate(outputs[at].byte_len(), outputs[at].is_on_gpu());
+    let mut blocks = kept.iter().map(allocate).collect::<Result<Vec<_>, _>>()?;
+    let stand_ins =
+        kept.iter().zip(&mut blocks).map(|(&at, block)| TensorMut::over(block, outputs[at].descriptor().clone()));
     call.perform(operation, inputs, Some(&mut stand_ins.collect::<Result<Vec<_>, _>>()?))?;
-    let result = |(at, bytes): (usize, Storage)| {
-        Ok((at, Tensor::from_shared(Arc::new(bytes), outputs[at].descriptor().clone())?))
-    };
-    Ok((Vec::new(), kept.into_iter().zip(buffers).map(result).collect::<collectives::Result<_>>()?))
+    let result = |(at, block): (usize, Block)| Ok((at, block.into_tensor(outputs[at].descriptor().clone())?));
+    Ok((Vec::new(), kept.into_iter().zip(blocks).map(result).collect::<collectives::Result<_>>()?))
 }

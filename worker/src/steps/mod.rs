@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use reknit_protocol::{Entry, LoopSettings, Plan, Position, Transfer};
+use reknit_protocol::{Ballot, Entry, LoopSettings, Plan, Position, Transfer};
 pub use schedule::{Loop, MicroBatch};
 pub use step::{Commit, Share, Step};
 pub use transfer::State;
@@ -90,11 +90,14 @@ impl Steps {
                 shared.index.store(plan.position.index, Relaxed);
             }
             let mut step = Step::new(shared.clone(), &plan, digest);
-            match self.transfer(&plan, state) {
+            match self.transfer(&plan, &step, state) {
                 Ok(sending) => step.sending = sending,
                 // Without the state a joiner has no business in the step's body.
-                Err(Error::StepAborted) if joining => continue,
-                Err(Error::StepAborted) => {}
+                Err(Error::StepAborted) if joining => {
+                    step.abort();
+                    continue;
+                }
+                Err(Error::StepAborted) => station.update(|state| state.core.vote(Ballot::No)),
                 Err(error) => return Err(error),
             }
             return Ok(Some(step));
@@ -103,11 +106,12 @@ impl Steps {
         Ok(None)
     }
 
-    fn transfer(&self, plan: &Plan, state: &mut dyn State) -> Result<Option<Handle<()>>> {
+    fn transfer(&self, plan: &Plan, step: &Step, state: &mut dyn State) -> Result<Option<Handle<()>>> {
         if plan.transfer == Transfer::None {
             return Ok(None);
         }
-        let team = self.transfers.team().ok_or(Error::StepAborted)?;
+        let transfers = &self.transfers.on_stream(state.stream());
+        let team = transfers.team().ok_or(Error::StepAborted)?;
         let senders: Vec<usize> = match &plan.transfer {
             Transfer::To(joiners) => {
                 (0..team.size()).filter(|&rank| !joiners.contains(&team.members()[rank].incarnation())).collect()
@@ -116,8 +120,11 @@ impl Steps {
             _ => vec![0],
         };
         match senders.binary_search(&team.rank()) {
-            Ok(index) => transfer::send(&self.transfers, senders, index, state).map(Some),
-            Err(_) => transfer::fetch(&self.transfers, &senders, state).map(|()| None),
+            Ok(index) => transfer::send(transfers, senders, index, state).map(Some),
+            Err(_) => {
+                let tensors = transfer::fetch(transfers, &senders)?;
+                step.wait_for_gpu().and_then(|()| state.load(tensors)).map(|()| None)
+            }
         }
     }
 

@@ -26,6 +26,8 @@ pub struct Step {
     in_batch: bool,
     accumulator: Accumulator,
     pub(super) sending: Option<Handle<()>>,
+    /// How many launches the GPU had made before this attempt.
+    launches: u64,
     voted: bool,
 }
 
@@ -75,11 +77,16 @@ impl Drop for Commit {
 }
 
 impl Step {
+    /// Blocks until the GPU has done this attempt's collectives so far, and fails if one was broken off.
+    pub(super) fn wait_for_gpu(&self) -> Result<()> {
+        self.shared.station.wait_for_gpu(self.launches)
+    }
+
     pub(super) fn new(shared: Arc<Shared>, plan: &Plan, settings: u64) -> Step {
         let index = shared.index.load(Relaxed);
         let batches = plan.share.of(shared.schedule.micro_batches(index));
         let accumulator = Accumulator::new(shared.schedule.exact, batches.start, shared.pool.clone());
-        let view = plan.view.0;
+        let (view, launches) = (plan.view.0, shared.station.launches());
         Step {
             shared,
             index,
@@ -90,6 +97,7 @@ impl Step {
             in_batch: false,
             accumulator,
             sending: None,
+            launches,
             voted: false,
         }
     }
@@ -186,7 +194,10 @@ impl Step {
         let shared = self.shared.clone();
         let station = &shared.station;
         station.in_batches.store(false, Relaxed);
-        let reduced = self.reduce();
+        let reduced = self.reduce().and_then(|reduced| {
+            station.join_lanes();
+            self.wait_for_gpu().map(|()| reduced)
+        });
         let position = Position { loop_number: shared.loop_number, index: self.index };
         let ballot = if reduced.is_ok() { Ballot::Yes { position, settings: self.settings } } else { Ballot::No };
         self.vote(ballot);
@@ -231,6 +242,8 @@ impl Step {
         }
         station.join_lanes();
         station.with(|core| core.vote(ballot));
+        // Kernels that are being broken off may still write their outputs, which the next attempt will use.
+        let _ = self.wait_for_gpu();
         self.voted = true;
     }
 }

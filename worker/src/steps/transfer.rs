@@ -1,14 +1,14 @@
 //! The training state, and its copy to workers that do not have it.
 //!
 //! The state's tensors are laid end to end, and each sender sends one stripe of that to every receiver. A sender takes
-//! its stripe at the start of the step and sends it in the background, while it computes.
+//! its stripe at the start of the step and sends it in the background, while it computes. Tensors on the host and on a
+//! GPU are laid out apart, and each stay where they are.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
 
 use reknit_collectives::{
-    self as collectives, Buffer, BufferMut, Call, Descriptor, Element, Exchange, Place, Region, Storage, Tensor,
+    self as collectives, Call, DType, Descriptor, Element, Exchange, Place, Region, Stream, Tensor, TensorMut,
 };
 use serde::{Deserialize, Serialize};
 
@@ -28,6 +28,11 @@ pub trait State {
 
     /// Replaces the state with what another worker has saved.
     fn load(&mut self, tensors: BTreeMap<String, Tensor<'static>>) -> Result<()>;
+
+    /// The stream on which the state's tensors on a GPU are used.
+    fn stream(&self) -> Stream {
+        Stream::default()
+    }
 
     /// What workers compare in order to know that they have the same model. The default describes what
     /// [`save`](State::save) gives, so override it if that changes as training goes on.
@@ -61,10 +66,11 @@ impl<T: Element> State for Vec<T> {
     }
 }
 
-type Manifest = Vec<(String, Descriptor)>;
+/// Each tensor's name and descriptor, and whether it is on a GPU.
+type Manifest = Vec<(String, Descriptor, bool)>;
 
 fn manifest(tensors: &BTreeMap<String, Tensor<'_>>) -> Manifest {
-    tensors.iter().map(|(name, tensor)| (name.clone(), tensor.descriptor().clone())).collect()
+    tensors.iter().map(|(name, tensor)| (name.clone(), tensor.descriptor().clone(), tensor.is_on_gpu())).collect()
 }
 
 /// What a sender says before it sends. Only the first one spells the manifest out.
@@ -74,26 +80,38 @@ struct Offer {
     manifest: Option<Manifest>,
 }
 
-/// Where each tensor lies in a receiver's buffer, and the buffer's size.
-fn lay_out(manifest: &Manifest) -> Result<(Vec<Range<usize>>, usize), String> {
-    let mut end: usize = 0;
-    let place = |(_, descriptor): &(String, Descriptor)| {
-        let start = end.next_multiple_of(16);
-        end = start + descriptor.checked_bytes()?;
-        if end <= Descriptor::MAX_BYTES {
-            Ok(start..end)
-        } else {
-            Err("the state is over the limit of 1 TiB".to_owned())
-        }
-    };
-    Ok((manifest.iter().map(place).collect::<Result<_, _>>()?, end))
+/// Where the tensors that are on the host, or those on a GPU, lie in a receiver's buffer.
+struct Layout {
+    /// Each one's number in the manifest, and its bytes.
+    places: Vec<(usize, Range<usize>)>,
+    len: usize,
 }
 
-/// The parts of the tensors that fall into stripe `index` of `count`: each tensor's number, and a range of the buffer.
-fn stripe(places: &[Range<usize>], len: usize, index: usize, count: usize) -> Vec<(usize, Range<usize>)> {
-    let (start, end) = (len * index / count, len * (index + 1) / count);
-    let parts = places.iter().map(|place| place.start.max(start)..place.end.min(end)).enumerate();
-    parts.filter(|(_, part)| !part.is_empty()).collect()
+impl Layout {
+    fn new(manifest: &Manifest, on_gpu: bool) -> collectives::Result<Layout> {
+        let mut layout = Layout { places: Vec::new(), len: 0 };
+        for (number, (_, descriptor, _)) in manifest.iter().enumerate().filter(|(_, tensor)| tensor.2 == on_gpu) {
+            let start = layout.len.next_multiple_of(16);
+            layout.len = start + descriptor.checked_bytes().map_err(collectives::Error::Invalid)?;
+            layout.places.push((number, start..layout.len));
+            if layout.len > Descriptor::MAX_BYTES {
+                return Err(collectives::Error::Invalid("the state is over the limit of 1 TiB".into()));
+            }
+        }
+        Ok(layout)
+    }
+
+    fn stripe(&self, index: usize, count: usize) -> Range<usize> {
+        self.len * index / count..self.len * (index + 1) / count
+    }
+
+    /// The parts of the tensors that fall into `stripe`: each tensor's number, a range of it, and one of the buffer.
+    fn parts(&self, stripe: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>, Range<usize>)> {
+        self.places.iter().filter_map(move |(number, place)| {
+            let part = place.start.max(stripe.start)..place.end.min(stripe.end);
+            (!part.is_empty()).then(|| (*number, part.start - place.start..part.end - place.start, part))
+        })
+    }
 }
 
 /// Shares the offers, checks that they are of one state, and returns its manifest.
@@ -113,54 +131,80 @@ fn agree(call: &mut Call<'_>, own: Option<Offer>) -> collectives::Result<Manifes
 pub(super) fn send(group: &Group, senders: Vec<usize>, index: usize, state: &dyn State) -> Result<Handle<()>> {
     let tensors = state.try_save()?;
     let manifest = manifest(&tensors);
-    let (places, len) = lay_out(&manifest).map_err(Error::Invalid)?;
     let tensors: Vec<_> = tensors.into_values().collect();
-    let take = |(number, part): (usize, Range<usize>)| {
-        let start = places[number].start;
-        tensors[number].byte_range(part.start - start..part.end - start)?.into_owned()
-    };
-    let parts = stripe(&places, len, index, senders.len()).into_iter().map(take).collect::<Result<Vec<_>, _>>()?;
+    let (on_host, on_gpu) = (Layout::new(&manifest, false)?, Layout::new(&manifest, true)?);
+    let parts = on_host.parts(on_host.stripe(index, senders.len()));
+    let parts = parts.map(|(number, part, _)| tensors[number].byte_range(part)?.into_owned());
+    let mut stripes = vec![(parts.collect::<Result<Vec<_>, _>>()?, false)];
+    if !on_gpu.places.is_empty() {
+        // One piece with the gaps in it, so that a receiver takes it straight into place.
+        let stripe = on_gpu.stripe(index, senders.len());
+        let gpu =
+            group.gpu().ok_or_else(|| Error::Invalid("the state is on a GPU that this worker was not given".into()))?;
+        let whole = Descriptor { dtype: DType::U8, shape: vec![stripe.len()] };
+        let copy = Tensor::on_gpu(gpu.allocate(stripe.len(), state.stream())?, whole)?;
+        for (number, part, place) in on_gpu.parts(stripe.clone()) {
+            let place = copy.byte_range(place.start - stripe.start..place.end - stripe.start)?;
+            TensorMut::on_gpu(&place)?.copy_from(&tensors[number].byte_range(part)?)?;
+        }
+        stripes.push((vec![copy], true));
+    }
 
     Ok(group.start_call(move |group| {
         let sent = group.run("state transfer", |call, _| {
             agree(call, Some(Offer { digest: digest(&manifest), manifest: (index == 0).then(|| manifest.clone()) }))?;
-            let regions: Vec<_> =
-                (0..).zip(&parts).map(|(at, part)| Region::run(Place::Input(at), 0..part.byte_len())).collect();
-            let ranks = 0..call.team().size();
-            call.exchange(Exchange {
-                inputs: parts.iter().filter_map(Tensor::as_bytes).map(Buffer::Host).collect(),
-                outputs: Vec::new(),
-                sends: ranks
-                    .clone()
-                    .map(|rank| if senders.binary_search(&rank).is_ok() { &[] } else { &regions[..] })
-                    .collect(),
-                receives: ranks.map(|_| &[][..]).collect(),
+            stripes.iter().try_for_each(|(parts, on_gpu)| {
+                let regions: Vec<_> =
+                    (0..).zip(parts).map(|(at, part)| Region::run(Place::Input(at), 0..part.byte_len())).collect();
+                let ranks = 0..call.team().size();
+                let exchange = Exchange {
+                    inputs: parts.iter().map(Tensor::data).collect(),
+                    outputs: Vec::new(),
+                    sends: ranks
+                        .clone()
+                        .map(|rank| if senders.binary_search(&rank).is_ok() { &[] } else { &regions[..] })
+                        .collect(),
+                    receives: ranks.map(|_| &[][..]).collect(),
+                    same_to_all: false,
+                };
+                call.exchange(exchange, *on_gpu)
             })
         });
         sent.map(drop)
     }))
 }
 
-/// Fetches every stripe, and only then replaces `state`.
-pub(super) fn fetch(group: &Group, senders: &[usize], state: &mut dyn State) -> Result<()> {
+/// Fetches every stripe. Those on a GPU have only been launched.
+pub(super) fn fetch(group: &Group, senders: &[usize]) -> Result<BTreeMap<String, Tensor<'static>>> {
     let fetched = group.run("state transfer", |call, _| {
-        let manifest = agree(call, None)?;
-        let (places, len) = lay_out(&manifest).map_err(collectives::Error::Invalid)?;
-        let mut regions = vec![Vec::new(); call.team().size()];
-        for (index, &rank) in senders.iter().enumerate() {
-            let parts = stripe(&places, len, index, senders.len());
-            regions[rank] = parts.into_iter().map(|(_, part)| Region::run(Place::Output(0), part)).collect();
+        let (manifest, mut tensors) = (agree(call, None)?, BTreeMap::new());
+        for on_gpu in [false, true] {
+            let layout = Layout::new(&manifest, on_gpu)?;
+            if layout.places.is_empty() {
+                continue;
+            }
+            let mut regions = vec![Vec::new(); call.team().size()];
+            for (index, &rank) in senders.iter().enumerate() {
+                let stripe = layout.stripe(index, senders.len());
+                let runs =
+                    if on_gpu { vec![stripe] } else { layout.parts(stripe).map(|(_, _, place)| place).collect() };
+                regions[rank] = runs.into_iter().map(|run| Region::run(Place::Output(0), run)).collect();
+            }
+            let mut block = call.allocate(layout.len, on_gpu)?;
+            let exchange = Exchange {
+                inputs: Vec::new(),
+                outputs: vec![block.buffer()],
+                sends: vec![&[]; regions.len()],
+                receives: regions.iter().map(Vec::as_slice).collect(),
+                same_to_all: false,
+            };
+            call.exchange(exchange, on_gpu)?;
+            let whole = block.into_bytes()?;
+            for (number, place) in layout.places {
+                tensors.insert(manifest[number].0.clone(), whole.part(place.start, manifest[number].1.clone())?);
+            }
         }
-        let mut buffer = Storage::zeroed(len)?;
-        call.exchange(Exchange {
-            inputs: Vec::new(),
-            outputs: vec![BufferMut::Host(&mut buffer)],
-            sends: vec![&[]; regions.len()],
-            receives: regions.iter().map(Vec::as_slice).collect(),
-        })?;
-        let buffer = Arc::new(buffer);
-        let named = |((name, descriptor), place)| Ok((name, Tensor::within(&buffer, place, descriptor)?));
-        manifest.into_iter().zip(places).map(named).collect()
+        Ok(tensors)
     })?;
-    state.load(fetched.ok_or(Error::StepAborted)?.value)
+    Ok(fetched.ok_or(Error::StepAborted)?.value)
 }

@@ -14,6 +14,7 @@ use guardian::Guarded;
 pub(crate) use lifeline::Lifeline;
 use lifeline::Watcher;
 use parking_lot::{Condvar, Mutex};
+use reknit_collectives::ABORT_HUNG;
 use reknit_protocol::Intent;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 
@@ -27,6 +28,9 @@ const NOTICE_PATIENCE: Duration = Duration::from_secs(1);
 const OUTPUT_PATIENCE: Duration = Duration::from_secs(2);
 /// Starts are at least this far apart, so that a command that fails at once does not spin.
 const START_INTERVAL: Duration = Duration::from_millis(250);
+
+/// A worker that has ended itself because NCCL's abort hung was a survivor, so it comes back whatever `restarts` says.
+const MOST_HUNG_ABORTS: u32 = 10;
 
 #[derive(Debug)]
 pub enum Event {
@@ -63,10 +67,15 @@ impl Supervisor {
         let supervisor = Supervisor::default();
         let this = supervisor.clone();
         let supervise = move || {
-            for restarts_left in (0..=restarts).rev() {
+            let (mut restarts_left, mut hangs_left) = (restarts, MOST_HUNG_ABORTS);
+            loop {
                 let next_start = Instant::now() + START_INTERVAL;
-                match this.run(&config, &variables, &command, report.clone()) {
-                    Ok(status) if !status.success() && restarts_left > 0 && this.lasts_until(next_start) => {
+                let outcome = this.run(&config, &variables, &command, report.clone());
+                let has_hung = outcome.as_ref().is_ok_and(|status| status.code() == Some(ABORT_HUNG));
+                let left = if has_hung && hangs_left > 0 { &mut hangs_left } else { &mut restarts_left };
+                match outcome {
+                    Ok(status) if !status.success() && *left > 0 && this.lasts_until(next_start) => {
+                        *left -= 1;
                         report(Event::Restarting(status));
                     }
                     outcome => return report(Event::Ended(outcome)),

@@ -1,0 +1,105 @@
+//! `reknit doctor`.
+
+use std::ffi::OsString;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::Args;
+use reknit_collectives::Inventory;
+use reknit_worker::Gpu;
+
+use crate::options::tidy;
+
+/// Report what this machine has, and run a short self-test on each transport and on its GPUs.
+///
+/// The exit status is 0 unless something that is there, or was named, does not work.
+#[derive(Args)]
+#[command(after_help = "Example:\n  reknit doctor --coordinator 127.0.0.1:7470 --etcd http://127.0.0.1:2379")]
+pub struct Doctor {
+    /// Coordinators to try, as HOST:PORT, separated by commas.
+    #[arg(long, env = "REKNIT_COORDINATOR", value_name = "ADDR", value_delimiter = ',')]
+    coordinator: Vec<String>,
+    /// etcd client URLs to try, separated by commas.
+    #[arg(long, env = "REKNIT_ETCD", value_name = "URL", value_delimiter = ',')]
+    etcd: Vec<String>,
+}
+
+fn line(topic: &str, mark: &str, text: &str) {
+    crate::emit(format!("{topic:<12} {mark:<7} {text}\n"));
+}
+
+/// Prints an outcome, and says whether it is good.
+fn report(topic: &str, outcome: Result<String, String>) -> bool {
+    line(topic, if outcome.is_ok() { "ok" } else { "FAILED" }, outcome.as_ref().unwrap_or_else(|problem| problem));
+    outcome.is_ok()
+}
+
+impl Doctor {
+    pub fn run(self, own_command: &[OsString]) -> Result<u8> {
+        line("reknit", "ok", env!("CARGO_PKG_VERSION"));
+        let Inventory { driver, devices, nccl } = Gpu::inventory();
+        let nccl = nccl.map(|(version, features)| match features.is_empty() {
+            true => format!("{version}; a lost member costs an abort and a new communicator"),
+            false => format!("{version}, with {}", features.join(" and ")),
+        });
+        let (mut healthy, has_nccl) = (true, nccl.is_ok());
+        for (topic, outcome) in [("driver", driver), ("NCCL", nccl)] {
+            match outcome {
+                Err(problem) if devices.is_empty() => line(topic, "none", &problem),
+                outcome => healthy &= report(topic, outcome),
+            }
+        }
+        for (index, (name, memory)) in devices.iter().enumerate() {
+            line(&format!("cuda:{index}"), "ok", &format!("{name}, {} GiB", memory >> 30));
+        }
+
+        healthy &= report("shm", self_test(own_command, "-n 2 --transport shm --device cpu"));
+        healthy &= report("tcp", self_test(own_command, "-n 2 --transport tcp --device cpu"));
+        match devices.len() * usize::from(has_nccl) {
+            0 => {}
+            1 => healthy &= report("nccl", self_test(own_command, "-n 2 --device cuda:0")),
+            gpus => healthy &= report("nccl", self_test(own_command, &format!("-n {gpus} --device cuda"))),
+        }
+
+        for address in tidy(&self.coordinator) {
+            let role = reknit_worker::probe(&address).map(|leads| if leads { "leads" } else { "is a standby" });
+            healthy &= report(
+                "coordinator",
+                role.map(|role| format!("{address} {role}")).map_err(|error| format!("{address}: {error}")),
+            );
+        }
+        for url in tidy(&self.etcd) {
+            healthy &= report("etcd", ask_etcd(&url).map_err(|problem| format!("{url}: {problem}")));
+        }
+        Ok((!healthy).into())
+    }
+}
+
+/// Runs a few checked collectives, on a job of their own.
+fn self_test(own_command: &[OsString], options: &str) -> Result<String, String> {
+    let mut command = Command::new(&own_command[0]);
+    command
+        .args(&own_command[1..])
+        .args(format!("bench -b 64 -e 1M -f 128 -w 1 --iters 2 --json {options}").split(' '));
+    let settings =
+        std::env::vars_os().map(|(name, _)| name).filter(|name| name.to_string_lossy().starts_with("REKNIT_"));
+    settings.filter(|name| name != "REKNIT_NCCL_LIBRARY").for_each(|name| _ = command.env_remove(name));
+    let output =
+        command.env("REKNIT_STEP_TIMEOUT", "20s").stdin(Stdio::null()).output().map_err(|error| error.to_string())?;
+    let (rows, errors) =
+        (String::from_utf8_lossy(&output.stdout).lines().count(), String::from_utf8_lossy(&output.stderr));
+    match output.status.success() {
+        true => Ok(format!("{rows} collectives gave the right results (reknit bench {options})")),
+        false => Err(errors.lines().find(|line| line.starts_with("error")).unwrap_or(errors.trim()).into()),
+    }
+}
+
+fn ask_etcd(url: &str) -> Result<String, String> {
+    let base = if url.contains("://") { url.to_owned() } else { format!("http://{url}") };
+    let request = ureq::get(format!("{}/health", base.trim_end_matches('/'))).config();
+    let answer = request.proxy(None).timeout_global(Some(Duration::from_secs(5))).build().call();
+    let body = answer.and_then(|mut answer| answer.body_mut().read_to_string()).map_err(|error| error.to_string())?;
+    let health = serde_json::from_str::<serde_json::Value>(&body).map_err(|_| "the answer is not etcd's")?;
+    if health["health"] == "true" { Ok(format!("{url} is healthy")) } else { Err("it is not healthy".into()) }
+}

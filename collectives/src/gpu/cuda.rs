@@ -1,0 +1,293 @@
+//! One GPU through the CUDA driver: its context, memory, events and kernels.
+
+use std::any::Any;
+use std::collections::HashMap;
+use std::ffi::{CString, c_int, c_void};
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::api::{Address, Driver, EVENT_DISABLE_TIMING, Handle, NOT_READY, STREAM_NON_BLOCKING};
+use super::kernels::{ENTRY, Kernel, THREADS};
+use crate::{Error, Result, Stream};
+
+pub(super) struct Context {
+    driver: &'static Driver,
+    handle: Handle,
+    pub index: u32,
+    /// The one stream that all collectives run on.
+    pub stream: Stream,
+    kernels: Mutex<HashMap<Kernel, Handle>>,
+}
+
+/// The name and the memory of each GPU.
+pub(super) fn devices() -> Result<Vec<(String, usize)>, String> {
+    let ((driver, _), mut count) = (Driver::get()?, 0);
+    // SAFETY: the pointer is to a local.
+    driver.check("count the GPUs", unsafe { (driver.cuDeviceGetCount)(&mut count) })?;
+    let describe = |index| {
+        let (mut device, mut name, mut memory) = (0, [0_u8; 256], 0);
+        // SAFETY: the pointers are to locals, and the name has room for more than the length given.
+        let codes = unsafe {
+            [
+                (driver.cuDeviceGet)(&mut device, index),
+                (driver.cuDeviceGetName)(name.as_mut_ptr().cast(), 255, device),
+                (driver.cuDeviceTotalMem_v2)(&mut memory, device),
+            ]
+        };
+        codes.into_iter().try_for_each(|code| driver.check("describe a GPU", code))?;
+        Ok((String::from_utf8_lossy(name.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned(), memory))
+    };
+    (0..count).map(describe).collect()
+}
+
+impl Context {
+    /// The device's primary context, which is the one that torch and NCCL use.
+    pub fn open(index: u32) -> Result<Context, String> {
+        let ((driver, _), count) = (Driver::get()?, devices()?.len());
+        if index as usize >= count {
+            return Err(format!("this process sees {count} GPUs, numbered from 0; check CUDA_VISIBLE_DEVICES"));
+        }
+        let (mut device, mut handle, mut stream) = (0, 0, 0);
+        // SAFETY: the pointers are to locals.
+        unsafe {
+            driver.check("find the GPU", (driver.cuDeviceGet)(&mut device, index as c_int))?;
+            driver.check("open the GPU", (driver.cuDevicePrimaryCtxRetain)(&mut handle, device))?;
+        }
+        let context = Context { driver, handle, index, stream: Stream(0), kernels: Mutex::default() };
+        // A high priority lets a collective start while the backward pass still has work queued.
+        // SAFETY: the pointer is to a local.
+        let create = |driver: &Driver| unsafe {
+            (driver.cuStreamCreateWithPriority)(&mut stream, STREAM_NON_BLOCKING as u32, -1)
+        };
+        context.call("create a stream", create).map_err(|error| error.to_string())?;
+        Ok(Context { stream: Stream(stream), ..context })
+    }
+
+    /// Runs `action` with this context current, and leaves the thread as it was.
+    pub fn with<T>(&self, action: impl FnOnce(&Driver) -> T) -> T {
+        // SAFETY: the context is retained for good.
+        let pushed = unsafe { (self.driver.cuCtxPushCurrent_v2)(self.handle) } == 0;
+        let outcome = action(self.driver);
+        // SAFETY: this pops what was pushed above.
+        pushed.then(|| unsafe { (self.driver.cuCtxPopCurrent_v2)(&mut 0) });
+        outcome
+    }
+
+    fn call(&self, doing: &str, action: impl FnOnce(&Driver) -> c_int) -> Result<()> {
+        self.driver
+            .check(doing, self.with(action))
+            .map_err(|problem| Error::Device(format!("cuda:{}: {problem}", self.index)))
+    }
+
+    /// Blocks until `stream` has done its work.
+    pub fn synchronize(&self, stream: Stream) -> Result<()> {
+        // SAFETY: the stream is one of this context's.
+        self.call("wait for a stream", |driver| unsafe { (driver.cuStreamSynchronize)(stream.0) })
+    }
+
+    pub fn copy(&self, to: &DeviceBuffer, from: &DeviceBuffer, stream: Stream) -> Result<()> {
+        assert_eq!(to.len, from.len);
+        if to.len == 0 || to.address() == from.address() {
+            return Ok(());
+        }
+        // SAFETY: both buffers have that length.
+        self.call("copy", |driver| unsafe {
+            (driver.cuMemcpyDtoDAsync_v2)(to.address(), from.address(), to.len, stream.0)
+        })
+    }
+
+    /// Compiles a kernel at its first use.
+    pub fn load(&self, kernel: &Kernel) -> Result<Handle> {
+        if let Some(&function) = self.kernels.lock().get(kernel) {
+            return Ok(function);
+        }
+        let (source, mut module, mut function) = (CString::new(kernel.ptx()).expect("PTX has no zeros"), 0, 0);
+        // SAFETY: the strings end in a zero, and the other pointers are to locals.
+        unsafe {
+            self.call("compile a kernel", |driver| (driver.cuModuleLoadData)(&mut module, source.as_ptr()))?;
+            self.call("find a kernel", |driver| (driver.cuModuleGetFunction)(&mut function, module, ENTRY.as_ptr()))?;
+        }
+        self.kernels.lock().insert(kernel.clone(), function);
+        Ok(function)
+    }
+
+    /// Runs a kernel on the collectives' stream, with a thread for each of `arguments[2]` elements.
+    pub fn launch(&self, function: Handle, mut arguments: [u64; 6]) -> Result<()> {
+        let blocks = arguments[2].div_ceil(THREADS.into());
+        let blocks =
+            i32::try_from(blocks).map_err(|_| Error::Device("a tensor is too large for a kernel".into()))? as u32;
+        let mut pointers = arguments.each_mut().map(|argument| std::ptr::from_mut(argument).cast::<c_void>());
+        // SAFETY: every kernel takes six 64-bit arguments, and the driver copies them before it returns.
+        self.call("launch a kernel", |driver| unsafe {
+            (driver.cuLaunchKernel)(
+                function,
+                blocks,
+                1,
+                1,
+                THREADS,
+                1,
+                1,
+                0,
+                self.stream.0,
+                pointers.as_mut_ptr(),
+                std::ptr::null_mut(),
+            )
+        })
+    }
+}
+
+/// A point in a stream's work.
+pub struct Event {
+    context: Arc<Context>,
+    handle: Handle,
+}
+
+impl Event {
+    pub(super) fn record(context: &Arc<Context>, stream: Stream) -> Result<Event> {
+        let mut handle = 0;
+        // SAFETY: the pointer is to a local.
+        context.call("create an event", |driver| unsafe {
+            (driver.cuEventCreate)(&mut handle, EVENT_DISABLE_TIMING as u32)
+        })?;
+        let event = Event { context: context.clone(), handle };
+        // SAFETY: both handles are of this context.
+        context.call("record an event", |driver| unsafe { (driver.cuEventRecord)(handle, stream.0) }).map(|()| event)
+    }
+
+    /// Makes later work on `stream` wait for this. It does not block.
+    pub fn hold_back(&self, stream: Stream) -> Result<()> {
+        // SAFETY: both handles are of this context.
+        self.context.call("order two streams", |driver| unsafe { (driver.cuStreamWaitEvent)(stream.0, self.handle, 0) })
+    }
+
+    pub(super) fn has_passed(&self) -> Result<bool> {
+        // SAFETY: the event lives as long as `self`.
+        match self.context.with(|driver| unsafe { (driver.cuEventQuery)(self.handle) }) {
+            NOT_READY => Ok(false),
+            code => self.context.call("finish its work", |_| code).map(|()| true),
+        }
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the driver keeps an event for as long as a stream refers to it.
+        self.context.with(|driver| unsafe { (driver.cuEventDestroy_v2)(self.handle) });
+    }
+}
+
+struct Memory {
+    context: Arc<Context>,
+    address: Address,
+    /// The stream on which its owner uses it, and the one on which it was allocated.
+    stream: Stream,
+    first: Stream,
+    /// What keeps it alive, unless Reknit has allocated it.
+    owner: Option<Box<dyn Any + Send + Sync>>,
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        if self.owner.is_none() {
+            if self.first != self.stream {
+                let _ = Event::record(&self.context, self.stream).and_then(|last_use| last_use.hold_back(self.first));
+            }
+            // SAFETY: this comes after its owner's work, and the collectives hold their buffers until they are done.
+            self.context.with(|driver| unsafe { (driver.cuMemFreeAsync)(self.address, self.first.0) });
+        }
+    }
+}
+
+/// Memory that the host cannot read. Clones share it.
+#[derive(Clone)]
+pub struct DeviceBuffer {
+    memory: Arc<Memory>,
+    offset: usize,
+    pub(crate) len: usize,
+}
+
+impl DeviceBuffer {
+    /// New memory that exists from now on in the order of `first`, and is then used on `stream`.
+    pub(super) fn allocate(context: &Arc<Context>, len: usize, first: Stream, stream: Stream) -> Result<DeviceBuffer> {
+        let mut address = 0;
+        // SAFETY: the pointer is to a local.
+        let allocate = |driver: &Driver| unsafe { (driver.cuMemAllocAsync)(&mut address, len.max(1), first.0) };
+        context.call(&format!("allocate {len} bytes"), allocate)?;
+        let memory = Memory { context: context.clone(), address, stream, first, owner: None };
+        Ok(DeviceBuffer { memory: Arc::new(memory), offset: 0, len })
+    }
+
+    pub(super) fn new(
+        context: &Arc<Context>,
+        address: Address,
+        len: usize,
+        stream: Stream,
+        owner: Box<dyn Any + Send + Sync>,
+    ) -> DeviceBuffer {
+        DeviceBuffer {
+            memory: Arc::new(Memory { context: context.clone(), address, stream, first: stream, owner: Some(owner) }),
+            offset: 0,
+            len,
+        }
+    }
+
+    pub fn address(&self) -> Address {
+        self.memory.address + self.offset as u64
+    }
+
+    /// The number of its GPU.
+    pub fn index(&self) -> u32 {
+        self.memory.context.index
+    }
+
+    pub fn slice(&self, range: Range<usize>) -> DeviceBuffer {
+        assert!(range.start <= range.end && range.end <= self.len);
+        DeviceBuffer { memory: self.memory.clone(), offset: self.offset + range.start, len: range.len() }
+    }
+
+    /// This buffer and `next` as one, if that follows it directly.
+    pub(super) fn joined(&self, next: &DeviceBuffer) -> Option<DeviceBuffer> {
+        let follows = Arc::ptr_eq(&self.memory, &next.memory) && self.offset + self.len == next.offset;
+        follows.then(|| DeviceBuffer { len: self.len + next.len, ..self.clone() })
+    }
+
+    /// Copies `from` here, after the work that is on this buffer's stream.
+    pub fn copy_from(&self, from: &DeviceBuffer) -> Result<()> {
+        self.memory.context.copy(self, from, self.memory.stream)
+    }
+
+    /// New memory on the same GPU and stream.
+    pub fn new_like(&self, len: usize) -> Result<DeviceBuffer> {
+        let Memory { context, stream, .. } = &*self.memory;
+        DeviceBuffer::allocate(context, len, *stream, *stream)
+    }
+
+    pub(super) fn upload(&self, bytes: &[u8]) -> Result<()> {
+        let Memory { context, stream, .. } = &*self.memory;
+        assert_eq!(bytes.len(), self.len);
+        // SAFETY: both have that length, and `bytes` stays borrowed until the copy is done.
+        context.call("upload", |driver| unsafe {
+            (driver.cuMemcpyHtoDAsync_v2)(self.address(), bytes.as_ptr(), self.len, stream.0)
+        })?;
+        context.synchronize(*stream)
+    }
+
+    pub(crate) fn download(&self, bytes: &mut [u8]) -> Result<()> {
+        let Memory { context, stream, .. } = &*self.memory;
+        assert_eq!(bytes.len(), self.len);
+        // SAFETY: both have that length, and `bytes` stays borrowed until the copy is done.
+        context.call("download", |driver| unsafe {
+            (driver.cuMemcpyDtoHAsync_v2)(bytes.as_mut_ptr(), self.address(), self.len, stream.0)
+        })?;
+        context.synchronize(*stream)
+    }
+}
+
+impl fmt::Debug for DeviceBuffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} bytes on cuda:{}", self.len, self.index())
+    }
+}
