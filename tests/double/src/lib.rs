@@ -1,0 +1,33 @@
+//! A stand-in for `libcuda.so.1` and `libnccl.so.2`, for tests on machines without a GPU.
+//!
+//! It moves real data between processes, and is strict where the real ones would be silently wrong. Device addresses
+//! are not valid on the host, streams run on threads of their own, and a kernel whose peer is gone hangs until it is
+//! aborted. Breaking a rule prints `VIOLATION` and aborts the process.
+//!
+//! | variable | effect |
+//! | --- | --- |
+//! | `DOUBLE_GPUS` | how many GPUs there are; 8 by default |
+//! | `DOUBLE_NCCL` | the version code; 22809 by default |
+//! | `DOUBLE_DIE_IN_KERNEL` | the process is killed in the middle of its NCCL kernel of this number, from 1 |
+//! | `DOUBLE_HANG_ONCE` | a path; the first abort or revoke to remove that file never returns |
+//! | `DOUBLE_FAIL_INIT` | every communicator fails to start |
+#![allow(non_snake_case, clippy::missing_safety_doc, clippy::too_many_arguments, clippy::macro_metavars_in_unsafe)]
+
+mod cuda;
+mod nccl;
+mod ptx;
+mod transfers;
+
+fn setting(name: &str) -> Option<i32> {
+    std::env::var(name).ok()?.parse().ok()
+}
+
+#[macro_export]
+macro_rules! rule {
+    ($holds:expr, $($text:tt)+) => {
+        if !$holds {
+            eprintln!("VIOLATION: {}", format!($($text)+));
+            std::process::abort();
+        }
+    };
+}
