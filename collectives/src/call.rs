@@ -114,11 +114,10 @@ impl<'a> Call<'a> {
     }
 
     /// Lets the call take tensors on a GPU too.
-    pub fn on(self, on: OnGpu<'a>) -> Call<'a> {
+    pub fn use_gpu(&mut self, on: OnGpu<'a>) {
         let (flag, doom) = (Arc::new(AtomicBool::new(false)), on.doom.clone());
-        let (given_up, earlier_launches) = (Some(flag.clone()), on.gpu.launches());
-        let doom = Arc::new(move |age| flag.load(Relaxed) || doom(age));
-        Call { gpu: Some(OnGpu { doom, ..on }), earlier_launches, given_up, ..self }
+        (self.given_up, self.earlier_launches) = (Some(flag.clone()), on.gpu.launches());
+        self.gpu = Some(OnGpu { doom: Arc::new(move |age| flag.load(Relaxed) || doom(age)), ..on });
     }
 
     pub(crate) fn has_gpu(&self) -> bool {
@@ -149,11 +148,6 @@ impl<'a> Call<'a> {
             self.trouble.get_or_insert(trouble);
             flag.store(true, Relaxed);
         }
-    }
-
-    /// Says whether the call has put work on a GPU.
-    pub fn has_launched(&self) -> bool {
-        self.has_launched
     }
 
     /// Waits for what the call has put on a GPU, and fails if that was broken off. It passes on `outcome`.

@@ -1,7 +1,8 @@
 """Values as the native half reads and returns them: NumPy arrays here, and torch tensors through `_tensors`.
 
-A plain array is exported as (owner, address, dtype, shape, strides in elements or None, mark). Anything else is
-(layout, dtype, shape, parts), where the parts are plain arrays. The mark says what kind of array to give back.
+A plain array is exported as (owner, address, dtype, shape, strides in elements or None, mark, GPU or None).
+Anything else is (layout, dtype, shape, parts), where the parts are plain arrays.
+The mark says what kind of array to give back.
 """
 
 import functools
@@ -51,6 +52,10 @@ def is_array(x: object) -> bool:
     return isinstance(x, np.ndarray) or is_tensor(x)
 
 
+def current_stream(gpu: int) -> int:
+    return int(sys.modules["torch"].cuda.current_stream(gpu).cuda_stream) if uses_torch() else 0
+
+
 def export(x: Any) -> Any:
     if is_tensor(x):
         return tensors().export(x)
@@ -84,7 +89,7 @@ def _export_array(x: Any, mark: int) -> Any:
     if not x.flags.aligned or (not x.flags.c_contiguous and any(stride % x.itemsize for stride in x.strides)):
         x = np.array(x, order="C")
     strides = None if x.flags.c_contiguous else [stride // x.itemsize for stride in x.strides]
-    return x, x.__array_interface__["data"][0], number, x.shape, strides, mark
+    return x, x.__array_interface__["data"][0], number, x.shape, strides, mark, None
 
 
 class _Owner:
@@ -98,7 +103,7 @@ class _Owner:
 
 def adopt(block: _native.Block, number: int, mark: int) -> Any:
     dtype = _DTYPE_OF.get(number)
-    if mark in (TORCH, MKLDNN) or dtype is None:
+    if mark in (TORCH, MKLDNN) or dtype is None or block.gpu is not None:
         return tensors().adopt(block, number, mark)
     array = np.asarray(_Owner(block, dtype)) if math.prod(block.shape) else np.empty(block.shape, dtype)
     return array[()] if mark == NUMPY_SCALAR and array.ndim == 0 else array

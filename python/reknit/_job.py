@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from reknit import _native
+from reknit import _device, _native
 from reknit._arrays import uses_torch
 from reknit._errors import StepAborted, UsageError
 from reknit._group import Group
@@ -75,7 +75,13 @@ class Job:
 
     def __init__(self, state: State) -> None:
         self._state = state
-        self._native = _native.Job()
+        self._device = _device.choose(state)
+        self._native = _native.Job(self._device)
+        if self._device != "cpu" and uses_torch():
+            torch = sys.modules["torch"]
+            torch.cuda.set_device(self._device)
+            # So that a joiner has set CUDA up before the others wait for it.
+            torch.zeros(1, device=self._device)
         self._gradients = self._native.gradient_group()
         self._forgot_a_step = False
         self.name, self.worker, self.world = self._native.name, self._native.worker, Group(self._native.world())
@@ -86,7 +92,7 @@ class Job:
     @property
     def device(self) -> Any:
         """This worker's device: a `torch.device`, or its name in a program that has not imported torch."""
-        return sys.modules["torch"].device("cpu") if uses_torch() else "cpu"
+        return sys.modules["torch"].device(self._device) if uses_torch() else self._device
 
     @property
     def shape_exchanges(self) -> int:

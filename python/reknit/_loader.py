@@ -35,7 +35,7 @@ class Batches:
     def __init__(self, dataset: Any, collate_fn: Callable[[list[Any]], Any] | None) -> None:
         self.dataset = dataset
         self.collate = collate_fn
-        if collate_fn is None and uses_torch():
+        if collate_fn is None and uses_torch() and not AheadLoader.imported_torch:
             from torch.utils.data import default_collate
 
             self.collate = default_collate
@@ -117,7 +117,11 @@ class _Forecast:
 class AheadLoader(Loader):
     """Loads ahead in a DataLoader's processes. When a share changes, what was loaded for the old one is thrown away."""
 
+    #: Whether torch is only here for its loader processes, in a program that expects NumPy arrays.
+    imported_torch = False
+
     def __init__(self, batches: Batches, pin_memory: bool, options: dict[str, Any]) -> None:
+        AheadLoader.imported_torch |= not uses_torch()
         import torch
 
         self._forecast = _Forecast()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from reknit import _native
+from reknit._arrays import uses_torch
 from reknit._errors import UsageError
 from reknit._loader import Loader
 from reknit._step import Step
@@ -36,7 +37,12 @@ class Loop:
         loader: Loader | None = None
         trainer: Trainer | None = None
         step: Step | None = None
+        guard = None
         try:
+            if uses_torch():
+                from reknit._optimizers import Guard
+
+                guard = Guard(state, lambda: step is not None and step._open)
             loader = None if self._make_loader is None else self._make_loader()
             fingerprint, commits = state.fingerprint(), 0
             while (native := steps.next(state, fingerprint)) is not None:
@@ -59,6 +65,8 @@ class Loop:
                 if (commits := commits + 1) == 1:
                     state.check()
         finally:
+            if guard is not None:
+                guard.close()
             if job._native.is_open():
                 if step is not None:
                     # A break before any work loses none.

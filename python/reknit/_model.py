@@ -10,8 +10,8 @@ import torch
 from reknit._errors import UsageError
 from reknit._tensors import assign
 
-#: Where a buffer is kept: a module's table of them and its name there, or a table of its own for a bare tensor.
-_Slot = tuple[dict[str, Any], str]
+#: Where a buffer is kept: a dict or a list, and its key there. A bare tensor has a dict of its own.
+_Slot = tuple[Any, Any]
 
 
 class Model:
@@ -29,6 +29,8 @@ class Model:
         self._tables: list[dict[str, Any]] = []
         self._buffer_tables: list[dict[str, Any]] = []
         self._optimizers: list[Any] = []
+        self._modules: list[torch.nn.Module] = []
+        self._containers: list[Any] = []
         for _, value in parts:
             if isinstance(value, torch.nn.Module):
                 self._add_modules(value, seen, found)
@@ -36,6 +38,8 @@ class Model:
                 is_parameter = value.requires_grad or isinstance(value, torch.nn.Parameter)
                 found += [value] if is_parameter else []
                 self.slots += [] if is_parameter else [({"": value}, "")]
+            elif isinstance(value, dict | list):
+                self._containers.append(value)
             elif isinstance(value, torch.amp.GradScaler):
                 self._scalers.append(value)
             elif hasattr(value, "param_groups"):
@@ -49,6 +53,8 @@ class Model:
                     elif isinstance(inner, torch.Tensor) and inner.requires_grad and inner.is_leaf:
                         found.append(inner)
         self._contents = self._look()
+        self._contained = _tensors_in(self._containers)
+        self.slots += self._contained
         self.parameters: list[torch.Tensor] = list({id(one): one for one in found if one is not None}.values())
         if any(map(torch.nn.parameter.is_lazy, self.parameters)):
             raise UsageError("the model has lazy layers that have not run yet; pass it one batch before reknit.join")
@@ -60,6 +66,10 @@ class Model:
     def is_current(self) -> bool:
         """Whether no module, parameter or buffer has been added or removed. Walking the modules would take longer."""
         contents = self._look()
+        if [(id(table), key) for table, key in _tensors_in(self._containers)] != [
+            (id(table), key) for table, key in self._contained
+        ]:
+            return False
         return len(contents) == len(self._contents) and all(map(is_, contents, self._contents))
 
     def _add_modules(self, root: torch.nn.Module, seen: set[int], found: list[Any]) -> None:
@@ -69,6 +79,7 @@ class Model:
             if module is None or id(module) in seen:
                 continue
             seen.add(id(module))
+            self._modules.append(module)
             if isinstance(module, torch.nn.parallel.DistributedDataParallel):
                 raise UsageError("Reknit reduces the gradients itself; pass the model without DistributedDataParallel")
             pending += reversed([child for _, child in module._modules.items()])
@@ -90,10 +101,11 @@ class Model:
     def extras(self) -> Any:
         """What a joiner needs that no state dict has. An optimizer's has no parameters, so those go too."""
         parameters = [(parameter, parameter.requires_grad) for parameter in self.parameters]
-        return parameters, [table[name] for table, name in self._transient]
+        modes = [module.training for module in self._modules]
+        return parameters, [table[name] for table, name in self._transient], modes
 
     def load_extras(self, extras: Any) -> None:
-        parameters, buffers = extras
+        parameters, buffers, modes = extras
         if len(parameters) != len(self.parameters):
             raise UsageError(f"this worker has {len(self.parameters)} parameters, and the job {len(parameters)}")
         for parameter, (value, trainable) in zip(self.parameters, parameters, strict=True):
@@ -101,6 +113,22 @@ class Model:
             parameter.requires_grad_(trainable).grad = None
         for slot, value in zip(self._transient, buffers, strict=True):
             put(slot, value)
+        for module, training in zip(self._modules, modes, strict=False):
+            module.training = training
+
+
+def _tensors_in(containers: Iterable[Any], depth: int = 0) -> list[_Slot]:
+    slots: list[_Slot] = []
+    for container in containers:
+        for key, item in container.items() if isinstance(container, dict) else enumerate(container):
+            if isinstance(item, torch.Tensor):
+                slots.append((container, key))
+            elif isinstance(item, dict | list) and depth < 8:
+                slots += _tensors_in([item], depth + 1)
+            elif isinstance(container, list):
+                # A list of numbers, such as a history of losses, may be long.
+                break
+    return slots
 
 
 def put(slot: _Slot, value: torch.Tensor | None) -> None:
@@ -123,7 +151,7 @@ class Snapshot:
         self._values: list[Any] = [None if tensor is None else tensor.detach().clone() for tensor in self._tensors]
 
     def changes(self) -> dict[int, torch.Tensor | None]:
-        """The buffers that differ by now, by their numbers. They are not copies."""
+        """The buffers that may differ by now, by their numbers. They are not copies."""
         now = enumerate(table[name] for table, name in self._slots)
         return {number: tensor for number, tensor in now if not _equal(tensor, self._values[number])}
 
@@ -134,12 +162,16 @@ class Snapshot:
             table[name] = tensor
             if tensor is not None:
                 # Through `data`, so that a graph which has saved the buffer can still run backward.
-                tensor.data = tensor.data.copy_(value) if tensor.shape == value.shape else value.clone()
+                fits = tensor.shape == value.shape and (tensor.is_sparse or 0 not in tensor.stride())
+                tensor.data = tensor.data.copy_(value) if fits else value.clone()
 
 
 def _equal(a: torch.Tensor | None, b: torch.Tensor | None) -> bool:
     if a is None or b is None:
         return a is b
+    # Comparing would wait for the GPU, and copying does not.
+    if a.is_cuda or b.is_cuda:
+        return False
     if a.layout is not torch.strided:
         return a.layout is b.layout and torch.equal(a.to_dense(), b.to_dense())
     return a.dtype == b.dtype and torch.equal(a, b)

@@ -21,6 +21,17 @@ _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (dict, list, set, 
 _MAX_DEPTH = 100
 
 
+def is_stateful(value: object) -> bool:
+    return not isinstance(value, type) and hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+class Inner:
+    """The state of an object that was found inside another one's state dict."""
+
+    def __init__(self, state: Any) -> None:
+        self.state = state
+
+
 class Writer:
     def __init__(self) -> None:
         self.arrays: list[Any] = []
@@ -74,6 +85,8 @@ class Writer:
             return ["path", str(value)]
         if kind.__module__ == "torch" and kind.__name__ in ("Size", "dtype", "device"):
             return [kind.__name__, list(value) if kind.__name__ == "Size" else str(value)]
+        if is_stateful(value):
+            return ["inner", *each([value.state_dict()])]
         if _find(kind.__module__, kind.__qualname__) is kind:
             fields = [value.value] if isinstance(value, enum.Enum) else value
             return ["named", each(fields), kind.__module__, kind.__qualname__]
@@ -88,7 +101,7 @@ class Writer:
         except (TypeError, ValueError, RuntimeError) as problem:
             raise UsageError(f"{path} cannot be sent to a worker that joins: {problem}") from None
         if len(exported) != 4:
-            _, address, dtype, shape, strides, _ = exported
+            _, address, dtype, shape, strides, *_ = exported
             # A copy that was made for the export is gone by now, and its address may come again.
             is_own = tensor.layout is sys.modules["torch"].strided and address == tensor.data_ptr()
             identity = (address, dtype, tuple(shape), strides) if is_own and tensor.numel() else None
@@ -140,6 +153,8 @@ def read(node: Any, arrays: list[Any]) -> Any:
         return (bytes if kind == "bytes" else bytearray)(arrays[body])
     if kind in ("range", "slice", "complex"):
         return {"range": range, "slice": slice, "complex": complex}[kind](*each())
+    if kind == "inner":
+        return Inner(read(body, arrays))
     if kind == "path":
         return Path(body)
     if kind == "named" and (named := _find(*rest)) is not None:

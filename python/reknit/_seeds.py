@@ -16,3 +16,5 @@ def seed_all(seed: int) -> None:
     # Directly, because `torch.manual_seed` takes fifty times as long.
     if (torch := sys.modules.get("torch")) is not None:
         torch.default_generator.manual_seed(seed)
+        if torch.cuda.is_initialized():
+            torch.cuda.default_generators[torch.cuda.current_device()].manual_seed(seed)

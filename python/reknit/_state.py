@@ -1,6 +1,7 @@
 """The training state: what a worker needs in order to take the next step, and its copy to one that joins."""
 
 import json
+import random
 import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -10,7 +11,7 @@ import numpy as np
 
 from reknit._arrays import assign, is_array, is_tensor, uses_torch
 from reknit._errors import UsageError
-from reknit._plain import Writer, read
+from reknit._plain import Inner, Writer, is_stateful, read
 
 if TYPE_CHECKING:
     from reknit._model import Model
@@ -18,12 +19,35 @@ if TYPE_CHECKING:
 _CONTAINERS = (dict, list, set, deque)
 
 
-def _is_stateful(value: object) -> bool:
-    return not isinstance(value, type) and hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-
-
 def _is_generator(value: object) -> bool:
-    return (type(value).__module__, type(value).__name__) == ("torch._C", "Generator")
+    is_torchs = (type(value).__module__, type(value).__name__) == ("torch._C", "Generator")
+    return is_torchs or isinstance(value, np.random.Generator | np.random.RandomState | random.Random)
+
+
+def _generator_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _set_generator_state(generator: Any, saved: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = saved
+    else:
+        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(_copied(saved))
+
+
+class _Entry:
+    """A plain value in a dict or a list that also holds a model or the like."""
+
+    def __init__(self, container: Any, key: Any) -> None:
+        self._container, self._key = container, key
+
+    def state_dict(self) -> Any:
+        return self._container[self._key]
+
+    def load_state_dict(self, saved: Any) -> None:
+        self._container[self._key] = saved
 
 
 def _items(value: Any) -> list[tuple[Any, Any]]:
@@ -34,7 +58,7 @@ def _items(value: Any) -> list[tuple[Any, Any]]:
 
 def _is_live(value: object, depth: int = 0) -> bool:
     """Whether `value` is, or holds, an object that must be loaded in place because the program refers to it."""
-    if _is_stateful(value) or _is_generator(value) or (is_tensor(value) and getattr(value, "requires_grad", False)):
+    if is_stateful(value) or _is_generator(value) or (is_tensor(value) and getattr(value, "requires_grad", False)):
         return True
     return depth < 8 and any(_is_live(item, depth + 1) for _, item in _items(value))
 
@@ -50,6 +74,23 @@ def _copied(value: Any) -> Any:
     return value
 
 
+def _with_inner_objects(saved: Any, own: Any, path: str) -> Any:
+    """`saved`, after the objects inside it, such as a scheduler's scheduler, have been loaded into `own`'s."""
+    if isinstance(saved, Inner):
+        if not is_stateful(own):
+            raise UsageError(f"{path} holds an object with a state_dict in the job, and {type(own).__name__} here")
+        own.load_state_dict(_copied(_with_inner_objects(saved.state, own.state_dict(), path)))
+        return own
+    inside = dict(_items(own))
+    for key, item in _items(saved) if isinstance(saved, dict | list) else []:
+        saved[key] = _with_inner_objects(item, inside.get(key), f"{path}[{key!r}]")
+    return saved
+
+
+def _is_loadable(value: object) -> bool:
+    return _is_live(value) or is_array(value) or isinstance(value, _CONTAINERS)
+
+
 class State:
     def __init__(self, entries: Mapping[str, Any] | None) -> None:
         if entries is not None and not isinstance(entries, Mapping):
@@ -57,7 +98,7 @@ class State:
         self._entries = {} if entries is None else entries
         self._model: Model | None = None
         for path, value in self._parts():
-            if not (_is_live(value) or is_array(value) or isinstance(value, _CONTAINERS)):
+            if not _is_loadable(value):
                 raise UsageError(
                     f"{path} is a {type(value).__name__}, which cannot be sent to a worker that joins and loaded in "
                     "place there. Put it in a dict or a tensor, or give it state_dict and load_state_dict"
@@ -66,12 +107,14 @@ class State:
 
     def _parts(self) -> Iterator[tuple[str, Any]]:
         """The entries by path, in an order that all workers share. A list of models counts as its items."""
-        pending = [(f"state[{key!r}]", value) for key, value in self._entries.items()]
+        pending = [(f"state[{key!r}]", value) for key, value in self._entries.items() if value is not None]
         while pending:
             pending.sort(key=lambda part: part[0], reverse=True)
             path, value = pending.pop()
-            if _is_live(value) and not _is_stateful(value) and _items(value):
-                pending += [(f"{path}[{key!r}]", item) for key, item in _items(value)]
+            if _is_live(value) and not is_stateful(value) and _items(value):
+                for key, item in _items(value):
+                    is_plain = not _is_loadable(item) and isinstance(value, dict | list)
+                    pending.append((f"{path}[{key!r}]", _Entry(value, key) if is_plain else item))
             else:
                 yield path, value
 
@@ -90,7 +133,7 @@ class State:
         layout = [f"{path} {type(value).__name__}" for path, value in self._parts()]
         model = self.model()
         parameters = [] if model is None else model.parameters
-        layout += [f"{list(parameter.shape)} {parameter.dtype}" for parameter in parameters]
+        layout += [f"{list(parameter.shape)} {parameter.dtype} {parameter.device.type}" for parameter in parameters]
         names = "+".join(sorted(map(str, self._entries))) or "no state"
         count, digest = sum(parameter.numel() for parameter in parameters), zlib.crc32("\n".join(layout).encode())
         return f"{names} with {count} parameters in {len(parameters)} tensors (layout {digest:08x})"
@@ -104,8 +147,9 @@ class State:
         writer, described = Writer(), {}
         model = self.model()
         for path, value in self._parts():
-            saved = value.state_dict() if _is_stateful(value) else value.get_state() if _is_generator(value) else value
-            described[path] = writer.write(saved, f"{path}.state_dict()" if _is_stateful(value) else path)
+            saved = value.state_dict() if is_stateful(value) else value
+            saved = _generator_state(value) if _is_generator(value) else saved
+            described[path] = writer.write(saved, f"{path}.state_dict()" if is_stateful(value) else path)
         extras = writer.write(None if model is None else model.extras(), "the model")
         return [np.frombuffer(json.dumps([described, extras]).encode(), np.uint8), *writer.arrays]
 
@@ -113,11 +157,13 @@ class State:
         (described, extras), arrays = json.loads(received[0].tobytes()), received[1:]
         for path, value in self._parts():
             saved = read(described[path], arrays)
-            if _is_stateful(value):
+            if is_stateful(value):
+                if '["inner", ' in json.dumps(described[path]):
+                    saved = _with_inner_objects(saved, value.state_dict(), path)
                 # A module copies into its own tensors. Others may keep what they are given.
                 value.load_state_dict(saved if hasattr(value, "named_parameters") else _copied(saved))
             elif _is_generator(value):
-                value.set_state(saved.clone())
+                _set_generator_state(value, saved)
             else:
                 _load_in_place(value, saved, path)
         if (model := self.model()) is not None and extras is not None:

@@ -40,7 +40,9 @@ class Step:
         self._begun = self._in_batch = self._exhausted = False
         self._left = len(range(*share.of(self.index)))
         self._weight = 0.0
-        self._recorded: dict[str, Any] = {}
+        #: By the position of the micro-batch among this worker's, and the name.
+        self._recorded: dict[tuple[int, str], Any] = {}
+        self._position = -1
         if loader is not None:
             seed_all(native.seed)
 
@@ -72,7 +74,7 @@ class Step:
         number, samples, seed = batch
         self._left -= 1
         data = self._loader.load(self._share, self.index, number, (samples, seed))
-        self._in_batch, self._weight, self._recorded = True, len(samples), {}
+        self._in_batch, self._weight, self._position = True, len(samples), self._position + 1
         if self._attempt is not None:
             self._attempt.begin_batch(number, lambda: self._weight)
         seed_all(seed)
@@ -81,7 +83,7 @@ class Step:
     def _end_batch(self) -> None:
         if self._in_batch:
             self._in_batch = False
-            self._native.tally(self._weight, self._recorded)
+            self._native.weight(self._weight)
             if self._attempt is not None:
                 self._attempt.end_batch(self._weight)
 
@@ -100,7 +102,11 @@ class Step:
     def record(self, **means: Any) -> None:
         """Records the current micro-batch's mean of something, such as `loss=loss`, for `metrics`."""
         self._check_in_batch("record")
-        self._recorded |= {name: _number(f"step.record({name}=)", mean) for name, mean in means.items()}
+        for name, mean in means.items():
+            # Reading a value that is on a GPU would wait for it, so that is left to the commit.
+            later = getattr(mean, "is_cuda", False) and mean.numel() == 1
+            value = mean.detach().clone() if later else _number(f"step.record({name}=)", mean)
+            self._recorded[self._position, name] = value
 
     def commit(self) -> bool:
         """Reduces the gradients and votes. All members get the same answer.
@@ -139,6 +145,8 @@ class Step:
             if self._attempt.spoilt:
                 return None
             self._attempt.reduce()
+        if self._recorded:
+            self._native.record([(*key, float(value)) for key, value in self._recorded.items()])
         return self._native.commit()
 
     def _is_forgotten(self) -> bool:

@@ -25,8 +25,8 @@ _COMPRESSED = {str(layout): layout for layout in (*_BY_ROWS, torch.sparse_csc, t
 
 
 def _check(x: torch.Tensor) -> None:
-    if not x.is_cpu:
-        raise TypeError(f"a tensor is on {x.device}, and this version of Reknit runs on the CPU only")
+    if not (x.is_cpu or x.is_cuda):
+        raise TypeError(f"a tensor is on {x.device}, and Reknit runs on CPUs and CUDA GPUs")
     wraps = type(x) not in _PLAIN_TYPES and type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if wraps or x.is_quantized or x.is_nested:
         kind = type(x).__name__ if wraps else "quantized tensor" if x.is_quantized else "nested tensor"
@@ -39,6 +39,9 @@ def export(x: torch.Tensor, mark: int = TORCH) -> Any:
     _check(x)
     if x.layout is not torch.strided:
         return export(x.detach().to_dense(), MKLDNN) if x.layout is _mkldnn else _export_sparse(x.detach())
+    gpu = x.device.index if x.is_cuda else None
+    if gpu is not None and not x.is_contiguous():
+        x = x.detach().contiguous()
     address = x.data_ptr()
     # The bytes of a lazy view are not its values, and a tensor that is known to be zero has none.
     if x.is_conj() or x.is_neg() or address % x.itemsize or (not address and x.numel()):
@@ -46,8 +49,9 @@ def export(x: torch.Tensor, mark: int = TORCH) -> Any:
             raise ValueError("a tensor's storage has been freed")
         x = torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x.detach())
         address = x.data_ptr()
+    strides = None if x.is_contiguous() else x.stride()
     # Its storage, unlike the tensor, cannot be swapped for another while the call runs.
-    return x.untyped_storage(), address, _NUMBER_OF[x.dtype], x.shape, None if x.is_contiguous() else x.stride(), mark
+    return x.untyped_storage(), address, _NUMBER_OF[x.dtype], x.shape, strides, mark, gpu
 
 
 def _export_sparse(x: torch.Tensor) -> Any:
@@ -73,12 +77,14 @@ def adopt(block: _native.Block, number: int, mark: int) -> torch.Tensor:
 def decode(layout: str, shape: list[int], parts: list[Any]) -> torch.Tensor:
     # The sums that Reknit makes itself carry no mark.
     *indices, values = (torch.as_tensor(part) for part in parts)
+    # On a GPU the parts may not have arrived yet.
+    check = values.is_cpu
     if layout == "sparse_coo":
-        return torch.sparse_coo_tensor(indices[0], values, shape, check_invariants=True)
+        return torch.sparse_coo_tensor(indices[0], values, shape, check_invariants=check)
     known = _COMPRESSED.get(layout) or _COMPRESSED.get(f"torch.{layout}")
     if known is None:
         raise TypeError(f"a member has sent a tensor in the layout {layout!r}, which has no Python type")
-    return torch.sparse_compressed_tensor(indices[0], indices[1], values, shape, layout=known, check_invariants=True)
+    return torch.sparse_compressed_tensor(indices[0], indices[1], values, shape, layout=known, check_invariants=check)
 
 
 def is_sparse(x: torch.Tensor) -> bool:
@@ -91,7 +97,7 @@ def dense(x: torch.Tensor) -> torch.Tensor:
 
 def summable(x: torch.Tensor, op: str) -> torch.Tensor:
     """`x` in a layout that an all-reduce with `op` can take."""
-    return x if not is_sparse(x) or (op == "sum" and (x.is_sparse or _is_plain_csr(x))) else dense(x)
+    return x if not is_sparse(x) or (op == "sum" and x.is_cpu and (x.is_sparse or _is_plain_csr(x))) else dense(x)
 
 
 def in_layout_of(x: torch.Tensor, value: Any) -> torch.Tensor:

@@ -4,6 +4,8 @@ Every member makes the same calls in an attempt, whatever its share of the data:
 says who has which gradients, and one for buffers and sparse gradients if any member has some.
 """
 
+import math
+import struct
 import sys
 import zlib
 from collections.abc import Callable
@@ -14,7 +16,7 @@ import torch
 
 from reknit import _native
 from reknit._buckets import Bucket, Layout, divide, wide
-from reknit._errors import MismatchError, StepAborted
+from reknit._errors import MismatchError, StepAborted, UsageError
 from reknit._model import Model, Snapshot, put
 
 _GATHER = _native.Operation("all_gather")
@@ -27,6 +29,8 @@ class Trainer:
         self.group = group
         self.exact = exact
         self.trainable: list[torch.Tensor] = []
+        #: The other parameters. A micro-batch may thaw one and freeze it again.
+        self.frozen: list[torch.Tensor] = []
         self.buckets: list[Layout] = []
         self.sparse: list[int] = []
         #: A digest of which parameters are trainable.
@@ -40,6 +44,7 @@ class Trainer:
     def follow(self, model: Model) -> None:
         """Takes up the parameters that are trainable now."""
         trainable = [parameter for parameter in model.parameters if parameter.requires_grad]
+        self.frozen = [parameter for parameter in model.parameters if not parameter.requires_grad]
         key = [(id(parameter), parameter.dtype, parameter.data_ptr()) for parameter in trainable]
         if key == self._key:
             return
@@ -63,6 +68,21 @@ class Trainer:
         self._key = self.on_gradient = None
 
 
+class _Watched(torch.Tensor):
+    """A gradient whose version also counts the writes through `data`, which torch does not."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        torch.autograd.graph.increment_version(self)
+        torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+
+
 def _stamp(parameter: torch.Tensor) -> tuple[int, int] | None:
     """Changes whenever the parameter's gradient is replaced or written."""
     return None if parameter.grad is None else (id(parameter.grad), parameter.grad._version)
@@ -84,6 +104,11 @@ class Attempt:
         self._outside: dict[int, torch.Tensor] = {}
         self._sparse: dict[int, list[torch.Tensor]] = {}
         self._buffers: dict[int, torch.Tensor | None] = {}
+        #: The frozen parameters' gradients from outside the micro-batches, and those from inside.
+        self._frozen_outside: dict[int, torch.Tensor] = {}
+        self._thawed: dict[int, list[torch.Tensor]] = {}
+        #: The norm of the gradients that came after the micro-batches, on a member that has had some of those.
+        self._late = math.nan
         self._summaries: list[Any] = []
         #: Set if a gradient changed after it had left, so that this attempt must not commit.
         self.spoilt = False
@@ -103,11 +128,15 @@ class Attempt:
             self._before_batches = Snapshot(self._model.slots)
             self._take_outside()
 
-    def _take_outside(self) -> None:
-        for number, parameter in enumerate(self._trainer.trainable):
-            if (gradient := parameter.grad) is not None:
-                earlier, parameter.grad = self._outside.get(number), None
-                self._outside[number] = gradient if earlier is None else earlier + gradient
+    def _take_outside(self) -> list[torch.Tensor]:
+        taken = []
+        for parameters, kept in (self._trainer.trainable, self._outside), (self._trainer.frozen, self._frozen_outside):
+            for number, parameter in enumerate(parameters):
+                if (gradient := parameter.grad) is not None:
+                    earlier, parameter.grad = kept.get(number), None
+                    kept[number] = gradient if earlier is None else earlier + gradient
+                    taken.append(gradient)
+        return taken
 
     def begin_batch(self, number: int, weight: Callable[[], float]) -> None:
         """`weight` gives the micro-batch's weight as it stands."""
@@ -119,6 +148,8 @@ class Attempt:
 
     def _on_gradient(self, bucket: int, parameter: torch.Tensor) -> None:
         self._regular &= id(parameter) not in self._arrivals
+        if type(parameter.grad) is torch.Tensor:
+            parameter.grad.__class__ = _Watched
         self._arrivals[id(parameter)] = parameter, _stamp(parameter), self._weight()
         if self._missing and self._regular:
             self._missing[bucket] -= 1
@@ -141,6 +172,7 @@ class Attempt:
                     file=sys.stderr,
                 )
         self._collect(self._number, weight / self._samples)
+        self._collect_thawed(weight / self._samples)
         assert self._before_batches is not None
         if self._number == 0:
             changes = self._before_batches.changes().items()
@@ -160,23 +192,36 @@ class Attempt:
         for parameter in trainable:
             parameter.grad = None
 
+    def _collect_thawed(self, factor: float) -> None:
+        for at, parameter in enumerate(self._trainer.frozen):
+            gradient = parameter.grad
+            if gradient is None or self._old_gradients.get(id(parameter), (None, None))[1] == _stamp(parameter):
+                continue
+            parameter.grad = None
+            if factor:
+                terms = [*self._thawed.get(at, []), gradient.detach().to(wide(gradient.dtype)) * factor]
+                self._thawed[at] = terms if self._trainer.exact else [_add_up(terms)]
+
     def reduce(self) -> None:
         """Makes this attempt's calls. Raises `StepAborted` if a member is lost."""
         group = self._trainer.group
         if self._run is None:
             self.begin_batches()
-            if not self._buckets and not self._trainer.sparse and not self._model.slots:
+            if not self._model.parameters and not self._model.slots:
                 return
             self._samples = group.size()
             self._buffers = self._at_start.changes() if group.rank() == 0 else {}
             if any(parameter.grad is not None for parameter in self._trainer.trainable):
                 self._collect(0, 1 / max(self._samples, 1))
+            self._collect_thawed(1 / max(self._samples, 1))
             # Such a step often has no gradients at all, so the summary comes first.
             self._share_summaries()
             if not self._used:
                 self._buckets = []
         else:
-            self._take_outside()
+            late = [one.coalesce().values() if one.is_sparse else one for one in self._take_outside()]
+            if self._run[0] < self._run[1]:
+                self._late = math.hypot(*(float(one.to(wide(one.dtype)).norm()) for one in late))
         try:
             for handle in self._launched:
                 handle.wait()
@@ -191,14 +236,20 @@ class Attempt:
         # The holder of micro-batch 0 speaks for all. Gradients that were only zeroed need not travel.
         speaks = self._run is not None and self._run[0] == 0 < self._run[1]
         outside = {at: one if one.is_sparse or one.any() else None for at, one in self._outside.items() if speaks}
-        parts = {"outside": outside, "sparse": self._sparse, "buffers": self._buffers}
+        parts = {"outside": outside, "sparse": self._sparse, "thawed": self._thawed, "buffers": self._buffers}
         extras, trainer = {kind: part for kind, part in parts.items() if part}, self._trainer
         used = self._used.to_bytes(len(trainer.trainable), "little")
-        notes = trainer.group.share(trainer.digest + bytes([bool(extras)]) + used)
+        notes = trainer.group.share(trainer.digest + struct.pack("<?d", bool(extras), self._late) + used)
         if odd := [name for name, note in notes if not note.startswith(trainer.digest)]:
             raise MismatchError(f"{', '.join(odd)} set requires_grad on other parameters than this worker")
+        norms = [(name, norm) for name, note in notes if math.isfinite(norm := struct.unpack_from("<d", note, 5)[0])]
+        if odd := [name for name, norm in norms if not math.isclose(norm, norms[0][1], rel_tol=1e-3)]:
+            raise UsageError(
+                f"after their micro-batch loops, {', '.join(odd)} made other gradients than {norms[0][0]}. Call "
+                "backward() inside `for batch in step:`, before the next batch is taken: not on list(step)"
+            )
         for _, note in notes:
-            self._used |= int.from_bytes(note[5:], "little")
+            self._used |= int.from_bytes(note[13:], "little")
         if any(note[4] for _, note in notes):
             reply = trainer.group.perform(_native.Call(_GATHER, [extras]))
             if reply is None:
@@ -219,6 +270,13 @@ class Attempt:
         for at in self._trainer.sparse:
             if terms := [term for summary in self._summaries for term in summary.get("sparse", {}).get(at, [])]:
                 trainable[at].grad = (_add_up(terms) * scale).to(trainable[at].dtype)
+        for at, gradient in self._frozen_outside.items():
+            self._trainer.frozen[at].grad = gradient
+        for at in {at for summary in self._summaries for at in summary.get("thawed", {})}:
+            parameter = self._trainer.frozen[at]
+            terms = [term for summary in self._summaries for term in summary.get("thawed", {}).get(at, [])]
+            total = (_add_up(terms) * scale).to(parameter.dtype)
+            parameter.grad = total if parameter.grad is None else _add_up([parameter.grad, total])
         for summary in self._summaries:
             for at, gradient in summary.get("outside", {}).items():
                 parameter = trainable[at]
@@ -237,6 +295,7 @@ class Attempt:
         self._trainer.on_gradient = None
         self._at_start.restore()
         kept = {id(self._trainer.trainable[at]): gradient for at, gradient in self._outside.items()}
+        kept |= {id(self._trainer.frozen[at]): gradient for at, gradient in self._frozen_outside.items()}
         for parameter in self._model.parameters:
             # What an earlier step left, and the program has not touched, belongs to that step.
             old, stamp = self._old_gradients.get(id(parameter), (None, None))

@@ -1,16 +1,18 @@
 //! Python's arrays and containers as tensors and structures, and back. `reknit._arrays` knows NumPy and torch.
 #![allow(unsafe_code)]
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::ops::Range;
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyList, PyTuple};
-use reknit_worker::{DType, Descriptor, Encoded, Key, Nested, Tensor, TensorMut};
+use reknit_worker::{DType, Descriptor, Encoded, Gpu, Key, Nested, Stream, Tensor, TensorMut};
 
 use crate::block::Block;
-use crate::calls::to_python;
+use crate::calls::{to_python, usage};
 
 /// A dtype's number in Python is its position here. Any other is its own code, times 256, plus its size.
 pub const DTYPES: [DType; 17] = {
@@ -32,31 +34,84 @@ fn number(dtype: DType) -> u64 {
 /// An array that Python owns.
 pub struct Array {
     /// Keeps the memory alive.
-    _owner: Py<PyAny>,
+    owner: Py<PyAny>,
     /// The addresses from its lowest element to its highest.
     pub span: Range<usize>,
     pub descriptor: Descriptor,
     /// The strides, and the element at index zero, unless it is contiguous.
     strides: Option<(Vec<isize>, usize)>,
     mark: u8,
+    /// The number of its GPU, if it is on one; and the tensor that [`Placer::place`] has made of it.
+    pub gpu: Option<u32>,
+    pub placed: Option<Tensor<'static>>,
 }
 
-type Exported = (Py<PyAny>, usize, u64, Vec<usize>, Option<Vec<isize>>, u8);
+/// Makes tensors of the arrays of one call that are on a GPU.
+pub struct Placer<'a> {
+    gpu: Option<&'a Gpu>,
+    pub stream: Stream,
+    /// Each storage once, by its object, so that views which follow each other are seen to.
+    storages: HashMap<usize, (usize, Tensor<'static>)>,
+}
+
+impl<'a> Placer<'a> {
+    pub fn new(py: Python<'_>, gpu: Option<&'a Gpu>) -> PyResult<Placer<'a>> {
+        static STREAM: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let stream =
+            gpu.map(|gpu| helper(py, &STREAM, "current_stream")?.call1((gpu.index(),))?.extract()).transpose()?;
+        Ok(Placer { gpu, stream: Stream(stream.unwrap_or(0)), storages: HashMap::new() })
+    }
+
+    pub fn place(&mut self, py: Python<'_>, array: &mut Array) -> PyResult<()> {
+        let Some(index) = array.gpu else { return Ok(()) };
+        let Some(gpu) = self.gpu.filter(|gpu| gpu.index() == index) else {
+            let own = self.gpu.map_or("the CPU".into(), |gpu| format!("cuda:{}", gpu.index()));
+            return Err(usage(format!(
+                "a tensor is on cuda:{index}, and this worker uses {own}; give it that GPU with --device, or put its \
+                 state there before reknit.join"
+            )));
+        };
+        let (start, whole) = match self.storages.entry(array.owner.as_ptr() as usize) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                let ask = |method: &str| array.owner.call_method0(py, method)?.extract::<usize>(py);
+                let (start, bytes) = (ask("data_ptr")?, Descriptor { dtype: DType::U8, shape: vec![ask("nbytes")?] });
+                // SAFETY: that is a torch storage's own account of itself. Holding it keeps the caching allocator from
+                // giving the memory to another tensor until the device has finished with it.
+                let whole = unsafe { gpu.wrap(start as u64, bytes, self.stream, array.owner.clone_ref(py)) };
+                new.insert((start, whole.map_err(to_python)?))
+            }
+        };
+        let offset = if array.span.is_empty() { 0 } else { array.span.start - *start };
+        array.placed = Some(whole.part(offset, array.descriptor.clone()).map_err(to_python)?.marked(array.mark));
+        Ok(())
+    }
+}
+
+type Exported = (Py<PyAny>, usize, u64, Vec<usize>, Option<Vec<isize>>, u8, Option<u32>);
 
 impl Array {
-    /// Reads what `export` makes of a plain array: its owner, address, dtype, shape, strides and mark.
+    /// Reads what `export` makes of a plain array: its owner, address, dtype, shape, strides, mark and GPU.
     fn new(exported: &Bound<'_, PyAny>) -> PyResult<Array> {
-        let (_owner, address, number, shape, strides, mark): Exported = exported.extract()?;
+        let (owner, address, number, shape, strides, mark, gpu): Exported = exported.extract()?;
         let descriptor = Descriptor { dtype: dtype(number), shape };
         let (len, size) = (descriptor.checked_bytes().map_err(PyValueError::new_err)?, descriptor.dtype.size());
         let Some(strides) = strides.filter(|_| len > 0) else {
-            return Ok(Array { _owner, span: address..address + len, descriptor, strides: None, mark });
+            return Ok(Array {
+                owner,
+                span: address..address + len,
+                descriptor,
+                strides: None,
+                mark,
+                gpu,
+                placed: None,
+            });
         };
         let reaches = descriptor.shape.iter().zip(&strides).map(|(&dim, &stride)| (dim as isize - 1) * stride);
         let below = reaches.clone().filter(|&reach| reach < 0).sum::<isize>().unsigned_abs();
         let above = reaches.filter(|&reach| reach > 0).sum::<isize>() as usize;
         let span = address - below * size..address + (above + 1) * size;
-        Ok(Array { _owner, span, descriptor, strides: Some((strides, below)), mark })
+        Ok(Array { owner, span, descriptor, strides: Some((strides, below)), mark, gpu, placed: None })
     }
 
     /// A plain array, without its containers.
@@ -81,6 +136,9 @@ impl Array {
     }
 
     pub fn tensor(&self) -> reknit_collectives::Result<Tensor<'_>> {
+        if self.gpu.is_some() {
+            return Ok(self.placed.clone().expect("an array on a GPU is placed before it is used"));
+        }
         // SAFETY: the span lies in the owner's memory, which lives as long as `self`. As with any library that releases
         // the GIL, a program must not write an array while a call reads it.
         let bytes = unsafe { std::slice::from_raw_parts(self.start(), self.span.len()) };
@@ -98,6 +156,9 @@ impl Array {
     /// # Safety
     /// The array must be writable and contiguous, and no other tensor may refer to its span while the result lives.
     pub unsafe fn tensor_mut(&self) -> reknit_collectives::Result<TensorMut<'_>> {
+        if self.gpu.is_some() {
+            return TensorMut::on_gpu(&self.tensor()?);
+        }
         // SAFETY: as in `tensor`, and the caller vouches that the access is exclusive.
         let bytes = unsafe { std::slice::from_raw_parts_mut(self.start(), self.span.len()) };
         TensorMut::from_bytes(bytes, self.descriptor.clone())

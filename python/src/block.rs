@@ -13,6 +13,9 @@ pub struct Block {
     tensor: Tensor<'static>,
     #[pyo3(get)]
     address: usize,
+    /// The number of its GPU, if it is on one.
+    #[pyo3(get)]
+    gpu: Option<u32>,
 }
 
 #[repr(C)]
@@ -38,7 +41,8 @@ struct Managed {
 }
 
 const CAPSULE: &CStr = c"dltensor";
-const CPU: [i32; 2] = [1, 0];
+const CPU: i32 = 1;
+const CUDA: i32 = 2;
 
 unsafe extern "C" fn delete(managed: *mut Managed) {
     // SAFETY: the pointer came from a box, and DLPack has its deleter called once.
@@ -57,7 +61,10 @@ unsafe extern "C" fn delete_unused(capsule: *mut ffi::PyObject) {
 impl Block {
     pub fn new(tensor: Tensor<'static>) -> reknit_collectives::Result<Block> {
         let tensor = tensor.contiguous()?;
-        Ok(Block { address: tensor.as_bytes().unwrap_or_default().as_ptr() as usize, tensor })
+        Ok(match tensor.device_buffer() {
+            Some(buffer) => Block { address: buffer.address() as usize, gpu: Some(buffer.index()), tensor },
+            None => Block { address: tensor.as_bytes().unwrap_or_default().as_ptr() as usize, gpu: None, tensor },
+        })
     }
 }
 
@@ -81,7 +88,7 @@ impl Block {
         let shape: Vec<i64> = self.tensor.shape().iter().map(|&dim| dim as i64).collect();
         let managed = Box::into_raw(Box::new(Managed {
             data: self.address,
-            device: CPU,
+            device: self.gpu.map_or([CPU, 0], |index| [CUDA, index as i32]),
             dims: shape.len() as i32,
             dtype: DataType { code, bits: (self.tensor.dtype().size() * 8) as u8, lanes: 1 },
             shape: shape.as_ptr(),

@@ -3,6 +3,7 @@
 //! Nothing is tried again. A member that meets a dead link or a timeout hangs up on all the others, so that every one of
 //! them fails promptly, and not only those that were talking to the dead one.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
@@ -10,15 +11,27 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use reknit_collectives::{self as collectives, Call, Mesh, Operation, Route, Tag, Team};
+use reknit_collectives::{self as collectives, Call, Gpu, Mesh, OnGpu, Operation, Route, Tag, Team};
 use reknit_protocol::{CallId, Incarnation, Lane, Member, Profile, VERSION, ViewId, WorkerId};
 use reknit_worker::{Error, Peer, Result};
 
-use crate::calls::{Own, blocking, is_interrupted, usage};
+use crate::arrays::Placer;
+use crate::calls::{Own, blocking, is_interrupted, to_python, usage};
 use crate::request::{self, Kind};
 
 /// Up to this many members open all their links at the start, so that each of them sees any death for itself.
 const FULL_MESH: usize = 64;
+
+/// The one GPU of this process. All groups share it, so that they have one launch order.
+static GPU: Mutex<Option<&'static Gpu>> = Mutex::new(None);
+
+fn open_gpu(index: u32) -> Result<&'static Gpu> {
+    let mut gpu = GPU.lock();
+    if gpu.is_none() {
+        *gpu = Some(Box::leak(Box::new(Gpu::open(index)?)));
+    }
+    Ok(gpu.expect("it has just been opened"))
+}
 
 #[pyclass(frozen, module = "reknit._native")]
 pub struct FixedGroup(Own<Inner>);
@@ -56,6 +69,11 @@ impl Inner {
         let name = format!("{}: {from} to {to}, tag {tag}", all.name());
         let team = Team::new(&name, members.into(), Incarnation(self.rank as u64)).expect("this rank is in the pair");
         Ok(Party { lane: Lane(team.digest()), team, from: usize::from(from > to) })
+    }
+
+    /// The lane of the collectives. A GPU tells its communicators apart by their lanes.
+    fn lane(&self) -> Result<Lane> {
+        Ok(Lane(self.team()?.digest()))
     }
 
     fn counter(&self, lane: Lane) -> Arc<Mutex<u64>> {
@@ -174,22 +192,35 @@ impl FixedGroup {
     }
 
     fn perform<'py>(&self, py: Python<'py>, call: &request::Call, tag: i64) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        let (inner, request) = (self.0.get()?, call.take()?);
-        let answer = blocking(py, || match &request.kind {
-            Kind::Collective(operation) => request.run(|inputs, outputs| {
-                inner.call(inner.team()?, Lane(0), operation.verb(), |call| call.perform(operation, inputs, outputs))
-            }),
-            Kind::Pass(peer) => request.run(|inputs, outputs| {
-                let Party { team, lane, from } = inner.pair(*peer, tag)?;
-                inner.call(&team, lane, "send", |call| call.route(Route::Send(from), inputs, outputs))
-            }),
+        let gpu = call.gpu().map(|index| blocking(py, || open_gpu(index))).transpose()?;
+        let (inner, mut placer) = (self.0.get()?, Placer::new(py, gpu)?);
+        let (request, stream, limit) = (call.take(py, &mut placer)?, placer.stream, *inner.timeout.lock());
+        let (team, lane, operation) = match &request.kind {
+            Kind::Collective(operation) => {
+                inner.team().and_then(|team| Ok((Cow::Borrowed(team), inner.lane()?, operation.clone())))
+            }
+            Kind::Pass(peer) => inner
+                .pair(*peer, tag)
+                .map(|pair| (Cow::Owned(pair.team), pair.lane, Operation::Route(Route::Send(pair.from)))),
+        }
+        .map_err(to_python)?;
+        let answer = blocking(py, || {
+            request.run(|inputs, outputs| {
+                inner.call(&team, lane, operation.verb(), |call| {
+                    let Some(gpu) = gpu else { return call.perform(&operation, inputs, outputs) };
+                    call.use_gpu(OnGpu { gpu, stream, ready: None, doom: Arc::new(move |age| age > limit) });
+                    let outcome = call.perform(&operation, inputs, outputs);
+                    // A rank that left before the others' kernels had finished would look dead to them.
+                    call.complete(outcome).and_then(|results| call.barrier().map(|()| results))
+                })
+            })
         })?;
         answer.into_values(py)
     }
 
     fn refuse(&self, py: Python<'_>, verb: &str, problem: &str) -> PyResult<()> {
         let inner = self.0.get()?;
-        blocking(py, || inner.call(inner.team()?, Lane(0), verb, |call| Err(call.refuse(verb, problem))))
+        blocking(py, || inner.call(inner.team()?, inner.lane()?, verb, |call| Err(call.refuse(verb, problem))))
     }
 
     fn wait_for_sender(&self, py: Python<'_>, tag: i64) -> PyResult<usize> {

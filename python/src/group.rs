@@ -4,7 +4,7 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use reknit_worker::{self as worker, Error, Outcome, Result};
 
-use crate::arrays::Array;
+use crate::arrays::{Array, Placer};
 use crate::calls::{Own, blocking, to_python, usage};
 use crate::request::{Answer, Call, Kind, Request};
 
@@ -30,6 +30,15 @@ fn run(group: &worker::Group, request: &Request) -> Result<Reply> {
 
 fn values(py: Python<'_>, reply: Reply) -> PyResult<Values<'_>> {
     reply.map(|(answer, members)| Ok((answer.into_values(py)?, members))).transpose()
+}
+
+impl Group {
+    /// The group on the caller's stream, and the call's arguments.
+    fn prepare(&self, py: Python<'_>, call: &Call) -> PyResult<(worker::Group, Request)> {
+        let group = self.0.get()?;
+        let mut placer = Placer::new(py, group.gpu())?;
+        Ok((group.on_stream(placer.stream), call.take(py, &mut placer)?))
+    }
 }
 
 #[pymethods]
@@ -64,8 +73,8 @@ impl Group {
     }
 
     fn perform<'py>(&self, py: Python<'py>, call: &Call) -> PyResult<Values<'py>> {
-        let (group, request) = (self.0.get()?, call.take()?);
-        values(py, blocking(py, || run(group, &request))?)
+        let (group, request) = self.prepare(py, call)?;
+        values(py, blocking(py, || run(&group, &request))?)
     }
 
     /// Every member's name and note, inside a step. It is an all-gather without the cost of arrays.
@@ -82,29 +91,33 @@ impl Group {
         })
     }
 
-    fn start(&self, call: &Call) -> PyResult<Handle> {
-        let (group, request) = (self.0.get()?, call.take()?);
+    fn start(&self, py: Python<'_>, call: &Call) -> PyResult<Handle> {
+        let (group, request) = self.prepare(py, call)?;
         let peer = if let Kind::Pass(peer) = request.kind { Some(peer) } else { None };
         let work = move |group: &worker::Group| run(group, &request);
         let handle = match peer {
             Some(peer) => group.start_pass(peer, work),
             None => group.start_call(work),
         };
-        Ok(Handle(Own::new(Mutex::new(Some(handle)))))
+        Ok(Handle(Own::new(Mutex::new(Some((handle, group))))))
     }
 }
 
 #[pyclass(frozen, module = "reknit._native")]
-pub struct Handle(Own<Mutex<Option<worker::Handle<Reply>>>>);
+pub struct Handle(Own<Mutex<Option<Started>>>);
+
+type Started = (worker::Handle<Reply>, worker::Group);
 
 #[pymethods]
 impl Handle {
     fn is_done(&self) -> PyResult<bool> {
-        Ok(self.0.get()?.lock().as_ref().is_none_or(worker::Handle::is_done))
+        Ok(self.0.get()?.lock().as_ref().is_none_or(|(handle, _)| handle.is_done()))
     }
 
     fn wait<'py>(&self, py: Python<'py>) -> PyResult<Values<'py>> {
-        let handle = self.0.get()?.lock().take().ok_or_else(|| usage("another thread is waiting for this handle"))?;
-        values(py, blocking(py, || handle.wait())?)
+        let (handle, group) =
+            self.0.get()?.lock().take().ok_or_else(|| usage("another thread is waiting for this handle"))?;
+        let stream = Placer::new(py, group.gpu())?.stream;
+        values(py, blocking(py, || handle.on_stream(stream).wait())?)
     }
 }

@@ -61,9 +61,10 @@ impl Job {
 #[pymethods]
 impl Job {
     #[new]
-    fn join(py: Python<'_>) -> PyResult<Job> {
+    fn join(py: Python<'_>, device: &str) -> PyResult<Job> {
         worker::log_as_configured();
-        let config = Config::from_env().map_err(to_python)?;
+        let mut config = Config::from_env().map_err(to_python)?;
+        config.device = device.parse().map_err(|problem: String| usage(problem))?;
         let (name, worker, alone) = (config.job.clone(), config.name.clone(), config.coordinators.is_empty());
         let slot = Arc::new(Own::new(Mutex::new(Some(blocking(py, || worker::Job::join_with(config))?))));
         if !alone {
@@ -93,7 +94,7 @@ impl Job {
     }
 
     fn steps(&self, settings: &Loop) -> PyResult<Steps> {
-        self.with(|job| job.steps(settings.0.clone())).map(Steps::new)
+        self.with(|job| Ok(Steps::new(job.steps(settings.0.clone())?, job.world().clone())))
     }
 
     fn shape_exchanges(&self) -> PyResult<u64> {

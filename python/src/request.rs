@@ -7,7 +7,8 @@ use pyo3::prelude::*;
 use reknit_collectives::{self as collectives, Gathering, Route, Shapes, Storage};
 use reknit_worker::{Nested, Op, Peer, Results, Tensor, TensorMut};
 
-use crate::arrays::{Array, structure, to_value};
+use crate::arrays::{Array, Placer, structure, to_value};
+use crate::calls::to_python;
 
 #[derive(Clone)]
 pub enum Kind {
@@ -81,8 +82,28 @@ impl Answer {
 pub struct Call(Mutex<Option<Request>>);
 
 impl Call {
-    pub fn take(&self) -> PyResult<Request> {
-        self.0.lock().take().ok_or_else(|| PyValueError::new_err("this call has been made already"))
+    /// The number of a GPU that one of its tensors is on.
+    pub fn gpu(&self) -> Option<u32> {
+        let request = self.0.lock();
+        let Request { inputs, outputs, .. } = request.as_ref()?;
+        inputs.iter().filter_map(Nested::tensor).chain(outputs.iter().flatten()).find_map(|array| array.gpu)
+    }
+
+    /// An input on a GPU that overlaps an output is copied now, in the order of the caller's stream.
+    pub fn take(&self, py: Python<'_>, placer: &mut Placer<'_>) -> PyResult<Request> {
+        let taken = self.0.lock().take();
+        let Request { kind, inputs, mut outputs } =
+            taken.ok_or_else(|| PyValueError::new_err("this call has been made already"))?;
+        outputs.iter_mut().flatten().try_for_each(|out| placer.place(py, out))?;
+        let mut place = |mut array: Array| {
+            placer.place(py, &mut array)?;
+            if array.gpu.is_some() && outputs.iter().flatten().any(|out| out.overlaps(&array)) {
+                array.placed = Some(array.tensor().and_then(|x| x.copied()).map_err(to_python)?);
+            }
+            Ok::<_, PyErr>(array)
+        };
+        let inputs = inputs.into_iter().map(|input| input.try_map(&mut place)).collect::<PyResult<_>>()?;
+        Ok(Request { kind, inputs, outputs })
     }
 }
 
@@ -129,7 +150,7 @@ impl Request {
         let mark = inputs.first().and_then(Nested::tensor).map(Tensor::mark);
 
         let stand_in = |(at, out): (usize, &Array)| {
-            let overlaps = outputs[..at].iter().any(|earlier| earlier.overlaps(out));
+            let overlaps = out.gpu.is_none() && outputs[..at].iter().any(|earlier| earlier.overlaps(out));
             overlaps.then(|| Ok(Storage::from(out.tensor()?.as_bytes().unwrap_or_default()))).transpose()
         };
         let mut stand_ins = outputs.iter().enumerate().map(stand_in).collect::<collectives::Result<Vec<_>>>()?;

@@ -5,9 +5,9 @@ use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use reknit_worker::{self as worker, MicroBatch, Nested, Result, Tensor};
+use reknit_worker::{self as worker, MicroBatch, Nested, Result, Stream, Tensor};
 
-use crate::arrays::{Array, to_value};
+use crate::arrays::{Array, Placer, to_value};
 use crate::calls::{Own, blocking, raise_later, to_python, usage};
 
 #[pyclass(frozen, module = "reknit._native")]
@@ -43,6 +43,9 @@ impl Loop {
 
 /// A `reknit._state.State`, for one call of [`Steps::next`].
 struct State {
+    /// For its GPU.
+    world: worker::Group,
+    stream: Stream,
     object: Py<PyAny>,
     fingerprint: String,
     saved: OnceLock<Vec<Array>>,
@@ -55,12 +58,11 @@ impl worker::State for State {
 
     fn try_save(&self) -> Result<BTreeMap<String, Tensor<'_>>> {
         let arrays = Python::attach(|py| {
-            self.object
-                .bind(py)
-                .call_method0("save")?
-                .try_iter()?
-                .map(|array| Array::of(&array?))
-                .collect::<PyResult<_>>()
+            let mut placer = Placer::new(py, self.world.gpu())?;
+            let read = |array: PyResult<_>| {
+                Array::of(&array?).and_then(|mut array| placer.place(py, &mut array).map(|()| array))
+            };
+            self.object.bind(py).call_method0("save")?.try_iter()?.map(read).collect::<PyResult<_>>()
         });
         let arrays = arrays.map_err(raise_later)?;
         let numbered = self.saved.get_or_init(|| arrays).iter().enumerate();
@@ -73,6 +75,10 @@ impl worker::State for State {
             .map_err(raise_later)
     }
 
+    fn stream(&self) -> Stream {
+        self.stream
+    }
+
     fn fingerprint(&self) -> String {
         self.fingerprint.clone()
     }
@@ -80,11 +86,11 @@ impl worker::State for State {
 
 /// The lock is never held while Python code may run, so a signal handler or another thread cannot block on it.
 #[pyclass(frozen, module = "reknit._native")]
-pub struct Steps(Own<Mutex<Option<worker::Steps>>>);
+pub struct Steps(Own<Mutex<Option<(worker::Steps, worker::Group)>>>);
 
 impl Steps {
-    pub fn new(steps: worker::Steps) -> Steps {
-        Steps(Own::new(Mutex::new(Some(steps))))
+    pub fn new(steps: worker::Steps, world: worker::Group) -> Steps {
+        Steps(Own::new(Mutex::new(Some((steps, world)))))
     }
 }
 
@@ -92,10 +98,11 @@ impl Steps {
 impl Steps {
     fn next(&self, py: Python<'_>, state: Py<PyAny>, fingerprint: String) -> PyResult<Option<Step>> {
         let slot = self.0.get()?;
-        let Some(mut steps) = slot.lock().take() else { return Ok(None) };
-        let mut state = State { object: state, fingerprint, saved: OnceLock::new() };
+        let Some((mut steps, world)) = slot.lock().take() else { return Ok(None) };
+        let stream = Placer::new(py, world.gpu())?.stream;
+        let mut state = State { world, stream, object: state, fingerprint, saved: OnceLock::new() };
         let step = blocking(py, || steps.next(&mut state))?;
-        *slot.lock() = Some(steps);
+        *slot.lock() = Some((steps, state.world));
         Ok(step.map(|step| Step {
             index: step.index(),
             epoch: step.epoch(),
@@ -151,9 +158,16 @@ impl Step {
         self.with(|step| Ok(step.next_batch().map(batch)))
     }
 
-    /// Gives the current micro-batch's weight and recorded values.
-    fn tally(&self, weight: f64, metrics: BTreeMap<String, f64>) -> PyResult<()> {
-        self.with(|step| step.weight(weight).and(metrics.iter().try_for_each(|(name, &mean)| step.record(name, mean))))
+    fn weight(&self, weight: f64) -> PyResult<()> {
+        self.with(|step| step.weight(weight))
+    }
+
+    /// Each value has the position of its micro-batch among this worker's, and a name.
+    fn record(&self, values: Vec<(usize, String, f64)>) -> PyResult<()> {
+        self.with(|step| {
+            values.iter().for_each(|(position, name, mean)| step.record_at(*position, name, *mean));
+            Ok(())
+        })
     }
 
     fn is_doomed(&self) -> PyResult<bool> {

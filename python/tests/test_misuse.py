@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import outcomes, run
+from harness import die, outcomes, run
 
 import reknit
 
@@ -73,3 +73,38 @@ def test_workers_that_train_different_parameters():
                 step.commit()
 
     run(2, program)
+
+
+def test_an_optimizer_that_would_let_members_drift_apart():
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.raises(reknit.UsageError, match=r"SGD.step\(\) was called before the commit"):
+        for step in reknit.join(state={"model": model}).steps(8, 4, 2, steps=1):
+            for _ in step:
+                optimizer.step()
+    with pytest.warns(UserWarning, match="not in the job's state"):
+        for step in reknit.join().steps(steps=1):
+            step.commit()
+            optimizer.step()
+
+
+def test_backward_passes_after_the_micro_batch_loop():
+    def program(_):
+        weight = torch.ones((), requires_grad=True)
+        with pytest.raises(reknit.UsageError, match="w1 made other gradients than w0"):
+            for step in reknit.join(state={"weight": weight}).steps(4, 4, 2, steps=1, shuffle=False):
+                for samples in list(step):
+                    (weight * sum(samples)).backward()
+                step.commit()
+
+    run(2, program)
+
+
+def test_a_member_that_exits_0_in_the_middle_of_a_loop_does_not_complete_the_job(cluster):
+    def program(rank):
+        for step in reknit.join().steps(steps=20):
+            if step.commit() and step.index == [2, 8][rank]:
+                return die() if rank else None
+
+    cluster.founders(2, program)[1].killed()
+    cluster.wait_for("failed")

@@ -1,6 +1,7 @@
 """What a state may hold, and what a joiner gets of it."""
 
 import enum
+import random
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from pathlib import Path
 
@@ -128,3 +129,31 @@ def test_each_pass_over_a_loop_has_a_new_order_and_all_may_break_after_a_commit(
         return len(loop), orders[0] != orders[1]
 
     assert run(2, program) == [(10, True)] * 2
+
+
+def test_generators_modes_and_objects_inside_others_are_loaded_in_place():
+    def program(rank):
+        generators = [np.random.default_rng(rank), np.random.RandomState(rank), random.Random(rank)]
+        inner, model = Holder(rank), torch.nn.BatchNorm1d(2).train(rank > 0)
+        outer, mixed = Holder([inner]), {"model": model, "best": float(rank)}
+        state = {"generators": generators, "outer": outer, "mixed": mixed, "scaler": None}
+        for step in reknit.join(state=state).steps(steps=1):
+            step.commit()
+        assert outer.value[0] is inner
+        return [generator.uniform(0, 1) for generator in generators], inner.value, model.training, mixed["best"]
+
+    first, second = run(2, program)
+    assert first == second and first[1:] == (0, False, 0.0)
+
+
+def test_tensors_inside_dicts_and_lists_are_buffers():
+    def program(_):
+        stats = {"name": "stats", "centres": [torch.zeros(())], "last": torch.zeros(())}
+        for step in reknit.join(state={"stats": stats}).steps(4, 4, 1, steps=2, shuffle=False):
+            for (sample,) in step:
+                stats["centres"][0] += 1 + sample
+                stats["last"] = torch.tensor(5.0 + sample)
+            step.commit()
+        return stats["centres"][0].item(), stats["last"].item()
+
+    assert run(2, program) == [(2, 5)] * 2

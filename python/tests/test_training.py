@@ -132,6 +132,7 @@ def test_buckets_leave_during_the_last_backward_pass(small_buckets):
 
 
 HABITS = ["two backward passes", "checkpointing", "late weight", "clipping", "regulariser", "accumulation", "zeroing"]
+HABITS += ["clamping data", "replacing data", "thawing"]
 
 
 @pytest.mark.parametrize("habit", HABITS)
@@ -142,8 +143,14 @@ def test_habits_that_could_upset_the_overlap(habit, small_buckets):
         x = features(samples).requires_grad_()
         if habit == "checkpointing" and index > 1:
             return checkpoint(model, model(x), use_reentrant=True).square().mean().backward()
+        model.requires_grad_(True)
         model(x).square().mean().backward()
-        if habit == "two backward passes" and index > 1:
+        model[1].requires_grad_(habit != "thawing")
+        if habit == "clamping data" and index > 1:
+            model[3][0].weight.grad.data.clamp_(-1e-3, 1e-3)
+        elif habit == "replacing data" and index > 1:
+            model[3][0].weight.grad.data = model[3][0].weight.grad.data.sign()
+        elif habit == "two backward passes" and index > 1:
             model(x).mean().backward()
         elif habit == "late weight" and index > 1:
             weigh(1 + samples[0])

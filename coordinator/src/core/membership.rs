@@ -259,6 +259,7 @@ impl JobCore {
         let otherwise = match self.phase {
             Phase::Empty => Cause::Start,
             Phase::Recovered { .. } => Cause::Recovery,
+            _ if change.added.is_empty() => Cause::Finish,
             _ => Cause::Join,
         };
         let cause = gone.iter().map(|(_, departure)| departure.cause).max().unwrap_or(otherwise);
@@ -266,7 +267,8 @@ impl JobCore {
         let joined = change.added.iter().map(|profile| format!("{} joined", profile.id.name));
         let events = Some(list(left.chain(joined))).filter(|events| !events.is_empty());
         let members = record.view.members.len();
-        let text = format!("view {} of {members}: {}", change.id, events.as_deref().unwrap_or("recovered"));
+        let unchanged = if cause == Cause::Recovery { "recovered" } else { "the job goes on after a member's exit" };
+        let text = format!("view {} of {members}: {}", change.id, events.as_deref().unwrap_or(unchanged));
         self.note(Note::View { cause, members, text });
         if let Fate::Lost(_) = record.fate {
             self.note(Note::StateLost);

@@ -313,6 +313,7 @@ impl JobCore {
             return;
         }
         match self.phase {
+            _ if self.record.fate != self.living_fate() => self.store(self.living_fate(), Vec::new(), now),
             Phase::Gate if self.awaited.is_empty() => self.open_gate(now),
             Phase::Voting { attempt, vetoed: true, .. } => self.abort(attempt),
             Phase::Voting { attempt, claim: Some((position, _)), .. } if self.awaited.is_empty() => {

@@ -36,6 +36,8 @@ impl JobCore {
         self.last_commit = Some(attempt);
         self.position = Position { index: position.index.saturating_add(1), ..position };
         self.joiners.clear();
+        // Whoever has finished did so before the last loop was over.
+        self.complete = false;
         self.link_faults.clear();
         if self.needs_gate() {
             self.stop_at_gate(attempt, true);

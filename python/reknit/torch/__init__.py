@@ -13,4 +13,4 @@ from reknit.torch._process_group import create
 
 __all__: list[str] = []
 
-dist.Backend.register_backend("reknit", create, extended_api=True, devices=["cpu"])
+dist.Backend.register_backend("reknit", create, extended_api=True, devices=["cpu", "cuda"])

@@ -23,6 +23,7 @@ class Work(dist.Work):
         super().__init__()
         self.source = -1
         self._task: Callable[[], list[Any]] | None = task
+        self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
         self._result: list[Any] = []
         self._error: BaseException | None = None
         self._done = False
@@ -34,7 +35,13 @@ class Work(dist.Work):
         task, self._task = self._task, None
         assert task is not None
         try:
-            self._result = task()
+            if self._stream is None:
+                self._result = task()
+            else:
+                with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
+                    self._result = task()
+                    # A task may end with a copy on this stream, and whoever waits may be on another.
+                    self._stream.synchronize()
         except BaseException as error:
             self._error = error
         self._done = True

@@ -252,7 +252,7 @@ impl Open<'_> {
             let doom = move |age| {
                 age > limit || owner.upgrade().is_none_or(|station| station.with(|core| core.dooms(call, &team)))
             };
-            wire = wire.on(OnGpu {
+            wire.use_gpu(OnGpu {
                 gpu,
                 stream: self.group.stream,
                 ready: self.group.ready.clone(),

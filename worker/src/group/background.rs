@@ -85,6 +85,11 @@ impl<T> Handle<T> {
         self.slot.0.lock().is_some()
     }
 
+    /// Has [`wait`](Self::wait) order `stream` after the work, and not the stream that it was started on.
+    pub fn on_stream(self, stream: Stream) -> Handle<T> {
+        Handle { stream, ..self }
+    }
+
     /// Results on a GPU are ready for the work that is put on the group's stream after this.
     pub fn wait(self) -> Result<T> {
         let in_background = WORKING.with_borrow(Option::is_some);

@@ -183,6 +183,12 @@ impl Step {
         Ok(())
     }
 
+    /// [`record`](Self::record) for the micro-batch that this worker took at `position`, whenever its value is known.
+    #[doc(hidden)]
+    pub fn record_at(&mut self, position: usize, name: &str, mean: f64) {
+        self.accumulator.tallies.get_mut(position).map(|tally| tally.metrics.insert(name.into(), mean));
+    }
+
     /// Gives the gradient of the current micro-batch's plain mean loss. Reknit weights it.
     pub fn add_gradient(&mut self, gradient: &[f32]) -> Result<()> {
         self.tally("add_gradient()")?;
