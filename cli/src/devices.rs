@@ -46,7 +46,7 @@ impl Choice {
                 }
                 gpus => gpus > 0,
             },
-            Choice::OneEach => check(Device::Cuda(workers - 1)).map(|()| false)?,
+            Choice::OneEach => check(Device::Cuda(0)).and(check(Device::Cuda(workers - 1))).map(|()| false)?,
             Choice::All(device) => check(device).map(|()| false)?,
         };
         let one = |number: u32| match self {
@@ -59,7 +59,7 @@ impl Choice {
                     vec![host, variable("NCCL_SOCKET_IFNAME", "lo".into()), variable("NCCL_IB_DISABLE", "1".into())],
                 )
             }
-            Choice::All(device) => (device, Vec::new()),
+            Choice::All(device) => (device, vec![variable("REKNIT_DEVICE", device.to_string())]),
             Choice::Auto => {
                 (Device::Cpu, offers.then(|| variable("REKNIT_OFFERED_GPU", number.to_string())).into_iter().collect())
             }

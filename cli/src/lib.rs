@@ -5,6 +5,7 @@ mod coordinator;
 mod demo;
 mod devices;
 mod doctor;
+mod eval_coco;
 mod launch;
 mod options;
 mod run;
@@ -43,6 +44,7 @@ enum Command {
     Coordinator(coordinator::Serve),
     Worker(worker::Worker),
     Train(train::Train),
+    EvalCoco(eval_coco::EvalCoco),
     Bench(bench::Bench),
     Doctor(doctor::Doctor),
     Status(status::ShowStatus),
@@ -68,6 +70,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, own_command: &[OsStri
         Command::Coordinator(serve) => serve.run(),
         Command::Worker(worker) => worker.run(own_command),
         Command::Train(train) => train.run(),
+        Command::EvalCoco(evaluation) => evaluation.run(),
         Command::Bench(bench) => bench.run(&arguments, own_command),
         Command::Doctor(doctor) => doctor.run(own_command),
         Command::Status(status) => status.run(),
@@ -91,6 +94,7 @@ fn print_usage(error: &clap::Error) -> u8 {
 fn check(arguments: &[OsString]) -> anyhow::Result<()> {
     match Arguments::try_parse_from(arguments)?.command {
         Command::Train(train) => train.check(),
+        Command::EvalCoco(evaluation) => evaluation.check(),
         _ => Ok(()),
     }
 }

@@ -155,10 +155,17 @@ impl<'a> Call<'a> {
         let Some(gpu) = self.gpu.as_ref().map(|on| on.gpu) else { return outcome };
         let since = self.earlier_launches;
         let waited = if self.has_launched { gpu.wait(since, |stuck| self.look_around(stuck)) } else { Ok(()) };
-        match outcome.and_then(|value| waited.map(|()| value)) {
+        // A kernel that is broken off passes garbage on, so a result is good only if every member's kernel has ended well.
+        let confirmed = |value| if self.has_launched { self.barrier().map(|()| value) } else { Ok(value) };
+        match outcome.and_then(|value| waited.map(|()| value)).and_then(confirmed) {
             Err(Error::Interrupted) => Err(self.trouble.take().unwrap_or(Error::Interrupted)),
             outcome => outcome,
         }
+    }
+
+    /// Whether the call has put work on a GPU.
+    pub fn has_launched(&self) -> bool {
+        self.has_launched
     }
 
     pub fn team(&self) -> &'a Team {

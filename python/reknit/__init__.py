@@ -11,6 +11,7 @@
 Start it with `reknit run -n 4 -- python train.py`. Started alone, it is a job of one worker.
 """
 
+from reknit import metrics
 from reknit._errors import Error, MemberLost, MismatchError, StepAborted, UsageError
 from reknit._group import Gathered, Group, Handle
 from reknit._job import Job, join
@@ -33,4 +34,5 @@ __all__ = [
     "StepAborted",
     "UsageError",
     "join",
+    "metrics",
 ]

@@ -10,8 +10,10 @@ from reknit._state import State
 
 
 def choose(state: State) -> str:
-    """The one that the worker was given; or else the one that its state is on, was offered, or is in use."""
+    """The one that the worker was given or offered; or else the one that its state is on, or that is in use."""
     given, torch = os.environ.get("REKNIT_DEVICE", "").strip(), sys.modules.get("torch")
+    if not given and (offered := os.environ.get("REKNIT_OFFERED_GPU")) and torch and torch.cuda.is_available():
+        given = f"cuda:{offered}"
     model = state.model()
     used = sorted({str(parameter.device) for parameter in model.parameters if parameter.is_cuda}) if model else []
     if len(used) > 1 or (used and given and used != [given]):
@@ -24,8 +26,6 @@ def choose(state: State) -> str:
         raise UsageError(f"this worker was given {given}, and torch sees no GPU; run `reknit doctor` to find out why")
     if given or used or torch is None:
         return given or next(iter(used), "cpu")
-    if (offered := os.environ.get("REKNIT_OFFERED_GPU")) and torch.cuda.is_available():
-        return f"cuda:{offered}"
     return f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_initialized() else "cpu"
 
 

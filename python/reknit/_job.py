@@ -6,11 +6,12 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
-from reknit import _device, _native
+from reknit import _device, _map, _native
 from reknit._arrays import uses_torch
 from reknit._errors import StepAborted, UsageError
 from reknit._group import Group
@@ -52,13 +53,13 @@ def _count(name: str, value: Any) -> int:
     return count
 
 
-def _length(data: Any) -> int:
+def _length(verb: str, data: Any) -> int:
     kinds = {kind.__name__ for kind in type(data).__mro__ if kind.__module__.startswith("torch.")}
     if "DataLoader" in kinds:
-        raise UsageError("steps() takes the data set itself and not a DataLoader; it has a DataLoader's options")
+        raise UsageError(f"{verb}() takes the data set itself and not a DataLoader; it makes the batches")
     if "IterableDataset" in kinds or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
         raise UsageError(
-            f"steps() needs a length, or a data set with __len__ and __getitem__, not {type(data).__name__}"
+            f"{verb}() needs a length, or a data set with __len__ and __getitem__, not {type(data).__name__}"
         )
     return len(data)
 
@@ -140,7 +141,7 @@ class Job:
         """
         numbers = {"global_batch": global_batch, "micro_batch": micro_batch, "epochs": epochs, "steps": steps}
         is_length = isinstance(dataset, int | np.integer)
-        numbers["samples"] = dataset if dataset is None or is_length else _length(dataset)
+        numbers["samples"] = dataset if dataset is None or is_length else _length("steps", dataset)
         numbers |= {"seed": seed, "exact": bool(exact), "shuffle": bool(shuffle), "drop_last": bool(drop_last)}
         if dataset is None and (steps is None or global_batch or micro_batch or epochs):
             raise UsageError("steps() needs a data set or its length; or steps=N alone, for a loop without data")
@@ -161,6 +162,32 @@ class Job:
             return AheadLoader(batches, pin_memory, dict(options)) if num_workers else Loader(batches, pin_memory)
 
         return Loop(self, settings, None if dataset is None else make_loader, exact)
+
+    def map(
+        self,
+        dataset: Any,
+        fn: Callable[[Any], Any],
+        batch: int = 1,
+        *,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        seed: int = 0,
+        progress: bool = True,
+    ) -> list[Any] | None:
+        """Runs `fn` on each batch, and gives every member the list of its results in order: each once, whoever dies.
+
+        `dataset` is a map-style data set, whose batches are collated as a DataLoader's are, or a length; then a batch
+        is a list of indices. `fn` may return whatever `all_gather` takes. Faster workers take more batches.
+
+        Outside a step loop this is one of the job's loops: joiners get the state and help, and one that comes after it
+        gets None. Between a loop's steps it runs on the members, and one that is dropped meanwhile gets None.
+        """
+        self._check_no_step_forgotten()
+        if not callable(fn):
+            raise UsageError(f"map() takes a data set and then a function, not {type(fn).__name__}")
+        samples = dataset if isinstance(dataset, int | np.integer) else _length("map", dataset)
+        settings = _count("samples", samples), _count("batch", batch), bool(progress)
+        perform = partial(self._native.map, settings, (self._state, self._state.fingerprint()))
+        return _map.run(perform, dataset, fn, collate_fn, _count("seed", seed))
 
     def once(self, fn: Callable[[], T]) -> T | None:
         """Runs `fn` on one member, and on the next if that one dies or raises first. All members must call this.

@@ -7,6 +7,7 @@ from reknit import _native
 from reknit._arrays import uses_torch
 from reknit._errors import UsageError
 from reknit._loader import Loader
+from reknit._map import maps
 from reknit._step import Step
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class Loop:
         job, state = self._job, self._job._state
         job._check_no_step_forgotten()
         steps = job._native.steps(self._settings)
+        maps.move(opens=True)
         loader: Loader | None = None
         trainer: Trainer | None = None
         step: Step | None = None
@@ -55,6 +57,7 @@ class Loop:
                     attempt = _training.Attempt(
                         trainer, model, None if loader is None else share.of(native.index), native.samples
                     )
+                maps.move(native.index)
                 step = Step(native, share, loader, attempt)
                 yield step
                 forgotten = step._is_forgotten()
@@ -65,6 +68,7 @@ class Loop:
                 if (commits := commits + 1) == 1:
                     state.check()
         finally:
+            maps.move(closes=True)
             if guard is not None:
                 guard.close()
             if job._native.is_open():

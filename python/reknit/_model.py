@@ -160,9 +160,11 @@ class Snapshot:
             table, name = self._slots[number]
             tensor, value = self._tensors[number], self._values[number]
             table[name] = tensor
-            if tensor is not None:
+            if tensor is not None and tensor.layout is not torch.strided:
+                table[name] = value.clone()
+            elif tensor is not None:
                 # Through `data`, so that a graph which has saved the buffer can still run backward.
-                fits = tensor.shape == value.shape and (tensor.is_sparse or 0 not in tensor.stride())
+                fits = tensor.shape == value.shape and 0 not in tensor.stride()
                 tensor.data = tensor.data.copy_(value) if fits else value.clone()
 
 

@@ -2,6 +2,8 @@
 
 import random
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -18,3 +20,21 @@ def seed_all(seed: int) -> None:
         torch.default_generator.manual_seed(seed)
         if torch.cuda.is_initialized():
             torch.cuda.default_generators[torch.cuda.current_device()].manual_seed(seed)
+
+
+@contextmanager
+def kept_streams() -> Iterator[None]:
+    """Puts back what `seed_all` changes."""
+    generators = []
+    if (torch := sys.modules.get("torch")) is not None:
+        generators = [torch.default_generator]
+        if torch.cuda.is_initialized():
+            generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
+    pythons, numpys, torchs = random.getstate(), np.random.get_state(), [one.get_state() for one in generators]
+    try:
+        yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
+        for generator, state in zip(generators, torchs, strict=True):
+            generator.set_state(state)

@@ -59,6 +59,10 @@ impl Group {
         Ok(self.0.get()?.members())
     }
 
+    fn seats(&self) -> PyResult<Vec<String>> {
+        Ok(self.0.get()?.seats())
+    }
+
     fn bind(&self, verb: &str) -> PyResult<Option<Group>> {
         Ok(self.0.get()?.bind(verb).map_err(to_python)?.map(|bound| Group(Own::new(bound))))
     }

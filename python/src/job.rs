@@ -11,7 +11,7 @@ use reknit_worker::{self as worker, Config, Members};
 
 use crate::calls::{Own, blocking, to_python, usage};
 use crate::group::Group;
-use crate::steps::{Loop, Steps};
+use crate::steps::{Loop, State, Steps};
 
 /// `None` once the job has been finished or left.
 type Slot = Own<Mutex<Option<worker::Job>>>;
@@ -95,6 +95,19 @@ impl Job {
 
     fn steps(&self, settings: &Loop) -> PyResult<Steps> {
         self.with(|job| Ok(Steps::new(job.steps(settings.0.clone())?, job.world().clone())))
+    }
+
+    /// `settings` are the number of samples, the batch, and whether to show progress.
+    fn map<'py>(
+        &self,
+        py: Python<'py>,
+        settings: (u64, u64, bool),
+        state: (Py<PyAny>, String),
+        work: Py<PyAny>,
+    ) -> PyResult<Option<Vec<Bound<'py, PyAny>>>> {
+        let world = self.with(|job| Ok(job.world().clone()))?;
+        let map = worker::Map::over(settings.0).batch(settings.1).progress(settings.2);
+        crate::map::run(py, &world, map, State::new(py, world.clone(), state.0, state.1)?, &work)
     }
 
     fn shape_exchanges(&self) -> PyResult<u64> {

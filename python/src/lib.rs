@@ -8,9 +8,11 @@
 mod arrays;
 mod block;
 mod calls;
+mod coco;
 mod fixed;
 mod group;
 mod job;
+mod map;
 mod request;
 mod steps;
 
@@ -31,6 +33,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("DTYPES", arrays::DTYPES.map(|dtype| dtype.to_string()))?;
     module.add_function(wrap_pyfunction!(main, module)?)?;
     module.add_class::<block::Block>()?;
+    module.add_class::<coco::Coco>()?;
     module.add_class::<fixed::FixedGroup>()?;
     module.add_class::<group::Group>()?;
     module.add_class::<group::Handle>()?;

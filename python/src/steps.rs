@@ -41,14 +41,21 @@ impl Loop {
     }
 }
 
-/// A `reknit._state.State`, for one call of [`Steps::next`].
-struct State {
+/// A `reknit._state.State`, for one call during which the program leaves it alone.
+pub struct State {
     /// For its GPU.
     world: worker::Group,
     stream: Stream,
     object: Py<PyAny>,
     fingerprint: String,
     saved: OnceLock<Vec<Array>>,
+}
+
+impl State {
+    pub fn new(py: Python<'_>, world: worker::Group, object: Py<PyAny>, fingerprint: String) -> PyResult<State> {
+        let stream = Placer::new(py, world.gpu())?.stream;
+        Ok(State { world, stream, object, fingerprint, saved: OnceLock::new() })
+    }
 }
 
 impl worker::State for State {
@@ -70,6 +77,7 @@ impl worker::State for State {
     }
 
     fn load(&mut self, tensors: BTreeMap<String, Tensor<'static>>) -> Result<()> {
+        self.saved.take();
         let arrays = Nested::list(tensors.into_values());
         Python::attach(|py| self.object.bind(py).call_method1("load", (to_value(py, arrays, None)?,)).map(drop))
             .map_err(raise_later)
@@ -99,8 +107,7 @@ impl Steps {
     fn next(&self, py: Python<'_>, state: Py<PyAny>, fingerprint: String) -> PyResult<Option<Step>> {
         let slot = self.0.get()?;
         let Some((mut steps, world)) = slot.lock().take() else { return Ok(None) };
-        let stream = Placer::new(py, world.gpu())?.stream;
-        let mut state = State { world, stream, object: state, fingerprint, saved: OnceLock::new() };
+        let mut state = State::new(py, world, state, fingerprint)?;
         let step = blocking(py, || steps.next(&mut state))?;
         *slot.lock() = Some((steps, state.world));
         Ok(step.map(|step| Step {

@@ -44,3 +44,11 @@ def test_the_ragged_gather():
     output = Command(*REKNIT, "run", "-n4", "--", ROOT / "examples/ragged_gather.py").wait()
     for line in ["w0 is not an evaluator", "boxes of w3: (3, 4)", "scores of dog: [0.2, 0.2, 0.3, 0.3]"]:
         assert line in output
+
+
+def test_the_detector_scores_the_same_through_a_kill():
+    script = [sys.executable, ROOT / "examples/detector.py", "--steps=120"]
+    expected = Command(*script).line("mAP")
+    output = Command(*REKNIT, "run", "-n3", "--", *script, "--kill=w0").wait()
+    assert output.count(expected) == 1 and "view 2 of 2: w0" in output
+    assert float(expected.split()[-1]) > 0.02

@@ -27,6 +27,9 @@ pub enum Error {
     /// Every holder of the job's state is gone.
     #[error("{0}")]
     StateLost(String),
+    /// The work cannot be done, whoever tries: a batch fails on, or kills, each worker that takes it.
+    #[error("{0}")]
+    Failed(String),
     /// A coordinator or a peer did not answer in time.
     #[error("{0}")]
     Unreachable(String),

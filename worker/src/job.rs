@@ -1,5 +1,6 @@
 //! A worker's handle on its job.
 
+use std::ops::Range;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, LazyLock, mpsc};
@@ -13,7 +14,9 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::control::{self, Control};
 use crate::station::{Station, Uplink};
 use crate::supervisor::Lifeline;
-use crate::{Config, Error, Group, Loop, Members, Result, Steps, logs};
+use crate::{Config, Error, Group, Loop, Map, Members, Nested, Result, State, Steps, Tensor, logs};
+
+type Failure = Box<dyn std::error::Error>;
 
 /// This process's part in a job. Dropping it without [`finish`](Job::finish) leaves the job, as a crash would.
 pub struct Job {
@@ -102,6 +105,43 @@ impl Job {
     /// Opens the next top-level loop of steps. Every worker must open the same loops in the same order.
     pub fn steps(&self, settings: Loop) -> Result<Steps> {
         Steps::new(self.station.clone(), self.world.clone(), settings)
+    }
+
+    /// Runs `work` on each batch's samples, and gives every member all results in order: each once, whoever dies.
+    ///
+    /// Outside a step loop this is one of the job's loops: joiners get `state` and help, and one that comes after it
+    /// gets `None`. Between a loop's steps it runs on the members, and one that is dropped meanwhile gets `None`.
+    ///
+    /// A worker whose `work` fails gets its error once the others have finished. If the batch fails on a second worker,
+    /// all get an error.
+    pub fn map<S: State>(
+        &self,
+        settings: Map,
+        state: &mut S,
+        work: impl FnMut(&S, Range<u64>) -> Result<Nested<Tensor<'static>>, Failure>,
+    ) -> Result<Option<Vec<Nested<Tensor<'static>>>>, Failure> {
+        settings.run(&self.world, state, work)
+    }
+
+    /// Runs `action` on one member, and on the next if that one dies or fails first. All members must call this.
+    ///
+    /// The one that ran it gets its outcome, and the others `None`. A worker that dies just after `action` has returned
+    /// leaves it to be run again.
+    pub fn once<T>(&self, action: impl FnOnce() -> Result<T, Failure>) -> Result<Option<T>, Failure> {
+        let (mut action, mut outcome, mut failed) = (Some(action), None, Vec::new());
+        while self.world.bind("once")?.is_some() {
+            let Some(runner) = self.world.members().into_iter().find(|member| !failed.contains(member)) else { break };
+            if runner == self.worker() {
+                outcome = action.take().map(|action| action());
+            }
+            let succeeded = Tensor::from(vec![u8::from(matches!(outcome, Some(Ok(_))))]);
+            let Some(reports) = self.world.all_gather_named("once", &succeeded)? else { break };
+            if reports.iter().any(|report| report.as_bytes() == Some(&[1])) {
+                break;
+            }
+            failed.push(runner);
+        }
+        outcome.transpose()
     }
 
     /// How many of this worker's all-gathers have had to exchange shapes. One whose shapes were all pushed or given

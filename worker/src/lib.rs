@@ -34,6 +34,7 @@ mod error;
 mod group;
 mod job;
 mod logs;
+mod map;
 mod request;
 mod station;
 mod steps;
@@ -48,6 +49,7 @@ pub use group::{Peer, Results};
 pub use job::{Job, run};
 #[doc(hidden)]
 pub use logs::{log_as_configured, log_release, log_to_stderr, print_error};
+pub use map::Map;
 pub use reknit_collectives::{
     Codec, DType, Descriptor, Device, Element, Encoded, Error as TensorError, Gpu, Key, Nested, Op, Reduced, SparseCoo,
     SparseCsr, Stream, Tensor, TensorMut, Transport,

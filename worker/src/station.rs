@@ -2,6 +2,7 @@
 //!
 //! Whichever thread changes the core also sends what that produces, so a vote leaves without a hop between threads.
 
+use std::collections::BTreeMap;
 use std::net::TcpStream;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, OnceLock};
@@ -11,11 +12,11 @@ use std::time::{Duration, Instant};
 use actix::System;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use reknit_collectives::{Gpu, Mesh, Unshared};
-use reknit_protocol::{Incarnation, Timeouts, ToCoordinator, encode};
+use reknit_protocol::{Incarnation, Lane, Timeouts, ToCoordinator, encode};
 use rustix::net::{SendFlags, send};
 
 use crate::control::Solo;
-use crate::core::{Core, Wait};
+use crate::core::{Core, Roster, Wait};
 use crate::{Config, Error, Result};
 
 /// How long a wait lasts before the coordinator is told of it.
@@ -41,6 +42,8 @@ pub(crate) struct Station {
     /// Whether the program is inside a step's micro-batch loop.
     pub in_batches: AtomicBool,
     pub shape_exchanges: AtomicU64,
+    /// The groups that have put work on the GPU in this attempt.
+    pub launched_on: Mutex<BTreeMap<Lane, Roster>>,
     program: OnceLock<ThreadId>,
     state: Mutex<State>,
     changed: Condvar,
@@ -102,6 +105,7 @@ impl Station {
             in_loop: AtomicBool::new(false),
             in_batches: AtomicBool::new(false),
             shape_exchanges: AtomicU64::new(0),
+            launched_on: Mutex::default(),
             program: OnceLock::new(),
             state: Mutex::new(state),
             changed: Condvar::new(),

@@ -24,7 +24,7 @@ use crate::{Error, Result};
 
 /// How many communicators are kept. Each holds device memory.
 const MOST_COMMUNICATORS: usize = 16;
-/// After this many failures in a row that no lost member explains, NCCL is taken to be unusable here.
+/// After this many errors from NCCL in a row, NCCL is taken to be unusable here.
 const STRIKES: u32 = 3;
 
 /// What a member says of the communicator that it has for a group.
@@ -126,12 +126,12 @@ impl Engine {
                     engine.break_off(None, &error);
                 } else if engine.pending.is_empty() && !engine.retired.is_empty() {
                     let retired = std::mem::take(&mut engine.retired);
-                    engine.watched(|| abort_all(retired));
+                    engine.watched(|| abort_all(nccl, retired));
                 }
             }
             let all: Vec<_> =
                 engine.communicators.drain().map(|(_, (one, _))| one).chain(engine.retired.drain(..)).collect();
-            engine.watched(|| abort_all(all));
+            engine.watched(|| abort_all(nccl, all));
         });
     }
 
@@ -228,7 +228,8 @@ impl Engine {
                 let lost: Vec<_> = (0..before.len()).filter(|&rank| !seats.contains(&before[rank])).collect();
                 self.replace(group);
                 let at = self.retired.len() - 1;
-                self.communicators[&group].0.begin_shrink(&self.retired[at], &lost).map_err(Error::Device)?;
+                self.watched(|| self.communicators[&group].0.begin_shrink(&self.retired[at], &lost))
+                    .map_err(Error::Device)?;
                 self.wait_for(launch, |engine| {
                     Ok(engine.retired[at].is_ready()? && engine.communicators[&group].0.is_ready()?)
                 })?;
@@ -276,7 +277,7 @@ impl Engine {
     fn break_off(&mut self, launching: Option<u64>, cause: &Error) -> Error {
         let mut groups: Vec<_> =
             self.pending.iter().filter(|work| !work.broken).map(|work| work.group).chain(launching).collect();
-        groups.sort_unstable();
+        groups.sort_unstable_by_key(|&group| (Some(group) == launching, group));
         groups.dedup();
         self.pending.iter_mut().for_each(|work| work.broken = true);
         let mut board = self.board.state.lock();
@@ -297,7 +298,7 @@ impl Engine {
             [only] if known && self.retired.is_empty() && self.revoke(only) => {}
             _ => {
                 groups.iter().for_each(|&group| self.retire(group));
-                abort_all(std::mem::take(&mut self.retired));
+                abort_all(self.nccl, std::mem::take(&mut self.retired));
             }
         });
         reply
@@ -317,9 +318,9 @@ impl Engine {
         communicator.is_ready() == Ok(true)
     }
 
-    fn watched(&self, work: impl FnOnce()) {
+    fn watched<T>(&self, work: impl FnOnce() -> T) -> T {
         let patience = self.board.state.lock().abort_patience;
-        watched(patience, self.context.index, work);
+        watched(patience, self.context.index, work)
     }
 }
 
@@ -328,14 +329,18 @@ fn pause(start: Instant) -> Duration {
     (start.elapsed() / 16).clamp(Duration::from_micros(10), Duration::from_micros(500))
 }
 
-/// All at once, because each abort waits for the device, and so for the others' kernels to be stopped.
-fn abort_all(communicators: Vec<Communicator>) {
+/// All at once, because each abort waits for the device, and so for the others' kernels to be stopped. Before 2.26,
+/// NCCL keeps a call in progress with the thread that began it, so there they are aborted here, the latest first.
+fn abort_all(nccl: &Nccl, communicators: Vec<Communicator>) {
+    if nccl.version < 22600 {
+        return communicators.into_iter().rev().for_each(Communicator::abort);
+    }
     thread::scope(|scope| communicators.into_iter().for_each(|one| drop(scope.spawn(|| one.abort()))));
 }
 
 /// Ends the process if `work` takes longer than `patience`. Nothing short of that frees a GPU whose abort hangs.
-fn watched(patience: Duration, index: u32, work: impl FnOnce()) {
-    let (alive, ended) = channel::<()>();
+fn watched<T>(patience: Duration, index: u32, work: impl FnOnce() -> T) -> T {
+    let (_alive, ended) = channel::<()>();
     thread::spawn(move || {
         if ended.recv_timeout(patience) == Err(RecvTimeoutError::Timeout) {
             eprintln!("error: cuda:{index}: NCCL's abort has hung for {patience:?}, so this worker ends itself");
@@ -343,6 +348,5 @@ fn watched(patience: Duration, index: u32, work: impl FnOnce()) {
             unsafe { libc::_exit(ABORT_HUNG) };
         }
     });
-    work();
-    drop(alive);
+    work()
 }

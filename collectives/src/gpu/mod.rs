@@ -45,6 +45,17 @@ pub struct Gpu {
     board: Arc<Board>,
     order: LaunchOrder,
     mailbox: Sender<Launch>,
+    /// After the mailbox, whose end stops it.
+    _engine: Joined,
+}
+
+/// The engine must have left NCCL before the process runs CUDA's exit handlers.
+struct Joined(Option<std::thread::JoinHandle<()>>);
+
+impl Drop for Joined {
+    fn drop(&mut self) {
+        self.0.take().filter(|engine| engine.thread().id() != std::thread::current().id()).map(|engine| engine.join());
+    }
 }
 
 /// What a call needs in order to use a GPU.
@@ -101,12 +112,12 @@ impl Gpu {
         let unusable = |problem: String| Error::Device(format!("cannot use cuda:{index}: {problem}"));
         let (context, nccl) = (Arc::new(Context::open(index).map_err(unusable)?), Nccl::get().map_err(unusable)?);
         let (board, (mailbox, launches)) = (Arc::<Board>::default(), channel());
-        let gpu = Gpu { context: context.clone(), nccl, board: board.clone(), order: LaunchOrder::default(), mailbox };
+        let (engine, shared) =
+            (std::thread::Builder::new().name("reknit-gpu".into()), (context.clone(), board.clone()));
+        let engine = engine.spawn(move || Engine::run(shared.0, nccl, shared.1, &launches));
+        let _engine = Joined(Some(engine.map_err(|error| unusable(error.to_string()))?));
+        let gpu = Gpu { context, nccl, board, order: LaunchOrder::default(), mailbox, _engine };
         gpu.set_abort_patience(Duration::from_secs(10));
-        let engine = std::thread::Builder::new().name("reknit-gpu".into());
-        engine
-            .spawn(move || Engine::run(context, nccl, board, &launches))
-            .map_err(|error| unusable(error.to_string()))?;
         Ok(gpu)
     }
 

@@ -1,6 +1,6 @@
 """Checks Reknit on this machine's GPUs, and times it beside torch's own NCCL backend. It needs no network.
 
-With one GPU, three workers share it: that checks results, and its timings say little. With several, it uses them all.
+With one GPU, four workers share it: that checks results, and its timings say little. With several, it uses them all.
 """
 
 import argparse
@@ -26,7 +26,7 @@ class Machine:
     def __init__(self, on_cpu: bool) -> None:
         gpus = torch.cuda.device_count()
         self.device = "cpu" if on_cpu else "cuda:0" if gpus == 1 else "cuda"
-        self.workers = 3 if on_cpu or gpus == 1 else gpus
+        self.workers = 4 if on_cpu or gpus == 1 else gpus
         self.notes: dict[str, Any] = {}
 
     def run(self, program: str, *options: str, workers: int | None = None) -> Records:
@@ -36,6 +36,7 @@ class Machine:
             worker = [sys.executable, "-m", "reknit.gpu_check.programs", program, folder]
             variables = os.environ | {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "GLOO_SOCKET_IFNAME": "lo"}
             variables.setdefault("NCCL_SOCKET_IFNAME", "lo")
+            variables.setdefault("NCCL_DEBUG", "WARN")
             command = [*launcher, *options, "--", *worker]
             done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, env=variables)
         if done.returncode or "Traceback" in done.stderr:
@@ -112,12 +113,13 @@ def main() -> int:
         try:
             rows = check(machine)
         except (RuntimeError, ValueError, LookupError, subprocess.TimeoutExpired) as error:
-            print(error, file=sys.stderr)
+            print(error, (getattr(error, "stderr", None) or b"")[-3000:].decode(errors="replace"), file=sys.stderr)
             rows = [(topic, "FAILED", "see the error above")]
         for row in rows:
             print("{:<26} {:<7} {}".format(*row), flush=True)
             failed |= row[1] == "FAILED"
-    print(f"\n{'Some checks FAILED' if failed else 'All checks passed'} in {time.monotonic() - start:.0f} s.")
+    outcome = "Some checks FAILED" if failed else "Every result was right; the table shows which targets were met"
+    print(f"\n{outcome}. It took {time.monotonic() - start:.0f} s.")
     return int(failed)
 
 

@@ -167,6 +167,7 @@ def timings(_: Path) -> None:
     state: dict[str, Any] = {}
     job = reknit.join(state)
     device, size, on_gpu = job.device, job.world.size, job.device.type == "cuda"
+    has_own_gpu = on_gpu and torch.cuda.device_count() >= size
     dist.init_process_group("nccl" if on_gpu else "gloo")
 
     def mean_time(work: Callable[[int], object], count: int) -> float:
@@ -182,7 +183,7 @@ def timings(_: Path) -> None:
         turns = [(mean_time(own, count), mean_time(peer, count)) for _ in range(3)]
         return [statistics.median(times) for times in zip(*turns, strict=True)]
 
-    x = torch.zeros(1 << (25 if on_gpu else 20), device=device)
+    x = torch.zeros(1 << (25 if has_own_gpu else 20), device=device)
 
     def all_reduces(count: int) -> None:
         for step in job.steps(steps=1):
@@ -192,7 +193,7 @@ def timings(_: Path) -> None:
 
     record = {"all-reduce": compare(all_reduces, lambda count: [dist.all_reduce(x) for _ in range(count)], 5)}
 
-    width, samples = (2048, 2048) if on_gpu else (128, 16)
+    width, samples = (2048, 2048) if has_own_gpu else (128, 16)
     model = state["model"] = network(width, device)
     twin, batch = nn.parallel.DistributedDataParallel(copy.deepcopy(model)), torch.randn(samples, width, device=device)
     optimizer, twins_optimizer = (torch.optim.SGD(one.parameters(), lr=0.01) for one in (model, twin))

@@ -6,6 +6,7 @@ mod collectives;
 mod commands;
 mod coordinators;
 mod data_path;
+mod evaluation;
 mod gpu;
 mod simulation;
 mod steps;

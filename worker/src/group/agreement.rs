@@ -116,6 +116,14 @@ impl Group {
         }
     }
 
+    /// Waits until everyone with whom this worker has launched work in this attempt has seen its own end well. A kernel
+    /// that is broken off passes garbage on, and its worker may die before it has voted.
+    pub(crate) fn confirm_launches(&self) -> Result<()> {
+        let rosters = std::mem::take(&mut *self.station().launched_on.lock());
+        let confirm = |roster: &Roster| self.run_on(roster, roster.team.clone(), "commit", |call, _| call.barrier());
+        rosters.values().try_for_each(|roster| confirm(roster).map(drop))
+    }
+
     /// The roster for a call that the program makes now; `None` on a non-member.
     pub(super) fn roster_to_call(&self, verb: &str) -> Result<Option<Roster>> {
         let station = self.station();
@@ -126,8 +134,8 @@ impl Group {
         })?;
         if roster.is_some() && self.lane_held().is_none() && !self.in_batches && station.in_batches.load(Relaxed) {
             return Err(Error::Invalid(format!(
-                "{verb} was called inside the micro-batch loop, which workers run different numbers of times; \
-                 call it after that loop, or use step.record()"
+                "{verb} was called inside a map's function or the micro-batch loop, which workers run different \
+                 numbers of times; call it afterwards, or use step.record()"
             )));
         }
         Ok(roster)
@@ -261,6 +269,9 @@ impl Open<'_> {
         }
         let outcome = op(&mut wire, &binding);
         // Inside a step, the vote waits for the device.
+        if !call.scope.after && wire.has_launched() {
+            station.launched_on.lock().insert(call.lane, Roster { lane: call.lane, team: team.clone() });
+        }
         let outcome = if call.scope.after { wire.complete(outcome) } else { outcome };
         let place = || format!("{verb} #{} of group {:?}", call.sequence, team.name());
         let outcome = match (outcome, binding.lost.get(), overdue.get()) {

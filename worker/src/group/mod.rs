@@ -169,6 +169,17 @@ impl Group {
         &self.shared.station
     }
 
+    pub(crate) fn shared_station(&self) -> Arc<Station> {
+        self.shared.station.clone()
+    }
+
+    /// The members as `NAME@VIEW`, which tells a worker from an earlier one of the same name.
+    #[doc(hidden)]
+    pub fn seats(&self) -> Vec<String> {
+        let members = self.team().map(|team| team.members().to_vec()).unwrap_or_default();
+        members.iter().map(|member| format!("{}@{}", member.name(), member.since)).collect()
+    }
+
     fn select(&self, view: &View) -> Vec<Member> {
         view.members
             .iter()

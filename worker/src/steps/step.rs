@@ -86,6 +86,7 @@ impl Step {
         let index = shared.index.load(Relaxed);
         let batches = plan.share.of(shared.schedule.micro_batches(index));
         let accumulator = Accumulator::new(shared.schedule.exact, batches.start, shared.pool.clone());
+        shared.station.launched_on.lock().clear();
         let (view, launches) = (plan.view.0, shared.station.launches());
         Step {
             shared,
@@ -202,7 +203,7 @@ impl Step {
         station.in_batches.store(false, Relaxed);
         let reduced = self.reduce().and_then(|reduced| {
             station.join_lanes();
-            self.wait_for_gpu().map(|()| reduced)
+            self.wait_for_gpu().and_then(|()| shared.world.confirm_launches()).map(|()| reduced)
         });
         let position = Position { loop_number: shared.loop_number, index: self.index };
         let ballot = if reduced.is_ok() { Ballot::Yes { position, settings: self.settings } } else { Ballot::No };

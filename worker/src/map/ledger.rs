@@ -1,0 +1,131 @@
+//! Which batches of a map are done, and who takes which next. Every member keeps the same one.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// A batch is given up when this many workers have died with it, or this many have failed on it.
+const DEATHS: u8 = 3;
+const FAILURES: usize = 2;
+/// The most batches that one worker is dealt in a round.
+const HAND: usize = 4096;
+
+/// What a member says before a round.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Standing {
+    pub rounds: u64,
+    pub history: u64,
+    /// Its time for one batch, once it has done one.
+    pub pace: Option<Duration>,
+    /// False once its own code has failed.
+    pub works: bool,
+}
+
+/// What a member says after a round, beside its results.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Report {
+    pub done: Vec<u64>,
+    pub failed: Option<(u64, String)>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Ledger {
+    pub rounds: u64,
+    /// A digest of all rounds so far.
+    pub history: u64,
+    /// Batches from this one on have never been dealt.
+    fresh: u64,
+    /// The earlier ones that are not done.
+    returned: BTreeSet<u64>,
+    deaths: BTreeMap<u64, u8>,
+    failures: BTreeMap<u64, Vec<String>>,
+}
+
+/// How long a round's work should last. Members wait for each other's last batch, so it has many of the slowest.
+pub(super) fn slice(members: &[Standing]) -> Duration {
+    let slowest = members.iter().filter(|member| member.works).filter_map(|member| member.pace).max();
+    (slowest.unwrap_or_default().saturating_mul(10)).clamp(Duration::from_millis(200), Duration::from_secs(20))
+}
+
+impl Ledger {
+    pub fn done(&self) -> u64 {
+        self.fresh - self.returned.len() as u64
+    }
+
+    /// Each member's batches for one round. The next batch goes to whoever would finish it first.
+    pub fn deal(&mut self, total: u64, members: &[Standing]) -> Vec<Vec<u64>> {
+        let slice = slice(members);
+        // One that has not been timed is taken to be as fast as the fastest. The round's end stops it if it is not.
+        let usual = members.iter().filter_map(|member| member.pace).min().unwrap_or(slice / 8);
+        let pace = |rank: usize| members[rank].pace.unwrap_or(usual).max(Duration::from_micros(1));
+        let working = (0..members.len()).filter(|&rank| members[rank].works);
+        let mut free: BinaryHeap<_> = working.map(|rank| Reverse((pace(rank), rank))).collect();
+        let mut hands = vec![Vec::new(); members.len()];
+        while let Some(Reverse((end, rank))) = free.pop() {
+            let Some(batch) = self.returned.first().copied().or((self.fresh < total).then_some(self.fresh)) else {
+                break;
+            };
+            // A batch that was lost with a worker is dealt alone, so that another death can be put down to it.
+            let suspect = self.deaths.contains_key(&batch);
+            if suspect && !hands[rank].is_empty() {
+                continue;
+            }
+            self.fresh += u64::from(!self.returned.remove(&batch));
+            hands[rank].push(batch);
+            if !suspect && hands[rank].len() < HAND && end < slice * 5 / 4 {
+                free.push(Reverse((end + pace(rank), rank)));
+            }
+        }
+        hands
+    }
+
+    /// Takes in what `worker` has made of its hand. Without a report, it was lost.
+    pub fn settle(&mut self, worker: &str, hand: &[u64], report: Option<&Report>) {
+        let done = report.map_or(0, |report| report.done.len());
+        hand.iter().take(done).for_each(|batch| _ = (self.deaths.remove(batch), self.failures.remove(batch)));
+        self.returned.extend(hand.iter().skip(done));
+        match report {
+            None => hand.iter().for_each(|&batch| *self.deaths.entry(batch).or_default() += 1),
+            Some(Report { failed: Some((batch, error)), .. }) => {
+                self.failures.entry(*batch).or_default().push(format!("{worker}: {error}"));
+            }
+            Some(_) => {}
+        }
+        self.history = crate::digest(&(self.history, worker, hand, report));
+    }
+
+    /// A batch that is not worth another try, and why.
+    pub fn hopeless(&self, anyone_works: bool) -> Option<(u64, String)> {
+        let failed = self.failures.iter().find(|(_, errors)| errors.len() >= FAILURES || !anyone_works);
+        let failed = failed.map(|(&batch, errors)| (batch, format!("failed on {}", errors.join("; and on "))));
+        let deadly = self.deaths.iter().find(|&(_, &deaths)| deaths >= DEATHS);
+        failed.or(deadly.map(|(&batch, deaths)| (batch, format!("was with {deaths} workers in a row when they died"))))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn member(milliseconds: u64) -> Standing {
+        Standing { rounds: 0, history: 0, pace: Some(Duration::from_millis(milliseconds)), works: true }
+    }
+
+    #[test]
+    fn hands_follow_speed_and_a_slow_worker_gets_none_of_the_tail() {
+        let members = [member(1), member(4)];
+        assert_eq!(Ledger::default().deal(50, &members).iter().map(Vec::len).collect::<Vec<_>>(), [40, 10]);
+        assert_eq!(Ledger::default().deal(3, &members), [vec![0, 1, 2], vec![]]);
+    }
+
+    #[test]
+    fn a_lost_hand_is_dealt_again_one_by_one() {
+        let (mut ledger, members) = (Ledger::default(), [member(1), member(1)]);
+        let hands = ledger.deal(6, &members);
+        ledger.settle("a", &hands[0], Some(&Report { done: vec![0, 2], failed: None }));
+        ledger.settle("b", &hands[1], None);
+        assert_eq!((ledger.done(), ledger.deal(6, &members)), (2, vec![vec![1], vec![3]]));
+    }
+}
