@@ -1,12 +1,15 @@
 //! `reknit coordinator`.
 
-use anyhow::Result;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
 use clap::Args;
-use reknit_coordinator::{Coordinator, Options};
+use reknit_coordinator::{Coordinator, EtcdAccess, Options};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-use crate::options::{DEFAULT_HTTP, DEFAULT_LISTEN, Deadlines, tidy};
+use crate::options::{DEFAULT_HTTP, DEFAULT_LISTEN, Deadlines, Protection, duration, tidy};
 
 /// Coordinate any number of jobs.
 ///
@@ -28,7 +31,49 @@ pub struct Serve {
     #[arg(long, env = "REKNIT_ETCD_PREFIX", value_name = "PREFIX", default_value = "/reknit")]
     etcd_prefix: String,
     #[command(flatten)]
+    etcd_access: EtcdFiles,
+    /// How long to keep the record of a job that has ended. Till then, a worker that comes late does not start it again.
+    #[arg(long, env = "REKNIT_RETENTION", value_name = "TIME", default_value = "7d", value_parser = duration)]
+    retention: Duration,
+    #[command(flatten)]
     deadlines: Deadlines,
+    #[command(flatten)]
+    protection: Protection,
+}
+
+#[derive(Args)]
+struct EtcdFiles {
+    /// The authority that has signed etcd's certificates, as PEM. [default: this system's]
+    #[arg(long, env = "REKNIT_ETCD_CA", value_name = "FILE")]
+    etcd_ca: Option<PathBuf>,
+    /// A client certificate for etcd, as PEM.
+    #[arg(long, env = "REKNIT_ETCD_CERT", value_name = "FILE", requires = "etcd_key")]
+    etcd_cert: Option<PathBuf>,
+    /// That certificate's key, as PEM.
+    #[arg(long, env = "REKNIT_ETCD_KEY", value_name = "FILE", requires = "etcd_cert")]
+    etcd_key: Option<PathBuf>,
+    /// The user to log in to etcd as.
+    #[arg(long, env = "REKNIT_ETCD_USER", value_name = "NAME", requires = "etcd_password_file")]
+    etcd_user: Option<String>,
+    /// A file with that user's password.
+    #[arg(long, env = "REKNIT_ETCD_PASSWORD_FILE", value_name = "FILE", requires = "etcd_user")]
+    etcd_password_file: Option<PathBuf>,
+}
+
+impl EtcdFiles {
+    fn read(self) -> Result<EtcdAccess> {
+        let read = |path: PathBuf| {
+            let text =
+                std::fs::read_to_string(&path).map_err(|error| anyhow!("cannot read {}: {error}", path.display()))?;
+            anyhow::Ok(text.trim_start_matches('\u{feff}').trim().to_owned())
+        };
+        let [ca, cert, key, password] = [self.etcd_ca, self.etcd_cert, self.etcd_key, self.etcd_password_file]
+            .map(|path| path.map(read).transpose());
+        let mut access = EtcdAccess::default();
+        (access.authority, access.identity) = (ca?.map(Into::into), cert?.map(Into::into).zip(key?.map(Into::into)));
+        access.user = self.etcd_user.zip(password?);
+        Ok(access)
+    }
 }
 
 impl Serve {
@@ -36,11 +81,24 @@ impl Serve {
         let mut options = Options::default();
         (options.listen, options.http, options.timeouts) = (self.listen, self.http, self.deadlines.timeouts());
         (options.etcd, options.etcd_prefix) = (tidy(&self.etcd), self.etcd_prefix);
+        anyhow::ensure!(
+            !options.etcd.iter().any(|url| url.contains('@')),
+            "--etcd takes no user; give --etcd-user and --etcd-password-file"
+        );
+        (options.etcd_access, options.retention) = (self.etcd_access.read()?, self.retention);
+        options.security = self.protection.security()?;
+        let token = options.security.token.clone();
         let coordinator = Coordinator::start(options)?;
         let mut signals = Signals::new([SIGTERM, SIGINT])?;
         let (listen, http) = (coordinator.listen(), coordinator.http());
-        if !listen.ip().is_loopback() {
-            tracing::warn!("anyone who can reach {listen} can join or disturb its jobs; keep it on a trusted network");
+        match token.filter(|_| !listen.ip().is_loopback()) {
+            None if !listen.ip().is_loopback() => {
+                tracing::warn!("anyone who can reach {listen} can join or disturb its jobs")
+            }
+            Some(token) if token.is_short() => {
+                tracing::warn!("the token is short enough to guess; use 32 random bytes")
+            }
+            _ => {}
         }
         crate::emit(format!("{{\"listen\": \"{listen}\", \"http\": \"{http}\"}}\n"));
         signals.forever().next();

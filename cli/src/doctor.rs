@@ -9,7 +9,7 @@ use clap::Args;
 use reknit_collectives::Inventory;
 use reknit_worker::Gpu;
 
-use crate::options::tidy;
+use crate::options::{TokenFile, tidy};
 
 /// Report what this machine has, and run a short self-test on each transport and on its GPUs.
 ///
@@ -23,6 +23,8 @@ pub struct Doctor {
     /// etcd client URLs to try, separated by commas.
     #[arg(long, env = "REKNIT_ETCD", value_name = "URL", value_delimiter = ',')]
     etcd: Vec<String>,
+    #[command(flatten)]
+    token: TokenFile,
 }
 
 fn line(topic: &str, mark: &str, text: &str) {
@@ -63,7 +65,8 @@ impl Doctor {
         }
 
         for address in tidy(&self.coordinator) {
-            let role = reknit_worker::probe(&address).map(|leads| if leads { "leads" } else { "is a standby" });
+            let role = reknit_worker::probe(&address, &self.token.security()?)
+                .map(|leads| if leads { "leads" } else { "is a standby" });
             healthy &= report(
                 "coordinator",
                 role.map(|role| format!("{address} {role}")).map_err(|error| format!("{address}: {error}")),

@@ -48,6 +48,7 @@ enum Command {
     Bench(bench::Bench),
     Doctor(doctor::Doctor),
     Status(status::ShowStatus),
+    Drain(status::Drain),
     Forget(status::Forget),
 }
 
@@ -74,6 +75,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, own_command: &[OsStri
         Command::Bench(bench) => bench.run(&arguments, own_command),
         Command::Doctor(doctor) => doctor.run(own_command),
         Command::Status(status) => status.run(),
+        Command::Drain(drain) => drain.run(),
         Command::Forget(forget) => forget.run(),
     };
     outcome.unwrap_or_else(|error| match error.downcast() {

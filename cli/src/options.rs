@@ -3,11 +3,13 @@
 use std::ffi::OsString;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
 use clap::Args;
-use reknit_protocol::Timeouts;
+use clap::builder::BoolishValueParser;
+use reknit_protocol::{Security, Timeouts};
 use reknit_worker::{Config, Transport};
 
 pub const DEFAULT_LISTEN: &str = "127.0.0.1:7470";
@@ -56,6 +58,37 @@ impl Deadlines {
     }
 }
 
+#[derive(Args)]
+pub struct TokenFile {
+    /// A file with the secret that the coordinator, its workers and its operators share. It is proved, and never sent.
+    #[arg(long, env = "REKNIT_TOKEN_FILE", value_name = "FILE")]
+    token_file: Option<PathBuf>,
+}
+
+impl TokenFile {
+    pub fn security(&self) -> anyhow::Result<Security> {
+        Ok(reknit_worker::read_security(self.token_file.as_deref(), false, false)?)
+    }
+}
+
+#[derive(Args)]
+pub struct Protection {
+    #[command(flatten)]
+    token: TokenFile,
+    /// Encrypt TCP links, with keys that the token vouches for. On a coordinator, this covers all of its workers.
+    #[arg(long, env = "REKNIT_TLS", value_parser = BoolishValueParser::new())]
+    tls: bool,
+    /// Listen beyond loopback without a token. Anyone who can reach the address can then read or change the job.
+    #[arg(long, env = "REKNIT_INSECURE", value_parser = BoolishValueParser::new())]
+    insecure: bool,
+}
+
+impl Protection {
+    pub fn security(&self) -> anyhow::Result<Security> {
+        Ok(reknit_worker::read_security(self.token.token_file.as_deref(), self.tls, self.insecure)?)
+    }
+}
+
 /// What `run` and `worker` both need to know.
 #[derive(Args)]
 pub struct Supervision {
@@ -71,6 +104,8 @@ pub struct Supervision {
     /// How workers exchange data: shm (shared memory), tcp, or auto (shared memory where a probe gets through).
     #[arg(long, env = "REKNIT_TRANSPORT", value_name = "KIND", default_value = "auto")]
     transport: Transport,
+    #[command(flatten)]
+    protection: Protection,
     /// The worker's program and its arguments, after `--`.
     #[arg(last = true, required = true, value_name = "COMMAND")]
     command: Vec<OsString>,
@@ -80,6 +115,8 @@ impl Supervision {
     pub fn config(&self) -> Config {
         let mut config = Config::default();
         (config.job, config.min_workers, config.transport) = (self.job.clone(), self.min_workers, self.transport);
+        let Protection { token, tls, insecure } = &self.protection;
+        (config.token_file, config.tls, config.insecure) = (token.token_file.clone(), *tls, *insecure);
         config
     }
 

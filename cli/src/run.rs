@@ -52,6 +52,7 @@ impl Run {
         config.start_workers = Some(workers);
         let mut options = Options::default();
         (options.listen, options.http, options.timeouts) = (listen, http, deadlines.timeouts());
+        options.security = config.security()?;
         let coordinator = Coordinator::start(options)?;
         config.coordinators = vec![coordinator.listen().to_string()];
         config.check()?;
@@ -88,7 +89,7 @@ impl Run {
                     );
                 }
                 None if job().is_some_and(|job| has_ended(&job)) => leftovers.wait(&launcher, deadlines.timeouts()),
-                _ => {}
+                _ => leftovers = Leftovers::default(),
             }
         }
         // Workers that were added from outside still need the coordinator.

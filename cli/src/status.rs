@@ -1,4 +1,4 @@
-//! `reknit status` and `reknit forget`: asking a running coordinator.
+//! `reknit status`, `reknit drain` and `reknit forget`: asking a running coordinator.
 
 use std::fmt::Write;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use clap::Args;
 use clap::builder::BoolishValueParser;
 use reknit_coordinator::Status;
 
-use crate::options::{DEFAULT_HTTP, DEFAULT_LISTEN, tidy};
+use crate::options::{DEFAULT_HTTP, DEFAULT_LISTEN, TokenFile, tidy};
 
 /// Show a coordinator's jobs and their workers.
 #[derive(Args)]
@@ -22,20 +22,26 @@ pub struct ShowStatus {
     json: bool,
 }
 
+/// The body of a coordinator's status, and what it says.
+fn fetch(http: &str) -> Result<(String, Status)> {
+    let address = http.trim_start_matches("http://").trim_end_matches('/');
+    let problem = |error: &dyn std::fmt::Display| {
+        anyhow!("cannot get a coordinator's status from {address}: {error}; check --http, and that it is running")
+    };
+    let request = ureq::get(format!("http://{address}/api/v1/status")).config();
+    let request = request.proxy(None).timeout_global(Some(Duration::from_secs(5))).build();
+    let body = request.call().and_then(|mut response| response.body_mut().with_config().read_to_string());
+    let body = body.map_err(|error| match error {
+        ureq::Error::Io(error) => problem(&error),
+        other => problem(&other),
+    })?;
+    let status = serde_json::from_str(&body).map_err(|_| problem(&"the answer is not Reknit's"))?;
+    Ok((body, status))
+}
+
 impl ShowStatus {
     pub fn run(self) -> Result<u8> {
-        let address = self.http.trim_start_matches("http://").trim_end_matches('/');
-        let problem = |error: &dyn std::fmt::Display| {
-            anyhow!("cannot get a coordinator's status from {address}: {error}; check --http, and that it is running")
-        };
-        let request = ureq::get(format!("http://{address}/api/v1/status")).config();
-        let request = request.proxy(None).timeout_global(Some(Duration::from_secs(5))).build();
-        let body = request.call().and_then(|mut response| response.body_mut().with_config().read_to_string());
-        let body = body.map_err(|error| match error {
-            ureq::Error::Io(error) => problem(&error),
-            other => problem(&other),
-        })?;
-        let status = serde_json::from_str(&body).map_err(|_| problem(&"the answer is not Reknit's"))?;
+        let (body, status) = fetch(&self.http)?;
         crate::emit(if self.json { body + "\n" } else { describe(&status)? });
         Ok(0)
     }
@@ -67,7 +73,8 @@ fn describe(status: &Status) -> Result<String> {
         for (rank, worker) in ranks.zip(workers) {
             let labels: Vec<_> = worker.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
             let line = format!("  {rank:>4}  {:width$}  {:8}  {}", worker.name, worker.state, labels.join(","));
-            writeln!(text, "{}", line.trim_end())?;
+            let slow = worker.slowness.map(|slowness| format!("  (a straggler: {slowness:.1} times the usual time)"));
+            writeln!(text, "{}{}", line.trim_end(), slow.unwrap_or_default())?;
         }
     }
     Ok(text)
@@ -82,12 +89,52 @@ pub struct Forget {
     /// The addresses of all coordinator replicas, as HOST:PORT, separated by commas.
     #[arg(long, env = "REKNIT_COORDINATOR", value_name = "ADDR", value_delimiter = ',', default_value = DEFAULT_LISTEN)]
     coordinator: Vec<String>,
+    #[command(flatten)]
+    token: TokenFile,
 }
 
 impl Forget {
     pub fn run(self) -> Result<u8> {
-        reknit_worker::forget(&tidy(&self.coordinator), &self.job)?;
+        reknit_worker::forget(&tidy(&self.coordinator), &self.token.security()?, &self.job)?;
         crate::emit(format!("Job {:?} is forgotten.\n", self.job));
+        Ok(0)
+    }
+}
+
+/// Have a worker leave at the next commit, with no abort. It then exits with status 0.
+#[derive(Args)]
+#[command(after_help = "Example:\n  reknit drain w2 --coordinator 127.0.0.1:7470")]
+pub struct Drain {
+    /// The worker's name.
+    #[arg(value_name = "NAME")]
+    worker: String,
+    /// Its job, if several have a worker of that name.
+    #[arg(long, env = "REKNIT_JOB", value_name = "NAME")]
+    job: Option<String>,
+    /// The addresses of all coordinator replicas, as HOST:PORT, separated by commas. [default: 127.0.0.1:7470]
+    #[arg(long, env = "REKNIT_COORDINATOR", value_name = "ADDR", value_delimiter = ',')]
+    coordinator: Vec<String>,
+    /// The leader's HTTP address, from which to find its other one.
+    #[arg(long, env = "REKNIT_HTTP", value_name = "ADDR")]
+    http: Option<String>,
+    #[command(flatten)]
+    token: TokenFile,
+}
+
+impl Drain {
+    pub fn run(self) -> Result<u8> {
+        let mut coordinators = tidy(&self.coordinator);
+        match &self.http {
+            _ if !coordinators.is_empty() => {}
+            None => coordinators.push(DEFAULT_LISTEN.into()),
+            Some(http) => {
+                let listen: std::net::SocketAddr = fetch(http)?.1.listen.parse()?;
+                let host = http.trim_start_matches("http://").rsplit_once(':').filter(|_| listen.ip().is_unspecified());
+                coordinators.push(host.map_or(listen.to_string(), |(host, _)| format!("{host}:{}", listen.port())));
+            }
+        }
+        reknit_worker::drain(&coordinators, &self.token.security()?, self.job.as_deref(), &self.worker)?;
+        crate::emit(format!("{} leaves at the next commit.\n", self.worker));
         Ok(0)
     }
 }

@@ -42,6 +42,12 @@ pub struct Train {
     /// Write the final weights here, as safetensors.
     #[arg(long, env = "REKNIT_OUTPUT", value_name = "FILE")]
     output: Option<PathBuf>,
+    /// Keep checkpoints here, and resume from the newest if the job has no state.
+    #[arg(long, env = "REKNIT_CHECKPOINT_DIR", value_name = "DIR")]
+    checkpoint_dir: Option<PathBuf>,
+    /// How many steps checkpoints are apart. One more is written at the end. [default: 100]
+    #[arg(long, env = "REKNIT_CHECKPOINT_EVERY", value_name = "N", value_parser = within(1..=u64::MAX), requires = "checkpoint_dir")]
+    checkpoint_every: Option<u64>,
     /// Print a line of JSON at each commit and at the end, from every worker.
     #[arg(long, env = "REKNIT_JSON", value_parser = BoolishValueParser::new())]
     json: bool,
@@ -57,11 +63,27 @@ impl Train {
     }
 
     pub fn run(self) -> Result<u8> {
-        let Train { data, steps, global_batch, micro_batch, seed, exact, hidden, pace, output, json } = self;
+        let Train {
+            data,
+            steps,
+            global_batch,
+            micro_batch,
+            seed,
+            exact,
+            hidden,
+            pace,
+            output,
+            checkpoint_dir,
+            checkpoint_every,
+            json,
+        } = self;
         let text = read_text(&data).map_err(Error::msg)?;
         output.as_deref().map(check_output).transpose().map_err(Error::msg)?;
         let settings = Settings { steps, global_batch, micro_batch, seed, exact, hidden, pace, output };
-        let status = reknit_worker::run(|job| {
+        let adjust = |config: &mut reknit_worker::Config| {
+            (config.checkpoint_dir, config.checkpoint_every) = (checkpoint_dir, checkpoint_every)
+        };
+        let status = reknit_worker::run_with(adjust, |job| {
             train(job, &text, &settings, |event| match event {
                 _ if json => crate::emit(serde_json::to_string(&event).expect("events always serialise") + "\n"),
                 Event::Commit(Committed { step, loss, members, .. })

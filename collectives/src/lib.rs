@@ -27,11 +27,15 @@ mod tensor;
 pub use backend::{Backend, Device, Exchange, Place, Region, Stream};
 pub use buffer::{Block, Buffer, BufferMut};
 pub use call::{Call, Tag, Team, Watch};
-pub use cpu::{Mesh, Transport};
+#[doc(hidden)]
+pub use cpu::read_header;
+pub use cpu::{LinkRules, Mesh, Transport};
 pub use error::{Error, Result};
 pub use fork::{NotInherited, Unshared};
 pub use gpu::{ABORT_HUNG, DeviceBuffer, Doom, Event, Gpu, Inventory, Kernel, OnGpu, binding_conditions};
 pub use layouts::{Codec, Encoded, Reduced, SparseCoo, SparseCsr};
+#[doc(hidden)]
+pub use nested::read_outline;
 pub use nested::{Key, Nested};
 pub use ops::{Gathering, Operation, Route, Shapes};
 pub use reduction::{Op, Order, Reduction};

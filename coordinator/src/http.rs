@@ -11,6 +11,9 @@ use actix_web::{App, HttpResponse, HttpServer};
 use crate::actors::{GetStatus, IsReady, Registry};
 use crate::metrics::Metrics;
 
+/// Further ones wait. One that sends no request is closed after five seconds.
+const MOST_CONNECTIONS: usize = 2048;
+
 pub fn serve(listener: TcpListener, registry: Addr<Registry>, metrics: Metrics) -> io::Result<Server> {
     let app = move || {
         App::new()
@@ -22,7 +25,7 @@ pub fn serve(listener: TcpListener, registry: Addr<Registry>, metrics: Metrics) 
             .route("/metrics", get().to(scrape))
             .route("/api/v1/status", get().to(status))
     };
-    Ok(HttpServer::new(app).workers(1).disable_signals().listen(listener)?.run())
+    Ok(HttpServer::new(app).workers(1).max_connections(MOST_CONNECTIONS).disable_signals().listen(listener)?.run())
 }
 
 fn unavailable(why: &'static str) -> HttpResponse {

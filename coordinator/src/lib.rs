@@ -14,3 +14,4 @@ mod store;
 pub use actors::Status;
 pub use record::{Fate, Record};
 pub use server::{Coordinator, Options, StartError};
+pub use store::EtcdAccess;

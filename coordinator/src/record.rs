@@ -17,8 +17,10 @@ pub enum Fate {
     Running,
     /// A member has finished its program.
     Complete,
-    /// Every holder of the state is gone, for this reason.
+    /// Every holder of the state is gone, for this reason. Workers with a checkpoint can restore it.
     Lost(String),
+    /// It was stopped for this reason, and would only stop again if it were restored.
+    Failed(String),
 }
 
 /// Everything that a new leader knows of a job before it hears from the workers. Steps are not in it.
@@ -30,8 +32,10 @@ pub struct Record {
     pub view: Arc<View>,
     /// The members that had been part of no commit when this was stored.
     pub joiners: BTreeSet<Incarnation>,
-    /// How many steps had committed by then. It is only for status, which has nobody to ask once the job has ended.
+    /// How many steps had committed by then. Status shows it once the job has ended, and a restored run counts on.
     pub steps: Step,
+    /// How the run before this one lost its state. This one must then begin from a checkpoint.
+    pub after_loss: Option<String>,
 }
 
 impl Record {
@@ -70,7 +74,7 @@ mod tests {
     #[test]
     fn format_1_opens() {
         let stored = b"\x01\x09\x02\x01\x04\x01\x03\x01\x02w0\x07\x01\x04zone\x01a\
-                       \x01\0\x7f\0\0\x01\x50\x01\x05\x020a\x02\x01\x07\x0c";
+                       \x01\0\x7f\0\0\x01\x50\x01\x05\x020a\x02\x01\x07\x0c\x01\x01x";
         let record = Record {
             run: RunId(9),
             policy: Policy { start: 2, min: 1, max: 4 },
@@ -78,6 +82,7 @@ mod tests {
             view: Arc::new(View { id: ViewId(3), members: vec![member("w0", 7)] }),
             joiners: [Incarnation(7)].into(),
             steps: Step(12),
+            after_loss: Some("x".into()),
         };
         assert_eq!(Record::decode(stored).as_ref(), Ok(&record));
         assert_eq!(record.encode(), stored);

@@ -1,20 +1,26 @@
 //! Starts a coordinator on a thread of its own.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::rc::Rc;
 use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use actix::prelude::*;
-use reknit_protocol::Timeouts;
+use reknit_protocol::{Security, Timeouts};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::oneshot;
 
-use crate::actors::{Connection, Election, Excuse, GetStatus, Registry, Resign, Round, Status, StoreActor};
+use crate::actors::{
+    Connection, Election, Excuse, GetStatus, Lobby, Reception, Registry, Resign, Round, Rules, Status, StoreActor,
+};
 use crate::core::LinkId;
 use crate::metrics::Metrics;
-use crate::store::{EtcdStore, MemoryStore, Store, StoreError};
+use crate::store::{EtcdAccess, EtcdStore, MemoryStore, Store, StoreError};
+
+/// How many connections may be saying who they are at once.
+const MOST_IDLE: usize = 8192;
 
 /// How a coordinator is set up. The default is for one machine: free loopback ports, and views kept in memory.
 #[derive(Clone, Debug)]
@@ -28,7 +34,11 @@ pub struct Options {
     pub etcd: Vec<String>,
     /// Coordinators that share a prefix in one etcd are replicas of each other.
     pub etcd_prefix: String,
+    pub etcd_access: EtcdAccess,
     pub timeouts: Timeouts,
+    pub security: Security,
+    /// How long the record of a job that has ended is kept.
+    pub retention: Duration,
 }
 
 impl Default for Options {
@@ -38,7 +48,10 @@ impl Default for Options {
             http: "127.0.0.1:0".into(),
             etcd: Vec::new(),
             etcd_prefix: "/reknit".into(),
+            etcd_access: EtcdAccess::default(),
             timeouts: Timeouts::default(),
+            security: Security::default(),
+            retention: Duration::from_secs(7 * 24 * 3600),
         }
     }
 }
@@ -47,6 +60,8 @@ impl Default for Options {
 pub enum StartError {
     #[error("cannot listen on {address}: {cause}; choose another address with {flag}")]
     Listen { address: String, flag: &'static str, cause: io::Error },
+    #[error("{0} {1}")]
+    Exposed(&'static str, String),
     #[error("cannot reach etcd at {endpoints}: {cause}; check --etcd, and that etcd is running")]
     Etcd { endpoints: String, cause: String },
     #[error("cannot start the coordinator: {0}")]
@@ -66,7 +81,13 @@ impl Coordinator {
     /// Returns once the coordinator is the leader or a standby.
     pub fn start(options: Options) -> Result<Coordinator, StartError> {
         let bind = |address: &str, flag| {
-            TcpListener::bind(address).map_err(|cause| StartError::Listen { address: address.into(), flag, cause })
+            let failed = |cause| StartError::Listen { address: address.into(), flag, cause };
+            let addresses: Vec<_> = address.to_socket_addrs().map_err(failed)?.collect();
+            let allowed = addresses.iter().try_for_each(|address| options.security.check_listener(address.ip()));
+            allowed.map_err(|problem| StartError::Exposed(flag, problem))?;
+            let listener = TcpListener::bind(&addresses[..]).map_err(failed)?;
+            // All workers come at once after a failover. The kernel cuts this down to its own limit.
+            rustix::net::listen(&listener, i32::MAX).map(|()| listener).map_err(|error| failed(error.into()))
         };
         let (control, web) = (bind(&options.listen, "--listen")?, bind(&options.http, "--http")?);
         let (listen, http) = (control.local_addr()?, web.local_addr()?);
@@ -124,20 +145,20 @@ async fn launch(
     control: TcpListener,
     web: TcpListener,
 ) -> Result<(Addr<Registry>, Addr<Election>), StartError> {
-    let Options { etcd, etcd_prefix, timeouts, .. } = options;
+    let Options { etcd, etcd_prefix, etcd_access, timeouts, security, retention, .. } = options;
+    let address = control.local_addr()?.to_string();
     let unreachable = |error: StoreError| StartError::Etcd { endpoints: etcd.join(","), cause: error.to_string() };
     let store: Rc<dyn Store> = if etcd.is_empty() {
         Rc::new(MemoryStore::default())
     } else {
-        let address = control.local_addr()?.to_string();
-        Rc::new(EtcdStore::connect(&etcd, &etcd_prefix, address, timeouts.silence).await.map_err(unreachable)?)
+        Rc::new(EtcdStore::new(&etcd, etcd_access, &etcd_prefix, address.clone()))
     };
     let metrics = Metrics::new();
     let writer = StoreActor { store: store.clone(), latency: metrics.store_writes.clone() }.start();
-    let registry = Registry::new(timeouts, writer, metrics.clone()).start();
+    let registry = Registry::new(Rules { timeouts, retention }, address, writer, metrics.clone()).start();
     let election = Election::new(store, registry.clone()).start();
 
-    let deadline = Instant::now() + timeouts.silence;
+    let deadline = Instant::now() + timeouts.silence.clamp(Duration::from_secs(3), Duration::from_secs(30));
     while let Err(error) = election.send(Round).await.map_err(io::Error::other)? {
         if Instant::now() >= deadline {
             return Err(unreachable(error));
@@ -146,15 +167,31 @@ async fn launch(
     }
 
     control.set_nonblocking(true)?;
-    actix::spawn(accept(tokio::net::TcpListener::from_std(control)?, registry.clone(), timeouts));
+    // Each worker takes a descriptor, and the usual soft limit is 1,024.
+    let files = getrlimit(Resource::Nofile);
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit { current: files.maximum.map(|most| most.min(1 << 20)).max(files.current), ..files },
+    );
+    let lobby =
+        Lobby::new(getrlimit(Resource::Nofile).current.map_or(MOST_IDLE, |files| MOST_IDLE.min(files as usize / 2)));
+    let reception = Reception {
+        registry: registry.clone(),
+        election: election.clone(),
+        timeouts,
+        security,
+        lobby,
+        refused: None.into(),
+    };
+    actix::spawn(accept(tokio::net::TcpListener::from_std(control)?, Rc::new(reception)));
     actix::spawn(crate::http::serve(web, registry.clone(), metrics)?);
     Ok((registry, election))
 }
 
-async fn accept(listener: tokio::net::TcpListener, registry: Addr<Registry>, timeouts: Timeouts) {
+async fn accept(listener: tokio::net::TcpListener, reception: Rc<Reception>) {
     for link in (0..).map(LinkId) {
         match listener.accept().await {
-            Ok((socket, _)) => Connection::open(socket, link, registry.clone(), timeouts),
+            Ok((socket, _)) => Connection::open(socket, link, reception.clone()),
             Err(error) => {
                 tracing::warn!("cannot accept a connection: {error}");
                 tokio::time::sleep(Duration::from_millis(100)).await;

@@ -1,18 +1,10 @@
-//! Frames and the version handshake.
-//!
-//! Each side of a link first sends a preamble: `RKNT`, then the lowest and the highest version that it speaks, as
-//! little-endian `u16`s. The link uses the highest version that both speak. Every frame after that is a
-//! little-endian `u32` length and one postcard message. Bytes after the message are ignored, which leaves room for
-//! fields that an older reader does not know.
+//! Frames: a little-endian `u32` length and one postcard message. Bytes after the message are ignored, which leaves room
+//! for fields that an older reader does not know.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// The newest version of the wire protocol that this build speaks.
-pub const VERSION: u16 = 1;
-const OLDEST_VERSION: u16 = 1;
-const MAGIC: [u8; 4] = *b"RKNT";
-const PREAMBLE: usize = 8;
+use crate::channel::{OLDEST_VERSION, VERSION};
 
 /// The largest frame that a coordinator reads.
 pub const MAX_TO_COORDINATOR: usize = 1 << 20;
@@ -32,11 +24,14 @@ pub enum FrameError {
     TooLarge { size: usize, limit: usize },
     #[error("a malformed frame: {0}")]
     Malformed(postcard::Error),
-}
-
-/// The bytes that open a link.
-pub fn preamble() -> Vec<u8> {
-    [&MAGIC[..], &OLDEST_VERSION.to_le_bytes(), &VERSION.to_le_bytes()].concat()
+    #[error("the other side needs a token; give the same one with --token-file")]
+    TokenNeeded,
+    #[error("the other side has no token, and this one has; give both the same --token-file")]
+    PeerHasNoToken,
+    #[error("the other side has another token; give both the same --token-file")]
+    WrongToken,
+    #[error("TLS has failed: {0}")]
+    Tls(String),
 }
 
 /// Appends `message` to `out` as one frame.
@@ -54,18 +49,12 @@ pub struct Decoder {
     buffer: Vec<u8>,
     read: usize,
     limit: usize,
-    version: Option<u16>,
 }
 
 impl Decoder {
     /// A decoder that refuses frames over `limit` bytes.
     pub fn new(limit: usize) -> Decoder {
-        Decoder { buffer: Vec::new(), read: 0, limit, version: None }
-    }
-
-    /// The version agreed on, once the preamble has been read.
-    pub fn version(&self) -> Option<u16> {
-        self.version
+        Decoder { buffer: Vec::new(), read: 0, limit }
     }
 
     pub fn push(&mut self, bytes: &[u8]) {
@@ -75,9 +64,6 @@ impl Decoder {
 
     /// The next whole message, if there is one.
     pub fn pop<T: DeserializeOwned>(&mut self) -> Result<Option<T>, FrameError> {
-        if self.version.is_none() && !self.read_preamble()? {
-            return Ok(None);
-        }
         let Some((size, rest)) = self.buffer[self.read..].split_first_chunk() else { return Ok(None) };
         let size = u32::from_le_bytes(*size) as usize;
         if size > self.limit {
@@ -87,20 +73,6 @@ impl Decoder {
         let (message, _newer_fields) = postcard::take_from_bytes(body).map_err(FrameError::Malformed)?;
         self.read += 4 + size;
         Ok(Some(message))
-    }
-
-    fn read_preamble(&mut self) -> Result<bool, FrameError> {
-        if self.buffer.iter().zip(MAGIC).any(|(&got, want)| got != want) {
-            return Err(FrameError::Stranger);
-        }
-        let Some(&[.., a, b, c, d]) = self.buffer.first_chunk::<PREAMBLE>() else { return Ok(false) };
-        let (oldest, newest) = (u16::from_le_bytes([a, b]), u16::from_le_bytes([c, d]));
-        if oldest > VERSION || newest < OLDEST_VERSION {
-            return Err(FrameError::Version(oldest, newest));
-        }
-        self.version = Some(newest.min(VERSION));
-        self.read = PREAMBLE;
-        Ok(true)
     }
 }
 
@@ -121,14 +93,14 @@ mod tests {
 
     #[test]
     fn the_opening_bytes_are_fixed() {
-        let mut bytes = preamble();
+        let mut bytes = Vec::new();
         encode(&hello(), &mut bytes);
-        assert_eq!(bytes, b"RKNT\x01\0\x01\0\x07\0\0\0\0\x03job\0\0");
+        assert_eq!(bytes, b"\x08\0\0\0\0\x03job\0\0\0");
     }
 
     #[test]
     fn messages_survive_any_split() {
-        let mut bytes = preamble();
+        let mut bytes = Vec::new();
         encode(&hello(), &mut bytes);
         encode(&ToCoordinator::Drain, &mut bytes);
         for size in 1..bytes.len() {
@@ -144,19 +116,16 @@ mod tests {
 
     #[test]
     fn a_newer_peer_may_append_fields() {
-        let mut bytes = b"RKNT\x01\0\x09\0".to_vec();
+        let mut bytes = Vec::new();
         encode(&(hello(), "a newer field"), &mut bytes);
         let mut decoder = Decoder::new(100);
         decoder.push(&bytes);
         assert_eq!(decoder.pop(), Ok(Some(hello())));
-        assert_eq!(decoder.version(), Some(VERSION));
     }
 
     #[test]
     fn bad_input_is_refused_before_it_is_buffered() {
-        assert_eq!(decode(b"G"), Err(FrameError::Stranger));
-        assert_eq!(decode(b"RKNT\x07\0\x09\0"), Err(FrameError::Version(7, 9)));
-        assert_eq!(decode(b"RKNT\x01\0\x01\0\x65\0\0\0"), Err(FrameError::TooLarge { size: 101, limit: 100 }));
-        assert!(matches!(decode(b"RKNT\x01\0\x01\0\x01\0\0\0\x7f"), Err(FrameError::Malformed(_))));
+        assert_eq!(decode(b"\x65\0\0\0"), Err(FrameError::TooLarge { size: 101, limit: 100 }));
+        assert!(matches!(decode(b"\x01\0\0\0\x7f"), Err(FrameError::Malformed(_))));
     }
 }

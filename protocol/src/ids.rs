@@ -81,9 +81,17 @@ pub struct Position {
     pub index: u64,
 }
 
+impl Position {
+    /// The index of a checkpoint that was written after its loop, however that had ended.
+    pub const END: u64 = u64::MAX;
+}
+
 impl fmt::Display for Position {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "step {} of loop {}", self.index, self.loop_number)
+        match self.index {
+            Position::END => write!(f, "the end of loop {}", self.loop_number),
+            index => write!(f, "step {index} of loop {}", self.loop_number),
+        }
     }
 }
 

@@ -7,8 +7,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Attempt, Ballot, Blocked, CallId, Descriptor, Entry, Holding, Incarnation, Plan, Policy, Profile, Ruling, RunId,
-    ShapeKey, Term, View, ViewChange, ViewId,
+    Attempt, Ballot, Blocked, CallId, Descriptor, Entry, Holding, Incarnation, Plan, Policy, Position, Profile, Ruling,
+    RunId, ShapeKey, Term, View, ViewChange, ViewId,
 };
 
 /// The first message on a control link.
@@ -16,14 +16,24 @@ use crate::{
 pub struct Hello {
     pub job: String,
     pub intent: Intent,
+    pub complaint: Option<Complaint>,
     /// Room for optional features. Unknown keys are ignored.
     pub extras: BTreeMap<String, Vec<u8>>,
 }
 
 impl Hello {
     pub fn new(job: &str, intent: Intent) -> Hello {
-        Hello { job: job.into(), intent, extras: BTreeMap::new() }
+        Hello { job: job.into(), intent, complaint: None, extras: BTreeMap::new() }
     }
+}
+
+/// A worker has lost the leader of `term`. It is for a standby to hear.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Complaint {
+    pub worker: Incarnation,
+    pub term: Term,
+    /// Whether its address no longer leads to it. Otherwise it has only been silent.
+    pub gone: bool,
 }
 
 /// Why a client has connected.
@@ -35,6 +45,8 @@ pub enum Intent {
     Died(Incarnation),
     /// To remove the record of a job that has ended, so that its name can be used again.
     Forget,
+    /// To drain the worker of this name. With an empty job's name, it is looked for in all jobs.
+    Drain(String),
 }
 
 /// The coordinator's deadlines, which its workers adopt.
@@ -73,6 +85,8 @@ pub struct Report {
     pub policy: Policy,
     pub memory: Memory,
     pub draining: bool,
+    /// `None` without a checkpoint directory, and otherwise whether that had checkpoints when the worker started.
+    pub checkpoints: Option<bool>,
 }
 
 /// Why a worker's part in the job is over.
@@ -88,6 +102,8 @@ pub enum Dismissal {
     NameInUse(String),
     /// The job's state is gone.
     StateLost(String),
+    /// These workers have died, one after another, with this micro-batch of the next step.
+    Poisoned { batch: u64, victims: String },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -95,10 +111,12 @@ pub enum ToCoordinator {
     Hello(Hello),
     Report(Report),
     Heartbeat,
-    /// `member` says whether the worker took itself for one when it asked.
+    /// `member` says whether the worker took itself for one when it asked. `saved` is the newest checkpoint that it
+    /// has found or written on request.
     Enter {
         entry: Entry,
         member: bool,
+        saved: Option<Position>,
     },
     Vote {
         attempt: Attempt,
@@ -120,6 +138,10 @@ pub enum ToCoordinator {
     },
     /// Its named tensors that have changed. It comes just before a vote or a request for a plan.
     Declare(Vec<(ShapeKey, Descriptor)>),
+    /// In an attempt that is watched: the micro-batch that it is working on, and how many the step has.
+    Taking(Option<(u64, u64)>),
+    /// The answer to a probe: the workers that it could not open a link to, and why.
+    Probed(Vec<(Incarnation, String)>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -133,9 +155,11 @@ pub enum ToWorker {
     Standby,
     /// The answer to any other intent.
     Done(Result<(), String>),
-    /// `waiting` says why the job is not moving, if it is not.
+    /// `waiting` says why the job is not moving, if it is not. A leader that is `cut_off` from its store may have been
+    /// replaced without knowing it.
     Heartbeat {
         waiting: Option<Arc<str>>,
+        cut_off: bool,
     },
     /// "You are not in the view. Forget your votes and commits."
     Candidate,
@@ -150,7 +174,7 @@ pub enum ToWorker {
     View(Arc<ViewChange>),
     /// "Break off what you are doing with these." The view without them follows once it is stored.
     Lost(Arc<Vec<Incarnation>>),
-    /// To a candidate: "The job is in this loop. Skip the earlier ones."
+    /// To a candidate, or to a founder that is to restore a checkpoint: "The job is in this loop. Skip the earlier ones."
     Skip {
         run: RunId,
         to_loop: u32,
@@ -175,4 +199,10 @@ pub enum ToWorker {
         caught: bool,
         text: Arc<str>,
     },
+    /// "An operator wants you to leave."
+    Drain,
+    /// "You are about to be sent away with the last copy of the state. Write a checkpoint, and enter again."
+    Save,
+    /// "Try to open a link to each of these."
+    Probe(Arc<Vec<Incarnation>>),
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -35,17 +36,20 @@ impl Share {
 }
 
 /// The copy of state that opens an attempt.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Transfer {
+    #[default]
     None,
     /// Nothing has been committed yet: everyone takes rank 0's state.
     Founding,
     /// These members fetch the state in stripes from all the others.
     To(Arc<BTreeSet<Incarnation>>),
+    /// This member loads the checkpoint of the plan's position, and everyone takes it. The attempt does nothing else.
+    Restore(Incarnation),
 }
 
 /// What the coordinator pushes to one member before a step.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Plan {
     pub attempt: Attempt,
     pub view: ViewId,
@@ -56,6 +60,23 @@ pub struct Plan {
     pub transfer: Transfer,
     /// The rows of the shape table that this member has not been sent.
     pub shapes: Arc<Vec<ShapeRow>>,
+    /// Whether votes are to carry a digest of the state.
+    pub audit: bool,
+    /// Whether members are to say which micro-batch they are working on, because one has died in this step.
+    pub watched: bool,
+    /// The holder that writes checkpoints, if any member has a directory for them.
+    pub scribe: Option<Incarnation>,
+}
+
+/// What an attempt has cost one member.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Effort {
+    pub batches: u64,
+    pub samples: u64,
+    /// In its micro-batches.
+    pub compute: Duration,
+    /// A digest of the state that it began with, and how long that took to make.
+    pub audit: Option<(u64, Duration)>,
 }
 
 /// A member's vote on one attempt.
@@ -65,6 +86,7 @@ pub enum Ballot {
     Yes {
         position: Position,
         settings: u64,
+        effort: Effort,
     },
     No,
     /// A no, because the link to `peer` failed.

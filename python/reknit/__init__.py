@@ -17,6 +17,7 @@ from reknit._group import Gathered, Group, Handle
 from reknit._job import Job, join
 from reknit._loop import Loop
 from reknit._native import VERSION
+from reknit._state import load
 from reknit._step import Step
 
 __version__: str = VERSION
@@ -34,5 +35,6 @@ __all__ = [
     "StepAborted",
     "UsageError",
     "join",
+    "load",
     "metrics",
 ]

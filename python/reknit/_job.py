@@ -24,19 +24,28 @@ T = TypeVar("T")
 _joined: "Job | None" = None
 
 
-def join(state: Mapping[str, Any] | None = None) -> "Job":
+def join(
+    state: Mapping[str, Any] | None = None,
+    *,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    checkpoint_every: int | None = None,
+) -> "Job":
     """Joins the job that `reknit run` or `reknit worker` has started this process for, or else makes a job of one.
 
     `state` is everything that a worker needs in order to take the next step: objects with `state_dict` and
     `load_state_dict`, tensors and arrays, and dicts and lists of plain values. The founders take rank 0's at the first
     step, and a worker that joins later takes the others'. Every gradient in it is reduced at each commit.
 
+    With `checkpoint_dir` the state is saved every `checkpoint_every` steps (100 by default), at the end of each loop,
+    and when the last worker drains. A job that has no state resumes from there, with any number of workers.
+
     The job is complete when a member exits with status 0.
     """
     global _joined
     if _joined is not None and _joined._native.is_open():
         raise UsageError("this process has joined its job already; keep the Job that the first reknit.join returned")
-    job = Job(State(state))
+    every = None if checkpoint_every is None else _count("checkpoint_every", checkpoint_every)
+    job = Job(State(state), None if checkpoint_dir is None else os.fspath(checkpoint_dir), every)
     if not job._native.alone:
         _joined = job
         atexit.register(job._at_exit)
@@ -74,10 +83,10 @@ class Job:
     #: The group of all members.
     world: Group
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, checkpoint_dir: str | None, checkpoint_every: int | None) -> None:
         self._state = state
         self._device = _device.choose(state)
-        self._native = _native.Job(self._device)
+        self._native = _native.Job(self._device, checkpoint_dir, checkpoint_every)
         if self._device != "cpu" and uses_torch():
             torch = sys.modules["torch"]
             torch.cuda.set_device(self._device)
@@ -187,7 +196,7 @@ class Job:
         samples = dataset if isinstance(dataset, int | np.integer) else _length("map", dataset)
         settings = _count("samples", samples), _count("batch", batch), bool(progress)
         perform = partial(self._native.map, settings, (self._state, self._state.fingerprint()))
-        return _map.run(perform, dataset, fn, collate_fn, _count("seed", seed))
+        return _map.run(perform, self.world, self._state, dataset, fn, collate_fn, _count("seed", seed))
 
     def once(self, fn: Callable[[], T]) -> T | None:
         """Runs `fn` on one member, and on the next if that one dies or raises first. All members must call this.
@@ -214,6 +223,15 @@ class Job:
         if error is not None:
             raise error
         return value
+
+    def save(self) -> None:
+        """Writes a checkpoint now, and returns when it is on disk. All members must call this.
+
+        In a loop, call it after the commit and the optimizer; the job then resumes at the next step. After a loop, it
+        resumes at that loop's end.
+        """
+        self._check_no_step_forgotten()
+        self._native.save(self._state)
 
     def drain(self) -> None:
         """Leaves at the next commit with no abort, and then exits with status 0. SIGTERM does the same."""

@@ -1,26 +1,57 @@
 """`job.map`, and what metrics need to know of it."""
 
+import json
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 
 from reknit._arrays import is_array, is_tensor
 from reknit._errors import UsageError
+from reknit._group import Group
 from reknit._loader import Batches
 from reknit._seeds import kept_streams, seed_all
+from reknit._state import State
 
 _ODD = 0x9E3779B97F4A7C15
+
+
+class Lineage:
+    """Which maps have fed a sink, as far as one member knows. Members pool this, so that a joiner learns it too."""
+
+    def __init__(self) -> None:
+        self.fed: set[str] = set()
+        #: The maps that this worker was not part of, and of which nobody has told it.
+        self.missed: set[str] = set()
+        #: The latest of those that a reset has thrown away. A worker that was dropped meanwhile may still have them.
+        self.discarded: list[str] = []
+
+    def feed(self, name: str) -> None:
+        # A map in a step that comes round again has the same name.
+        self.fed.add(name)
+        self.discarded = [other for other in self.discarded if other != name]
+
+    def reset(self) -> None:
+        self.discarded, self.fed, self.missed = [*self.discarded, *sorted(self.fed)][-1000:], set(), set()
+
+    def report(self) -> list[list[str]]:
+        return [sorted(self.fed), sorted(self.missed), self.discarded]
+
+    def pool(self, reports: list[list[list[str]]]) -> None:
+        self.discarded = list(dict.fromkeys(name for _, _, discarded in reports for name in discarded))[-1000:]
+        self.fed = {name for fed, _, _ in reports for name in fed}.difference(self.discarded)
+        self.missed = set.intersection(*(set(missed) for _, missed, _ in reports))
 
 
 class Sink(Protocol):
     """Something, such as a metric, that a map's function may update. The updates travel with the batch's result."""
 
-    def _receive(self, map_name: str, updates: list[Any]) -> None: ...
+    _lineage: Lineage
 
-    def _miss(self, map_name: str) -> None: ...
+    def _receive(self, map_name: str, updates: list[Any]) -> None: ...
 
 
 class _Maps:
@@ -30,8 +61,8 @@ class _Maps:
         self.sinks: weakref.WeakValueDictionary[str, Sink] = weakref.WeakValueDictionary()
         #: The updates of the batch that is being worked on.
         self.updates: list[tuple[str, Any]] | None = None
-        #: For each live array that a map has returned, by id: the map, its batch, and how many batches have arrays.
-        self._origins: dict[int, tuple[weakref.ref[Any], tuple[str, int, int]]] = {}
+        #: For each live array that a map has returned, by id: the map, and how many predictions it has returned.
+        self._origins: dict[int, tuple[weakref.ref[Any], tuple[str, int]]] = {}
         self._loops = 0
         self._place = "0"
         self._counts: dict[str, int] = {}
@@ -48,14 +79,15 @@ class _Maps:
         return f"{kind} #{self._counts[kind]} at {self._place}"
 
     def note_origins(self, name: str, results: list[Any]) -> None:
-        filled = [arrays for result in results if (arrays := list(_arrays_in(result)))]
-        for batch, arrays in enumerate(filled):
-            origin = name, batch, len(filled)
-            for array in arrays:
-                key = id(array)
-                self._origins[key] = weakref.ref(array, lambda _, key=key: self._origins.pop(key, None)), origin  # type: ignore[misc]
+        values = list(_values_in(results))
+        origin = name, sum(isinstance(value, Mapping) and "scores" in value for value in values)
+        for array in filter(is_array, values) if origin[1] else []:
+            self._origins[id(array)] = weakref.ref(array, partial(self._forget, id(array))), origin
 
-    def origin(self, value: Any) -> tuple[str, int, int] | None:
+    def _forget(self, key: int, _: object) -> None:
+        self._origins.pop(key, None)
+
+    def origin(self, value: Any) -> tuple[str, int] | None:
         """Where `value`, or the array that it is a view of, has come from, if that is a map."""
         base = getattr(value, "_base" if is_tensor(value) else "base", None)
         known = self._origins.get(id(value)) or self._origins.get(id(base))
@@ -69,11 +101,10 @@ def _inside(value: Any) -> Any:
     return value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
 
 
-def _arrays_in(value: Any) -> Iterator[Any]:
-    if is_array(value):
-        yield value
+def _values_in(value: Any) -> Iterator[Any]:
+    yield value
     for item in _inside(value):
-        yield from _arrays_in(item)
+        yield from _values_in(item)
 
 
 def _on_host(value: Any, depth: int = 0) -> Any:
@@ -86,6 +117,8 @@ def _on_host(value: Any, depth: int = 0) -> Any:
 
 def run(
     perform: Callable[[Callable[[int, int], Any]], list[Any] | None],
+    world: Group,
+    state: State,
     dataset: Any,
     fn: Callable[[Any], Any],
     collate_fn: Callable[[list[Any]], Any] | None,
@@ -102,12 +135,18 @@ def run(
         samples, own_seed = list(range(start, end)), ((seed + 1) * _ODD + start) * _ODD % 2**64
         batch = samples if batches is None else batches[samples, own_seed]
         seed_all(own_seed)
-        maps.updates = []
+        maps.updates, buffers = [], None
+        if (model := state.model(afresh=False)) is not None and model.slots:
+            from reknit._model import Snapshot
+
+            buffers = Snapshot(model.slots)
         try:
             result = fn(batch)
             return _on_host(result) if uses_gpu else result, maps.updates
         finally:
             maps.updates = None
+            if buffers is not None:
+                buffers.restore()
 
     name, is_loop = maps.name("map"), not maps.in_loop
     try:
@@ -119,7 +158,7 @@ def run(
             maps.move(opens=True, closes=True)
     if pairs is None:
         for sink in maps.sinks.values():
-            sink._miss(name)
+            sink._lineage.missed.add(name)
         return None
     updates: dict[str, list[Any]] = {}
     for sink_name, update in (update for _, own in pairs for update in own):
@@ -128,6 +167,12 @@ def run(
         if sink_name not in maps.sinks:
             raise UsageError(f"the map's function has updated {sink_name}, which this worker lacks; make it on all")
         maps.sinks[sink_name]._receive(name, own)
+        maps.sinks[sink_name]._lineage.feed(name)
+    sinks = dict(maps.sinks)
+    gathered = world.all_gather(json.dumps({key: sink._lineage.report() for key, sink in sinks.items()}))
+    reports = [json.loads(report) for report in gathered or []]
+    for key, sink in sinks.items() if reports else []:
+        sink._lineage.pool([report[key] for report in reports if key in report])
     results = [result for result, _ in pairs]
     maps.note_origins(name, results)
     return results

@@ -34,14 +34,15 @@ class Inner:
 
 class Writer:
     def __init__(self) -> None:
-        self.arrays: list[Any] = []
+        #: Each array, after the path at which it was first found.
+        self.arrays: list[tuple[str, Any]] = []
         self._numbers: dict[object, int] = {}
 
-    def _add(self, array: Any, identity: object = None) -> int:
+    def _add(self, path: str, array: Any, identity: object = None) -> int:
         """The number of an array. Tied weights travel once."""
         number = len(self.arrays) if identity is None else self._numbers.setdefault(identity, len(self.arrays))
         if number == len(self.arrays):
-            self.arrays.append(array)
+            self.arrays.append((path, array))
         return number
 
     def write(self, value: Any, path: str, depth: int = 0) -> Any:
@@ -61,7 +62,7 @@ class Writer:
         if is_tensor(value):
             return self._write_tensor(value, path)
         if (kind is np.ndarray or isinstance(value, np.generic)) and not value.dtype.hasobject:
-            data = self._add(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
+            data = self._add(path, np.ascontiguousarray(value).reshape(-1).view(np.uint8))
             return ["array" if kind is np.ndarray else "scalar", data, dtype_to_descr(value.dtype), value.shape]
         if kind in (set, frozenset):
             # Every holder has to lay the state out alike, and their hashes of strings differ.
@@ -76,7 +77,7 @@ class Writer:
         if kind is deque:
             return ["deque", each(value), value.maxlen]
         if kind in (bytes, bytearray):
-            return [kind.__name__, self._add(np.frombuffer(value, np.uint8))]
+            return [kind.__name__, self._add(path, np.frombuffer(value, np.uint8))]
         if kind in (range, slice):
             return [kind.__name__, each([value.start, value.stop, value.step])]
         if kind is complex:
@@ -105,7 +106,7 @@ class Writer:
             # A copy that was made for the export is gone by now, and its address may come again.
             is_own = tensor.layout is sys.modules["torch"].strided and address == tensor.data_ptr()
             identity = (address, dtype, tuple(shape), strides) if is_own and tensor.numel() else None
-            return ["tensor", self._add(tensor, identity), dtype, exported[5]]
+            return ["tensor", self._add(path, tensor, identity), dtype, exported[5]]
         sparse = tensor.detach().to_sparse_coo()
         parts = [self._write_tensor(part, path) for part in (sparse._indices(), sparse._values())]
         return ["sparse", parts, list(tensor.shape), str(tensor.layout)]

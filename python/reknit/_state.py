@@ -1,7 +1,10 @@
 """The training state: what a worker needs in order to take the next step, and its copy to one that joins."""
 
+import functools
 import json
+import os
 import random
+import re
 import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -9,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from reknit import _native
 from reknit._arrays import assign, is_array, is_tensor, uses_torch
 from reknit._errors import UsageError
 from reknit._plain import Inner, Writer, is_stateful, read
@@ -17,6 +21,11 @@ if TYPE_CHECKING:
     from reknit._model import Model
 
 _CONTAINERS = (dict, list, set, deque)
+#: The array that describes all the others, as JSON, and the version of that description.
+_DESCRIPTION, _FORMAT = "__reknit__", 1
+
+#: Where a part is in the state: for each level, its key and whether that level is a list.
+_Keys = tuple[tuple[Any, bool], ...]
 
 
 def _is_generator(value: object) -> bool:
@@ -106,17 +115,22 @@ class State:
         self.check()
 
     def _parts(self) -> Iterator[tuple[str, Any]]:
+        return ((path, value) for path, value, _ in self._keyed_parts())
+
+    def _keyed_parts(self) -> Iterator[tuple[str, Any, _Keys]]:
         """The entries by path, in an order that all workers share. A list of models counts as its items."""
-        pending = [(f"state[{key!r}]", value) for key, value in self._entries.items() if value is not None]
+        pending: list[tuple[str, Any, _Keys]] = [
+            (f"state[{key!r}]", value, ((key, False),)) for key, value in self._entries.items() if value is not None
+        ]
         while pending:
             pending.sort(key=lambda part: part[0], reverse=True)
-            path, value = pending.pop()
+            path, value, keys = pending.pop()
             if _is_live(value) and not is_stateful(value) and _items(value):
                 for key, item in _items(value):
-                    is_plain = not _is_loadable(item) and isinstance(value, dict | list)
-                    pending.append((f"{path}[{key!r}]", _Entry(value, key) if is_plain else item))
+                    part = _Entry(value, key) if not _is_loadable(item) and isinstance(value, dict | list) else item
+                    pending.append((f"{path}[{key!r}]", part, (*keys, (key, not isinstance(value, Mapping)))))
             else:
-                yield path, value
+                yield path, value, keys
 
     def model(self, afresh: bool = True) -> "Model | None":
         """The parameters and buffers, if torch is in use. Unless `afresh`, the entries are taken to be the same."""
@@ -142,19 +156,28 @@ class State:
         """Fails now if a worker that joins later could not be given the state."""
         self.save()
 
-    def save(self) -> list[Any]:
-        """The state's description, and then its arrays."""
-        writer, described = Writer(), {}
+    def save(self) -> list[tuple[str, Any]]:
+        """The state's arrays and their description, each with a name such as `model.0.weight`."""
+        writer, described, places = Writer(), {}, {}
         model = self.model()
-        for path, value in self._parts():
+        for path, value, keys in self._keyed_parts():
+            places[path] = [(key if isinstance(key, int) else str(key), in_list) for key, in_list in keys]
             saved = value.state_dict() if is_stateful(value) else value
             saved = _generator_state(value) if _is_generator(value) else saved
             described[path] = writer.write(saved, f"{path}.state_dict()" if is_stateful(value) else path)
         extras = writer.write(None if model is None else model.extras(), "the model")
-        return [np.frombuffer(json.dumps([described, extras]).encode(), np.uint8), *writer.arrays]
+        arrays: dict[str, Any] = {}
+        for number, (path, array) in enumerate(writer.arrays):
+            name = _name(path)
+            arrays[f"{name}#{number}" if name in arrays or name.startswith("__") else name] = array
+        description = {"format": _FORMAT, "parts": described, "places": places, "extras": extras, "names": list(arrays)}
+        return [(_DESCRIPTION, np.frombuffer(json.dumps(description).encode(), np.uint8)), *arrays.items()]
 
-    def load(self, received: list[Any]) -> None:
-        (described, extras), arrays = json.loads(received[0].tobytes()), received[1:]
+    def load(self, received: dict[str, Any]) -> None:
+        description, arrays = _open(received)
+        described, extras = description["parts"], description["extras"]
+        if odd := set(described).symmetric_difference(path for path, _ in self._parts()):
+            raise UsageError(f"{', '.join(sorted(odd))} must be in both this worker's state and the job's")
         for path, value in self._parts():
             saved = read(described[path], arrays)
             if is_stateful(value):
@@ -168,6 +191,52 @@ class State:
                 _load_in_place(value, saved, path)
         if (model := self.model()) is not None and extras is not None:
             model.load_extras(read(extras, arrays))
+
+
+@functools.lru_cache(1 << 16)
+def _name(path: str) -> str:
+    return re.sub(r"\['?(.*?)'?\]", r".\1", path.replace(".state_dict()", "")).removeprefix("state.")
+
+
+def _open(received: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
+    """The description, and the arrays in its order."""
+    if _DESCRIPTION not in received:
+        raise UsageError("this state was not saved from Python")
+    description = json.loads(received[_DESCRIPTION].tobytes())
+    if description["format"] != _FORMAT:
+        raise UsageError(f"the state has format {description['format']}, and this Reknit reads {_FORMAT}; upgrade it")
+    return description, [received[name] for name in description["names"]]
+
+
+def _without_inner_objects(saved: Any) -> Any:
+    if isinstance(saved, Inner):
+        return _without_inner_objects(saved.state)
+    for key, item in _items(saved) if isinstance(saved, dict | list) else []:
+        saved[key] = _without_inner_objects(item)
+    return saved
+
+
+def load(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Reads a checkpoint without a job: the newest whole one in a directory, or the one that `path` is.
+
+    The result has the state's keys. An object is there as its state dict, so
+    `model.load_state_dict(reknit.load(path)["model"])` restores a model. Nothing is unpickled.
+    """
+    received = _native.load(os.fspath(path))
+    if _DESCRIPTION not in received:
+        return received
+    (description, arrays), state = _open(received), dict[str, Any]()
+    for name, part in description["parts"].items():
+        keys, level = description["places"][name], state
+        for (key, _), following in zip(keys, [*keys[1:], None], strict=True):
+            if isinstance(level, list):
+                level += [None] * (key + 1 - len(level))
+            if following is None:
+                level[key] = _without_inner_objects(read(part, arrays))
+            elif (level[key] if isinstance(level, list) else level.get(key)) is None:
+                level[key] = [] if following[1] else {}
+            level = level[key]
+    return state
 
 
 def _fits(own: Any, saved: Any) -> bool:

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use reknit_collectives::{self as collectives, Call, Gpu, Mesh, OnGpu, Operation, Route, Tag, Team};
-use reknit_protocol::{CallId, Incarnation, Lane, Member, Profile, VERSION, ViewId, WorkerId};
+use reknit_protocol::{CallId, Incarnation, Lane, Member, Profile, Security, Token, VERSION, ViewId, WorkerId};
 use reknit_worker::{Error, Peer, Result};
 
 use crate::arrays::Placer;
@@ -155,9 +155,11 @@ impl Inner {
 #[pymethods]
 impl FixedGroup {
     #[new]
-    fn new(rank: usize, transport: &str, timeout: Duration) -> PyResult<FixedGroup> {
+    fn new(rank: usize, transport: &str, timeout: Duration, token: &[u8], tls: bool) -> PyResult<FixedGroup> {
         let transport = transport.parse().map_err(|error| usage(format!("REKNIT_TRANSPORT={transport:?}: {error}")))?;
         let (mesh, timeout) = (Mesh::new(Incarnation(rank as u64), transport), Mutex::new(timeout));
+        let security = Security { token: Token::new(token), tls, insecure: false };
+        mesh.set_rules(collectives::LinkRules { security, ..Default::default() });
         let (team, lanes, broken) = Default::default();
         Ok(FixedGroup(Own::new(Inner { mesh, rank, team, timeout, lanes, broken })))
     }

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -61,10 +62,17 @@ impl Job {
 #[pymethods]
 impl Job {
     #[new]
-    fn join(py: Python<'_>, device: &str) -> PyResult<Job> {
+    fn join(
+        py: Python<'_>,
+        device: &str,
+        checkpoint_dir: Option<PathBuf>,
+        checkpoint_every: Option<u64>,
+    ) -> PyResult<Job> {
         worker::log_as_configured();
         let mut config = Config::from_env().map_err(to_python)?;
         config.device = device.parse().map_err(|problem: String| usage(problem))?;
+        config.checkpoint_dir = checkpoint_dir.or(config.checkpoint_dir);
+        config.checkpoint_every = checkpoint_every.or(config.checkpoint_every);
         let (name, worker, alone) = (config.job.clone(), config.name.clone(), config.coordinators.is_empty());
         let slot = Arc::new(Own::new(Mutex::new(Some(blocking(py, || worker::Job::join_with(config))?))));
         if !alone {
@@ -108,6 +116,12 @@ impl Job {
         let world = self.with(|job| Ok(job.world().clone()))?;
         let map = worker::Map::over(settings.0).batch(settings.1).progress(settings.2);
         crate::map::run(py, &world, map, State::new(py, world.clone(), state.0, state.1)?, &work)
+    }
+
+    fn save(&self, py: Python<'_>, state: Py<PyAny>) -> PyResult<()> {
+        let world = self.with(|job| Ok(job.world().clone()))?;
+        let state = State::new(py, world.clone(), state, String::new())?;
+        blocking(py, || world.save(&state))
     }
 
     fn shape_exchanges(&self) -> PyResult<u64> {

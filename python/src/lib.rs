@@ -32,6 +32,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add("DTYPES", arrays::DTYPES.map(|dtype| dtype.to_string()))?;
     module.add_function(wrap_pyfunction!(main, module)?)?;
+    module.add_function(wrap_pyfunction!(steps::load, module)?)?;
     module.add_class::<block::Block>()?;
     module.add_class::<coco::Coco>()?;
     module.add_class::<fixed::FixedGroup>()?;

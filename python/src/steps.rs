@@ -48,7 +48,7 @@ pub struct State {
     stream: Stream,
     object: Py<PyAny>,
     fingerprint: String,
-    saved: OnceLock<Vec<Array>>,
+    saved: OnceLock<Vec<(String, Array)>>,
 }
 
 impl State {
@@ -66,19 +66,19 @@ impl worker::State for State {
     fn try_save(&self) -> Result<BTreeMap<String, Tensor<'_>>> {
         let arrays = Python::attach(|py| {
             let mut placer = Placer::new(py, self.world.gpu())?;
-            let read = |array: PyResult<_>| {
-                Array::of(&array?).and_then(|mut array| placer.place(py, &mut array).map(|()| array))
+            let read = |pair: PyResult<Bound<'_, PyAny>>| {
+                let (name, array): (String, Bound<'_, PyAny>) = pair?.extract()?;
+                Array::of(&array).and_then(|mut array| placer.place(py, &mut array).map(|()| (name, array)))
             };
             self.object.bind(py).call_method0("save")?.try_iter()?.map(read).collect::<PyResult<_>>()
         });
         let arrays = arrays.map_err(raise_later)?;
-        let numbered = self.saved.get_or_init(|| arrays).iter().enumerate();
-        numbered.map(|(number, array)| Ok((format!("{number:08}"), array.tensor()?))).collect()
+        self.saved.get_or_init(|| arrays).iter().map(|(name, array)| Ok((name.clone(), array.tensor()?))).collect()
     }
 
     fn load(&mut self, tensors: BTreeMap<String, Tensor<'static>>) -> Result<()> {
         self.saved.take();
-        let arrays = Nested::list(tensors.into_values());
+        let arrays = Nested::map(tensors);
         Python::attach(|py| self.object.bind(py).call_method1("load", (to_value(py, arrays, None)?,)).map(drop))
             .map_err(raise_later)
     }
@@ -207,4 +207,11 @@ impl Share {
     fn micro_batch(&self, step: u64, index: u64) -> PyResult<Option<Batch>> {
         Ok(self.0.get()?.micro_batch(step, index).map(batch))
     }
+}
+
+/// A checkpoint's arrays, by name.
+#[pyfunction]
+pub fn load(py: Python<'_>, path: std::path::PathBuf) -> PyResult<Bound<'_, PyAny>> {
+    worker::log_as_configured();
+    to_value(py, Nested::map(blocking(py, || worker::load(path))?), None)
 }

@@ -106,7 +106,7 @@ def test_a_batch_that_kills_does_not_eat_the_job(cluster):
 def test_misuse():
     job = reknit.join()
     for message, arguments in {
-        "inside a map's function": (4, lambda _: job.world.barrier()),
+        "or a map's function": (4, lambda _: job.world.barrier()),
         "do not nest": (4, lambda _: job.map(1, len)),
         "at least 1": (4, len, 0),
         "then a function": (len, 4),
@@ -126,3 +126,9 @@ def test_misuse():
                 job.map(4 + rank, len)
 
     run(2, program)
+
+
+def test_a_model_in_train_mode_keeps_its_buffers():
+    model = torch.nn.BatchNorm1d(2)
+    reknit.join(state={"model": model}).map(4, lambda _: model(torch.rand(3, 2)))
+    assert model.running_mean.tolist() == [0, 0]

@@ -126,3 +126,45 @@ def test_a_death_before_the_first_update_does_not_matter(cluster):
         return feed(metric, IMAGES[job.world.rank :: job.world.size]).compute()
 
     assert outcomes(cluster.founders(3, program)[1:]) == [alone()] * 2
+
+
+def test_a_share_of_a_maps_results_is_not_taken_for_all_of_them(cluster):
+    def program(rank):
+        metric = CocoMap()
+        for images in reknit.join().map(NAMELESS, list, batch=6, collate_fn=list):
+            feed(metric, images[rank::2])
+        with pytest.raises(reknit.MemberLost):
+            die() if rank else metric.compute()
+
+    outcomes(cluster.founders(2, program)[:1])
+
+
+def test_a_joiner_learns_which_maps_have_fed_it(cluster):
+    def program(number):
+        job, early, late = reknit.join(), CocoMap(), CocoMap()
+        job.map(NAMELESS, lambda images: feed(early, images) and 0, collate_fn=list)
+        job.map(NAMELESS, lambda images: die() if number == 0 else feed(late, images) and 0, collate_fn=list)
+        with pytest.raises(reknit.MemberLost, match="took part in an earlier map"):
+            die() if number == 1 else early.compute()
+        return late.compute()
+
+    cluster.founders(2, program, least=2)
+    cluster.wait_for("paused")
+    assert outcomes([cluster.fork(2, program)]) == [alone()]
+
+
+def test_a_reset_that_one_member_missed_or_all_forgot():
+    def program(rank):
+        job, metric = reknit.join(), CocoMap()
+        job.map(NAMELESS[:9], lambda images: feed(metric, images) and 0, collate_fn=list)
+        if rank:
+            metric.reset()
+        job.map(IMAGES, lambda images: feed(metric, images) and 0, collate_fn=list)
+        result = metric.compute()
+        with pytest.raises(reknit.UsageError, match=r"call reset\(\) first"):
+            feed(metric, [(IMAGES[1][0], target) for _, target in IMAGES]).compute()
+        with pytest.raises(reknit.UsageError, match="belongs after job"):
+            job.map(2, lambda _: metric.compute())
+        return result
+
+    assert run(2, program) == [alone()] * 2

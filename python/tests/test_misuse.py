@@ -16,7 +16,7 @@ def test_mistakes_in_the_loop():
                 body(step)
 
     raises(r"left without commit\(\)", list)
-    raises("micro-batch loop, which workers run different numbers", lambda step: [job.world.barrier() for _ in step])
+    raises("inside the micro-batch loop or a map", lambda step: [job.world.barrier() for _ in step])
     raises(r"left without commit\(\)", lambda step: None)
     raises("1 of this worker's micro-batches left", lambda step: (next(step), step.commit()))
     raises("called twice", lambda step: (list(step), step.commit(), step.commit()))

@@ -38,11 +38,21 @@ impl Cluster {
 
     fn launch(program: PathBuf, options: String) -> Cluster {
         let mut command = Process::command(&program, &format!("coordinator {options}"));
-        let coordinator = Process::spawn(command.env("REKNIT_LISTEN", "127.0.0.1:0").env("REKNIT_HTTP", "127.0.0.1:0"));
+        // An address of its own, so that nothing else takes the port of one that has been killed.
+        static LAUNCHED: AtomicU32 = AtomicU32::new(0);
+        let [_, _, a, b] = (std::process::id() * 251 + LAUNCHED.fetch_add(1, Ordering::Relaxed)).to_be_bytes();
+        let coordinator =
+            Process::spawn(command.env("REKNIT_LISTEN", format!("127.1.{a}.{b}:0")).env("REKNIT_HTTP", "127.0.0.1:0"));
         let ready: serde_json::Value =
             serde_json::from_str(&coordinator.wait_for_line("listen")).expect("a line of JSON");
         let [listen, http] = ["listen", "http"].map(|key| ready[key].as_str().expect("an address").to_owned());
         Cluster { coordinator, addresses: listen.clone(), listen, http, program, options }
+    }
+
+    /// Starts this replica again, at the same address.
+    pub fn restart(&mut self) {
+        let again = Cluster::launch(self.program.clone(), format!("{} --listen {}", self.options, self.listen));
+        (self.coordinator, self.http) = (again.coordinator, again.http);
     }
 
     /// Starts another replica. Workers that are started from now on know both.

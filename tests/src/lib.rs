@@ -1,14 +1,16 @@
 //! What Reknit's tests and benchmarks run on: real processes, real etcd, and a simulation of the cores.
 
+pub mod chaos;
 mod cluster;
 mod etcd;
+pub mod fuzz;
 mod meshes;
 mod process;
 pub mod sim;
 mod threads;
 
 pub use cluster::{Cluster, TEXT, http_get};
-pub use etcd::Etcd;
+pub use etcd::{Etcd, Gateway};
 pub use meshes::{meshes, on_each, patient};
 pub use process::{PATIENCE, Process, eventually, is_running};
 pub use threads::Threads;

@@ -198,6 +198,16 @@ impl Process {
         self.output.0.lock().stderr.clone()
     }
 
+    /// The commits after `time`, in Unix seconds.
+    pub fn commits_after(&self, time: f64) -> Vec<Committed> {
+        let commits = &self.output.0.lock().commits;
+        commits[commits.partition_point(|commit| commit.time <= time)..].to_vec()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.output.0.lock().closed_streams == 2
+    }
+
     pub fn commits(&self) -> Vec<Committed> {
         self.output.0.lock().commits.clone()
     }

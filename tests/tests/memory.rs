@@ -1,4 +1,4 @@
-//! What a gather allocates. It is a program of its own, because it counts through the global allocator.
+//! What gathers and parsers allocate. It is a program of its own, because it counts through the global allocator.
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
@@ -126,4 +126,27 @@ fn absurd_descriptors_from_a_peer_are_refused_before_anything_is_allocated() {
             );
         }
     });
+}
+
+#[test]
+fn mutated_frames_descriptors_and_manifests_cause_no_panic_and_no_large_allocation() {
+    use reknit_tests::fuzz;
+    let mut random = fastrand::Rng::with_seed(0);
+    for (name, target) in
+        [("frames", fuzz::frames as fn(&[u8])), ("descriptors", fuzz::descriptors), ("manifests", fuzz::manifests)]
+    {
+        for seed in fuzz::seeds(name).iter().cycle().take(20_000) {
+            let mut bytes = seed.clone();
+            for _ in 0..random.usize(..4) {
+                let at = random.usize(..bytes.len());
+                match random.u8(..4) {
+                    0 => bytes[at] = random.u8(..),
+                    1 => drop(bytes.splice(at..at, vec![[0xff, b'9', 0x7f][random.usize(..3)]; random.usize(1..12)])),
+                    2 => bytes.truncate(at + 1),
+                    _ => bytes[at] ^= 1 << random.u8(..8),
+                }
+            }
+            assert!(peak(|| target(&bytes)).1 < 4 << 20, "{name}: {bytes:?}");
+        }
+    }
 }

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
 use reknit_collectives::{Device, Transport};
-use reknit_protocol::{Endpoint, Incarnation, Policy, Profile, WorkerId, check_name};
+use reknit_protocol::{Endpoint, Incarnation, Policy, Profile, Security, WorkerId, check_name};
 
 use crate::{Error, Result};
 
@@ -36,6 +37,16 @@ pub struct Config {
     pub connect_timeout: Duration,
     /// Whether SIGTERM drains this worker. Turn it off to handle the signal yourself, and call `Job::drain`.
     pub drain_on_sigterm: bool,
+    /// Where checkpoints are kept, and resumed from.
+    pub checkpoint_dir: Option<PathBuf>,
+    /// How many steps of a loop they are apart. The default is 100.
+    pub checkpoint_every: Option<u64>,
+    /// A file with the secret that the coordinator and all workers share.
+    pub token_file: Option<PathBuf>,
+    /// Whether to encrypt this worker's TCP links even if the coordinator does not ask for it.
+    pub tls: bool,
+    /// Whether to listen beyond loopback without a token, even if the coordinator does not.
+    pub insecure: bool,
 }
 
 impl Default for Config {
@@ -54,6 +65,11 @@ impl Default for Config {
             advertise: None,
             connect_timeout: Duration::from_secs(60),
             drain_on_sigterm: true,
+            checkpoint_dir: None,
+            checkpoint_every: None,
+            token_file: None,
+            tls: false,
+            insecure: false,
         }
     }
 }
@@ -64,6 +80,14 @@ fn variable<T: FromStr<Err: Display>>(name: &str) -> Result<Option<T>> {
     let text = text.to_string_lossy();
     let parse = |text: &str| text.parse().map_err(|error| Error::Invalid(format!("REKNIT_{name}={text:?}: {error}")));
     Some(text.trim()).filter(|text| !text.is_empty()).map(parse).transpose()
+}
+
+fn switch(name: &str) -> Result<bool> {
+    match variable::<String>(name)?.map(|text| text.to_lowercase()).as_deref() {
+        None | Some("0" | "false" | "f" | "no" | "n" | "off") => Ok(false),
+        Some("1" | "true" | "t" | "yes" | "y" | "on") => Ok(true),
+        Some(other) => Err(Error::Invalid(format!("REKNIT_{name}={other:?}: expected true or false"))),
+    }
 }
 
 fn items(list: Option<String>) -> Vec<String> {
@@ -94,6 +118,11 @@ impl Config {
             device: variable("DEVICE")?.unwrap_or(default.device),
             advertise: variable("ADVERTISE")?,
             connect_timeout: connect_timeout.map_or(default.connect_timeout, Into::into),
+            checkpoint_dir: variable("CHECKPOINT_DIR")?,
+            checkpoint_every: variable("CHECKPOINT_EVERY")?,
+            token_file: variable("TOKEN_FILE")?,
+            tls: switch("TLS")?,
+            insecure: switch("INSECURE")?,
             ..default
         };
         match std::env::var("WORLD_SIZE").ok().and_then(|size| size.trim().parse::<u32>().ok()) {
@@ -105,7 +134,7 @@ impl Config {
         }
     }
 
-    /// The variables from which [`Config::from_env`] makes this again. A blank one counts as unset.
+    /// The variables from which [`Config::from_env`] makes this again, checkpoints apart. A blank one counts as unset.
     pub(crate) fn to_env(&self) -> impl Iterator<Item = (String, String)> {
         fn text(value: Option<impl ToString>) -> String {
             value.as_ref().map(ToString::to_string).unwrap_or_default()
@@ -123,6 +152,16 @@ impl Config {
             ("DEVICE", text(Some(self.device).filter(|&device| device != Device::Cpu))),
             ("ADVERTISE", text(self.advertise)),
             ("CONNECT_TIMEOUT", humantime::format_duration(self.connect_timeout).to_string()),
+            (
+                "TOKEN_FILE",
+                text(
+                    self.token_file
+                        .as_ref()
+                        .and_then(|path| Some(std::path::absolute(path).ok()?.display().to_string())),
+                ),
+            ),
+            ("TLS", text(self.tls.then_some(true))),
+            ("INSECURE", text(self.insecure.then_some(true))),
         ];
         variables.into_iter().map(|(name, value)| (format!("REKNIT_{name}"), value))
     }
@@ -132,6 +171,12 @@ impl Config {
     pub fn parse_label(label: &str) -> Result<(String, String), String> {
         let (key, value) = label.split_once('=').ok_or_else(|| format!("expected KEY=VALUE, not {label:?}"))?;
         Ok((key.trim().into(), value.trim().into()))
+    }
+
+    /// Reads the token.
+    #[doc(hidden)]
+    pub fn security(&self) -> Result<Security> {
+        crate::read_security(self.token_file.as_deref(), self.tls, self.insecure)
     }
 
     pub(crate) fn policy(&self) -> Policy {
@@ -155,6 +200,12 @@ impl Config {
             Err(format!("the coordinator's address {address:?} is not HOST:PORT"))
         } else if self.coordinators.is_empty() && policy.start > 1 {
             Err(format!("a job of {} workers needs a coordinator; set REKNIT_COORDINATOR", policy.start))
+        } else if self.checkpoint_every == Some(0) {
+            Err("checkpoints must be at least 1 step apart".into())
+        } else if self.checkpoint_every.is_some() && self.checkpoint_dir.is_none() {
+            Err("--checkpoint-every needs --checkpoint-dir".into())
+        } else if self.checkpoint_dir.as_ref().is_some_and(|path| path.as_os_str().is_empty()) {
+            Err("the checkpoint directory's name is empty".into())
         } else if let Some(ip) = self.advertise.filter(IpAddr::is_unspecified) {
             Err(format!("--advertise {ip} is not an address that other workers can connect to"))
         } else {

@@ -62,6 +62,9 @@ impl From<Dismissal> for Error {
             Dismissal::Released(text) => Error::Released(text),
             Dismissal::Refused(text) | Dismissal::NameInUse(text) => Error::Refused(text),
             Dismissal::StateLost(text) => Error::StateLost(text),
+            Dismissal::Poisoned { batch, victims } => {
+                Error::Failed(format!("{victims} died, one after another, with micro-batch {batch}"))
+            }
         }
     }
 }

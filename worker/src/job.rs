@@ -8,11 +8,12 @@ use std::thread::{self, JoinHandle};
 
 use actix::{Actor, System};
 use reknit_collectives::{Device, Gpu};
-use reknit_protocol::Incarnation;
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::checkpoint::Checkpoints;
 use crate::control::{self, Control};
-use crate::station::{Station, Uplink};
+use crate::group::MOST_GROUPS;
+use crate::station::{Outfit, Station, Uplink};
 use crate::supervisor::Lifeline;
 use crate::{Config, Error, Group, Loop, Map, Members, Nested, Result, State, Steps, Tensor, logs};
 
@@ -30,9 +31,16 @@ pub struct Job {
 /// The exit code is 0 if the job finished or this worker was [released](Error::Released). Otherwise the error is
 /// printed. Logs go to stderr unless a `tracing` subscriber is installed.
 pub fn run(program: impl FnOnce(&Job) -> Result<(), Box<dyn std::error::Error>>) -> ExitCode {
+    run_with(|_| {}, program)
+}
+
+/// [`run`], with the environment's settings as `adjust` leaves them.
+pub fn run_with(adjust: impl FnOnce(&mut Config), program: impl FnOnce(&Job) -> Result<(), Failure>) -> ExitCode {
     logs::log_as_configured();
     let work = || {
-        let job = Job::join()?;
+        let mut config = Config::from_env()?;
+        adjust(&mut config);
+        let job = Job::join_with(config)?;
         program(&job)?;
         Ok::<_, Box<dyn std::error::Error>>(job.finish()?)
     };
@@ -60,13 +68,10 @@ impl Job {
     pub fn join_with(config: Config) -> Result<Job> {
         config.check()?;
         let gpu = if let Device::Cuda(index) = config.device { Some(Gpu::open(index)?) } else { None };
-        let mut random = [0; 8];
-        rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())
-            .map_err(|error| Error::system("draw a random number", error))?;
-        let own = Incarnation(u64::from_le_bytes(random));
+        let outfit = Outfit { security: config.security()?, checkpoints: Checkpoints::open(&config)?, gpu };
         let (started, station) = mpsc::channel();
         let thread =
-            thread::Builder::new().name("reknit-control".into()).spawn(move || serve(config, own, gpu, &started));
+            thread::Builder::new().name("reknit-control".into()).spawn(move || serve(config, outfit, &started));
         let thread = thread.map_err(|error| Error::system("start the control thread", error))?;
         let station = station.recv().map_err(|error| Error::system("start the control thread", error))?;
         let job = Job { world: Group::new(station.clone(), "world", Members::All), station, thread: Some(thread) };
@@ -99,6 +104,11 @@ impl Job {
     /// The members that `members` selects. This involves no other worker, and opens no link.
     pub fn group(&self, name: &str, members: Members) -> Result<Group> {
         reknit_protocol::check_name("group's name", name).map_err(Error::Invalid)?;
+        if self.station.groups.load(SeqCst) >= MOST_GROUPS {
+            return Err(Error::Invalid(format!(
+                "a worker may have {MOST_GROUPS} groups at once; drop some, or reuse them"
+            )));
+        }
         Ok(Group::new(self.station.clone(), name, members))
     }
 
@@ -128,20 +138,14 @@ impl Job {
     /// The one that ran it gets its outcome, and the others `None`. A worker that dies just after `action` has returned
     /// leaves it to be run again.
     pub fn once<T>(&self, action: impl FnOnce() -> Result<T, Failure>) -> Result<Option<T>, Failure> {
-        let (mut action, mut outcome, mut failed) = (Some(action), None, Vec::new());
-        while self.world.bind("once")?.is_some() {
-            let Some(runner) = self.world.members().into_iter().find(|member| !failed.contains(member)) else { break };
-            if runner == self.worker() {
-                outcome = action.take().map(|action| action());
-            }
-            let succeeded = Tensor::from(vec![u8::from(matches!(outcome, Some(Ok(_))))]);
-            let Some(reports) = self.world.all_gather_named("once", &succeeded)? else { break };
-            if reports.iter().any(|report| report.as_bytes() == Some(&[1])) {
-                break;
-            }
-            failed.push(runner);
-        }
-        outcome.transpose()
+        self.world.once(action)
+    }
+
+    /// Writes a checkpoint now, and returns when it is on disk. All members must call this, outside a step.
+    ///
+    /// In a loop, the job resumes at the next step. After one, it resumes at that loop's end.
+    pub fn save(&self, state: &dyn State) -> Result<()> {
+        self.world.save(state)
     }
 
     /// How many of this worker's all-gathers have had to exchange shapes. One whose shapes were all pushed or given
@@ -160,7 +164,14 @@ impl Job {
         if self.station.with(|core| core.in_step() && core.end().is_none()) {
             return Err(Error::Invalid("finish() was called inside a step; call commit() first".into()));
         }
+        if self.station.with(|core| core.lacks_restored_state() && core.end().is_none()) {
+            return Err(Error::Refused(
+                "the program has ended before the loop of its checkpoint, which is another job's".into(),
+            ));
+        }
         self.station.join_lanes();
+        let completes = self.station.with(|core| core.end().is_none() && core.view().is_some());
+        self.station.checkpoints.iter().for_each(|one| one.close(self.station.timeouts().step, completes));
         self.station.update(|state| state.core.finish());
         match self.station.block(|core| core.end().cloned(), |_| {}) {
             Err(Error::Released(_)) => Ok(()),
@@ -172,6 +183,7 @@ impl Job {
 impl Drop for Job {
     fn drop(&mut self) {
         self.station.leave();
+        self.station.checkpoints.iter().for_each(|checkpoints| checkpoints.close(self.station.timeouts().step, false));
         self.station.update(|state| state.uplink = Uplink::Down);
         self.station.system.stop();
         self.thread.take().map(JoinHandle::join);
@@ -179,19 +191,22 @@ impl Drop for Job {
 }
 
 /// The control thread.
-fn serve(config: Config, own: Incarnation, gpu: Option<Gpu>, started: &mpsc::Sender<Arc<Station>>) {
+fn serve(config: Config, outfit: Outfit, started: &mpsc::Sender<Arc<Station>>) {
     let runner = System::new();
-    let station = Station::new(config, own, gpu, System::current());
-    let mut guards = None;
-    if station.config.coordinators.is_empty() {
-        control::go_solo(&station);
-    } else {
-        runner.block_on(async {
-            let sigterm = station.config.drain_on_sigterm.then(|| DrainOnSigterm::install(station.clone()));
-            guards = Some((Lifeline::hold(own), sigterm));
-            Control::new(station.clone()).start();
-        });
-    }
+    let station = Station::new(config, outfit, System::current());
+    let alone = station.config.coordinators.is_empty();
+    let _guards = runner.block_on(async {
+        // Alone and without checkpoints, a drain would save nothing.
+        let drains = station.config.drain_on_sigterm && (!alone || station.checkpoints.is_some());
+        let guards =
+            (drains.then(|| DrainOnSigterm::install(station.clone())), (!alone).then(|| Lifeline::hold(station.own)));
+        if alone {
+            control::go_solo(&station)
+        } else {
+            drop(Control::new(station.clone()).start())
+        }
+        guards
+    });
     if started.send(station).is_ok() {
         let _ = runner.run();
     }

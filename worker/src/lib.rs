@@ -26,6 +26,7 @@
 //! Every decision about membership and agreement is made by [`core::Core`]. The actors and the calling thread only move
 //! its events and messages.
 
+mod checkpoint;
 mod config;
 mod control;
 #[doc(hidden)]
@@ -36,17 +37,21 @@ mod job;
 mod logs;
 mod map;
 mod request;
+mod security;
 mod station;
 mod steps;
 #[doc(hidden)]
 pub mod supervisor;
 
+#[doc(hidden)]
+pub use checkpoint::Manifest;
+pub use checkpoint::load;
 pub use config::Config;
 pub use error::{Error, Result};
 pub use group::{Group, Handle, Members, Outcome, Reply};
 #[doc(hidden)]
 pub use group::{Peer, Results};
-pub use job::{Job, run};
+pub use job::{Job, run, run_with};
 #[doc(hidden)]
 pub use logs::{log_as_configured, log_release, log_to_stderr, print_error};
 pub use map::Map;
@@ -55,7 +60,9 @@ pub use reknit_collectives::{
     SparseCsr, Stream, Tensor, TensorMut, Transport,
 };
 #[doc(hidden)]
-pub use request::{forget, probe};
+pub use request::{drain, forget, probe};
+#[doc(hidden)]
+pub use security::read_security;
 #[doc(hidden)]
 pub use station::INTERRUPTED;
 #[doc(hidden)]
@@ -65,4 +72,10 @@ pub use steps::{Commit, Loop, MicroBatch, State, Step, Steps};
 /// A hash of `value` that is the same on every worker.
 fn digest(value: &impl serde::Serialize) -> u64 {
     xxhash_rust::xxh3::xxh3_64(&postcard::to_stdvec(value).expect("plain data always serialises into a vector"))
+}
+
+fn random() -> u64 {
+    let mut bytes = [0; 8];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()).expect("the system gives random bytes");
+    u64::from_le_bytes(bytes)
 }

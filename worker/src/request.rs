@@ -2,21 +2,29 @@
 
 use std::time::Duration;
 
-use reknit_protocol::{Hello, Intent, ToWorker};
+use reknit_protocol::{Hello, Intent, Security, ToWorker};
 use tokio::task::JoinSet;
 
 use crate::control::Socket;
 use crate::{Error, Result};
 
 /// Puts `intent` to every replica at once, and returns the leader's answer.
-pub(crate) fn request(coordinators: &[String], job: &str, intent: Intent, patience: Duration) -> Result<()> {
+pub(crate) fn request(
+    coordinators: &[String],
+    security: &Security,
+    job: &str,
+    intent: Intent,
+    patience: Duration,
+) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_io().enable_time().build();
     let runtime = runtime.map_err(|error| Error::system("contact the coordinator", error))?;
     let outcome = runtime.block_on(async {
         let mut tries = JoinSet::new();
         for address in coordinators {
-            let (address, hello) = (address.clone(), Hello::new(job, intent.clone()));
-            tries.spawn(async move { Socket::open(&address, hello, patience).await.map(|(_, answer)| answer) });
+            let (address, security, hello) = (address.clone(), security.clone(), Hello::new(job, intent.clone()));
+            tries.spawn(
+                async move { Socket::open(&address, &security, hello, patience).await.map(|(_, answer)| answer) },
+            );
         }
         let mut problem = "no address was given".to_owned();
         while let Some(Ok(answer)) = tries.join_next().await {
@@ -34,17 +42,23 @@ pub(crate) fn request(coordinators: &[String], job: &str, intent: Intent, patien
 }
 
 /// Removes the record of a job that has no workers, so that its name can be used afresh.
-pub fn forget(coordinators: &[String], job: &str) -> Result<()> {
-    request(coordinators, job, Intent::Forget, Duration::from_secs(10))
+pub fn forget(coordinators: &[String], security: &Security, job: &str) -> Result<()> {
+    request(coordinators, security, job, Intent::Forget, Duration::from_secs(10))
+}
+
+/// Has `worker` leave at the next commit. Without a `job`, it is looked for in all.
+pub fn drain(coordinators: &[String], security: &Security, job: Option<&str>, worker: &str) -> Result<()> {
+    request(coordinators, security, job.unwrap_or_default(), Intent::Drain(worker.into()), Duration::from_secs(10))
 }
 
 /// Whether the coordinator at `address` leads. It disturbs no job.
-pub fn probe(address: &str) -> Result<bool> {
+pub fn probe(address: &str, security: &Security) -> Result<bool> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_io().enable_time().build();
     let runtime = runtime.map_err(|error| Error::system("contact the coordinator", error))?;
     // The death of a worker that never was changes nothing.
     let hello = Hello::new("reknit-doctor", Intent::Died(reknit_protocol::Incarnation(0)));
-    let answer = runtime.block_on(Socket::open(address, hello, Duration::from_secs(5))).map(|(_, answer)| answer);
+    let answer =
+        runtime.block_on(Socket::open(address, security, hello, Duration::from_secs(5))).map(|(_, answer)| answer);
     runtime.shutdown_background();
     answer.map(|answer| answer != ToWorker::Standby).map_err(|error| Error::Unreachable(error.to_string()))
 }

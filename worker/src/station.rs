@@ -12,11 +12,13 @@ use std::time::{Duration, Instant};
 use actix::System;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use reknit_collectives::{Gpu, Mesh, Unshared};
-use reknit_protocol::{Incarnation, Lane, Timeouts, ToCoordinator, encode};
+use reknit_protocol::{Channel, Incarnation, Lane, Security, Timeouts, ToCoordinator, encode};
 use rustix::net::{SendFlags, send};
 
+use crate::checkpoint::Checkpoints;
 use crate::control::Solo;
 use crate::core::{Core, Roster, Wait};
+use crate::steps::Upkeep;
 use crate::{Config, Error, Result};
 
 /// How long a wait lasts before the coordinator is told of it.
@@ -29,8 +31,18 @@ pub(crate) const INTERRUPT_POLL: Duration = Duration::from_millis(50);
 /// while, with no lock held. If it returns true the worker leaves the job, which ends every wait.
 pub static INTERRUPTED: OnceLock<fn() -> bool> = OnceLock::new();
 
+/// What a worker opens before it asks to join, so that a mistake in its settings disturbs nobody.
+pub(crate) struct Outfit {
+    pub security: Security,
+    pub checkpoints: Option<Checkpoints>,
+    pub gpu: Option<Gpu>,
+}
+
 pub(crate) struct Station {
     pub config: Config,
+    pub security: Security,
+    pub checkpoints: Option<Checkpoints>,
+    pub upkeep: Mutex<Upkeep>,
     pub own: Incarnation,
     pub mesh: Mesh,
     pub gpu: Option<Gpu>,
@@ -42,6 +54,8 @@ pub(crate) struct Station {
     /// Whether the program is inside a step's micro-batch loop.
     pub in_batches: AtomicBool,
     pub shape_exchanges: AtomicU64,
+    /// How many groups exist.
+    pub groups: AtomicU32,
     /// The groups that have put work on the GPU in this attempt.
     pub launched_on: Mutex<BTreeMap<Lane, Roster>>,
     program: OnceLock<ThreadId>,
@@ -57,10 +71,10 @@ pub(crate) struct State {
 
 pub(crate) enum Uplink {
     Down,
-    /// `unsent` is what the socket had no room for.
+    /// The channel is shared with the link's reader.
     Socket {
         socket: Unshared<TcpStream>,
-        unsent: Vec<u8>,
+        channel: Arc<Mutex<Channel>>,
     },
     Solo(Solo),
 }
@@ -69,7 +83,11 @@ impl State {
     pub fn send(&mut self, message: &ToCoordinator) {
         match &mut self.uplink {
             Uplink::Down => {}
-            Uplink::Socket { unsent, .. } => encode(message, unsent),
+            Uplink::Socket { channel, .. } => {
+                let mut frame = Vec::with_capacity(128);
+                encode(message, &mut frame);
+                channel.lock().send(&frame);
+            }
             Uplink::Solo(solo) => solo.answer(message).into_iter().for_each(|answer| self.core.handle_message(answer)),
         }
     }
@@ -81,7 +99,8 @@ impl State {
             self.send(&message);
             any = true;
         }
-        if let Uplink::Socket { socket, unsent } = &mut self.uplink
+        if let Uplink::Socket { socket, channel } = &self.uplink
+            && let unsent = &mut channel.lock().outgoing
             && !unsent.is_empty()
         {
             // A full socket is tried again at the next tick, and a broken one is noticed by its reader.
@@ -92,10 +111,15 @@ impl State {
 }
 
 impl Station {
-    pub fn new(config: Config, own: Incarnation, gpu: Option<Gpu>, system: System) -> Arc<Station> {
-        let state =
-            State { core: Core::new(own, config.policy()), uplink: Uplink::Down, timeouts: Timeouts::default() };
+    pub fn new(config: Config, Outfit { security, checkpoints, gpu }: Outfit, system: System) -> Arc<Station> {
+        let own = Incarnation(crate::random());
+        let core = Core::new(own, config.policy(), checkpoints.as_ref().map(|checkpoints| checkpoints.had_any));
+        let state = State { core, uplink: Uplink::Down, timeouts: Timeouts::default() };
         Arc::new(Station {
+            security,
+            checkpoints,
+            upkeep: Mutex::default(),
+            groups: AtomicU32::new(0),
             mesh: Mesh::new(own, config.transport),
             gpu,
             config,

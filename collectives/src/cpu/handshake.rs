@@ -1,6 +1,6 @@
 //! Opening a link. These calls block, so each runs on a thread of its own.
 //!
-//! The dialer names both seats, and the acceptor repeats them if it is the worker that was meant. Over a UNIX socket
+//! After the channel's handshake the dialer names both seats, and the acceptor repeats them if it is the worker that was meant. Over a UNIX socket
 //! the acceptor then passes a new segment.
 
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
@@ -12,7 +12,7 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{self, UnixListener, UnixStream};
 use std::time::Duration;
 
-use reknit_protocol::{Decoder, Endpoint, Incarnation, LocalAddress, Seat, encode, preamble};
+use reknit_protocol::{Channel, Endpoint, Incarnation, LocalAddress, Purpose, Seat, Security, ViewId};
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
     SendFlags, SocketAddrUnix, SocketFlags, SocketType, recvmsg, sendmsg,
@@ -20,17 +20,49 @@ use rustix::net::{
 use serde::{Deserialize, Serialize};
 
 use super::Transport;
+use super::greeting::Greeting;
 use super::link::Link;
 use super::transport::{Segment, ShmPipe, Side, TcpPipe};
 
 const PATIENCE: Duration = Duration::from_secs(10);
-const MAX_HELLO: usize = 1024;
+
+/// How a worker's links are set up.
+#[derive(Clone, Debug)]
+pub struct LinkRules {
+    pub security: Security,
+    /// How long a TCP path may be cut before its link has failed.
+    pub timeout: Duration,
+}
+
+impl Default for LinkRules {
+    fn default() -> LinkRules {
+        LinkRules { security: Security::default(), timeout: Duration::from_secs(60) }
+    }
+}
+
+impl LinkRules {
+    /// Shared memory is not encrypted, so its socket only proves the token.
+    fn local(&self) -> Security {
+        Security { tls: false, ..self.security.clone() }
+    }
+}
 
 /// The two ends of a link. The newer seat dials.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Ends {
     pub dialer: Seat,
     pub acceptor: Seat,
+}
+
+impl Ends {
+    /// Those of a link that is opened only to see that it can be. No member is admitted by the last view.
+    pub fn probe(own: Incarnation, peer: Seat) -> Ends {
+        Ends { dialer: Seat { since: ViewId(u64::MAX), incarnation: own }, acceptor: peer }
+    }
+
+    pub fn is_probe(&self) -> bool {
+        self.dialer.since == ViewId(u64::MAX)
+    }
 }
 
 /// Listens on an abstract UNIX address that the kernel picks.
@@ -53,81 +85,62 @@ fn host_id() -> u64 {
 }
 
 /// Connects to `peer` by the best transport that both have: shared memory if a probe gets through, or else TCP.
-pub(super) fn dial(ends: Ends, own: &Endpoint, peer: &Endpoint) -> io::Result<Link> {
+pub(super) fn dial(ends: Ends, own: &Endpoint, peer: &Endpoint, rules: &LinkRules) -> io::Result<Link> {
     let local = peer.local.as_ref().filter(|peer| own.local.as_ref().is_some_and(|own| own.host == peer.host));
-    match (local.map(|address| dial_locally(ends, address)), own.tcp.and(peer.tcp)) {
+    match (local.map(|address| dial_locally(ends, address, rules)), own.tcp.and(peer.tcp)) {
         (Some(Ok(link)), _) => Ok(link),
         (_, Some(address)) => {
-            dial_tcp(ends, address).map_err(|error| io::Error::new(error.kind(), format!("{address}: {error}")))
+            dial_tcp(ends, address, rules).map_err(|error| io::Error::new(error.kind(), format!("{address}: {error}")))
         }
         (Some(failure), None) => failure,
         (None, None) => Err(io::Error::other("the two have no transport in common")),
     }
 }
 
-fn dial_locally(ends: Ends, address: &LocalAddress) -> io::Result<Link> {
-    let mut socket = UnixStream::connect_addr(&net::SocketAddr::from_abstract_name(&address.name)?)?;
-    socket.set_read_timeout(Some(PATIENCE))?;
-    introduce(&mut socket, ends)?;
+fn dial_locally(ends: Ends, address: &LocalAddress, rules: &LinkRules) -> io::Result<Link> {
+    let socket = UnixStream::connect_addr(&net::SocketAddr::from_abstract_name(&address.name)?)?;
+    let Greeting { socket, .. } = introduce(socket, ends, &rules.local())?;
     let segment = Segment::map(receive_file(&socket)?.as_fd(), Side::Guest)?;
     Link::new(Box::new(ShmPipe::new(segment, socket)), Transport::Shm)
 }
 
-fn dial_tcp(ends: Ends, address: SocketAddr) -> io::Result<Link> {
-    let mut socket = TcpStream::connect_timeout(&address, PATIENCE)?;
-    socket.set_read_timeout(Some(PATIENCE))?;
-    introduce(&mut socket, ends)?;
-    Link::new(Box::new(TcpPipe::new(socket)?), Transport::Tcp)
+fn dial_tcp(ends: Ends, address: SocketAddr, rules: &LinkRules) -> io::Result<Link> {
+    let socket = TcpStream::connect_timeout(&address, (rules.timeout / 2).min(PATIENCE))?;
+    socket.set_nodelay(true)?;
+    over_tcp(introduce(socket, ends, &rules.security)?, rules)
 }
 
-pub(super) fn accept_locally(mut socket: UnixStream, own: Incarnation) -> io::Result<(Ends, Link)> {
-    socket.set_read_timeout(Some(PATIENCE))?;
-    let ends = answer(&mut socket, own)?;
+fn over_tcp(Greeting { socket, channel, unread, .. }: Greeting<TcpStream>, rules: &LinkRules) -> io::Result<Link> {
+    let tls = channel.is_encrypted().then_some((channel, unread));
+    Link::new(Box::new(TcpPipe::new(socket, tls, rules.timeout)?), Transport::Tcp)
+}
+
+pub(super) fn accept_locally(socket: UnixStream, own: Incarnation, rules: &LinkRules) -> io::Result<(Ends, Link)> {
+    let (ends, Greeting { socket, .. }) = answer(socket, own, &rules.local())?;
     let (segment, file) = Segment::create()?;
     send_file(&socket, &file)?;
     Ok((ends, Link::new(Box::new(ShmPipe::new(segment, socket)), Transport::Shm)?))
 }
 
-pub(super) fn accept_tcp(mut socket: TcpStream, own: Incarnation) -> io::Result<(Ends, Link)> {
-    socket.set_read_timeout(Some(PATIENCE))?;
-    let ends = answer(&mut socket, own)?;
-    Ok((ends, Link::new(Box::new(TcpPipe::new(socket)?), Transport::Tcp)?))
+pub(super) fn accept_tcp(socket: TcpStream, own: Incarnation, rules: &LinkRules) -> io::Result<(Ends, Link)> {
+    socket.set_nodelay(true)?;
+    let (ends, greeting) = answer(socket, own, &rules.security)?;
+    Ok((ends, over_tcp(greeting, rules)?))
 }
 
-fn introduce(socket: &mut (impl Read + Write), ends: Ends) -> io::Result<()> {
-    write_ends(socket, ends)?;
-    if read_ends(socket)? == ends { Ok(()) } else { Err(io::Error::other("another worker answered")) }
+fn introduce<S: Read + Write + AsFd>(socket: S, ends: Ends, security: &Security) -> io::Result<Greeting<S>> {
+    let mut greeting = Greeting::new(socket, Channel::dial(Purpose::Data, security), PATIENCE)?;
+    greeting.send(&ends)?;
+    if greeting.receive::<Ends>()? == ends { Ok(greeting) } else { Err(io::Error::other("another worker answered")) }
 }
 
-fn answer(socket: &mut (impl Read + Write), own: Incarnation) -> io::Result<Ends> {
-    let ends = read_ends(socket)?;
+fn answer<S: Read + Write + AsFd>(socket: S, own: Incarnation, security: &Security) -> io::Result<(Ends, Greeting<S>)> {
+    let mut greeting = Greeting::new(socket, Channel::accept(Purpose::Data, security), PATIENCE)?;
+    let ends: Ends = greeting.receive()?;
     if ends.acceptor.incarnation != own {
         return Err(io::Error::other("the link was meant for another worker"));
     }
-    write_ends(socket, ends).map(|()| ends)
-}
-
-fn write_ends(socket: &mut impl Write, ends: Ends) -> io::Result<()> {
-    let mut bytes = preamble();
-    encode(&ends, &mut bytes);
-    socket.write_all(&bytes)
-}
-
-/// Reads a byte at a time, so as to leave whatever follows in the socket.
-fn read_ends(socket: &mut impl Read) -> io::Result<Ends> {
-    let mut decoder = Decoder::new(MAX_HELLO);
-    loop {
-        let mut byte = [0];
-        socket.read_exact(&mut byte).map_err(|error| match error.kind() {
-            io::ErrorKind::WouldBlock => io::Error::other(format!("no answer within {PATIENCE:?}")),
-            io::ErrorKind::UnexpectedEof => io::Error::other("the peer hung up"),
-            _ => error,
-        })?;
-        decoder.push(&byte);
-        if let Some(ends) = decoder.pop().map_err(io::Error::other)? {
-            return Ok(ends);
-        }
-    }
+    greeting.send(&ends).map(|()| (ends, greeting))
 }
 
 fn send_file(socket: &UnixStream, file: &OwnedFd) -> io::Result<()> {

@@ -3,22 +3,25 @@
 //! A link is opened when a call first needs it, and is kept for as long as both seats are in the view. It belongs to
 //! that pair of seats, so a worker that was dropped can never write into a segment that is in use again.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::os::fd::{AsFd, OwnedFd};
 use std::str::FromStr;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fmt, io, thread};
 
 use parking_lot::Mutex;
 use reknit_protocol::{Endpoint, Incarnation, Member, View};
 use rustix::net::{Shutdown, shutdown};
 
-use super::handshake::{self, Ends};
+use super::handshake::{self, Ends, LinkRules};
 use super::link::Link;
 use crate::Unshared;
+
+/// How many connections may be saying who they are. The oldest makes room, so idle ones cannot keep a peer out.
+const MOST_GREETINGS: usize = 256;
 
 /// How two workers exchange data.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -66,6 +69,8 @@ pub struct Mesh {
 #[derive(Default)]
 struct Shared {
     slots: Mutex<HashMap<Ends, Slot>>,
+    rules: Mutex<LinkRules>,
+    greetings: Mutex<BTreeMap<(Instant, u64), OwnedFd>>,
     /// Counts wake-ups, so that a call can tell whether it has missed one.
     generation: AtomicU64,
     /// The event descriptors of the threads that sleep in a call.
@@ -89,6 +94,25 @@ fn ends(own: &Member, peer: &Member) -> Ends {
 impl Mesh {
     pub fn new(own: Incarnation, transport: Transport) -> Mesh {
         Mesh { own, transport, listening: Mutex::new(None), shared: Arc::default() }
+    }
+
+    /// They hold for the links that are opened from now on.
+    pub fn set_rules(&self, rules: LinkRules) {
+        *self.shared.rules.lock() = rules;
+    }
+
+    /// Opens a link to each of `peers` and closes it again. It blocks, and returns the failures.
+    pub fn probe(&self, own: &Endpoint, peers: &[Member]) -> Vec<(Incarnation, String)> {
+        let rules = self.shared.rules.lock().clone();
+        let probe = |peer: &Member| {
+            let error =
+                handshake::dial(Ends::probe(self.own, peer.seat()), own, &peer.profile.endpoint, &rules).err()?;
+            Some((peer.incarnation(), format!("to {}: {error}", peer.name())))
+        };
+        thread::scope(|scope| {
+            let probes: Vec<_> = peers.iter().map(|peer| scope.spawn(|| probe(peer))).collect();
+            probes.into_iter().filter_map(|probe| probe.join().ok().flatten()).collect()
+        })
     }
 
     /// Starts to accept links, over TCP on a free port of `ip`. Later calls return the same endpoint.
@@ -115,24 +139,37 @@ impl Mesh {
         Ok(listening.insert((endpoint, sockets)).0.clone())
     }
 
-    fn serve<S: Send + 'static>(
+    fn serve<S: AsFd + Send + 'static>(
         &self,
         accept: impl Fn() -> io::Result<S> + Send + 'static,
-        greet: fn(S, Incarnation) -> io::Result<(Ends, Link)>,
+        greet: fn(S, Incarnation, &LinkRules) -> io::Result<(Ends, Link)>,
     ) -> io::Result<()> {
         let (shared, own) = (Arc::downgrade(&self.shared), self.own);
-        let open = move |socket, shared: Weak<Shared>| match (greet(socket, own), shared.upgrade()) {
-            (Ok((ends, link)), Some(shared)) => {
-                shared.slots.lock().insert(ends, Slot::Open(Arc::new(link)));
-                shared.wake();
+        let open = move |socket: S, number, shared: &Weak<Shared>| {
+            let (Some(shared), key) = (shared.upgrade(), (Instant::now(), number)) else { return Ok(()) };
+            let mut greetings = shared.greetings.lock();
+            greetings.insert(key, socket.as_fd().try_clone_to_owned()?);
+            if greetings.len() > MOST_GREETINGS {
+                greetings.pop_first().map(|(_, oldest)| shutdown(oldest, Shutdown::Both));
             }
-            (Err(error), _) => tracing::debug!("refused a link: {error}"),
-            (Ok(_), None) => {}
+            drop(greetings);
+            let (rules, shared) = (shared.rules.lock().clone(), Arc::downgrade(&shared));
+            spawn("reknit-greet", move || {
+                let (outcome, Some(shared)) = (greet(socket, own, &rules), shared.upgrade()) else { return };
+                shared.greetings.lock().remove(&key);
+                match outcome {
+                    Ok((ends, _)) if ends.is_probe() => {}
+                    Ok((ends, link)) => {
+                        shared.slots.lock().insert(ends, Slot::Open(Arc::new(link)));
+                        shared.wake();
+                    }
+                    Err(error) => tracing::debug!("refused a link: {error}"),
+                }
+            })
         };
         spawn("reknit-accept", move || {
-            loop {
-                let shared = shared.clone();
-                match accept().and_then(|socket| spawn("reknit-greet", move || open(socket, shared))) {
+            for number in 0_u64.. {
+                match accept().and_then(|socket| open(socket, number, &shared)) {
                     Ok(()) => {}
                     // The mesh has shut the listener down.
                     Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
@@ -197,8 +234,9 @@ impl Mesh {
             None | Some(Slot::Dialing) => return Ok(None),
         }
         let (shared, own, peer) = (Arc::downgrade(&self.shared), own.profile.clone(), peer.profile.clone());
+        let rules = self.shared.rules.lock().clone();
         spawn("reknit-dial", move || {
-            let outcome = handshake::dial(ends, &own.endpoint, &peer.endpoint);
+            let outcome = handshake::dial(ends, &own.endpoint, &peer.endpoint, &rules);
             let Some(shared) = shared.upgrade() else { return };
             if let Some(slot) = shared.slots.lock().get_mut(&ends) {
                 *slot = outcome.map_or_else(|error| Slot::Failed(error.to_string()), |link| Slot::Open(Arc::new(link)));

@@ -1,5 +1,6 @@
 //! The CPU backend: links over shared memory or TCP, and the algorithms that run on them.
 
+mod greeting;
 mod handshake;
 mod kernels;
 mod link;
@@ -10,11 +11,13 @@ mod reduce;
 mod transport;
 mod wire;
 
+pub use handshake::LinkRules;
 pub(crate) use kernels::fold;
 pub use mesh::{Mesh, Transport};
 pub(crate) use moves::{Cursor, broadcast};
 pub(crate) use notes::{Notes, gather_notes};
 pub(crate) use transport::prefer_huge_pages;
+pub use transport::read_header;
 pub(crate) use wire::Wire;
 
 use crate::{Backend, Buffer, BufferMut, Call, Exchange, Reduction, Result};

@@ -164,3 +164,11 @@ impl<'a> From<Encoded<Tensor<'a>>> for Nested<Tensor<'a>> {
         Nested::Encoded(encoded)
     }
 }
+
+/// Reads a peer's description of a structure as a gather does, for fuzzing. Returns how many bytes it announces.
+pub fn read_outline(bytes: &[u8]) -> Option<usize> {
+    let outline: Outline = postcard::from_bytes(bytes).ok()?;
+    let announced = outline.check().ok()?;
+    outline.build(|descriptor, _| descriptor.to_string());
+    Some(announced)
+}

@@ -1,23 +1,39 @@
 //! The connection actor: one socket, its handshake, and the frames in both directions.
 
+use std::cell::RefCell;
 use std::io::ErrorKind;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use actix::prelude::*;
 use reknit_protocol::{
-    Decoder, Dismissal, Hello, Intent, MAX_TO_COORDINATOR, MAX_TO_WORKER, Timeouts, ToCoordinator, ToWorker,
-    check_name, encode, preamble,
+    Channel, Decoder, Dismissal, FrameError, Hello, Intent, MAX_TO_COORDINATOR, MAX_TO_WORKER, Purpose, Security,
+    Timeouts, ToCoordinator, ToWorker, check_name, encode,
 };
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 
+use super::election::{Complain, Election};
 use super::job::{Event, Forget, JobActor};
+use super::lobby::{Lobby, Place};
 use super::messages;
-use super::registry::{Find, Found, Registry};
+use super::registry::{DrainWorker, Find, Found, Registry};
 use crate::core::LinkId;
 
+/// What all connections share.
+pub struct Reception {
+    pub registry: Addr<Registry>,
+    pub election: Addr<Election>,
+    pub timeouts: Timeouts,
+    pub security: Security,
+    pub lobby: Lobby,
+    /// When a refusal was last logged. Strangers must not be able to flood the log.
+    pub refused: std::cell::Cell<Option<Instant>>,
+}
+
+/// A connection has this long to say who it is, even if workers may be silent for longer.
+const HANDSHAKE: Duration = Duration::from_secs(10);
 /// How long a closed link waits for the other side to read the last frames and close too.
 const LINGER: Duration = Duration::from_secs(2);
 
@@ -25,7 +41,7 @@ pub struct Connection {
     link: LinkId,
     /// Dropping it ends the stream that the other side reads.
     writer: Option<Rc<OwnedWriteHalf>>,
-    outbox: Vec<u8>,
+    channel: Rc<RefCell<Channel>>,
     stalled: bool,
     closing: bool,
     job: Option<Addr<JobActor>>,
@@ -34,20 +50,23 @@ pub struct Connection {
 pub struct Deliver(pub ToWorker);
 pub struct Close;
 struct Attach(Addr<JobActor>);
+struct Flush;
 
-messages!(Deliver => (), Close => (), Attach => ());
+messages!(Deliver => (), Close => (), Attach => (), Flush => ());
 
 impl Connection {
-    pub fn open(socket: TcpStream, link: LinkId, registry: Addr<Registry>, timeouts: Timeouts) {
+    pub fn open(socket: TcpStream, link: LinkId, reception: Rc<Reception>) {
         // Without it the link is slower, and still right.
         let _ = socket.set_nodelay(true);
         let (socket, writer) = socket.into_split();
         Connection::create(|ctx| {
-            let mut reader = Reader { socket, decoder: Decoder::new(MAX_TO_COORDINATOR), link, own: ctx.address() };
+            let channel = Rc::new(RefCell::new(Channel::accept(Purpose::Control, &reception.security)));
+            let (decoder, place) = (Decoder::new(MAX_TO_COORDINATOR), reception.lobby.enter(link));
+            let mut reader = Reader { socket, channel: channel.clone(), decoder, link, own: ctx.address(), reception };
             let writer = Some(Rc::new(writer));
-            let mut this = Connection { link, writer, outbox: preamble(), stalled: false, closing: false, job: None };
+            let mut this = Connection { link, writer, channel, stalled: false, closing: false, job: None };
             this.flush(ctx);
-            let serve = async move { reader.serve(registry, timeouts).await };
+            let serve = async move { reader.serve(place).await };
             ctx.spawn(serve.into_actor(&this).map(|_, _, ctx: &mut Context<Self>| ctx.stop()));
             this
         });
@@ -55,9 +74,11 @@ impl Connection {
 
     fn flush(&mut self, ctx: &mut Context<Self>) {
         let Some(writer) = self.writer.clone().filter(|_| !self.stalled) else { return };
-        while !self.outbox.is_empty() {
-            match writer.try_write(&self.outbox) {
-                Ok(written) => drop(self.outbox.drain(..written)),
+        let channel = self.channel.clone();
+        let outbox = &mut channel.borrow_mut().outgoing;
+        while !outbox.is_empty() {
+            match writer.try_write(outbox) {
+                Ok(written) => drop(outbox.drain(..written)),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     self.stalled = true;
                     ctx.spawn(async move { writer.writable().await }.into_actor(self).map(|_, this, ctx| {
@@ -87,10 +108,20 @@ impl Handler<Deliver> for Connection {
     type Result = ();
 
     fn handle(&mut self, Deliver(message): Deliver, ctx: &mut Context<Self>) {
-        if self.outbox.len() > MAX_TO_WORKER {
+        if self.channel.borrow().outgoing.len() > MAX_TO_WORKER {
             return ctx.stop();
         }
-        encode(&message, &mut self.outbox);
+        let mut frame = Vec::with_capacity(128);
+        encode(&message, &mut frame);
+        self.channel.borrow_mut().send(&frame);
+        self.flush(ctx);
+    }
+}
+
+impl Handler<Flush> for Connection {
+    type Result = ();
+
+    fn handle(&mut self, _: Flush, ctx: &mut Context<Self>) {
         self.flush(ctx);
     }
 }
@@ -115,6 +146,8 @@ impl Handler<Attach> for Connection {
 
 struct Reader {
     socket: OwnedReadHalf,
+    channel: Rc<RefCell<Channel>>,
+    reception: Rc<Reception>,
     decoder: Decoder,
     link: LinkId,
     own: Addr<Connection>,
@@ -122,31 +155,51 @@ struct Reader {
 
 impl Reader {
     /// Runs until the link ends, which is when anything here gives `None`.
-    async fn serve(&mut self, registry: Addr<Registry>, timeouts: Timeouts) -> Option<()> {
-        let ToCoordinator::Hello(Hello { job, intent, .. }) = self.read_within(timeouts.silence).await? else {
-            return None;
+    async fn serve(&mut self, mut place: Place) -> Option<()> {
+        let reception = self.reception.clone();
+        let Reception { registry, election, timeouts, .. } = &*reception;
+        let timeouts = *timeouts;
+        let hello = tokio::select! {
+            biased;
+            hello = self.read_within(timeouts.silence.min(HANDSHAKE)) => hello?,
+            _ = &mut place.evicted => return None,
         };
-        let found = match check_name("job's name", &job) {
-            Ok(()) => registry.send(Find { job, create: intent == Intent::Work }).await.ok()?,
-            Err(problem) => Found::Refused(problem),
+        drop(place);
+        let ToCoordinator::Hello(Hello { job: name, intent, complaint, .. }) = hello else { return None };
+        let found = match (check_name("job's name", &name), &intent) {
+            (_, Intent::Drain(worker)) => {
+                let outcome = registry.send(DrainWorker { job: name, worker: worker.clone() }).await.ok()?;
+                return self.answer(outcome.map_or(ToWorker::Standby, ToWorker::Done)).await;
+            }
+            (Ok(()), _) => registry.send(Find { job: name.clone(), create: intent == Intent::Work }).await.ok()?,
+            (Err(problem), _) => Found::Refused(problem),
         };
         let answer = match (found, intent) {
             (Found::Job(job, term), Intent::Work) => {
                 self.own.send(Attach(job.clone())).await.ok()?;
                 job.send(Event::Opened(self.link, self.own.clone())).await.ok()?;
                 self.own.do_send(Deliver(ToWorker::Welcome { term, timeouts }));
-                let report = self.read_within(timeouts.silence).await;
+                let report = self.read_within(timeouts.silence.min(HANDSHAKE)).await;
                 return self.forward(&job, report.filter(|first| matches!(first, ToCoordinator::Report(_)))?).await;
             }
             (Found::Job(job, _), Intent::Died(worker)) => {
                 job.do_send(Event::Died(worker));
                 ToWorker::Done(Ok(()))
             }
-            (Found::Job(job, _), Intent::Forget) => ToWorker::Done(job.send(Forget).await.ok()?),
+            (Found::Job(job, _), _) => ToWorker::Done(job.send(Forget).await.ok()?),
             (Found::Refused(problem), Intent::Work) => ToWorker::Dismiss(Dismissal::Refused(problem)),
             (Found::Refused(problem), _) => ToWorker::Done(Err(problem)),
-            (Found::Standby, _) => ToWorker::Standby,
+            (Found::Standby, _) => {
+                if let Some(complaint) = complaint {
+                    let _ = election.try_send(Complain(name, complaint));
+                }
+                ToWorker::Standby
+            }
         };
+        self.answer(answer).await
+    }
+
+    async fn answer(&mut self, answer: ToWorker) -> Option<()> {
         self.own.do_send(Deliver(answer));
         self.own.do_send(Close);
         loop {
@@ -173,12 +226,24 @@ impl Reader {
     async fn read(&mut self) -> Option<ToCoordinator> {
         let mut buffer = [0; 1024];
         loop {
-            let complain = |error: &_| tracing::info!("closing a connection: {error}");
-            if let Some(message) = self.decoder.pop().inspect_err(complain).ok()? {
+            if let Some(message) = self.decoder.pop().inspect_err(|error| self.log_refusal(error)).ok()? {
                 return Some(message);
             }
             let size = self.socket.read(&mut buffer).await.ok().filter(|&size| size > 0)?;
-            self.decoder.push(&buffer[..size]);
+            let was_open = self.channel.borrow().is_open();
+            let received = self.channel.borrow_mut().receive(&buffer[..size], |plain| self.decoder.push(plain));
+            if !was_open {
+                self.own.send(Flush).await.ok()?;
+            }
+            received.inspect_err(|error| self.log_refusal(error)).ok()?;
+        }
+    }
+
+    fn log_refusal(&self, error: &FrameError) {
+        if self.reception.refused.get().is_none_or(|last| last.elapsed().as_secs() >= 1) {
+            self.reception.refused.set(Some(Instant::now()));
+            let peer = self.socket.peer_addr().map(|address| address.to_string()).unwrap_or_default();
+            tracing::warn!("refused a connection from {peer}: {error}");
         }
     }
 }

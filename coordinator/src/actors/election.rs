@@ -1,13 +1,15 @@
 //! The election actor: it campaigns while a standby, and renews its claim while the leader.
 
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use actix::prelude::*;
-use reknit_protocol::Term;
+use reknit_protocol::{Complaint, Term};
 
+use super::complaints::{Case, Complaints};
 use super::messages;
 use super::registry::{Deposed, Elected, Registry, StoreReachable};
+use crate::record::Record;
 use crate::store::{Store, StoreError};
 
 const CAMPAIGN_PAUSE: Duration = Duration::from_millis(100);
@@ -19,6 +21,10 @@ pub struct Election {
     standing: Standing,
     reachable: bool,
     resigned: bool,
+    complaints: Complaints,
+    /// The next round, unless one is running.
+    timer: Option<SpawnHandle>,
+    hurried: Option<Instant>,
 }
 
 #[derive(Clone, Copy)]
@@ -32,18 +38,22 @@ enum Standing {
 /// Asks for one round with the store, and its outcome. Rounds go on by themselves after the first that succeeds.
 pub struct Round;
 pub struct Resign;
+/// A worker of this job has lost its leader.
+pub struct Complain(pub String, pub Complaint);
 
-messages!(Round => Result<(), StoreError>, Resign => ());
+messages!(Round => Result<(), StoreError>, Resign => (), Complain => ());
 
 impl Election {
     pub fn new(store: Rc<dyn Store>, registry: Addr<Registry>) -> Election {
-        Election { store, registry, standing: Standing::Standby, reachable: true, resigned: false }
+        let (resigned, complaints, timer, hurried) = Default::default();
+        Election { store, registry, standing: Standing::Standby, reachable: true, resigned, complaints, timer, hurried }
     }
 
-    fn round(&self) -> ResponseActFuture<Self, Result<(), StoreError>> {
+    fn round(&mut self) -> ResponseActFuture<Self, Result<(), StoreError>> {
         let (store, registry, mut standing) = (self.store.clone(), self.registry.clone(), self.standing);
+        let cases = self.complaints.cases();
         let round = async move {
-            let outcome = standing.advance(&*store, &registry).await;
+            let outcome = standing.advance(&*store, &registry, &cases).await;
             (standing, outcome)
         };
         Box::pin(round.into_actor(self).map(|(standing, outcome), election, _| {
@@ -52,31 +62,54 @@ impl Election {
         }))
     }
 
-    fn schedule(&self, ctx: &mut Context<Self>) {
-        let pause = if matches!(self.standing, Standing::Leading(_)) { RENEW_PAUSE } else { CAMPAIGN_PAUSE };
-        ctx.run_later(pause, |election, ctx| {
-            if election.resigned {
-                return;
-            }
-            ctx.wait(election.round().map(|outcome, election, ctx| {
-                match (&outcome, election.reachable) {
-                    (Err(error), true) => tracing::warn!("cannot reach etcd ({error}); trying again"),
-                    (Ok(()), false) => tracing::info!("etcd is back"),
-                    _ => {}
-                }
-                election.reachable = outcome.is_ok();
-                election.registry.do_send(StoreReachable(election.reachable));
-                election.schedule(ctx);
-            }));
-        });
+    fn schedule(&mut self, ctx: &mut Context<Self>) {
+        let leads = matches!(self.standing, Standing::Leading(_)) && self.reachable;
+        self.timer = Some(ctx.run_later(if leads { RENEW_PAUSE } else { CAMPAIGN_PAUSE }, Self::go_round));
     }
+
+    fn go_round(&mut self, ctx: &mut Context<Self>) {
+        self.timer = None;
+        if self.resigned {
+            return;
+        }
+        ctx.spawn(self.round().map(|outcome, election, ctx| {
+            match (&outcome, election.reachable) {
+                (Err(error), true) => tracing::warn!("cannot reach etcd ({error}); trying again"),
+                (Ok(()), false) => tracing::info!("etcd is back"),
+                _ => {}
+            }
+            election.reachable = outcome.is_ok();
+            election.registry.do_send(StoreReachable(election.reachable));
+            election.schedule(ctx);
+        }));
+    }
+}
+
+/// The term whose leader the workers have shown to be of no use.
+async fn failed_term(store: &dyn Store, cases: &[Case]) -> Result<Option<Term>, StoreError> {
+    let mut failed = None;
+    for case in cases {
+        let record = if case.is_proven(None) { None } else { store.read(&case.job).await? };
+        if case.is_proven(record.and_then(|bytes| Record::decode(&bytes).ok()).as_ref()) {
+            failed = failed.max(Some(case.term));
+        }
+    }
+    Ok(failed)
 }
 
 impl Standing {
     /// Rule 5: first take the term, then read the stored views.
-    async fn advance(&mut self, store: &dyn Store, registry: &Addr<Registry>) -> Result<(), StoreError> {
+    async fn advance(
+        &mut self,
+        store: &dyn Store,
+        registry: &Addr<Registry>,
+        cases: &[Case],
+    ) -> Result<(), StoreError> {
         match *self {
-            Standing::Standby => *self = store.campaign().await?.map_or(Standing::Standby, Standing::Won),
+            Standing::Standby => {
+                let failed = failed_term(store, cases).await?;
+                *self = store.campaign(failed).await?.map_or(Standing::Standby, Standing::Won);
+            }
             Standing::Won(term) | Standing::Leading(term) => match store.renew(term).await {
                 Err(StoreError::Deposed) => {
                     registry.do_send(Deposed(term));
@@ -95,6 +128,10 @@ impl Standing {
 
 impl Actor for Election {
     type Context = Context<Self>;
+
+    fn started(&mut self, ctx: &mut Context<Self>) {
+        ctx.set_mailbox_capacity(1 << 14);
+    }
 }
 
 impl Handler<Round> for Election {
@@ -102,6 +139,20 @@ impl Handler<Round> for Election {
 
     fn handle(&mut self, _: Round, _: &mut Context<Self>) -> Self::Result {
         Box::pin(self.round().map(|outcome, election, ctx| outcome.inspect(|()| election.schedule(ctx))))
+    }
+}
+
+impl Handler<Complain> for Election {
+    type Result = ();
+
+    fn handle(&mut self, Complain(job, complaint): Complain, ctx: &mut Context<Self>) {
+        self.complaints.add(job, complaint);
+        let may_hurry = complaint.gone && self.hurried.is_none_or(|last| last.elapsed() > CAMPAIGN_PAUSE);
+        if let Some(timer) = self.timer.take_if(|_| may_hurry) {
+            ctx.cancel_future(timer);
+            self.hurried = Some(Instant::now());
+            self.go_round(ctx);
+        }
     }
 }
 

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use actix::prelude::*;
-use reknit_protocol::{Incarnation, Term, Timeouts, ToCoordinator};
+use reknit_protocol::{Incarnation, Term, ToCoordinator};
 
 use super::connection::{Close, Connection, Deliver};
-use super::registry::{Deposed, Registry, Retired};
+use super::registry::{Deposed, Registry, Retired, Rules};
 use super::writer::Write;
 use super::{StoreActor, messages};
 use crate::core::{Action, Cause, JobCore, JobStatus, LinkId, Note};
@@ -26,6 +26,9 @@ pub struct JobActor {
     registry: Addr<Registry>,
     metrics: JobMetrics,
     flush_is_due: bool,
+    retention: Duration,
+    /// When the job last had a worker, or had not ended.
+    last_alive: Instant,
 }
 
 pub enum Event {
@@ -34,19 +37,21 @@ pub enum Event {
     Closed(LinkId),
     Died(Incarnation),
     Excuse,
+    StoreReachable(bool),
 }
+pub struct Drain(pub String);
 pub struct Describe;
 pub struct Forget;
 pub struct Stop;
 struct Flush;
 
-messages!(Event => (), Describe => JobStatus, Forget => Result<(), String>, Stop => (), Flush => ());
+messages!(Event => (), Drain => (), Describe => JobStatus, Forget => Result<(), String>, Stop => (), Flush => ());
 
 impl JobActor {
     pub fn new(
         name: &str,
         term: Term,
-        timeouts: Timeouts,
+        Rules { timeouts, retention }: Rules,
         record: Record,
         store: Addr<StoreActor>,
         registry: Addr<Registry>,
@@ -63,6 +68,8 @@ impl JobActor {
             registry,
             metrics,
             flush_is_due: false,
+            retention,
+            last_alive: Instant::now(),
         }
     }
 
@@ -128,8 +135,8 @@ impl JobActor {
             }
             Note::Waiting(reason) => tracing::info!("job {name:?}: {reason}"),
             Note::Deadlock(text) => tracing::warn!("job {name:?}: {text}"),
-            Note::StateLost => tracing::error!("job {name:?}: every holder is gone, so the job has lost its state"),
-            Note::Warning(text) => tracing::warn!("job {name:?}: {text}"),
+            Note::Ended(text) => tracing::error!("job {name:?}: {text}"),
+            Note::Warning(text) | Note::Diverged(text) => tracing::warn!("job {name:?}: {text}"),
             Note::Retry => self.metrics.retries.inc(),
             Note::Refused(reason) => tracing::info!("job {name:?}: refused a worker: {reason}"),
         }
@@ -145,7 +152,11 @@ impl Actor for JobActor {
         ctx.run_interval(TICK, |job, ctx| {
             job.core.handle_tick(job.born.elapsed());
             job.flush(ctx);
-            if job.links.is_empty() && job.core.is_vacant() {
+            if !job.core.is_over() {
+                job.last_alive = Instant::now();
+            }
+            let expired = job.core.is_over() && job.last_alive.elapsed() > job.retention;
+            if job.links.is_empty() && (job.core.is_vacant() || expired) {
                 ctx.wait(job.retire().map(|_, _, _| ()));
             }
         });
@@ -173,6 +184,7 @@ impl Handler<Event> for JobActor {
             }
             Event::Died(worker) => self.core.handle_death(worker),
             Event::Excuse => self.core.handle_excuse(),
+            Event::StoreReachable(reachable) => self.core.handle_store_reachable(reachable),
         }
         // The flush comes after the rest of the mailbox, so losses that arrive together make one view.
         if !std::mem::replace(&mut self.flush_is_due, true) {
@@ -185,6 +197,15 @@ impl Handler<Flush> for JobActor {
     type Result = ();
 
     fn handle(&mut self, _: Flush, ctx: &mut Context<Self>) {
+        self.flush(ctx);
+    }
+}
+
+impl Handler<Drain> for JobActor {
+    type Result = ();
+
+    fn handle(&mut self, Drain(worker): Drain, ctx: &mut Context<Self>) {
+        self.core.handle_drain(&worker);
         self.flush(ctx);
     }
 }

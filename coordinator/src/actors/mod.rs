@@ -5,15 +5,18 @@
 //!                   ^-- Election
 //! ```
 
+mod complaints;
 mod connection;
 mod election;
 mod job;
+mod lobby;
 mod registry;
 mod writer;
 
-pub use connection::Connection;
+pub use connection::{Connection, Reception};
 pub use election::{Election, Resign, Round};
-pub use registry::{Excuse, GetStatus, IsReady, Registry, Status};
+pub use lobby::Lobby;
+pub use registry::{Excuse, GetStatus, IsReady, Registry, Rules, Status};
 pub use writer::StoreActor;
 
 /// Declares the answer types of actix messages.

@@ -1,27 +1,43 @@
 //! The registry actor: it knows whether this coordinator leads, and keeps one actor per job while it does.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use actix::prelude::*;
 use reknit_protocol::{Term, Timeouts};
 use serde::{Deserialize, Serialize};
 
-use super::job::{Describe, Event, JobActor, Stop};
+use super::job::{Describe, Drain, Event, JobActor, Stop};
 use super::{StoreActor, messages};
 use crate::core::JobStatus;
 use crate::metrics::Metrics;
 use crate::record::Record;
 
+/// How many jobs a coordinator keeps, those that have ended included.
+const MOST_JOBS: usize = 1024;
+
+/// What holds for every job.
+#[derive(Clone, Copy)]
+pub struct Rules {
+    pub timeouts: Timeouts,
+    /// How long the record of a job that has ended is kept.
+    pub retention: Duration,
+}
+
 /// The body of `/api/v1/status`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Status {
     pub leader: bool,
+    /// Where workers connect.
+    #[serde(default)]
+    pub listen: String,
     /// Empty on a standby.
     pub jobs: Vec<JobStatus>,
 }
 
 pub struct Registry {
-    timeouts: Timeouts,
+    rules: Rules,
+    listen: String,
     store: Addr<StoreActor>,
     metrics: Metrics,
     term: Option<Term>,
@@ -49,27 +65,38 @@ pub enum Found {
 }
 /// One of the workers that this job's start waits for will never come.
 pub struct Excuse(pub String);
+/// The answer is `None` on a standby. An empty `job` stands for whichever has the worker.
+pub struct DrainWorker {
+    pub job: String,
+    pub worker: String,
+}
 pub struct GetStatus;
 pub struct IsReady;
 
 messages! {
     Elected => (), Deposed => (), StoreReachable => (), Retired => (), Find => Found, Excuse => (),
-    GetStatus => Status, IsReady => bool,
+    GetStatus => Status, IsReady => bool, DrainWorker => Option<Result<(), String>>,
 }
 
 impl Registry {
-    pub fn new(timeouts: Timeouts, store: Addr<StoreActor>, metrics: Metrics) -> Registry {
-        Registry { timeouts, store, metrics, term: None, store_reachable: true, jobs: BTreeMap::new() }
+    pub fn new(rules: Rules, listen: String, store: Addr<StoreActor>, metrics: Metrics) -> Registry {
+        Registry { rules, listen, store, metrics, term: None, store_reachable: true, jobs: BTreeMap::new() }
     }
 
     fn start_job(&self, name: &str, term: Term, record: Record, ctx: &Context<Self>) -> Addr<JobActor> {
         let metrics = self.metrics.for_job(name);
-        JobActor::new(name, term, self.timeouts, record, self.store.clone(), ctx.address(), metrics).start()
+        let job = JobActor::new(name, term, self.rules, record, self.store.clone(), ctx.address(), metrics).start();
+        job.do_send(Event::StoreReachable(self.store_reachable));
+        job
     }
 
     fn find(&mut self, name: String, create: bool, ctx: &Context<Self>) -> Found {
         let Some(term) = self.term else { return Found::Standby };
         if create && !self.jobs.contains_key(&name) {
+            if self.jobs.len() >= MOST_JOBS {
+                let advice = "free a name with `reknit forget`, or shorten --retention";
+                return Found::Refused(format!("the coordinator has its limit of {MOST_JOBS} jobs; {advice}"));
+            }
             self.jobs.insert(name.clone(), Ok(self.start_job(&name, term, Record::default(), ctx)));
         }
         match self.jobs.get(&name) {
@@ -89,7 +116,7 @@ impl Handler<Elected> for Registry {
 
     fn handle(&mut self, Elected { term, records }: Elected, ctx: &mut Context<Self>) {
         tracing::debug!("leading in term {term}, with {} stored jobs", records.len());
-        self.term = Some(term);
+        (self.term, self.store_reachable) = (Some(term), true);
         self.metrics.leader.set(1);
         for (name, bytes) in records {
             let job = Record::decode(&bytes)
@@ -121,7 +148,9 @@ impl Handler<StoreReachable> for Registry {
     type Result = ();
 
     fn handle(&mut self, StoreReachable(reachable): StoreReachable, _: &mut Context<Self>) {
-        self.store_reachable = reachable;
+        if std::mem::replace(&mut self.store_reachable, reachable) != reachable {
+            self.jobs.values().flatten().for_each(|job| job.do_send(Event::StoreReachable(reachable)));
+        }
     }
 }
 
@@ -154,11 +183,43 @@ impl Handler<Excuse> for Registry {
     }
 }
 
+impl Handler<DrainWorker> for Registry {
+    type Result = ResponseFuture<Option<Result<(), String>>>;
+
+    fn handle(&mut self, DrainWorker { job, worker }: DrainWorker, _: &mut Context<Self>) -> Self::Result {
+        let jobs = self.jobs.iter().filter(|(name, _)| job.is_empty() || **name == job);
+        let (jobs, leads): (Vec<_>, _) = (jobs.filter_map(|(_, job)| job.clone().ok()).collect(), self.term.is_some());
+        Box::pin(async move {
+            let mut having = Vec::new();
+            for job in jobs {
+                let Ok(status) = job.send(Describe).await else { continue };
+                if status
+                    .members
+                    .iter()
+                    .chain(&status.candidates)
+                    .any(|one| one.name == worker && one.state != "missing")
+                {
+                    having.push((status.name, job));
+                }
+            }
+            let outcome = match &having[..] {
+                [] if job.is_empty() => Err(format!("no job has a worker named {worker:?}")),
+                [] => Err(format!("job {job:?} has no worker named {worker:?}")),
+                [(_, job)] => Ok(job.send(Drain(worker)).await.ok()?),
+                [(a, _), (b, _), ..] => {
+                    Err(format!("jobs {a:?} and {b:?} both have a worker named {worker:?}; give --job"))
+                }
+            };
+            leads.then_some(outcome)
+        })
+    }
+}
+
 impl Handler<GetStatus> for Registry {
     type Result = ResponseFuture<Status>;
 
     fn handle(&mut self, _: GetStatus, _: &mut Context<Self>) -> Self::Result {
-        let mut status = Status { leader: self.term.is_some(), jobs: Vec::new() };
+        let mut status = Status { leader: self.term.is_some(), listen: self.listen.clone(), jobs: Vec::new() };
         let requests: Vec<_> = self.jobs.values().flatten().map(|job| job.send(Describe)).collect();
         Box::pin(async move {
             for request in requests {

@@ -7,7 +7,9 @@ use std::collections::BTreeSet;
 
 use reknit_protocol::{CallId, Holding, Incarnation, Retry, Ruling, ToWorker};
 
-use super::{JobCore, Note};
+use super::{Cause, JobCore, Note};
+
+const MOST_DOUBTS: usize = 1 << 16;
 
 #[derive(Debug)]
 pub(super) struct Doubt {
@@ -25,6 +27,12 @@ impl JobCore {
         if !self.is_active(id) {
             return;
         }
+        if self.doubts.len() >= MOST_DOUBTS {
+            return self.lose(id, Cause::Refusal, "has too many collectives in doubt");
+        }
+        if let Holding::Nothing { retry, failed_link: Some((peer, error)) } = &holding {
+            self.report_link(Some(call), retry.number, [id, *peer], error);
+        }
         if !self.doubts.contains_key(&call) && holding != Holding::Returned {
             let silent: BTreeSet<_> =
                 members.into_iter().filter(|&other| other != id && self.is_active(other)).collect();
@@ -37,12 +45,7 @@ impl JobCore {
         match holding {
             Holding::Returned => return doubt.returned = true,
             Holding::Result => {}
-            Holding::Nothing { retry, failed_link } => {
-                doubt.failed = doubt.failed.max(Some(retry));
-                if let Some((peer, error)) = failed_link {
-                    self.link_faults.report(Some(call), retry.number, id, peer, &error);
-                }
-            }
+            Holding::Nothing { retry, .. } => doubt.failed = doubt.failed.max(Some(retry)),
         }
         doubt.waiting.insert(id);
     }
@@ -59,8 +62,7 @@ impl JobCore {
         let Some(call) = self.doubts.iter().find(|(_, doubt)| answered(doubt)).map(|(call, _)| *call) else {
             return false;
         };
-        self.drop_worst_connected();
-        if !self.leaving.is_empty() {
+        if !self.mend_links() || !self.leaving.is_empty() {
             return true;
         }
         let Some(Doubt { mut waiting, returned, failed, .. }) = self.doubts.remove(&call) else { return false };

@@ -4,20 +4,21 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use reknit_protocol::{Dismissal, Entry, Incarnation, LoopSettings, Profile, ToWorker};
+use reknit_protocol::{Dismissal, Entry, Incarnation, LoopSettings, Position, Profile, ToWorker};
 
 use super::{Cause, JobCore, Phase, Role, Time, Worker, list};
 
 impl JobCore {
-    pub(super) fn enter(&mut self, id: Incarnation, entry: Entry, as_member: bool) {
+    pub(super) fn enter(&mut self, id: Incarnation, entry: Entry, as_member: bool, saved: Option<Position>) {
         let Some(worker) = self.workers.get_mut(&id) else { return };
         match worker.role {
-            Role::Member => {}
+            // A founder looks for checkpoints first, and so asks again once it knows that it is one.
+            Role::Member if as_member || self.last_commit.is_some() => {}
             // An entry made as a member was sent before the worker forgot its past (rule 7). It will ask again.
             Role::Candidate if !as_member => {}
             _ => return,
         }
-        (worker.entry, worker.vetted) = (Some(entry), false);
+        (worker.entry, worker.vetted, worker.saved) = (Some(entry), false, saved);
         self.skip_ahead(id);
         if matches!(self.phase, Phase::Gate) {
             self.awaited.remove(&id);
@@ -43,24 +44,33 @@ impl JobCore {
     /// Whether the step after a commit has to start at the gate.
     pub(super) fn needs_gate(&self) -> bool {
         let members = self.seated.len();
-        members < self.policy.min as usize
-            || self.workers.values().any(|worker| worker.draining)
-            || self.ready_candidates().any(|(_, candidate)| members < self.policy.max as usize || !candidate.vetted)
+        let has_room = |candidate: &Worker| members < self.policy.max as usize || !candidate.vetted;
+        let may_change = || {
+            self.workers.values().any(|worker| worker.draining) || self.ready_candidates().any(|(_, one)| has_room(one))
+        };
+        members < self.policy.min as usize || self.can_store() && may_change()
     }
 
     /// Candidates that have asked for a plan, by name.
     fn ready_candidates(&self) -> impl Iterator<Item = (Incarnation, &Worker)> {
         let workers = self.names.values().map(|id| (*id, &self.workers[id]));
-        workers.filter(|(_, worker)| worker.role == Role::Candidate && worker.entry.is_some())
+        workers.filter(|(_, worker)| {
+            worker.role == Role::Candidate && worker.entry.is_some() && worker.bench.1 <= self.last_tick
+        })
     }
 
     /// Every member has entered: changes the view if it is to change, and otherwise pushes the plan.
     pub(super) fn open_gate(&mut self, now: Time) {
+        if self.last_commit.is_none() && !self.gather_founders() {
+            return;
+        }
         let Some(reference) = self.prevailing_entry() else { return };
         self.position = reference.position;
         self.refuse_dissenters(&reference);
-        self.drop_worst_connected();
-        let handing_over = self.release_drained();
+        if !self.mend_links() || self.stops_for_poison() {
+            return;
+        }
+        let Some(handing_over) = self.release_drained() else { return };
 
         let room = (self.policy.max as usize + usize::from(handing_over)).saturating_sub(self.active().count());
         let in_this_loop = |worker: &Worker| {
@@ -69,10 +79,10 @@ impl JobCore {
         let ready = self.ready_candidates().filter(|(_, worker)| in_this_loop(worker));
         let admitted: Vec<Arc<Profile>> = ready.take(room).map(|(_, worker)| worker.profile.clone()).collect();
 
-        if !admitted.is_empty() && self.active().any(|(id, _)| !self.joiners.contains(&id)) {
+        if !admitted.is_empty() && self.can_store() && self.holders().next().is_some() {
             self.store(self.living_fate(), admitted, now);
         } else if !self.leaving.is_empty() {
-            self.shrink(now);
+            self.dirty = true;
         } else if self.seated.len() >= self.policy.min as usize || handing_over && !self.joiners.is_empty() {
             self.push_plans(ToWorker::Plan);
         }
@@ -81,8 +91,7 @@ impl JobCore {
     /// The entry that most holders made; on a tie, the one with the lowest rank behind it.
     fn prevailing_entry(&self) -> Option<Entry> {
         let mut tally: Vec<(&Entry, usize)> = Vec::new();
-        let holders = self.active().filter(|(id, _)| !self.joiners.contains(id));
-        for entry in holders.filter_map(|(_, worker)| worker.entry.as_ref()) {
+        for entry in self.holders().filter_map(|(_, worker)| worker.entry.as_ref()) {
             match tally.iter_mut().find(|(seen, _)| *seen == entry) {
                 Some((_, count)) => *count += 1,
                 None => tally.push((entry, 1)),
@@ -119,22 +128,44 @@ impl JobCore {
         }
     }
 
+    /// Ends the job if a micro-batch has killed too many, and says whether one has.
+    fn stops_for_poison(&mut self) -> bool {
+        let Some((batch, victims)) = self.casualties.poison(self.holders().count()) else { return false };
+        if self.save_before_the_end().is_some() {
+            self.failure =
+                Some(format!("{victims} died, one after another, with micro-batch {batch} of {}", self.position));
+            for id in self.active().map(|(id, _)| id).collect::<Vec<_>>() {
+                self.release(
+                    id,
+                    Cause::Refusal,
+                    "was stopped",
+                    Dismissal::Poisoned { batch, victims: victims.clone() },
+                );
+            }
+        }
+        true
+    }
+
     /// Lets draining members go. True if the last holder stays, to hand the state to a worker that is not draining.
-    fn release_drained(&mut self) -> bool {
-        let holders = || self.active().filter(|(id, _)| !self.joiners.contains(id));
-        let last_of_all = holders().all(|(_, worker)| worker.draining);
+    /// `None` while the last holder writes a checkpoint.
+    fn release_drained(&mut self) -> Option<bool> {
+        let last_of_all = self.holders().all(|(_, worker)| worker.draining);
+        if !last_of_all && !self.can_store() {
+            return Some(false);
+        }
         let successor = self.workers.iter().any(|(id, worker)| !worker.draining && !self.leaving.contains_key(id));
-        let stays = holders().next().map(|(id, _)| id).filter(|_| last_of_all && successor);
-        let farewell = if last_of_all && !successor && self.last_commit.is_some() && !self.complete {
-            "drained with no worker left to take over, so the job has lost its state"
-        } else {
-            "drained"
+        let stays = self.holders().next().map(|(id, _)| id).filter(|_| last_of_all && successor);
+        let is_the_end = last_of_all && self.last_commit.is_some() && !self.complete;
+        // A successor may be slow to come, or may never get there, so the checkpoint is written either way.
+        let farewell = match is_the_end && !self.save_before_the_end()? && !successor {
+            true => "drained with no worker left to take over and no checkpoint, so the job has lost its state",
+            false => "drained",
         };
         let drained = self.active().filter(|(id, worker)| worker.draining && Some(*id) != stays);
         for id in drained.map(|(id, _)| id).collect::<Vec<_>>() {
             self.release(id, Cause::Drain, "was drained", Dismissal::Released(farewell.into()));
         }
-        stays.is_some()
+        Some(stays.is_some())
     }
 }
 

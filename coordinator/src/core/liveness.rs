@@ -22,9 +22,12 @@ impl JobCore {
         }
         let step = self.timeouts.step;
         for id in self.stragglers(step, now).map(|(_, late)| late).unwrap_or_default() {
+            self.count_casualty(id);
             self.lose(id, Cause::Timeout, &format!("kept the others waiting for {step:?}"));
         }
-        self.dirty |= matches!(self.phase, Phase::Recovering { .. });
+        self.leave_slow_write_behind(now);
+        // A paused job may be waiting for a candidate whose time on the bench has run out.
+        self.dirty |= matches!(self.phase, Phase::Recovering { .. } | Phase::Gate);
         if std::mem::take(&mut self.new_waits) {
             self.break_deadlock();
         }
@@ -51,7 +54,7 @@ impl JobCore {
     /// A wait that has lasted for `limit`, and the members that hold it up by being busy with their own code.
     pub(super) fn stragglers(&self, limit: Time, now: Time) -> Option<(&Blocked, Vec<Incarnation>)> {
         // A joiner's wait does not count: nobody who holds the state is dropped for the sake of one who does not.
-        let holders = self.active().filter(|(id, _)| self.write.is_none() && !self.joiners.contains(id));
+        let holders = self.holders().filter(|_| !self.waits_for_store());
         let waits = holders.filter_map(|(_, worker)| worker.blocked.as_ref());
         let mut seen = BTreeSet::new();
         let overdue = waits.filter(|(wait, since)| now.saturating_sub(*since) >= limit && seen.insert(wait.awaited));

@@ -8,9 +8,17 @@ use reknit_protocol::{Attempt, Dismissal, Incarnation, Policy, Profile, Report, 
 use super::{Action, Cause, Departure, JobCore, LinkId, Note, Phase, Role, Time, Worker, Write, list};
 use crate::record::{Fate, Record};
 
+const MOST_WORKERS: usize = 16_384;
+/// What a job's names, labels and addresses may take together, so that its record fits one request to etcd.
+const MOST_PROFILE_BYTES: usize = 1 << 20;
+
+fn stored_size(profile: &Profile) -> usize {
+    postcard::experimental::serialized_size(profile).unwrap_or(0)
+}
+
 impl JobCore {
     pub(super) fn arrive(&mut self, link: LinkId, report: Report, now: Time) {
-        let Report { profile, policy, memory, draining } = report;
+        let Report { profile, policy, memory, draining, checkpoints } = report;
         let (id, name) = (profile.id.incarnation, profile.id.name.clone());
         let refusal = match profile.check().and(policy.check()) {
             Err(problem) => Some(Dismissal::Refused(problem)),
@@ -18,6 +26,13 @@ impl JobCore {
                 "job {:?} already has a live worker named {name:?}; give this one another --name",
                 self.name
             ))),
+            Ok(())
+                if self.workers.len() >= MOST_WORKERS
+                    || self.profile_bytes + stored_size(&profile) > MOST_PROFILE_BYTES =>
+            {
+                let limits = format!("{MOST_WORKERS} workers, or {MOST_PROFILE_BYTES} bytes of their names and labels");
+                Some(Dismissal::Refused(format!("job {:?} has its limit of {limits}", self.name)))
+            }
             Ok(()) => None,
         };
         if let Some(refusal) = refusal {
@@ -26,7 +41,8 @@ impl JobCore {
         }
         // Messages on its old link may be lost, so a member cannot simply carry on.
         self.lose(id, Cause::Death, "lost its connection");
-        if self.is_deserted() && self.record.fate == Fate::Unformed {
+        self.profile_bytes += stored_size(&profile);
+        if self.is_deserted() && matches!(self.record.fate, Fate::Unformed | Fate::Lost(_)) {
             self.policy = policy;
         } else if policy != Policy::default() && (policy.min, policy.max) != (self.policy.min, self.policy.max) {
             let ignored = "the job keeps the --min-workers and --max-workers of its first worker";
@@ -43,6 +59,13 @@ impl JobCore {
             vetted: false,
             blocked: None,
             shapes: Default::default(),
+            durable: checkpoints.is_some(),
+            had_checkpoint: checkpoints == Some(true),
+            saved: None,
+            asked: false,
+            task: None,
+            pace: Default::default(),
+            bench: Default::default(),
         };
         self.workers.insert(id, worker);
         self.links.insert(link, id);
@@ -65,18 +88,28 @@ impl JobCore {
             }
             _ => false,
         };
+        let may_restore =
+            worker.durable && (matches!(self.record.fate, Fate::Lost(_)) || self.record.after_loss.is_some());
         let dismissal = match &self.record.fate {
-            _ if stray => Dismissal::StateLost(format!(
+            _ if stray && self.record.after_loss.is_none() => Dismissal::StateLost(format!(
                 "the coordinator has no record of the job {job:?} that this worker was part of: it has been \
                  restarted without --etcd, or the job has been forgotten"
             )),
-            Fate::Lost(reason) => Dismissal::StateLost(format!("job {job:?} has lost its state: {reason}. {afresh}")),
+            _ if stray && !may_restore => {
+                Dismissal::StateLost(format!("job {job:?} has gone back to a checkpoint; start this worker again"))
+            }
+            Fate::Failed(reason) => {
+                Dismissal::StateLost(format!("job {job:?} has failed: {reason}. {afresh}, which keeps its checkpoints"))
+            }
+            Fate::Lost(reason) if !may_restore => {
+                Dismissal::StateLost(format!("job {job:?} has lost its state: {reason}. {afresh}"))
+            }
             Fate::Complete => Dismissal::Released(format!("job {job:?} is already complete. {afresh}")),
             _ if worker.draining => Dismissal::Released("drained".into()),
             Fate::Unformed if worker.role != Role::Member => return,
             _ if worker.role == Role::Candidate => return,
             _ => {
-                (worker.role, worker.entry, worker.blocked) = (Role::Candidate, None, None);
+                (worker.role, worker.entry, worker.blocked, worker.task) = (Role::Candidate, None, None, None);
                 return self.tell(id, ToWorker::Candidate);
             }
         };
@@ -94,6 +127,7 @@ impl JobCore {
 
     fn disconnect(&mut self, id: Incarnation) {
         if let Some(worker) = self.workers.remove(&id) {
+            self.profile_bytes -= stored_size(&worker.profile);
             self.links.remove(&worker.link);
             self.names.remove(&worker.profile.id.name);
             self.actions.push_back(Action::Close(worker.link));
@@ -103,12 +137,21 @@ impl JobCore {
 
     /// Gives up on a worker that may yet come back.
     pub(super) fn lose(&mut self, id: Incarnation, cause: Cause, reason: &str) {
+        if cause == Cause::Death {
+            self.count_casualty(id);
+        }
         self.disconnect(id);
         if matches!(self.phase, Phase::Recovering { .. }) && self.write.is_none() {
             return;
         }
         if self.unseat(id, Departure { cause, reason: reason.into(), farewell: None }) {
             self.unannounced.push(id);
+        }
+    }
+
+    pub(super) fn count_casualty(&mut self, id: Incarnation) {
+        if let Some(Worker { task: Some(task), profile, .. }) = self.workers.get(&id) {
+            self.casualties.add(&profile.id.name, *task);
         }
     }
 
@@ -150,23 +193,27 @@ impl JobCore {
 
     pub(super) fn finish(&mut self, id: Incarnation) {
         if self.is_active(id) {
-            self.complete |= !self.joiners.contains(&id);
+            self.complete |= !self.joiners.contains(&id) && (self.last_commit.is_some() || !self.must_restore);
             self.release(id, Cause::Finish, "finished", Dismissal::Finished);
         }
     }
 
-    /// Stores the first view, once enough workers are present.
+    /// Stores a run's first view, once enough workers are present. After a loss, that fences the run before.
     pub(super) fn found(&mut self, now: Time) {
-        if self.record.fate != Fate::Unformed || self.workers.len() < self.needed_to_start() {
+        if !matches!(self.record.fate, Fate::Unformed | Fate::Lost(_)) || self.workers.len() < self.needed_to_start() {
             return;
         }
+        self.first_step = self.next_step();
+        (self.last_commit, self.history_known, self.must_restore) = (None, true, self.record.fate != Fate::Unformed);
+        (self.position, self.casualties, self.audits) = Default::default();
         let by_name = self.names.values().map(|id| self.workers[id].profile.clone());
         let founders = by_name.take(self.policy.max as usize).collect();
         self.store(Fate::Running, founders, now);
     }
 
     pub(super) fn needed_to_start(&self) -> usize {
-        self.policy.start.saturating_sub(self.excused).max(self.policy.min) as usize
+        let start = if self.record.fate == Fate::Unformed { self.policy.start } else { 0 };
+        start.saturating_sub(self.excused).max(self.policy.min) as usize
     }
 
     /// Stores the view without those who are leaving, unless that would leave no holder.
@@ -188,9 +235,12 @@ impl JobCore {
         let change = ViewChange { id, removed: self.leaving.keys().copied().collect(), added };
         let newcomers = change.added.iter().map(|profile| profile.id.incarnation);
         self.seated.extend(newcomers.clone());
-        let mut run = self.record.run;
-        if self.record.fate == Fate::Unformed {
-            run = RunId(newcomers.fold(self.term.0, |run, founder| run ^ founder.0));
+        let (mut run, mut after_loss) = (self.record.run, self.record.after_loss.clone());
+        if let Fate::Lost(reason) = &self.record.fate {
+            after_loss = Some(reason.clone());
+        }
+        if self.record.view.members.is_empty() {
+            run = RunId(newcomers.fold(self.term.0 ^ id.0.rotate_right(24), |run, founder| run ^ founder.0));
         } else {
             self.joiners.extend(newcomers);
         }
@@ -201,18 +251,24 @@ impl JobCore {
             view: Arc::new(self.record.view.apply(&change)),
             joiners: self.joiners.difference(&change.removed).copied().collect(),
             steps: self.next_step().max(self.record.steps),
+            after_loss,
         };
         self.actions.push_back(Action::Store(record.clone()));
-        self.write = Some(Write { record, change: Arc::new(change), since: now });
+        self.write = Some(Write { record, change: Arc::new(change), since: now, left_behind: false });
     }
 
     /// The write that [`Action::Store`] asked for is durable. Only now does anyone hear of it.
     pub fn handle_stored(&mut self) {
-        let Some(Write { record, change, .. }) = self.write.take() else { return };
+        let Some(Write { record, change, left_behind, .. }) = self.write.take() else { return };
         self.note_view(&record, &change);
         self.record = record;
         self.dirty = true;
-        self.link_faults.clear();
+        self.link_faults = Default::default();
+        if left_behind {
+            change.added.iter().for_each(|profile| self.undo_admission(profile.id.incarnation));
+        } else if !change.added.is_empty() {
+            self.join_patience = super::slow_store::PATIENCE;
+        }
 
         for id in &change.removed {
             self.seated.remove(id);
@@ -232,7 +288,7 @@ impl JobCore {
             _ => {
                 self.tell_members(&ToWorker::View(change.clone()));
                 self.seat(change.added.iter().map(|profile| profile.id.incarnation).collect(), None);
-                if !change.added.is_empty() {
+                if !change.added.is_empty() && !left_behind {
                     self.close_gate();
                 }
             }
@@ -247,6 +303,7 @@ impl JobCore {
         for id in members {
             if let Some(worker) = self.workers.get_mut(&id).filter(|_| !self.leaving.contains_key(&id)) {
                 worker.role = Role::Member;
+                worker.entry.take_if(|_| self.last_commit.is_none());
                 worker.shapes.start_over();
                 self.tell(id, ToWorker::Seated { run, view: view.clone(), last_commit: self.last_commit, begun });
             }
@@ -270,8 +327,13 @@ impl JobCore {
         let unchanged = if cause == Cause::Recovery { "recovered" } else { "the job goes on after a member's exit" };
         let text = format!("view {} of {members}: {}", change.id, events.as_deref().unwrap_or(unchanged));
         self.note(Note::View { cause, members, text });
-        if let Fate::Lost(_) = record.fate {
-            self.note(Note::StateLost);
+        match &record.fate {
+            Fate::Lost(_) => self.note(Note::Ended(
+                "every holder is gone, so the job has lost its state. Workers that have a checkpoint can resume it"
+                    .into(),
+            )),
+            Fate::Failed(reason) => self.note(Note::Ended(format!("the job has failed: {reason}"))),
+            _ => {}
         }
     }
 }

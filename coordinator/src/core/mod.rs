@@ -3,19 +3,25 @@
 //! Events go in through `handle_*`, with the time as an argument, and actions come out of [`JobCore::poll_action`].
 //!
 //! Invariants:
-//! - `record` is what the store holds. While a write is in flight, no view, plan or verdict goes out.
+//! - `record` is what the store holds. While a write is in flight, no view, plan or verdict goes out, unless
+//!   it only adds joiners and has been left behind.
 //! - A record with members has a holder of the state among them.
 //! - A worker is a member from the write that admits it to the write that removes it, even if it is long dead.
 //! - Work that grows with the job is done once per step, tick or view, never once per message.
 
+mod audits;
+mod checkpoints;
 mod deadlock;
 mod doubts;
 mod gate;
 mod link_faults;
 mod liveness;
 mod membership;
+mod paces;
+mod poison;
 mod recovery;
 mod shapes;
+mod slow_store;
 mod status;
 mod steps;
 
@@ -65,7 +71,9 @@ pub enum Note {
     Refused(String),
     /// Something that is probably a mistake, though the job goes on.
     Warning(String),
-    StateLost,
+    /// The job has lost its state, or has been stopped.
+    Ended(String),
+    Diverged(String),
     Deadlock(Arc<str>),
     /// A call outside a step is tried again.
     Retry,
@@ -99,6 +107,16 @@ struct Worker {
     /// What its program waits for, and since when.
     blocked: Option<(Blocked, Time)>,
     shapes: shapes::Declared,
+    /// Whether it has a checkpoint directory, and whether that had checkpoints when it started.
+    durable: bool,
+    had_checkpoint: bool,
+    /// The newest checkpoint that it has told of, and whether it has been asked for one at this gate.
+    saved: Option<Position>,
+    asked: bool,
+    task: Option<poison::Task>,
+    pace: paces::Pace,
+    /// How often in a row it has been dropped for broken links, and until when it must wait.
+    bench: (u32, Time),
 }
 
 #[derive(Debug, PartialEq)]
@@ -129,7 +147,7 @@ enum Phase {
     /// Members ask for the plan as they enter the next step. Only here does the view grow or the job pause.
     Gate,
     /// A plan is out. `claim` is the position and settings of the first yes vote.
-    Voting { attempt: Attempt, claim: Option<(Position, u64)>, vetoed: bool },
+    Voting { attempt: Attempt, claim: Option<(Position, u64)>, vetoed: bool, restores: bool },
 }
 
 #[derive(Debug)]
@@ -137,6 +155,7 @@ struct Write {
     record: Record,
     change: Arc<ViewChange>,
     since: Time,
+    left_behind: bool,
 }
 
 /// The state of one job under one leader.
@@ -150,6 +169,8 @@ pub struct JobCore {
     excused: u32,
     record: Record,
     write: Option<Write>,
+    store_reachable: bool,
+    join_patience: Duration,
     phase: Phase,
 
     workers: BTreeMap<Incarnation, Worker>,
@@ -167,7 +188,14 @@ pub struct JobCore {
     /// Members whose vote, entry or report the phase still needs.
     awaited: BTreeSet<Incarnation>,
     complete: bool,
+    /// Why the job is being stopped.
+    failure: Option<String>,
+    /// The stored size of the workers' profiles.
+    profile_bytes: usize,
 
+    /// The number of this run's first step.
+    first_step: Step,
+    must_restore: bool,
     last_commit: Option<Attempt>,
     /// False from a change of leader until a holder has said what the last commit was.
     history_known: bool,
@@ -175,6 +203,9 @@ pub struct JobCore {
     /// The position of the step that comes next, as far as is known.
     position: Position,
     link_faults: link_faults::LinkFaults,
+    audits: audits::Audits,
+    paces: paces::Paces,
+    casualties: poison::Casualties,
     doubts: BTreeMap<CallId, doubts::Doubt>,
     /// Whether a worker has reported a new wait since the last search for a deadlock.
     new_waits: bool,
@@ -196,6 +227,15 @@ impl JobCore {
             policy: record.policy,
             excused: 0,
             write: None,
+            store_reachable: true,
+            join_patience: slow_store::PATIENCE,
+            failure: None,
+            profile_bytes: 0,
+            first_step: if record.after_loss.is_some() || seated.is_empty() { record.steps } else { Step(0) },
+            must_restore: record.after_loss.is_some(),
+            audits: Default::default(),
+            paces: Default::default(),
+            casualties: Default::default(),
             phase: if seated.is_empty() {
                 Phase::Empty
             } else {
@@ -237,13 +277,17 @@ impl JobCore {
         let worker = self.workers.get_mut(&id).expect("every link belongs to a worker");
         worker.heard = now;
         match message {
-            ToCoordinator::Heartbeat => self.tell(id, ToWorker::Heartbeat { waiting: self.waiting.clone() }),
+            ToCoordinator::Heartbeat => {
+                self.tell(id, ToWorker::Heartbeat { waiting: self.waiting.clone(), cut_off: !self.store_reachable })
+            }
+            ToCoordinator::Taking(batch) => worker.task = worker.task.map(|_| poison::Task::Watched(batch)),
+            ToCoordinator::Probed(failures) => self.probed(id, failures),
             ToCoordinator::Blocked(blocked) => {
                 self.new_waits |= blocked.is_some();
                 worker.blocked = blocked.map(|blocked| (blocked, now));
             }
             ToCoordinator::Doubt { call, members, holding } => self.doubt(id, call, members, holding),
-            ToCoordinator::Enter { entry, member } => self.enter(id, entry, member),
+            ToCoordinator::Enter { entry, member, saved } => self.enter(id, entry, member, saved),
             ToCoordinator::Vote { attempt, ballot } => self.vote(id, attempt, ballot),
             ToCoordinator::Declare(declarations) => self.declare(id, declarations),
             ToCoordinator::Drain => self.drain(id),
@@ -263,6 +307,14 @@ impl JobCore {
     /// A supervisor has seen this worker die.
     pub fn handle_death(&mut self, worker: Incarnation) {
         self.bury(worker, "died");
+    }
+
+    /// An operator wants this worker to leave. It is told too, so that a later leader learns of it.
+    pub fn handle_drain(&mut self, name: &str) {
+        if let Some(&id) = self.names.get(name) {
+            self.tell(id, ToWorker::Drain);
+            self.drain(id);
+        }
     }
 
     /// A launcher knows that one of the workers that it started has ended for good.
@@ -291,12 +343,17 @@ impl JobCore {
         self.is_deserted() && self.record.fate == Fate::Unformed && self.excused == 0
     }
 
+    /// Whether the job is deserted and has ended.
+    pub fn is_over(&self) -> bool {
+        self.is_deserted() && self.seated.is_empty() && self.record.fate != Fate::Unformed
+    }
+
     fn advance(&mut self, now: Time) {
         if !self.unannounced.is_empty() {
             let lost = ToWorker::Lost(Arc::new(std::mem::take(&mut self.unannounced)));
             self.tell_members(&lost);
         }
-        if self.write.is_some() {
+        if self.waits_for_store() {
             return;
         }
         match self.phase {
@@ -309,22 +366,25 @@ impl JobCore {
 
     fn advance_in_stored_view(&mut self, now: Time) {
         if self.rule_on_doubts() {
-            self.dirty = true;
+            self.dirty |= !self.is_probing();
             return;
         }
         match self.phase {
-            _ if self.record.fate != self.living_fate() => self.store(self.living_fate(), Vec::new(), now),
+            _ if self.record.fate != self.living_fate() && self.write.is_none() => {
+                self.store(self.living_fate(), Vec::new(), now)
+            }
             Phase::Gate if self.awaited.is_empty() => self.open_gate(now),
             Phase::Voting { attempt, vetoed: true, .. } => self.abort(attempt),
-            Phase::Voting { attempt, claim: Some((position, _)), .. } if self.awaited.is_empty() => {
-                self.commit(attempt, position);
+            Phase::Voting { attempt, claim: Some((position, _)), restores, .. } if self.awaited.is_empty() => {
+                let next = Position { index: position.index.saturating_add((!restores).into()), ..position };
+                if self.passes_audit(now) { self.commit(attempt, next, now) } else { self.abort(attempt) }
             }
             _ => {}
         }
     }
 
     fn next_step(&self) -> Step {
-        self.last_commit.map_or(Step(0), |commit| Step(commit.step.0 + 1))
+        self.last_commit.map_or(self.first_step, |commit| Step(commit.step.0 + 1))
     }
 
     /// Whether `id` is a member that has been told so, is connected, and is not on its way out.
@@ -336,6 +396,11 @@ impl JobCore {
     fn active(&self) -> impl Iterator<Item = (Incarnation, &Worker)> {
         let members = self.record.view.members.iter().map(|member| member.incarnation());
         members.filter(|&id| self.is_active(id)).map(|id| (id, &self.workers[&id]))
+    }
+
+    /// The active members that hold the state, in rank order.
+    fn holders(&self) -> impl Iterator<Item = (Incarnation, &Worker)> {
+        self.active().filter(|(id, _)| !self.joiners.contains(id))
     }
 
     fn tell(&mut self, id: Incarnation, message: ToWorker) {

@@ -11,7 +11,7 @@ use crate::record::Fate;
 impl JobCore {
     /// No holder is connected. The stored view stays as it is, in case one comes back.
     pub(super) fn await_holders(&mut self, now: Time) {
-        if self.complete || self.history_known && self.last_commit.is_none() {
+        if self.complete || self.failure.is_some() || self.history_known && self.last_commit.is_none() {
             return self.give_up(now);
         }
         // A live worker whose connection closed is back at once. One that went silent may be behind a partition.
@@ -37,6 +37,9 @@ impl JobCore {
             // A member is gone if its supervisor said so, or if a later incarnation has taken its name.
             let may_return =
                 |member: &Member| !self.dead.contains(&member.incarnation()) && !self.names.contains_key(member.name());
+            // Going back to a checkpoint loses less than a long wait for holders that may never come.
+            let can_restore = self.workers.values().any(|worker| worker.had_checkpoint);
+            let patience = if can_restore { patience.min(4 * self.timeouts.silence) } else { patience };
             if now >= since + patience || !view.members.iter().any(may_return) {
                 self.give_up(now);
             }
@@ -58,7 +61,7 @@ impl JobCore {
         let Role::Unplaced(memory) = self.workers.get(&id)?.role else { return None };
         let knows_seat = memory.since == Some(member.since);
         let saw_commit = knows_seat && memory.last_commit.is_some();
-        let memory = Memory { begun: memory.begun.filter(|_| knows_seat), ..memory };
+        let memory = if knows_seat { memory } else { Memory::default() };
         let holds = saw_commit || !self.joiners.contains(&id);
         (holds && !self.dead.contains(&id)).then_some((id, memory))
     }
@@ -88,9 +91,11 @@ impl JobCore {
         self.unseat_all_but(|_| false);
         let fate = if self.complete {
             Fate::Complete
+        } else if let Some(failure) = self.failure.take() {
+            Fate::Failed(failure)
         } else if self.history_known && self.last_commit.is_none() {
-            self.position = Position::default();
-            Fate::Unformed
+            (self.position, self.must_restore) = (Position::default(), false);
+            self.record.after_loss.clone().map_or(Fate::Unformed, Fate::Lost)
         } else {
             let members = self.record.view.members.iter();
             Fate::Lost(list(members.map(|m| format!("{} {}", m.name(), self.leaving[&m.incarnation()].reason))))

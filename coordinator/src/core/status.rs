@@ -39,6 +39,9 @@ pub struct WorkerStatus {
     pub labels: Labels,
     /// `working`, `joining`, `draining`, `waiting` or `missing`.
     pub state: String,
+    /// On a straggler: how many times the usual time it takes for a micro-batch.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slowness: Option<f64>,
 }
 
 impl JobCore {
@@ -52,7 +55,13 @@ impl JobCore {
                 Some(_) if self.joiners.contains(&id) => "joining",
                 Some(_) => "working",
             };
-            WorkerStatus { name: profile.id.name.clone(), labels: profile.labels.clone(), state: state.into() }
+            let slowness = self.workers.get(&id).and_then(|worker| worker.pace.slowness);
+            WorkerStatus {
+                name: profile.id.name.clone(),
+                labels: profile.labels.clone(),
+                state: state.into(),
+                slowness,
+            }
         };
         let candidates = self.names.values().filter(|id| !self.seated.contains(id));
         JobStatus {
@@ -63,7 +72,8 @@ impl JobCore {
             members: self.record.view.members.iter().map(|member| describe(&member.profile)).collect(),
             candidates: candidates.map(|id| describe(&self.workers[id].profile)).collect(),
             reason: match &self.record.fate {
-                Fate::Lost(reason) => Some(format!("the state is lost: {reason}")),
+                Fate::Lost(reason) if self.workers.is_empty() => Some(format!("the state is lost: {reason}")),
+                Fate::Failed(reason) => Some(reason.clone()),
                 _ => self.why_waiting(now),
             },
         }
@@ -73,7 +83,8 @@ impl JobCore {
         match (&self.record.fate, &self.phase) {
             (Fate::Unformed, _) => JobState::Forming,
             (Fate::Complete, _) => JobState::Complete,
-            (Fate::Lost(_), _) => JobState::Failed,
+            (Fate::Lost(_), _) if !self.workers.is_empty() => JobState::Forming,
+            (Fate::Lost(_) | Fate::Failed(_), _) => JobState::Failed,
             (_, Phase::Recovering { .. } | Phase::Recovered { .. }) => JobState::Recovering,
             (_, Phase::Gate) if self.seated.len() < self.policy.min as usize && self.awaited.is_empty() => {
                 JobState::Paused
@@ -83,13 +94,16 @@ impl JobCore {
     }
 
     pub(super) fn why_waiting(&self, now: Time) -> Option<String> {
-        if let Some(write) = &self.write {
+        if let Some(write) = self.write.as_ref().filter(|_| self.waits_for_store()) {
             let slow = now.saturating_sub(write.since).as_secs() >= 1;
             return slow.then(|| format!("waiting for the store to take view {}", write.change.id));
         }
         match self.state() {
             JobState::Forming if self.workers.is_empty() => None,
             JobState::Forming => Some(format!("waiting for {} workers to start", self.needed_to_start())),
+            JobState::Paused if !self.can_store() => {
+                Some("paused, and no worker can join while the store is away".into())
+            }
             JobState::Paused => {
                 Some(format!("paused with {} of at least {} workers", self.seated.len(), self.policy.min))
             }

@@ -1,10 +1,13 @@
 //! Plans, votes and verdicts (rules 1, 2 and 6).
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use reknit_protocol::{Attempt, Ballot, Incarnation, Plan, Position, Share, ToWorker, Transfer};
+use reknit_protocol::{Attempt, Ballot, Incarnation, Plan, Position, Step, ToWorker, Transfer};
 
-use super::{JobCore, Note, Phase};
+use super::paces::shares;
+use super::poison::Task;
+use super::{JobCore, Note, Phase, Time};
 
 impl JobCore {
     pub(super) fn vote(&mut self, id: Incarnation, voted_on: Attempt, ballot: Ballot) {
@@ -12,15 +15,23 @@ impl JobCore {
             return;
         }
         if let Ballot::LinkFailed { peer, error } = &ballot {
-            self.link_faults.report(None, voted_on.number, id, *peer, error);
+            self.report_link(None, voted_on.number, [id, *peer], error);
         }
         let Phase::Voting { claim, vetoed, .. } = &mut self.phase else { return };
         if !self.awaited.remove(&id) {
             return;
         }
+        if let (Ballot::Yes { effort, .. }, Some(worker)) = (&ballot, self.workers.get_mut(&id)) {
+            worker.task = None;
+            worker.pace.add(effort);
+            self.paces.batches = self.paces.batches.saturating_add(effort.batches);
+            self.audits.digests.extend(effort.audit.map(|audit| (id, audit)));
+        }
         // Members that run different steps are sorted out at the gate, where they send their settings in full.
         *vetoed |= match ballot {
-            Ballot::Yes { position, settings } => *claim.get_or_insert((position, settings)) != (position, settings),
+            Ballot::Yes { position, settings, .. } => {
+                *claim.get_or_insert((position, settings)) != (position, settings)
+            }
             Ballot::No | Ballot::LinkFailed { .. } => true,
         };
         self.dirty |= *vetoed || self.awaited.is_empty();
@@ -31,14 +42,16 @@ impl JobCore {
         self.stop_at_gate(attempt, false);
     }
 
-    pub(super) fn commit(&mut self, attempt: Attempt, position: Position) {
+    pub(super) fn commit(&mut self, attempt: Attempt, next: Position, now: Time) {
         self.note(Note::Verdict { attempt, committed: true });
         self.last_commit = Some(attempt);
-        self.position = Position { index: position.index.saturating_add(1), ..position };
+        self.position = next;
+        self.review_paces(now);
+        self.audits.healing.clear();
         self.joiners.clear();
         // Whoever has finished did so before the last loop was over.
         self.complete = false;
-        self.link_faults.clear();
+        (self.link_faults, self.casualties) = Default::default();
         if self.needs_gate() {
             self.stop_at_gate(attempt, true);
         } else {
@@ -53,31 +66,48 @@ impl JobCore {
 
     /// Opens the next attempt, and sends each member its plan in the message that `wrap` makes of it.
     pub(super) fn push_plans(&mut self, wrap: impl Fn(Plan) -> ToWorker) {
+        let checkpoint = self.best_checkpoint();
+        if let Some(index) =
+            checkpoint.map(|(position, _)| position.index).filter(|index| (1..Position::END).contains(index))
+        {
+            // So that status counts the steps of a job with one loop as its program does.
+            self.first_step = self.first_step.max(Step(index - 1));
+        }
         let step = self.next_step();
         let number = self.last_attempt.filter(|last| last.step == step).map_or(0, |last| last.number + 1);
         let attempt = Attempt { term: self.term, step, number };
-        let transfer = match self.last_commit {
-            None => Transfer::Founding,
-            Some(_) if self.joiners.is_empty() => Transfer::None,
-            Some(_) => Transfer::To(Arc::new(self.joiners.clone())),
-        };
-        // A joiner gets no data, so that the others compute while it fetches the state.
-        let parts = |id: &Incarnation| u32::from(!matches!(&transfer, Transfer::To(joiners) if joiners.contains(id)));
+        if self.holders().all(|(id, _)| self.audits.healing.contains(&id)) {
+            self.audits.healing.clear();
+        }
+        let fetching: BTreeSet<_> = self.joiners.union(&self.audits.healing).copied().collect();
         let members: Vec<_> = self.active().map(|(id, _)| id).collect();
-        let mut share = Share { start: 0, end: 0, total: members.iter().map(parts).sum() };
+        // One that fetches the state gets no data, so that the others compute meanwhile.
+        let parts = self.parts(&members, |id| self.last_commit.is_some() && fetching.contains(id));
+        let scribe = self.active().find(|(id, worker)| worker.durable && !fetching.contains(id)).map(|(id, _)| id);
+        let transfer = match (self.last_commit, checkpoint) {
+            (None, Some((_, source))) => Transfer::Restore(source),
+            (None, None) => Transfer::Founding,
+            _ if members.iter().any(|id| fetching.contains(id)) => Transfer::To(Arc::new(fetching)),
+            _ => Transfer::None,
+        };
+        let (view, last_commit, position) = (self.record.view.id, self.last_commit, self.position);
+        let (audit, watched) = (transfer == Transfer::None && self.last_tick >= self.audits.due, self.casualties.any());
         let rows = self.take_rows(&members);
-        for id in &members {
-            share = Share { start: share.end, end: share.end + parts(id), ..share };
-            let (view, last_commit, position) = (self.record.view.id, self.last_commit, self.position);
+        for (id, share) in members.iter().zip(shares(&parts)) {
             let (transfer, shapes) = (transfer.clone(), rows.for_member(*id));
-            self.tell(*id, wrap(Plan { attempt, view, last_commit, position, share, transfer, shapes }));
+            self.tell(
+                *id,
+                wrap(Plan { attempt, view, last_commit, position, share, transfer, shapes, audit, watched, scribe }),
+            );
             if let Some(worker) = self.workers.get_mut(id) {
-                (worker.entry, worker.blocked) = (None, None);
+                (worker.entry, worker.blocked, worker.asked) = (None, None, false);
+                worker.task = Some(if watched { Task::Watched(None) } else { Task::Unwatched(share) });
             }
         }
         self.awaited = members.into_iter().collect();
         self.doubts.clear();
-        self.last_attempt = Some(attempt);
-        self.phase = Phase::Voting { attempt, claim: None, vetoed: false };
+        self.audits.digests.clear();
+        (self.last_attempt, self.paces.batches) = (Some(attempt), 0);
+        self.phase = Phase::Voting { attempt, claim: None, vetoed: false, restores: checkpoint.is_some() };
     }
 }

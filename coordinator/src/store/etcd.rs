@@ -11,42 +11,25 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
-use std::error::Error;
-use std::future::Future;
-use std::time::Duration;
 
 use etcd_client::{
-    Client, Compare, CompareOp, ConnectOptions, GetOptions, PutOptions, ResponseHeader, Txn, TxnOp, TxnOpResponse,
+    Compare, CompareOp, GetOptions, KeyValue, PutOptions, ResponseHeader, Txn, TxnOp, TxnOpResponse, TxnResponse,
 };
 use reknit_protocol::Term;
 
+use super::members::{EtcdAccess, Members};
 use super::{Reply, Store, StoreError};
 
-const CALL_TIMEOUT: Duration = Duration::from_secs(3);
 /// etcd grants no shorter lease.
-const SHORTEST_LEASE: u64 = 2;
+const LEASE_SECONDS: i64 = 2;
 
 pub struct EtcdStore {
-    client: Client,
+    members: Members,
     prefix: String,
     address: String,
-    ttl: i64,
     lease: Cell<i64>,
     /// The revision of each job's record. A write names it, so that one that timed out cannot land after a later one.
     revisions: RefCell<HashMap<String, i64>>,
-}
-
-/// Runs one etcd call under a deadline.
-async fn call<T>(request: impl Future<Output = Result<T, etcd_client::Error>>) -> Result<T, StoreError> {
-    match tokio::time::timeout(CALL_TIMEOUT, request).await {
-        Ok(Ok(response)) => Ok(response),
-        Ok(Err(etcd_client::Error::GRpcStatus(status))) => {
-            let root = std::iter::successors(status.source(), |&error| error.source()).last();
-            Err(StoreError::Unavailable(root.map_or_else(|| status.message().into(), ToString::to_string)))
-        }
-        Ok(Err(error)) => Err(StoreError::Unavailable(error.to_string())),
-        Err(_) => Err(StoreError::Unavailable(format!("no answer within {CALL_TIMEOUT:?}"))),
-    }
 }
 
 fn revision(header: Option<&ResponseHeader>) -> Result<i64, StoreError> {
@@ -54,23 +37,18 @@ fn revision(header: Option<&ResponseHeader>) -> Result<i64, StoreError> {
 }
 
 impl EtcdStore {
-    /// `address` is where this coordinator listens. A dead leader is replaced after about `patience`.
-    pub async fn connect(
-        endpoints: &[String],
-        prefix: &str,
-        address: String,
-        patience: Duration,
-    ) -> Result<EtcdStore, StoreError> {
-        let options =
-            ConnectOptions::new().with_connect_timeout(CALL_TIMEOUT).with_keep_alive(CALL_TIMEOUT, CALL_TIMEOUT);
-        Ok(EtcdStore {
-            client: call(Client::connect(endpoints, Some(options))).await?,
-            prefix: prefix.trim_end_matches('/').into(),
-            address,
-            ttl: (patience.as_secs() / 2).max(SHORTEST_LEASE) as i64,
-            lease: Cell::new(0),
-            revisions: RefCell::default(),
-        })
+    /// `address` is where this coordinator listens.
+    pub fn new(endpoints: &[String], access: EtcdAccess, prefix: &str, address: String) -> EtcdStore {
+        let (members, prefix) = (Members::new(endpoints, access), prefix.trim_end_matches('/').into());
+        EtcdStore { members, prefix, address, lease: Cell::new(0), revisions: RefCell::default() }
+    }
+
+    async fn get(&self, key: impl Into<Vec<u8>>, options: Option<GetOptions>) -> Result<Vec<KeyValue>, StoreError> {
+        Ok(self.members.call(async |mut client| client.get(key, options).await).await?.take_kvs())
+    }
+
+    async fn txn(&self, txn: Txn) -> Result<TxnResponse, StoreError> {
+        self.members.call(async |mut client| client.txn(txn).await).await
     }
 
     fn key(&self, name: &str) -> String {
@@ -83,34 +61,43 @@ impl EtcdStore {
 
     /// A write of the leader key on a new lease.
     async fn claim(&self) -> Result<(i64, TxnOp), StoreError> {
-        let lease = call(self.client.lease_client().grant(self.ttl, None)).await?.id();
+        let lease = self.members.call(async |mut client| client.lease_grant(LEASE_SECONDS, None).await).await?.id();
         Ok((lease, TxnOp::put(self.key("leader"), self.address.clone(), Some(PutOptions::new().with_lease(lease)))))
     }
 
     async fn lease_is_alive(&self) -> Result<bool, StoreError> {
-        call(async {
-            // Opening the stream refreshes the lease, and fails if the lease is gone.
-            match self.client.lease_client().keep_alive(self.lease.get()).await {
-                Err(etcd_client::Error::LeaseKeepAliveError(_)) => Ok(false),
-                other => other.map(|_| true),
-            }
-        })
-        .await
+        self.members
+            .call(async |client| {
+                // Opening the stream refreshes the lease, and fails if the lease is gone.
+                match client.lease_client().keep_alive(self.lease.get()).await {
+                    Err(etcd_client::Error::LeaseKeepAliveError(_)) => Ok(false),
+                    other => other.map(|_| true),
+                }
+            })
+            .await
     }
 }
 
 impl Store for EtcdStore {
-    fn campaign(&self) -> Reply<'_, Option<Term>> {
+    fn campaign(&self, failed: Option<Term>) -> Reply<'_, Option<Term>> {
         Box::pin(async move {
-            // Polled, not watched: a watch can go silent without an error.
-            if !call(self.client.kv_client().get(self.key("leader"), None)).await?.kvs().is_empty() {
-                return Ok(None);
-            }
+            // Polled, not watched: a watch can go silent without an error, and compaction can end it.
+            let vacancy = match failed {
+                Some(term)
+                    if self
+                        .get(self.key("term"), None)
+                        .await?
+                        .iter()
+                        .any(|pair| pair.mod_revision() == term.0 as i64) =>
+                {
+                    self.fence(term)
+                }
+                _ if !self.get(self.key("leader"), None).await?.is_empty() => return Ok(None),
+                _ => Compare::create_revision(self.key("leader"), CompareOp::Equal, 0),
+            };
             let (lease, claim) = self.claim().await?;
-            let txn = Txn::new()
-                .when([Compare::create_revision(self.key("leader"), CompareOp::Equal, 0)])
-                .and_then([claim, TxnOp::put(self.key("term"), "", None)]);
-            let response = call(self.client.kv_client().txn(txn)).await?;
+            let txn = Txn::new().when([vacancy]).and_then([claim, TxnOp::put(self.key("term"), "", None)]);
+            let response = self.txn(txn).await?;
             if !response.succeeded() {
                 return Ok(None);
             }
@@ -126,7 +113,7 @@ impl Store for EtcdStore {
                 false => self.claim().await.map(|(lease, claim)| (lease, vec![claim]))?,
             };
             let txn = Txn::new().when([self.fence(term)]).and_then(repairs);
-            if !call(self.client.kv_client().txn(txn)).await?.succeeded() {
+            if !self.txn(txn).await?.succeeded() {
                 return Err(StoreError::Deposed);
             }
             self.lease.set(lease);
@@ -138,7 +125,7 @@ impl Store for EtcdStore {
         Box::pin(async move {
             match self.lease.take() {
                 0 => Ok(()),
-                lease => call(self.client.lease_client().revoke(lease)).await.map(drop),
+                lease => self.members.call(async |mut client| client.lease_revoke(lease).await).await.map(drop),
             }
         })
     }
@@ -146,12 +133,11 @@ impl Store for EtcdStore {
     fn load(&self) -> Reply<'_, Vec<(String, Vec<u8>)>> {
         Box::pin(async move {
             let prefix = self.key("jobs/");
-            let mut kv = self.client.kv_client();
             // One record at a time: together they could be over the limit on a response.
-            let keys = call(kv.get(prefix.clone(), Some(GetOptions::new().with_prefix().with_keys_only()))).await?;
+            let keys = self.get(prefix.clone(), Some(GetOptions::new().with_prefix().with_keys_only())).await?;
             let (mut records, mut revisions) = (Vec::new(), HashMap::new());
-            for key in keys.kvs() {
-                for pair in call(kv.get(key.key(), None)).await?.kvs() {
+            for key in keys {
+                for pair in self.get(key.key(), None).await? {
                     let job = String::from_utf8_lossy(&pair.key()[prefix.len()..]).into_owned();
                     revisions.insert(job.clone(), pair.mod_revision());
                     records.push((job, pair.value().to_vec()));
@@ -159,6 +145,12 @@ impl Store for EtcdStore {
             }
             self.revisions.replace(revisions);
             Ok(records)
+        })
+    }
+
+    fn read<'a>(&'a self, job: &'a str) -> Reply<'a, Option<Vec<u8>>> {
+        Box::pin(async move {
+            Ok(self.get(self.key(&format!("jobs/{job}")), None).await?.pop().map(|pair| pair.value().into()))
         })
     }
 
@@ -174,7 +166,7 @@ impl Store for EtcdStore {
                 .when([self.fence(term), Compare::mod_revision(key.clone(), CompareOp::Equal, known)])
                 .and_then([change])
                 .or_else([TxnOp::get(self.key("term"), None), TxnOp::get(key, None)]);
-            let response = call(self.client.kv_client().txn(txn)).await?;
+            let response = self.txn(txn).await?;
             if response.succeeded() {
                 let written = revision(response.header())?;
                 let mut revisions = self.revisions.borrow_mut();

@@ -22,7 +22,7 @@ impl MemoryStore {
 }
 
 impl Store for MemoryStore {
-    fn campaign(&self) -> Reply<'_, Option<Term>> {
+    fn campaign(&self, _: Option<Term>) -> Reply<'_, Option<Term>> {
         // Counting from the clock makes the workers of an earlier process listen, so that they learn their job is gone.
         let now = SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_millis() as u64);
         self.term.set(Term(now.max(self.term.get().0 + 1)));
@@ -39,6 +39,10 @@ impl Store for MemoryStore {
 
     fn load(&self) -> Reply<'_, Vec<(String, Vec<u8>)>> {
         Box::pin(ready(Ok(self.records.borrow().clone().into_iter().collect())))
+    }
+
+    fn read<'a>(&'a self, job: &'a str) -> Reply<'a, Option<Vec<u8>>> {
+        Box::pin(ready(Ok(self.records.borrow().get(job).cloned())))
     }
 
     fn write<'a>(&'a self, term: Term, job: &'a str, record: Option<&'a [u8]>) -> Reply<'a, ()> {

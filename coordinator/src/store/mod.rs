@@ -1,12 +1,14 @@
 //! Where views are kept, and who may write them.
 
 mod etcd;
+mod members;
 mod memory;
 
 use std::future::Future;
 use std::pin::Pin;
 
 pub use etcd::EtcdStore;
+pub use members::EtcdAccess;
 pub use memory::MemoryStore;
 use reknit_protocol::Term;
 
@@ -23,8 +25,8 @@ pub enum StoreError {
 
 /// One coordinator's access to a store.
 pub trait Store {
-    /// Takes a new term if nobody leads. Every earlier term is fenced from then on.
-    fn campaign(&self) -> Reply<'_, Option<Term>>;
+    /// Takes a new term if nobody leads, or if the current term is `failed`. Every earlier term is fenced from then on.
+    fn campaign(&self, failed: Option<Term>) -> Reply<'_, Option<Term>>;
 
     /// Shows the standbys that the leader in `term` is alive.
     fn renew(&self, term: Term) -> Reply<'_, ()>;
@@ -34,6 +36,9 @@ pub trait Store {
 
     /// Every job's name and encoded record.
     fn load(&self) -> Reply<'_, Vec<(String, Vec<u8>)>>;
+
+    /// One job's encoded record.
+    fn read<'a>(&'a self, job: &'a str) -> Reply<'a, Option<Vec<u8>>>;
 
     /// Replaces or removes a job's record, unless a later term than `term` exists.
     fn write<'a>(&'a self, term: Term, job: &'a str, record: Option<&'a [u8]>) -> Reply<'a, ()>;

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import sys
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
@@ -12,11 +13,16 @@ import numpy as np
 from reknit import _job, _native
 from reknit._errors import MemberLost, MismatchError, UsageError
 from reknit._group import Group
-from reknit._map import maps
+from reknit._map import Lineage, maps
 from reknit.metrics._images import BOX_FORMATS, Image, in_order, match
 
 #: The name of a member's own images, among those of the maps that have fed it.
 _OWN = ""
+
+
+def _check_outside_map(verb: str) -> None:
+    if maps.updates is not None:
+        raise UsageError(f"CocoMap.{verb}() belongs after job.map, whose function's updates arrive when it returns")
 
 
 def _pack(images: list[Image]) -> tuple[str, Any]:
@@ -66,14 +72,21 @@ class CocoMap:
         caller = sys._getframe(1)
         self._name = maps.name(f"the CocoMap of {caller.f_code.co_name}, line {caller.f_lineno}")
         maps.sinks[self._name] = self
-        self.reset()
+        self._lineage = Lineage()
+        self._clear()
 
     def reset(self) -> None:
         """Forgets all images."""
+        _check_outside_map("reset")
+        self._lineage.reset()
+        self._clear()
+
+    def _clear(self) -> None:
         self._images: dict[str, list[Image]] = {}
-        self._missed: set[str] = set()
-        #: The batches that this member's own images have come from, by map and its size; None for any other source.
-        self._sources: dict[tuple[str, int] | None, set[int]] = {}
+        #: The ids and the matches that the last result was made of.
+        self._scored: dict[object, set[int]] = {}
+        #: How many of this member's own images have come from each map's results, and how many from elsewhere.
+        self._sources: Counter[tuple[str, int] | None] = Counter()
         #: Who has been a member while this one was updating, and who was one at the start.
         self._peers: set[str] = set()
         self._first_peers = self._seats()
@@ -103,15 +116,10 @@ class CocoMap:
             return
         self._images.setdefault(_OWN, []).extend(images)
         self._peers.update(self._seats())
-        for prediction, _ in pairs:
-            origin = next(filter(None, map(maps.origin, prediction.values())), None)
-            self._sources.setdefault(origin and (origin[0], origin[2]), set()).add(origin[1] if origin else 0)
+        self._sources.update(next(filter(None, map(maps.origin, found.values())), None) for found, _ in pairs)
 
     def _receive(self, map_name: str, updates: list[Any]) -> None:
         self._images[map_name] = [image for update in updates for image in _unpack(update)]
-
-    def _miss(self, map_name: str) -> None:
-        self._missed.add(map_name)
 
     def compute(self) -> dict[str, Any] | None:
         """The result over all members' images, on each of them; None on a non-member.
@@ -120,10 +128,19 @@ class CocoMap:
         `mar_100` and so on. `map_per_class` and `mar_100_per_class` go with `classes`. A number is -1 where there is
         nothing to score. It raises `MemberLost` if a worker that is gone may have had images that nobody else has.
         """
+        _check_outside_map("compute")
         group = self._group()
         images = [image for part in self._images.values() for image in part] if group is None else self._gather(group)
         if images is None:
             return None
+        scored: dict[object, set[int]] = {}
+        for image_id, _, matches in (image for image in images if image[0] is not None):
+            scored.setdefault(image_id, set()).add(hash(matches))
+        if again := [key for key, kinds in scored.items() if not kinds <= self._scored.get(key, kinds)]:
+            raise UsageError(
+                f"the image {again[0]!r} has been scored with other predictions before; call reset() first"
+            )
+        self._scored = scored
         stats, classes = self._coco.summarise(b"".join(image[2] for image in in_order(images)))
         sizes = ["small", "medium", "large"]
         names = ["map", *(f"map_{end}" for end in [50, 75, *sizes]), *(f"mar_{end}" for end in self._limits + sizes)]
@@ -136,18 +153,18 @@ class CocoMap:
         }
 
     def _gather(self, group: Group) -> list[Image] | None:
-        packed = {name: _pack(images) for name, images in self._images.items() if images}
+        packed = {name: _pack(images) for name, images in self._images.items() if images or name != _OWN}
         digests = {
             name: hashlib.blake2b(index.encode() + data.tobytes()).hexdigest() for name, (index, data) in packed.items()
         }
-        whole = all(source and len(batches) == source[1] for source, batches in self._sources.items())
+        whole = all(source and count == source[1] for source, count in self._sources.items())
         own = {
             "settings": self._coco.describe(),
             "digests": digests,
             "whole": whole and bool(self._sources),
             "peers": sorted(self._peers | set(self._seats())),
             "first peers": self._first_peers,
-            "missed": sorted(self._missed),
+            "lineage": self._lineage.report(),
         }
         senders: list[tuple[str, str]] | None = None
         while True:
@@ -161,7 +178,12 @@ class CocoMap:
                 member: json.loads(report) for member, (report, _) in zip(gathered.members, gathered, strict=True)
             }
             own["peers"] = sorted({seat for report in reports.values() for seat in report["peers"]})
-            _check(reports, self._seats())
+            self._lineage.pool([report["lineage"] for report in reports.values()])
+            for report in reports.values():
+                report["digests"] = {
+                    name: one for name, one in report["digests"].items() if name not in self._lineage.discarded
+                }
+            _check(reports, self._lineage, self._seats())
             sent, senders = senders, _senders(reports)
             if sent == senders:
                 received = {member: parts for member, (_, parts) in zip(gathered.members, gathered, strict=True)}
@@ -186,13 +208,13 @@ def _senders(reports: dict[str, Any]) -> list[tuple[str, str]]:
     return [part for part in first.items() if part[0] != _OWN] + (owners[:1] if _own_are_copies(reports) else owners)
 
 
-def _check(reports: dict[str, Any], present: list[str]) -> None:
+def _check(reports: dict[str, Any], lineage: Lineage, present: list[str]) -> None:
     first, *others = reports
     if odd := [member for member in others if reports[member]["settings"] != reports[first]["settings"]]:
         raise MismatchError(f"CocoMap.compute: {', '.join(odd)} made it with other settings than {first}")
     held = {name for report in reports.values() for name in report["digests"]}
     advice = "so the result would be partial. Call reset() and evaluate again; through job.map, nothing is lost"
-    if set.intersection(*(set(report["missed"]) for report in reports.values())):
+    if lineage.missed or lineage.fed - held:
         raise MemberLost(f"CocoMap.compute: every worker that took part in an earlier map is gone, {advice}")
     if held and (_OWN not in held or _own_are_copies(reports)):
         return

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import secrets
 import socket
 from contextlib import suppress
 from datetime import timedelta
@@ -21,7 +22,13 @@ def connect(store: Any, name: str, rank: int, names: list[str], timeout: timedel
         return [store.get(f"reknit/{generation}/{topic}/{other}") for other in range(len(names))]
 
     is_local = len(set(share("network", _network()))) == 1
-    group = _native.FixedGroup(rank, os.environ.get("REKNIT_TRANSPORT") or "auto", timeout)
+    # Without a token file, whoever can read the store may take part, as with torch's own backends.
+    token_file = os.environ.get("REKNIT_TOKEN_FILE")
+    token = Path(token_file).read_bytes() if token_file else share("token", secrets.token_hex().encode())[0]
+    if not token.strip():
+        raise UsageError(f"the token file {token_file} is empty")
+    tls = os.environ.get("REKNIT_TLS", "").lower() in ("1", "true", "yes", "on")
+    group = _native.FixedGroup(rank, os.environ.get("REKNIT_TRANSPORT") or "auto", timeout, token, tls)
     address = os.environ.get("REKNIT_ADVERTISE") or ("127.0.0.1" if is_local else _own_address(store))
     group.connect(name, list(zip(names, share("endpoint", group.listen(address)), strict=True)))
     return group

@@ -4,15 +4,23 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use reknit_collectives::Team;
 use reknit_coordinator::{Fate, Record};
-use reknit_protocol::{Attempt, CallId, Incarnation, Retry, ToWorker, View, ViewId};
+use reknit_protocol::{Attempt, CallId, Incarnation, Retry, RunId, ToWorker, View, ViewId};
 
 /// A frame's name: the try at a call, the team that the sender takes it for, and the exchange within it.
 pub(super) type Label = (CallId, Retry, u64, u8);
 
+type History = BTreeMap<u64, (Attempt, u64)>;
+
 pub struct Ledger {
     pub steps: u64,
     /// Each committed step's attempt, and the state after it.
-    pub history: BTreeMap<u64, (Attempt, u64)>,
+    pub history: History,
+    /// The run that `history` is of, and the histories of those that have lost their state.
+    run: RunId,
+    earlier: BTreeMap<RunId, History>,
+    /// By the index of the step that comes next: the history that has led there.
+    pub checkpoints: BTreeMap<u64, History>,
+    pub restores: usize,
     /// The contributors of each collective outside a step that has returned anywhere.
     pub outcomes: BTreeMap<CallId, Vec<Incarnation>>,
     views: BTreeMap<ViewId, View>,
@@ -22,8 +30,8 @@ pub struct Ledger {
 
 impl Ledger {
     pub(super) fn new(steps: u64) -> Ledger {
-        let (history, outcomes, views, frames) = Default::default();
-        Ledger { steps, history, outcomes, views, frames, fate: Fate::Unformed }
+        let (history, run, earlier, checkpoints, restores, outcomes, views, frames) = Default::default();
+        Ledger { steps, history, run, earlier, checkpoints, restores, outcomes, views, frames, fate: Fate::Unformed }
     }
 
     /// Sends `value` to the team, and returns everyone's once all have sent theirs.
@@ -33,19 +41,47 @@ impl Ledger {
         team.members().iter().map(|member| frames.get(&member.incarnation()).copied()).collect()
     }
 
+    fn history_of(&mut self, run: RunId) -> &mut History {
+        if run == self.run { &mut self.history } else { self.earlier.entry(run).or_default() }
+    }
+
     /// Promise 1: one history.
-    pub(super) fn check_commit(&mut self, worker: &str, index: u64, attempt: Attempt, state: u64) {
-        assert_eq!(attempt.step.0, index, "{worker} has lost its place in the job");
-        let first = *self.history.entry(index).or_insert((attempt, state));
+    pub(super) fn check_commit(&mut self, worker: &str, run: RunId, index: u64, attempt: Attempt, state: u64) {
+        assert!(attempt.step.0 == index || !self.checkpoints.is_empty(), "{worker} has lost its place in the job");
+        let first = *self.history_of(run).entry(index).or_insert((attempt, state));
         assert_eq!(first, (attempt, state), "{worker} holds another step {index}");
     }
 
     /// Promise 7: a step is computed from the state that the step before it left, never from fresh weights.
-    pub(super) fn check_start(&self, worker: &str, index: u64, state: u64) {
-        if let Some(before) = index.checked_sub(1) {
-            let committed = self.history.get(&before).map(|&(_, state)| state);
-            assert_eq!(committed, Some(state), "{worker} computes step {index} from a state that was not committed");
+    pub(super) fn check_start(&mut self, worker: &str, run: RunId, index: u64, state: u64) {
+        let committed =
+            self.history_of(run).range(..index).next_back().map(|(&before, &(_, state))| (before + 1, state));
+        assert!(
+            index == 0 || committed == Some((index, state)),
+            "{worker} computes step {index} from a state that was not committed"
+        );
+        assert!(
+            index > 0 || self.earlier.keys().all(|earlier| run != self.run || self.earlier[earlier].is_empty()),
+            "{worker} starts afresh"
+        );
+    }
+
+    pub(super) fn save(&mut self, run: RunId, index: u64) {
+        let history = self.history_of(run).range(..index).map(|(&index, &commit)| (index, commit)).collect();
+        self.checkpoints.entry(index).or_insert(history);
+    }
+
+    /// The state in a checkpoint.
+    pub(super) fn saved_state(&self, index: u64) -> u64 {
+        self.checkpoints[&index][&(index - 1)].1
+    }
+
+    /// A restored run goes on from its checkpoint's history, and is restored once.
+    pub(super) fn check_restore(&mut self, worker: &str, run: RunId, index: u64, state: u64) {
+        if self.history_of(run).is_empty() {
+            (*self.history_of(run), self.restores) = (self.checkpoints[&index].clone(), self.restores + 1);
         }
+        self.check_start(worker, run, index, state);
     }
 
     /// Promise 5: the same contributors everywhere.
@@ -59,13 +95,17 @@ impl Ledger {
         let members: BTreeSet<_> = record.view.members.iter().map(|member| member.incarnation()).collect();
         assert!(members.is_empty() || !members.is_subset(&record.joiners), "a view without a holder: {record:?}");
         assert!(record.fate != Fate::Unformed || self.history.is_empty(), "committed steps were silently dropped");
+        let restores = matches!(self.fate, Fate::Lost(_)) && record.after_loss.is_some() && record.run != self.run;
         assert!(record.fate != Fate::Running || !members.is_empty(), "a running job has no members");
         assert!(
-            !matches!(self.fate, Fate::Complete | Fate::Lost(_)) || record.fate == self.fate,
+            !matches!(self.fate, Fate::Complete | Fate::Lost(_)) || record.fate == self.fate || restores,
             "an ended job came back"
         );
         assert!(self.views.insert(record.view.id, (*record.view).clone()).is_none(), "a view's number was used twice");
         self.fate = record.fate.clone();
+        if record.run != self.run {
+            self.earlier.insert(std::mem::replace(&mut self.run, record.run), std::mem::take(&mut self.history));
+        }
     }
 
     /// Rule 3: nobody hears of a view before it is stored.

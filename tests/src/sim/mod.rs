@@ -62,6 +62,10 @@ pub struct Sim {
     leaders: Vec<Leader>,
     links: Vec<Link>,
     policy: Policy,
+    /// Whether workers have a checkpoint directory.
+    durable: bool,
+    /// Whether the store is away.
+    outage: bool,
     now: Time,
     turn: usize,
 }
@@ -69,6 +73,10 @@ pub struct Sim {
 impl Sim {
     /// A job of `steps` steps whose `founders` have been started, under a first leader.
     pub fn new(founders: &[&str], steps: u64) -> Sim {
+        Sim::with_checkpoints(founders, steps, false)
+    }
+
+    pub fn with_checkpoints(founders: &[&str], steps: u64, durable: bool) -> Sim {
         let mut sim = Sim {
             workers: Vec::new(),
             ledger: Ledger::new(steps),
@@ -77,6 +85,8 @@ impl Sim {
             leaders: Vec::new(),
             links: Vec::new(),
             policy: Policy { start: founders.len() as u32, ..Policy::default() },
+            durable,
+            outage: false,
             now: Time::ZERO,
             turn: 0,
         };
@@ -87,7 +97,8 @@ impl Sim {
 
     /// Starts a worker with fresh weights of its own, and returns its number.
     pub fn start(&mut self, name: &str) -> usize {
-        self.workers.push(Worker::new(name, Incarnation(self.workers.len() as u64 + 1), self.policy));
+        let checkpoints = self.durable.then_some(!self.ledger.checkpoints.is_empty());
+        self.workers.push(Worker::new(name, Incarnation(self.workers.len() as u64 + 1), self.policy, checkpoints));
         self.workers.len() - 1
     }
 
@@ -96,6 +107,15 @@ impl Sim {
         self.term.0 += 1;
         let core = JobCore::new("job", self.term, TIMEOUTS, self.record.clone(), self.now);
         self.leaders.push(Leader { core, term: self.term, alive: true, write: None });
+    }
+
+    /// Takes the store away, or brings it back. Leaders have not always `noticed` that it is away.
+    pub fn set_outage(&mut self, outage: bool, noticed: bool) {
+        self.outage = outage;
+        for leader in (0..self.leaders.len()).filter(|_| noticed || !outage) {
+            self.leaders[leader].core.handle_store_reachable(!outage);
+            self.flush_leader(leader);
+        }
     }
 
     /// Ends the latest leader. What it has sent may still arrive.
@@ -166,7 +186,7 @@ impl Sim {
             moves.extend((!link.up.is_empty() && self.leaders[link.leader].alive).then_some(Move::Up(number)));
             moves.extend((!link.down.is_empty() && listening).then_some(Move::Down(number)));
         }
-        let writing = self.leaders.iter().enumerate().filter(|(_, leader)| leader.write.is_some());
+        let writing = self.leaders.iter().enumerate().filter(|(_, leader)| leader.write.is_some() && !self.outage);
         moves.extend(writing.map(|(leader, _)| Move::Store(leader)));
         moves
     }

@@ -6,7 +6,7 @@ use reknit_collectives::Team;
 use reknit_coordinator::core::Time;
 use reknit_protocol::{
     Attempt, Ballot, CallId, Endpoint, Entry, Holding, Incarnation, Plan, Policy, Position, Profile, Retry, Ruling,
-    Transfer, WorkerId,
+    RunId, Transfer, WorkerId,
 };
 use reknit_worker::core::{Begin, Core, Roster, Stop};
 
@@ -27,7 +27,7 @@ enum Stage {
         exchange: u8,
     },
     Voted {
-        attempt: Attempt,
+        plan: Plan,
         result: u64,
     },
     /// A collective outside any step: `exchange` 0 moves the data, and 1 is the barrier after it.
@@ -61,16 +61,18 @@ pub struct Worker {
     /// Whether it calls a collective between steps.
     pub calls: bool,
     stage: Stage,
+    /// The run of the attempt that it last began.
+    run: RunId,
     pub(super) link: Option<usize>,
     pub(super) heard: Time,
     pub(super) may_connect: bool,
 }
 
 impl Worker {
-    pub(super) fn new(name: &str, incarnation: Incarnation, policy: Policy) -> Worker {
+    pub(super) fn new(name: &str, incarnation: Incarnation, policy: Policy, checkpoints: Option<bool>) -> Worker {
         let id = WorkerId { name: name.into(), incarnation };
         Worker {
-            core: Core::new(incarnation, policy),
+            core: Core::new(incarnation, policy, checkpoints),
             profile: Arc::new(Profile { id, labels: Default::default(), endpoint: Endpoint::default() }),
             state: hash(&[incarnation.0]),
             index: 0,
@@ -82,6 +84,7 @@ impl Worker {
             vetoes: false,
             calls: false,
             stage: Stage::Joining,
+            run: RunId(0),
             link: None,
             heard: Time::ZERO,
             may_connect: true,
@@ -114,8 +117,19 @@ impl Worker {
             Stage::Entering => {
                 let entry =
                     Entry { position: Position { loop_number: 0, index: self.index }, settings: Arc::default() };
-                let Begin::Run(plan) = self.core.poll_begin(&entry)? else { panic!("there is only one loop") };
-                self.attempt = Some(plan.attempt);
+                let plan = match self.core.poll_begin(&entry)? {
+                    Begin::Run(plan) => plan,
+                    Begin::Skip => panic!("there is only one loop"),
+                    errand => {
+                        let mut saved = ledger.checkpoints.keys().next_back().copied();
+                        if errand == Begin::Save {
+                            ledger.save(self.run, *saved.insert(self.index));
+                        }
+                        self.core.set_saved(saved.map(|index| Position { loop_number: 0, index }));
+                        return Some(Stage::Entering);
+                    }
+                };
+                (self.attempt, self.run) = (Some(plan.attempt), self.core.run());
                 let (call, team) = self.open_call().expect("a worker with a plan is a member");
                 Some(Stage::Working { exchange: (plan.transfer == Transfer::None).into(), plan, call, team })
             }
@@ -123,8 +137,9 @@ impl Worker {
                 let (plan, call, team, exchange) = (plan.clone(), *call, team.clone(), *exchange);
                 let mut vote = (Ballot::No, 0);
                 if self.core.stop(call).is_none() && !std::mem::take(&mut self.vetoes) {
-                    if exchange == 1 {
-                        ledger.check_start(&name, self.index, self.state);
+                    let restores = matches!(plan.transfer, Transfer::Restore(_));
+                    if exchange == 1 && !restores {
+                        ledger.check_start(&name, self.run, self.index, self.state);
                     }
                     let states = ledger.gather((call, Retry::default(), team.digest(), exchange), &team, self.state)?;
                     if exchange == 0 {
@@ -133,22 +148,39 @@ impl Worker {
                         if joins(own) || plan.transfer == Transfer::Founding {
                             (self.state, self.index) = (states[holder.expect("a holder")], plan.position.index);
                         }
+                        if restores {
+                            self.state = ledger.saved_state(plan.position.index);
+                        }
                         return Some(Stage::Working { plan, call, team, exchange: 1 });
                     }
                     assert!(states.iter().all(|&state| state == self.state), "members hold different states");
                     let Attempt { term, step, number } = plan.attempt;
-                    let position = Position { loop_number: 0, index: self.index };
-                    vote =
-                        (Ballot::Yes { position, settings: 0 }, hash(&[term.0, step.0, number.into(), team.digest()]));
+                    let position =
+                        if restores { plan.position } else { Position { loop_number: 0, index: self.index } };
+                    vote = (
+                        Ballot::Yes { position, settings: 0, effort: Default::default() },
+                        hash(&[term.0, step.0, number.into(), team.digest()]),
+                    );
                 }
                 self.core.close_call(call);
                 self.core.vote(vote.0);
-                Some(Stage::Voted { attempt: plan.attempt, result: vote.1 })
+                Some(Stage::Voted { plan, result: vote.1 })
             }
-            &Stage::Voted { attempt, result } => {
-                if self.core.poll_verdict()? {
-                    self.state = hash(&[self.state, result]);
-                    ledger.check_commit(&name, self.index, attempt, self.state);
+            Stage::Voted { plan, result } => {
+                let committed = self.core.poll_verdict()?;
+                if matches!(plan.transfer, Transfer::Restore(_)) {
+                    if committed {
+                        self.index = plan.position.index;
+                        ledger.check_restore(&name, self.run, self.index, self.state);
+                    }
+                    return Some(Stage::Entering);
+                }
+                if committed {
+                    if plan.scribe == Some(own) && self.index % 3 == 2 {
+                        ledger.save(self.run, self.index);
+                    }
+                    self.state = hash(&[self.state, *result]);
+                    ledger.check_commit(&name, self.run, self.index, plan.attempt, self.state);
                     self.index += 1;
                 }
                 Some(match self.calls.then(|| self.open_call()).flatten() {

@@ -15,13 +15,14 @@ pub struct Ending {
     pub last_state: Option<u64>,
     pub leaders: usize,
     pub views: u64,
+    pub restores: usize,
 }
 
 /// Runs one seed, and panics if a promise is broken or the job never ends.
 pub fn run_seed(seed: u64) -> Ending {
     let mut random = Rng::with_seed(seed);
     let founders = &["a", "b", "c", "d"][..random.usize(1..=4)];
-    let mut sim = Sim::new(founders, STEPS);
+    let mut sim = Sim::with_checkpoints(founders, STEPS, random.bool());
     // In half of the runs one founder is spared, and then the job has no excuse for losing its state.
     let (spared, calls, fault_odds) = (usize::from(random.bool()), random.bool(), [10, 30, 100][random.usize(..3)]);
     if spared == 1 {
@@ -40,6 +41,7 @@ pub fn run_seed(seed: u64) -> Ending {
         }
     }
 
+    sim.set_outage(false, true);
     if !sim.leaders.last().is_some_and(|leader| leader.alive) {
         sim.elect();
     }
@@ -50,18 +52,28 @@ pub fn run_seed(seed: u64) -> Ending {
     }
     sim.run_until(|sim| sim.has_ended() && sim.workers.iter().all(|worker| !worker.alive));
 
+    if !sim.ledger.checkpoints.is_empty() && sim.record.fate != Fate::Complete {
+        sim.start("last");
+        sim.run_until(|sim| sim.record.fate == Fate::Complete);
+    }
     let complete = sim.record.fate == Fate::Complete;
     assert!(complete || spared == 0, "the state was lost although a holder was never disturbed: {:?}", sim.record.fate);
     assert!(!complete || sim.ledger.history.keys().copied().eq(0..STEPS), "a complete job lacks steps");
     let last_state = sim.ledger.history.last_key_value().map(|(_, &(_, state))| state);
-    Ending { complete, last_state, leaders: sim.leaders.len(), views: sim.record.view.id.0 }
+    Ending {
+        complete,
+        last_state,
+        leaders: sim.leaders.len(),
+        views: sim.record.view.id.0,
+        restores: sim.ledger.restores,
+    }
 }
 
 /// One fault, or the end of one. The first `spared` workers are left alone.
 fn fault(sim: &mut Sim, random: &mut Rng, spared: usize) {
     let victim =
         random.choice((spared..sim.workers.len()).filter(|&worker| sim.workers[worker].alive).collect::<Vec<_>>());
-    match (random.u32(..16), victim) {
+    match (random.u32(..19), victim) {
         (0, _) => {
             sim.crash_leader();
             sim.elect();
@@ -86,6 +98,23 @@ fn fault(sim: &mut Sim, random: &mut Rng, spared: usize) {
         (9, Some(victim)) => {
             sim.workers[victim].core.drain();
             sim.flush_worker(victim);
+        }
+        (10, _) => sim.set_outage(!sim.outage && random.bool(), random.bool()),
+        // A verdict that only some hear is the hardest case for the next leader.
+        (11, Some(victim)) if !sim.workers[victim].frozen => {
+            let reaches_victim =
+                |sim: &Sim, next: &Move| matches!(*next, Move::Down(link) if sim.links[link].worker == victim);
+            while let Some(next) = sim.moves().into_iter().find(|next| reaches_victim(sim, next)) {
+                sim.perform(next);
+            }
+            sim.perform(Move::Run(victim));
+            sim.crash_leader();
+            (0..sim.workers.len()).for_each(|worker| sim.hang_up(worker));
+            sim.workers.iter_mut().for_each(|worker| worker.may_connect = true);
+            sim.elect();
+            if random.bool() && sim.workers[victim].alive {
+                sim.kill(victim, false);
+            }
         }
         _ => {
             // Time passes, but not so fast that the spared worker's messages could be late.

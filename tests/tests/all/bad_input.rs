@@ -124,12 +124,14 @@ fn workers_that_do_not_fit_and_strangers_leave_the_job_unharmed() {
     let other_data = format!("reknit train --data {} {TRAIN}", TEXT.replace("LICENSE", "Cargo.toml"));
     assert!(cluster.worker("misfit", "", &other_data).fail().contains("its data digest is"));
 
-    for garbage in [&b"GET / HTTP/1.1\r\n\r\n"[..], b"RKNT\x01\0\x01\0\xff\xff\xff\xff", b"RKNT\x09\0\x09\0"] {
+    for garbage in
+        [&b"GET / HTTP/1.1\r\n\r\n"[..], &[&b"RKNT\x01\0\x01\0"[..], &[0; 33], &[255; 4]].concat(), b"RKNT\x09\0\x09\0"]
+    {
         let mut stranger = TcpStream::connect(&cluster.listen).unwrap();
         stranger.write_all(garbage).unwrap();
         let mut answer = Vec::new();
         let _ = stranger.read_to_end(&mut answer);
-        assert!(answer.len() <= 8, "a stranger gets the preamble and no more");
+        assert!(answer.len() <= 41, "a stranger gets the opening and no more");
     }
     refused(&format!("forget default --coordinator {}", cluster.listen), "still has workers");
     assert!(twin.fail().contains("already has a live worker named \"w00\""));

@@ -1,13 +1,18 @@
 //! The tests across crates, as one program so that they link once.
 
 mod bad_input;
+mod chaos;
+mod checkpoints;
 mod churn;
 mod collectives;
 mod commands;
 mod coordinators;
 mod data_path;
+mod etcd;
 mod evaluation;
 mod gpu;
+mod security;
+mod sick_workers;
 mod simulation;
 mod steps;
 mod training;

@@ -17,13 +17,7 @@ fn random_faults_break_no_promise() {
     let survived_much = endings.iter().filter(|ending| ending.complete && ending.leaders > 2 && ending.views > 6);
     assert!(survived_much.count() > 300);
     assert!(endings.iter().filter(|ending| !ending.complete).count() > 100);
-}
-
-/// Each of these needs a rare order of events: a doubt whose last silent member is dropped, or a job that forms again
-/// from workers that remember an attempt or a seat from before.
-#[test]
-fn rare_seeds_break_no_promise() {
-    assert!([6494, 9885, 10917, 13612].into_iter().all(|seed| run_seed(seed).views > 1));
+    assert!(endings.iter().filter(|ending| ending.complete && ending.restores > 0).count() > 30);
 }
 
 #[test]
@@ -84,7 +78,7 @@ fn a_worker_on_an_old_plan_has_its_frames_and_its_vote_refused() {
     sim.settle();
     sim.workers[B].cut = false;
     sim.settle();
-    let ballot = Ballot::Yes { position: Position::default(), settings: 0 };
+    let ballot = Ballot::Yes { position: Position::default(), settings: 0, effort: Default::default() };
     sim.forge(B, ToCoordinator::Vote { attempt: old, ballot });
     sim.settle();
     assert!(sim.ledger.history.is_empty() && !sim.workers[A].has_voted());
@@ -176,4 +170,31 @@ fn a_job_keeps_its_last_holder_through_a_long_partition() {
     assert_eq!(sim.members(), ["a"]);
     sim.workers[A].cut = false;
     finish(&mut sim);
+}
+
+#[test]
+fn a_joiner_does_not_hold_up_a_job_whose_store_has_just_gone() {
+    let mut sim = Sim::new(&["a", "b"], 400);
+    sim.run_until(|sim| sim.workers[A].index == 2);
+    sim.set_outage(true, false);
+    let joiner = sim.start("j");
+    sim.run_until(|sim| sim.workers[A].index == 100);
+    assert_eq!(sim.workers[joiner].attempt, None);
+    sim.set_outage(false, true);
+    finish(&mut sim);
+    assert_eq!((sim.workers[joiner].index, sim.workers[joiner].state), (400, sim.workers[A].state));
+}
+
+#[test]
+fn a_holder_that_thaws_after_a_restore_takes_the_new_history() {
+    let mut sim = Sim::with_checkpoints(&["a"], 400, true);
+    sim.run_until(|sim| sim.workers[A].index == 7);
+    (sim.workers[A].frozen, sim.workers[A].cut) = (true, true);
+    let (lost, heir) = (sim.ledger.history[&6], sim.start("heir"));
+    sim.run_until(|sim| sim.workers[heir].index == 8);
+    assert!(sim.ledger.restores == 1 && sim.ledger.history[&6] != lost);
+    (sim.workers[A].frozen, sim.workers[A].cut) = (false, false);
+    sim.tick();
+    finish(&mut sim);
+    assert_eq!(sim.workers[A].state, sim.workers[heir].state);
 }

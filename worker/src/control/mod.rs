@@ -9,8 +9,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use actix::prelude::*;
-use reknit_collectives::Unshared;
-use reknit_protocol::{Dismissal, Endpoint, FrameError, Hello, Intent, Term, Timeouts, ToCoordinator, ToWorker, View};
+use reknit_collectives::{LinkRules, Unshared};
+use reknit_protocol::{
+    Dismissal, Endpoint, FrameError, Hello, Incarnation, Intent, Security, Term, Timeouts, ToCoordinator, ToWorker,
+    View,
+};
 pub(crate) use socket::{Socket, SocketError};
 pub(crate) use solo::Solo;
 
@@ -44,6 +47,13 @@ pub(crate) struct Control {
     warned: bool,
     name_refused: Option<Instant>,
     waiting: Option<Arc<str>>,
+    /// The leader's position among the addresses, and its term.
+    leader: Option<(usize, Term)>,
+    /// Whether that address has been seen to lead to it no more.
+    leader_is_gone: bool,
+    /// Whether it cannot reach its store, and so may have been replaced.
+    leader_is_cut_off: bool,
+    endpoint: Endpoint,
 }
 
 impl Control {
@@ -59,6 +69,10 @@ impl Control {
             warned: false,
             name_refused: None,
             waiting: None,
+            leader: None,
+            leader_is_gone: false,
+            leader_is_cut_off: false,
+            endpoint: Endpoint::default(),
         }
     }
 
@@ -79,20 +93,45 @@ impl Control {
     }
 
     fn dial(&mut self, index: usize, pause: Duration, ctx: &mut Context<Self>) {
-        let (address, patience) = (self.station.config.coordinators[index].clone(), self.timeouts.silence);
-        let hello = Hello::new(&self.station.config.job, Intent::Work);
-        let open = async move {
-            if !pause.is_zero() {
-                tokio::time::sleep(pause).await;
+        let station = self.station.clone();
+        let pause = tokio::time::sleep(pause).into_actor(self);
+        let open = pause.then(move |(), this, _| {
+            let mut hello = Hello::new(&station.config.job, Intent::Work);
+            if this.leader_is_gone || this.silence >= this.timeouts.silence {
+                hello.complaint = station.with(|core| core.complaint(this.leader_is_gone));
             }
-            Socket::open(&address, hello, patience).await
-        };
-        let dialer = open.into_actor(self).map(move |outcome, this, ctx| {
+            let patience = this.timeouts.silence.max(Duration::from_secs(1));
+            async move { Socket::open(&station.config.coordinators[index], &station.security, hello, patience).await }
+                .into_actor(this)
+        });
+        let dialer = open.map(move |outcome, this, ctx| {
             let Some(slot) = this.dialers.get_mut(index) else { return };
             *slot = None;
             let address = this.station.config.coordinators[index].clone();
+            if this.reader.is_none() && this.leader.is_some_and(|(leader, _)| leader == index) {
+                let gone =
+                    outcome.as_ref().map_or_else(SocketError::is_refusal, |(_, answer)| *answer == ToWorker::Standby);
+                if !std::mem::replace(&mut this.leader_is_gone, gone) && gone {
+                    this.stop_seeking(ctx);
+                    return this.seek(Duration::ZERO, ctx);
+                }
+            }
+            let pause = match this.silence < WARN_AFTER {
+                true if this.reader.is_some() && this.silence < this.timeouts.silence => 5 * REDIAL_PAUSE,
+                true if this.leader_is_gone => REDIAL_PAUSE / 5,
+                _ => REDIAL_PAUSE,
+            };
             this.last_error = match outcome {
+                // The leader that it has is only cut off from its store, and has no successor yet.
+                Ok((_, ToWorker::Welcome { term, .. }))
+                    if this.reader.is_some()
+                        && this.silence < this.timeouts.silence
+                        && this.leader.is_some_and(|(_, own)| own == term) =>
+                {
+                    return;
+                }
                 Ok((socket, ToWorker::Welcome { term, timeouts })) if this.station.with(|core| core.accepts(term)) => {
+                    this.leader = Some((index, term));
                     return this.attach(socket, term, timeouts, ctx);
                 }
                 Ok((_, ToWorker::Dismiss(dismissal))) => return this.fail(dismissal.into(), ctx),
@@ -104,9 +143,14 @@ impl Control {
                     return this
                         .fail(Error::Unreachable(format!("cannot use the coordinator at {address}: {error}")), ctx);
                 }
+                Err(SocketError::Frame(
+                    error @ (FrameError::TokenNeeded | FrameError::PeerHasNoToken | FrameError::WrongToken),
+                )) if !this.station.with(|core| core.is_placed()) => {
+                    return this.fail(Error::Refused(format!("cannot use the coordinator at {address}: {error}")), ctx);
+                }
                 Err(error) => error.to_string(),
             };
-            this.dial(index, REDIAL_PAUSE, ctx);
+            this.dial(index, pause, ctx);
         });
         self.dialers[index] = Some(ctx.spawn(dialer));
     }
@@ -114,8 +158,15 @@ impl Control {
     /// Turns to a leader that has welcomed this worker. Only now is a silent earlier link given up.
     fn attach(&mut self, socket: Socket, term: Term, timeouts: Timeouts, ctx: &mut Context<Self>) {
         let Station { config, mesh, own, .. } = &*self.station;
+        let (encrypted, insecure) = {
+            let channel = socket.channel.lock();
+            (channel.is_encrypted(), channel.peer_is_insecure() || config.insecure)
+        };
+        let security = Security { tls: encrypted, insecure, ..self.station.security.clone() };
+        mesh.set_rules(LinkRules { security: security.clone(), timeout: timeouts.silence.max(Duration::from_secs(1)) });
         let prepare = || -> std::io::Result<_> {
             let ip = config.advertise.unwrap_or(socket.stream.local_addr()?.ip().to_canonical());
+            security.check_listener(ip).map_err(std::io::Error::other)?;
             let endpoint = mesh.listen(ip).map_err(|error| std::io::Error::other(format!("{ip}: {error}")))?;
             Ok((Arc::new(config.profile(*own, endpoint)), socket.stream.as_fd().try_clone_to_owned()?))
         };
@@ -123,9 +174,10 @@ impl Control {
             Ok(prepared) => prepared,
             Err(error) => return self.fail(Error::system("listen for other workers", error), ctx),
         };
+        (self.endpoint, self.leader_is_gone, self.leader_is_cut_off) = (profile.endpoint.clone(), false, false);
         self.station.update(|state| {
             (state.uplink, state.timeouts) =
-                (Uplink::Socket { socket: Unshared::new(writer.into()), unsent: Vec::new() }, timeouts);
+                (Uplink::Socket { socket: Unshared::new(writer.into()), channel: socket.channel.clone() }, timeouts);
             state.core.handle_welcome(term, profile);
         });
         self.timeouts = timeouts;
@@ -154,6 +206,7 @@ impl Control {
             state.core.end().is_some()
         });
         (self.reader, self.last_error, self.silence) = (None, why, Duration::ZERO);
+        self.stop_seeking(ctx);
         if ended { ctx.stop() } else { self.seek(REDIAL_PAUSE / 5, ctx) }
     }
 
@@ -167,15 +220,25 @@ impl Control {
 
     fn heard(&mut self, ctx: &mut Context<Self>) {
         self.silence = Duration::ZERO;
-        self.stop_seeking(ctx);
+        if self.leader_is_cut_off {
+            self.seek(Duration::ZERO, ctx)
+        } else {
+            self.stop_seeking(ctx)
+        }
         if std::mem::take(&mut self.warned) {
             tracing::info!("{}: reached the coordinator", self.station.config.name);
         }
     }
 
     fn handle(&mut self, message: ToWorker, ctx: &mut Context<Self>) {
+        if let ToWorker::Heartbeat { cut_off, .. } = message {
+            self.leader_is_cut_off = cut_off && self.station.config.coordinators.len() > 1;
+        }
         self.heard(ctx);
-        if let ToWorker::Heartbeat { waiting } = message {
+        if let ToWorker::Probe(suspects) = &message {
+            return self.probe(suspects);
+        }
+        if let ToWorker::Heartbeat { waiting, .. } = message {
             if let Some(reason) = waiting.as_ref().filter(|_| waiting != self.waiting) {
                 tracing::info!("{}: {reason}", self.station.config.name);
             }
@@ -195,6 +258,17 @@ impl Control {
         } else if let Some(view) = view.filter(|_| view_changes) {
             self.station.mesh.retain(&view);
         }
+    }
+
+    fn probe(&self, suspects: &[Incarnation]) {
+        let (station, own) = (self.station.clone(), self.endpoint.clone());
+        let view = station.with(|core| core.view().cloned()).unwrap_or_default();
+        let peers: Vec<_> =
+            suspects.iter().filter(|&&id| id != station.own).filter_map(|&id| view.member(id).cloned()).collect();
+        std::thread::spawn(move || {
+            let failures = station.mesh.probe(&own, &peers);
+            station.update(|state| state.core.probed(failures));
+        });
     }
 
     fn tick(&mut self, ctx: &mut Context<Self>) {
@@ -229,6 +303,9 @@ impl Control {
         }
         self.silence += tick;
         if suspect {
+            if self.silence < self.timeouts.silence + 2 * tick && self.leader_is_cut_off && self.reader.is_some() {
+                self.stop_seeking(ctx);
+            }
             self.seek(Duration::ZERO, ctx);
         }
     }

@@ -1,10 +1,14 @@
 //! A connection to a coordinator, up to its first answer and frame by frame after it.
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use reknit_collectives::NotInherited;
-use reknit_protocol::{Decoder, FrameError, Hello, MAX_TO_WORKER, ToCoordinator, ToWorker, encode, preamble};
+use reknit_protocol::{
+    Channel, Decoder, FrameError, Hello, MAX_TO_WORKER, Purpose, Security, ToCoordinator, ToWorker, encode,
+};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
@@ -20,39 +24,71 @@ pub(crate) enum SocketError {
     Silent(Duration),
 }
 
+impl SocketError {
+    /// Whether something has answered at that address, and it is not a live coordinator.
+    pub fn is_refusal(&self) -> bool {
+        use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset};
+        match self {
+            SocketError::Io(error) => matches!(error.kind(), ConnectionRefused | ConnectionReset | BrokenPipe),
+            other => matches!(other, SocketError::Closed),
+        }
+    }
+}
+
 pub(crate) struct Socket {
     _not_inherited: NotInherited,
     pub stream: TcpStream,
+    pub channel: Arc<Mutex<Channel>>,
     decoder: Decoder,
 }
 
 impl Socket {
     /// Connects, says `hello`, and returns the answer with the connection.
-    pub async fn open(address: &str, hello: Hello, patience: Duration) -> Result<(Socket, ToWorker), SocketError> {
+    pub async fn open(
+        address: &str,
+        security: &Security,
+        hello: Hello,
+        patience: Duration,
+    ) -> Result<(Socket, ToWorker), SocketError> {
         let open = async {
-            let mut stream = TcpStream::connect(address).await?;
+            let stream = TcpStream::connect(address).await?;
             stream.set_nodelay(true)?;
-            let mut bytes = preamble();
-            encode(&ToCoordinator::Hello(hello), &mut bytes);
-            stream.write_all(&bytes).await?;
-            let mut socket =
-                Socket { _not_inherited: NotInherited::new(&stream), stream, decoder: Decoder::new(MAX_TO_WORKER) };
+            let (channel, decoder) =
+                (Arc::new(Mutex::new(Channel::dial(Purpose::Control, security))), Decoder::new(MAX_TO_WORKER));
+            let mut socket = Socket { _not_inherited: NotInherited::new(&stream), stream, channel, decoder };
+            while !socket.channel.lock().is_open() {
+                socket.flush().await?;
+                socket.fetch().await?;
+            }
+            let mut frame = Vec::new();
+            encode(&ToCoordinator::Hello(hello), &mut frame);
+            socket.channel.lock().send(&frame);
+            socket.flush().await?;
             let answer = socket.read().await?;
             Ok((socket, answer))
         };
         tokio::time::timeout(patience, open).await.map_err(|_| SocketError::Silent(patience))?
     }
 
-    pub async fn read(&mut self) -> Result<ToWorker, SocketError> {
+    async fn flush(&mut self) -> io::Result<()> {
+        let bytes = std::mem::take(&mut self.channel.lock().outgoing);
+        self.stream.write_all(&bytes).await
+    }
+
+    async fn fetch(&mut self) -> Result<(), SocketError> {
         let mut buffer = [0; 4096];
+        match self.stream.read(&mut buffer).await? {
+            0 => Err(SocketError::Closed),
+            size => Ok(self.channel.lock().receive(&buffer[..size], |plain| self.decoder.push(plain))?),
+        }
+    }
+
+    pub async fn read(&mut self) -> Result<ToWorker, SocketError> {
         loop {
             if let Some(message) = self.decoder.pop()? {
                 return Ok(message);
             }
-            match self.stream.read(&mut buffer).await? {
-                0 => return Err(SocketError::Closed),
-                size => self.decoder.push(&buffer[..size]),
-            }
+            self.fetch().await?;
         }
     }
 }

@@ -17,6 +17,8 @@ pub(crate) struct Solo {
     draining: bool,
     own: Incarnation,
     shapes: Vec<ShapeRow>,
+    durable: bool,
+    has_saved: bool,
 }
 
 impl Solo {
@@ -24,24 +26,39 @@ impl Solo {
         Some(match message {
             ToCoordinator::Report(report) => {
                 self.own = report.profile.id.incarnation;
+                self.durable = report.checkpoints.is_some();
                 let members = vec![Member { profile: report.profile.clone(), since: VIEW }];
                 ToWorker::Seated {
-                    run: RunId(0),
+                    run: RunId(self.own.0),
                     view: Arc::new(View { id: VIEW, members }),
                     last_commit: None,
                     begun: None,
                 }
             }
-            ToCoordinator::Enter { .. } if self.draining => ToWorker::Dismiss(Dismissal::Released("drained".into())),
-            ToCoordinator::Enter { entry, .. } => ToWorker::Plan(Plan {
-                attempt: Attempt { term: TERM, ..self.next },
-                view: VIEW,
-                last_commit: self.last_commit,
-                position: entry.position,
-                share: Share { start: 0, end: 1, total: 1 },
-                transfer: Transfer::None,
-                shapes: Arc::new(std::mem::take(&mut self.shapes)),
-            }),
+            ToCoordinator::Enter { .. } if self.draining => {
+                let must_save =
+                    self.durable && self.last_commit.is_some() && !std::mem::replace(&mut self.has_saved, true);
+                if must_save { ToWorker::Save } else { ToWorker::Dismiss(Dismissal::Released("drained".into())) }
+            }
+            ToCoordinator::Enter { entry, saved, .. } => match saved.filter(|_| self.last_commit.is_none()) {
+                Some(saved) if saved.loop_number > entry.position.loop_number => {
+                    ToWorker::Skip { run: RunId(self.own.0), to_loop: saved.loop_number }
+                }
+                Some(saved) if saved.loop_number < entry.position.loop_number => ToWorker::Dismiss(Dismissal::Refused(
+                    format!("the checkpoint is at {saved}, and that loop has no steps here"),
+                )),
+                saved => ToWorker::Plan(Plan {
+                    attempt: Attempt { term: TERM, ..self.next },
+                    view: VIEW,
+                    last_commit: self.last_commit,
+                    position: saved.unwrap_or(entry.position),
+                    share: Share { start: 0, end: 1, total: 1 },
+                    transfer: saved.map_or(Transfer::None, |_| Transfer::Restore(self.own)),
+                    shapes: Arc::new(std::mem::take(&mut self.shapes)),
+                    scribe: self.durable.then_some(self.own),
+                    ..Plan::default()
+                }),
+            },
             &ToCoordinator::Vote { attempt, ballot: Ballot::Yes { .. } } => {
                 (self.last_commit, self.next) =
                     (Some(attempt), Attempt { step: Step(attempt.step.0 + 1), number: 0, ..attempt });

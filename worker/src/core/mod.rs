@@ -17,8 +17,8 @@ use std::sync::Arc;
 
 pub use calls::{Narrowed, Roster, Stop};
 use reknit_protocol::{
-    Attempt, Ballot, Dismissal, Entry, Incarnation, Memory, Plan, Policy, Profile, Report, RunId, Scope, Seat, Term,
-    ToCoordinator, ToWorker, Transfer, View, ViewId,
+    Attempt, Ballot, Complaint, Dismissal, Entry, Incarnation, Memory, Plan, Policy, Position, Profile, Report, RunId,
+    Scope, Seat, Term, ToCoordinator, ToWorker, Transfer, View, ViewId,
 };
 pub use waits::Wait;
 
@@ -30,6 +30,10 @@ pub enum Begin {
     Run(Plan),
     /// The job is in a later loop.
     Skip,
+    /// It is a founder: look for the newest checkpoint, call [`Core::set_saved`], and ask again.
+    Survey,
+    /// Write a checkpoint, call [`Core::set_saved`], and ask again.
+    Save,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -83,6 +87,12 @@ pub struct Core {
     /// Whether the coordinator has a request for a plan that it has not answered.
     entered: bool,
     skip_to_loop: u32,
+    /// As in [`Report::checkpoints`].
+    checkpoints: Option<bool>,
+    errand: Option<Begin>,
+    saved: Option<Position>,
+    /// The micro-batch that the job was stopped for.
+    poison: Option<u64>,
     draining: bool,
     finishing: bool,
     end: Option<Result<(), Error>>,
@@ -93,7 +103,7 @@ pub struct Core {
 }
 
 impl Core {
-    pub fn new(own: Incarnation, policy: Policy) -> Core {
+    pub fn new(own: Incarnation, policy: Policy, checkpoints: Option<bool>) -> Core {
         Core {
             own,
             policy,
@@ -109,6 +119,10 @@ impl Core {
             current: None,
             entered: false,
             skip_to_loop: 0,
+            checkpoints,
+            errand: None,
+            saved: None,
+            poison: None,
             draining: false,
             finishing: false,
             end: None,
@@ -124,6 +138,11 @@ impl Core {
         term >= self.term && self.end.is_none()
     }
 
+    /// What to tell a standby of the leader that this worker has lost, if it has had one.
+    pub fn complaint(&self, gone: bool) -> Option<Complaint> {
+        (self.term > Term(0)).then_some(Complaint { worker: self.own, term: self.term, gone })
+    }
+
     /// Answers a leader that it [`accepts`](Self::accepts). Messages from earlier links must not be handled after this.
     pub fn handle_welcome(&mut self, term: Term, profile: Arc<Profile>) {
         self.handle_disconnect();
@@ -132,18 +151,21 @@ impl Core {
         let attempt = self.current.as_ref().map(|current| current.plan.attempt);
         let since = if let Standing::Member { since } = self.standing { Some(since) } else { None };
         let planned_since = self.current.as_ref().and_then(|current| Some(current.view.member(self.own)?.since));
+        let restores =
+            self.current.as_ref().is_some_and(|current| matches!(current.plan.transfer, Transfer::Restore(_)));
         let memory = Memory {
             run: self.bound_to,
             since,
             last_commit: self.last_commit,
             open_yes: attempt.filter(|_| self.progress() == Some(Progress::VotedYes)),
-            begun: attempt.filter(|_| planned_since == since),
+            begun: attempt.filter(|_| planned_since == since && !restores),
         };
         self.outbox.push_back(ToCoordinator::Report(Report {
             profile,
             policy: self.policy,
             memory,
             draining: self.draining,
+            checkpoints: self.checkpoints,
         }));
     }
 
@@ -159,6 +181,7 @@ impl Core {
                 self.settle_if(Progress::Working, Progress::Aborted);
                 self.settle_if(Progress::VotedYes, Progress::Aborted);
                 (self.standing, self.last_commit, self.pushed) = (Standing::Candidate, None, None);
+                (self.errand, self.saved) = (None, None);
                 self.calls.rebase(None);
                 self.resume();
             }
@@ -169,7 +192,9 @@ impl Core {
             }
             ToWorker::Lost(workers) => self.note_lost(|worker| workers.contains(worker)),
             ToWorker::Skip { run, to_loop } => {
-                (self.bound_to, self.skip_to_loop, self.entered) = (Some(run), to_loop, false)
+                (self.bound_to, self.skip_to_loop, self.entered) = (Some(run), to_loop, false);
+                // A founder passes those loops without the state, as a joiner does.
+                self.calls.rebase(None);
             }
             ToWorker::Plan(plan) => self.take_plan(plan),
             ToWorker::Verdict { attempt, committed, next } => {
@@ -187,7 +212,15 @@ impl Core {
             ToWorker::Ruling { call, ruling } => self.calls.rule(call, ruling),
             ToWorker::Deadlock { calls, caught, text } => self.handle_deadlock(&calls, caught, &text),
             ToWorker::Dismiss(Dismissal::Finished) => self.end = Some(Ok(())),
-            ToWorker::Dismiss(dismissal) => self.fail(dismissal.into()),
+            ToWorker::Dismiss(dismissal) => {
+                if let Dismissal::Poisoned { batch, .. } = dismissal {
+                    self.poison = Some(batch);
+                }
+                self.fail(dismissal.into());
+            }
+            ToWorker::Drain => self.draining = true,
+            ToWorker::Save => (self.errand, self.entered) = (Some(Begin::Save), false),
+            ToWorker::Probe(_) => {}
             ToWorker::Welcome { .. } | ToWorker::Standby | ToWorker::Done(_) | ToWorker::Heartbeat { .. } => {}
         }
     }
@@ -201,7 +234,13 @@ impl Core {
         let Some(own) = view.member(self.own) else { return };
         let standing = Standing::Member { since: own.since };
         if self.standing != standing || self.run != run {
-            self.calls.rebase(Some(view.clone()));
+            // One that has been a candidate is anywhere in its program, so it is in no group before its first plan.
+            self.calls.rebase(Some(view.clone()).filter(|_| self.standing == Standing::Unknown));
+            self.last_commit = None;
+            if last_commit.is_none() {
+                (self.entered, self.skip_to_loop, self.saved) = (false, 0, None);
+                self.errand = self.checkpoints.map(|_| Begin::Survey);
+            }
         }
         (self.run, self.standing) = (run, standing);
         self.settle_vote(last_commit);
@@ -209,8 +248,7 @@ impl Core {
         let known = self.calls.base().into_iter().flat_map(|base| &base.members);
         self.lost = known.map(|member| member.seat()).filter(|seat| !seats.contains(seat)).collect();
         if let Some(attempt) = begun.filter(|&begun| begun > self.calls.scope().attempt) {
-            let (position, share, shapes) = Default::default();
-            let plan = Plan { attempt, view: view.id, last_commit, position, share, transfer: Transfer::None, shapes };
+            let plan = Plan { attempt, view: view.id, last_commit, ..Plan::default() };
             self.pushed = Some(Planned { plan, view: view.clone(), progress: Progress::Aborted });
         }
         self.view = view;
@@ -275,14 +313,49 @@ impl Core {
             self.calls.open_scope(Scope { attempt: planned.plan.attempt, after: false }, Some(planned.view.clone()));
             return Some(Begin::Run(self.current.insert(planned).plan.clone()));
         }
-        if self.standing == Standing::Candidate && entry.position.loop_number < self.skip_to_loop {
+        if let Some(errand) = self.errand.take() {
+            return Some(errand);
+        }
+        if self.last_commit.is_none() && entry.position.loop_number < self.skip_to_loop {
             return Some(Begin::Skip);
         }
         if self.link == Link::Up && !std::mem::replace(&mut self.entered, true) {
             self.send_declarations();
-            self.send(ToCoordinator::Enter { entry: entry.clone(), member: self.standing != Standing::Candidate });
+            self.send(ToCoordinator::Enter {
+                entry: entry.clone(),
+                member: self.standing != Standing::Candidate,
+                saved: self.saved,
+            });
         }
         None
+    }
+
+    /// The outcome of [`Begin::Survey`] or [`Begin::Save`].
+    pub fn set_saved(&mut self, saved: Option<Position>) {
+        self.saved = saved;
+    }
+
+    /// Whether this worker is a founder whose job has a checkpoint that it has not been given.
+    pub fn lacks_restored_state(&self) -> bool {
+        let is_behind = self.saved.is_some() || self.skip_to_loop > 0;
+        matches!(self.standing, Standing::Member { .. }) && self.last_commit.is_none() && is_behind
+    }
+
+    /// Says which micro-batch the program is in, and how many the step has.
+    pub fn take(&mut self, batch: Option<(u64, u64)>) {
+        self.send(ToCoordinator::Taking(batch));
+    }
+
+    pub fn probed(&mut self, failures: Vec<(Incarnation, String)>) {
+        self.send(ToCoordinator::Probed(failures));
+    }
+
+    pub fn poison(&self) -> Option<u64> {
+        self.poison
+    }
+
+    pub fn run(&self) -> RunId {
+        self.run
     }
 
     /// Casts this worker's one vote on the attempt that it is in. Later ballots are ignored.

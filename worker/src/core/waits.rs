@@ -109,6 +109,8 @@ impl Core {
         let elsewhere = |lane: &&Lane| !matches!(awaited, Awaited::Call(call) if held_up(**lane, call));
         let certain = !self.waits.threaded && !self.waits.open_ended.iter().any(|lane| elsewhere(&lane));
         entered.extend(self.calls.turns.keys().filter(elsewhere).map(|&lane| ((scope, lane), u64::MAX)));
+        // The report must fit a frame.
+        let certain = certain && entered.len() <= crate::group::MOST_GROUPS as usize;
         let (what, members) = match awaited {
             Awaited::End(_) if scope.after => ("the start of the next step".into(), None),
             Awaited::End(_) => (format!("the commit of step {}", scope.attempt.step), None),

@@ -134,7 +134,7 @@ impl Group {
         })?;
         if roster.is_some() && self.lane_held().is_none() && !self.in_batches && station.in_batches.load(Relaxed) {
             return Err(Error::Invalid(format!(
-                "{verb} was called inside a map's function or the micro-batch loop, which workers run different \
+                "{verb} was called inside the micro-batch loop or a map's function, which workers run different \
                  numbers of times; call it afterwards, or use step.record()"
             )));
         }

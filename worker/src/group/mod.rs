@@ -8,6 +8,7 @@ mod verbs;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Deref;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 pub(crate) use agreement::Binding;
 pub use background::Handle;
@@ -20,6 +21,9 @@ use serde::Serialize;
 use crate::core::{Core, Roster};
 use crate::station::Station;
 use crate::{Result, digest};
+
+/// How many groups a worker may have at once.
+pub(crate) const MOST_GROUPS: u32 = 16_384;
 
 /// Which of the job's members are in a group. They keep the order that they have in the job.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -82,6 +86,12 @@ struct Shared {
     actors: background::Actors,
 }
 
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.station.groups.fetch_sub(1, Relaxed);
+    }
+}
+
 struct Drawn {
     view: Arc<View>,
     roster: Option<Roster>,
@@ -115,6 +125,7 @@ impl<T> Deref for Outcome<T> {
 
 impl Group {
     pub(crate) fn new(station: Arc<Station>, name: &str, members: Members) -> Group {
+        station.groups.fetch_add(1, Relaxed);
         let shared = Shared {
             station,
             name: name.into(),
@@ -167,6 +178,12 @@ impl Group {
 
     fn station(&self) -> &Station {
         &self.shared.station
+    }
+
+    /// [`Job::save`](crate::Job::save).
+    #[doc(hidden)]
+    pub fn save(&self, state: &dyn crate::State) -> Result<()> {
+        crate::steps::save(&self.shared.station, state)
     }
 
     pub(crate) fn shared_station(&self) -> Arc<Station> {

@@ -40,6 +40,24 @@ impl Group {
         written(self.perform(&Operation::Barrier, &[], None))
     }
 
+    /// [`Job::once`](crate::Job::once), among this group's members.
+    pub(crate) fn once<T, E: From<Error>>(&self, action: impl FnOnce() -> Result<T, E>) -> Result<Option<T>, E> {
+        let (mut action, mut outcome, mut failed) = (Some(action), None, Vec::new());
+        while self.bind("once")?.is_some() {
+            let Some(runner) = self.members().into_iter().find(|member| !failed.contains(member)) else { break };
+            if runner == self.station().config.name {
+                outcome = action.take().map(|action| action());
+            }
+            let succeeded = Tensor::from(vec![u8::from(matches!(outcome, Some(Ok(_))))]);
+            let Some(reports) = self.all_gather_named("once", &succeeded)? else { break };
+            if reports.iter().any(|report| report.as_bytes() == Some(&[1])) {
+                break;
+            }
+            failed.push(runner);
+        }
+        outcome.transpose()
+    }
+
     /// Every member's `x`, reduced element by element.
     pub fn all_reduce(&self, x: &Tensor<'_>, op: Op) -> Reply<Tensor<'static>> {
         one_tensor(self.perform(&Operation::AllReduce(op), &[x.into()], None))

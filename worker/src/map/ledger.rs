@@ -54,6 +54,10 @@ impl Ledger {
         self.fresh - self.returned.len() as u64
     }
 
+    pub fn deaths_with(&self, batch: u64) -> u8 {
+        self.deaths.get(&batch).copied().unwrap_or(0)
+    }
+
     /// Each member's batches for one round. The next batch goes to whoever would finish it first.
     pub fn deal(&mut self, total: u64, members: &[Standing]) -> Vec<Vec<u64>> {
         let slice = slice(members);

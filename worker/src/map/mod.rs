@@ -82,7 +82,7 @@ impl Map {
         let mut steps = None;
         if !station.in_loop.load(Relaxed) {
             let settings = Loop::plain(u64::MAX).require("map", self.describe());
-            steps = Some(Steps::new(station.clone(), world.clone(), settings)?);
+            steps.insert(Steps::new(station.clone(), world.clone(), settings)?).is_map = true;
         }
         let group = Group::new(station.clone(), "reknit:map", Members::All);
         let total = self.samples.div_ceil(self.batch);
@@ -193,6 +193,10 @@ impl Run {
         let hands = ledger.deal(self.total, &standings);
         let own = self.group.shared_station().config.name.clone();
         let rank = names.iter().position(|name| *name == own).ok_or_else(garbled)?;
+        if let Some(&batch) = hands[rank].first().filter(|&&batch| ledger.deaths_with(batch) > 1) {
+            let Range { start, end } = self.map.samples_of(batch);
+            tracing::warn!("{own}: takes the map's samples {start} to {}, with which two workers have died", end - 1);
+        }
         let (report, values) = self.work(&hands[rank], slice(&standings), work)?;
         let Some(reports) = self.group.all_gather_nested(&pack(names[rank], &report, values))? else { return Ok(None) };
         let reporters: Vec<String> = reports.members().into_iter().map(Into::into).collect();

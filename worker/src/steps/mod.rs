@@ -5,6 +5,7 @@ mod schedule;
 mod shuffle;
 mod step;
 mod transfer;
+mod upkeep;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,6 +15,7 @@ use reknit_protocol::{Ballot, Entry, LoopSettings, Plan, Position, Transfer};
 pub use schedule::{Loop, MicroBatch};
 pub use step::{Commit, Share, Step};
 pub use transfer::State;
+pub(crate) use upkeep::{Upkeep, save};
 
 use self::gradient::Pool;
 use self::schedule::Schedule;
@@ -29,6 +31,12 @@ pub struct Steps {
     /// The loop's settings with the model's fingerprint, and their digest. The first step fixes them.
     settings: Option<(Arc<LoopSettings>, u64)>,
     open: bool,
+    /// Whether its steps are only the rounds of a map.
+    pub(crate) is_map: bool,
+    /// The step at which the job began or resumed this loop.
+    first_index: u64,
+    /// Whether the last plan says that the job has checkpoints; `None` before the first.
+    durable: Option<bool>,
 }
 
 /// What a loop shares with its steps.
@@ -55,7 +63,7 @@ impl Steps {
         let transfers = Group::new(station.clone(), "reknit:state", Members::All);
         let (index, abandoned, pool) = Default::default();
         let shared = Arc::new(Shared { station, world, schedule, loop_number, index, abandoned, pool });
-        Ok(Steps { shared, transfers, settings: None, open: true })
+        Ok(Steps { shared, transfers, settings: None, open: true, is_map: false, first_index: 0, durable: None })
     }
 
     /// How many steps the whole loop has.
@@ -82,28 +90,100 @@ impl Steps {
                 let failure =
                     ending(core).or_else(|| core.take_deadlock().map(|text| Error::Mismatch(text.to_string())));
                 failure.map(Err).or_else(|| core.poll_begin(&entry).map(Ok))
-            })?;
-            let Begin::Run(plan) = begin else { break };
-
-            let joining = matches!(&plan.transfer, Transfer::To(joiners) if joiners.contains(&station.own));
-            if joining {
-                shared.index.store(plan.position.index, Relaxed);
-            }
-            let mut step = Step::new(shared.clone(), &plan, digest);
-            match self.transfer(&plan, &step, state) {
-                Ok(sending) => step.sending = sending,
-                // Without the state a joiner has no business in the step's body.
-                Err(Error::StepAborted) if joining => {
-                    step.abort();
+            });
+            let plan = match begin.map_err(|error| self.name_samples(error))? {
+                Begin::Run(plan) => plan,
+                Begin::Skip => break,
+                errand => {
+                    self.run_errand(&errand, &entry, state)?;
                     continue;
                 }
-                Err(Error::StepAborted) => station.update(|state| state.core.vote(Ballot::No)),
-                Err(error) => return Err(error),
+            };
+            if let Some(step) = self.begin(&plan, &entry, digest, state)? {
+                return Ok(Some(step));
             }
-            return Ok(Some(step));
+        }
+        let index = shared.index.load(Relaxed);
+        if self.open && self.durable == Some(true) && index > self.first_index && index != Position::END {
+            match save(station, state) {
+                // The writer has logged it, and the program may have other ways to keep its result.
+                Err(Error::System(_)) => {}
+                Err(Error::Invalid(_)) if station.checkpoints.is_none() => {}
+                other => other?,
+            }
         }
         self.close();
         Ok(None)
+    }
+
+    fn run_errand(&self, errand: &Begin, entry: &Entry, state: &dyn State) -> Result<()> {
+        let station = &self.shared.station;
+        let saved = match (errand, &station.checkpoints) {
+            (Begin::Survey, Some(checkpoints)) => checkpoints.survey(entry.position.loop_number, &entry.settings)?,
+            _ => {
+                station.upkeep.lock().mark = self.mark(entry.position.index);
+                let written = upkeep::save_here(station, state).ok();
+                written
+                    .inspect(|()| tracing::info!("{}: wrote a checkpoint at {}", station.config.name, entry.position));
+                written.map(|()| entry.position)
+            }
+        };
+        station.with(|core| core.set_saved(saved));
+        Ok(())
+    }
+
+    /// Adds the samples to the error of a job that was stopped for a micro-batch.
+    fn name_samples(&self, error: Error) -> Error {
+        let Shared { station, schedule, index, .. } = &*self.shared;
+        let index = index.load(Relaxed);
+        match (station.with(|core| core.poison()).filter(|&batch| batch < schedule.micro_batches(index)), error) {
+            (Some(batch), Error::Failed(text)) => {
+                let samples = schedule.micro_batch(index, batch).samples;
+                Error::Failed(format!(
+                    "{text} of step {index}, so the job has been stopped. Its samples are {samples:?}"
+                ))
+            }
+            (_, error) => error,
+        }
+    }
+
+    /// Opens the attempt of `plan`. `None` if the program has no part in it.
+    fn begin(&mut self, plan: &Plan, entry: &Entry, digest: u64, state: &mut dyn State) -> Result<Option<Step>> {
+        let (shared, restores) = (self.shared.clone(), matches!(plan.transfer, Transfer::Restore(_)));
+        let station = &shared.station;
+        let fetches = restores || matches!(&plan.transfer, Transfer::To(joiners) if joiners.contains(&station.own));
+        if fetches {
+            shared.index.store(plan.position.index, Relaxed);
+        }
+        let mut step = Step::new(shared.clone(), plan, digest, self.mark(shared.index.load(Relaxed).saturating_add(1)));
+        if plan.transfer == Transfer::Founding && station.with(|core| core.lacks_restored_state()) {
+            return Err(Error::StateLost("the only workers that had the job's checkpoint are gone".into()));
+        }
+        self.durable = Some(plan.scribe.is_some());
+        if let Some(checkpoints) = &station.checkpoints {
+            if plan.transfer == Transfer::Restore(station.own) {
+                checkpoints.restore(plan.position, &entry.settings, state)?;
+            }
+            checkpoints.claim(station.with(|core| core.run()), false);
+        }
+        match self.transfer(plan, &step, state) {
+            Ok(sending) => step.sending = sending,
+            // Without the state a joiner has no business in the step's body.
+            Err(Error::StepAborted) if fetches => step.give_up(),
+            Err(Error::StepAborted) => station.update(|state| state.core.vote(Ballot::No)),
+            Err(error) => return Err(error),
+        }
+        if restores {
+            step.mark = self.mark(plan.position.index);
+            let restored = !step.has_given_up() && step.commit()?.is_some();
+            self.first_index = plan.position.index;
+            shared.index.store(if restored { plan.position.index } else { entry.position.index }, Relaxed);
+            return Ok(None);
+        }
+        if step.has_given_up() {
+            return Ok(None);
+        }
+        self.keep_up(plan, &mut step, state).map(|()| Some(step))
     }
 
     fn transfer(&self, plan: &Plan, step: &Step, state: &mut dyn State) -> Result<Option<Handle<()>>> {
@@ -117,6 +197,9 @@ impl Steps {
                 (0..team.size()).filter(|&rank| !joiners.contains(&team.members()[rank].incarnation())).collect()
             }
             _ if team.size() == 1 => return Ok(None),
+            Transfer::Restore(source) => {
+                team.members().iter().position(|member| member.incarnation() == *source).into_iter().collect()
+            }
             _ => vec![0],
         };
         match senders.binary_search(&team.rank()) {
@@ -130,7 +213,16 @@ impl Steps {
 
     fn close(&mut self) {
         if std::mem::take(&mut self.open) {
-            self.shared.station.in_loop.store(false, Relaxed);
+            let Shared { station, index, schedule, loop_number, .. } = &*self.shared;
+            station.in_loop.store(false, Relaxed);
+            let (position, _) = &mut station.upkeep.lock().mark;
+            if self.durable.is_some()
+                && position.loop_number == *loop_number
+                && !self.is_map
+                && index.load(Relaxed) < schedule.steps
+            {
+                position.index = Position::END;
+            }
         }
     }
 }

@@ -5,10 +5,13 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use reknit_protocol::{Ballot, Plan, Position};
+use std::time::Instant;
+
+use reknit_protocol::{Ballot, Effort, LoopSettings, Plan, Position, Transfer};
 
 use super::gradient::{Accumulator, Pool, Reduced, Tally};
 use super::{MicroBatch, Shared};
+use crate::checkpoint::Snapshot;
 use crate::{Error, Handle, Result};
 
 /// A step in progress. Take its micro-batches, give each one's gradient, and [`commit`](Step::commit).
@@ -29,6 +32,15 @@ pub struct Step {
     /// How many launches the GPU had made before this attempt.
     launches: u64,
     voted: bool,
+    /// How many micro-batches the whole step has, and whether the coordinator wants to know which this worker is in.
+    total: u64,
+    watched: bool,
+    pub(super) effort: Effort,
+    computing_since: Option<Instant>,
+    /// A checkpoint that is written once this attempt has shown that all members had that state.
+    pub(super) snapshot: Option<Snapshot>,
+    /// Where the program would resume after the commit.
+    pub(super) mark: (Position, Arc<LoopSettings>),
 }
 
 /// A worker's share of the data in one view, from which a loader can tell what comes next if the view stays.
@@ -82,9 +94,11 @@ impl Step {
         self.shared.station.wait_for_gpu(self.launches)
     }
 
-    pub(super) fn new(shared: Arc<Shared>, plan: &Plan, settings: u64) -> Step {
+    pub(super) fn new(shared: Arc<Shared>, plan: &Plan, settings: u64, mark: (Position, Arc<LoopSettings>)) -> Step {
         let index = shared.index.load(Relaxed);
-        let batches = plan.share.of(shared.schedule.micro_batches(index));
+        let total =
+            if matches!(plan.transfer, Transfer::Restore(_)) { 0 } else { shared.schedule.micro_batches(index) };
+        let batches = plan.share.of(total);
         let accumulator = Accumulator::new(shared.schedule.exact, batches.start, shared.pool.clone());
         shared.station.launched_on.lock().clear();
         let (view, launches) = (plan.view.0, shared.station.launches());
@@ -100,6 +114,12 @@ impl Step {
             sending: None,
             launches,
             voted: false,
+            total,
+            watched: plan.watched,
+            effort: Effort::default(),
+            computing_since: None,
+            snapshot: None,
+            mark,
         }
     }
 
@@ -140,10 +160,18 @@ impl Step {
 
     /// Votes against this attempt, so that the step comes round again on every member.
     #[doc(hidden)]
-    pub fn abort(self) {
-        let shared = self.shared.clone();
-        drop(self);
-        shared.abandoned.store(false, Relaxed);
+    pub fn abort(mut self) {
+        self.give_up();
+    }
+
+    pub(super) fn give_up(&mut self) {
+        self.shared.station.in_batches.store(false, Relaxed);
+        self.vote(Ballot::No);
+        self.shared.station.with(|core| core.poll_verdict());
+    }
+
+    pub(super) fn has_given_up(&self) -> bool {
+        self.voted
     }
 
     /// This worker's next micro-batch. There may be none at all, and there are no more once a member is lost.
@@ -152,7 +180,16 @@ impl Step {
         let index = if station.with(|core| core.is_doomed()) { None } else { self.batches.next() };
         self.in_batch = index.is_some();
         station.in_batches.store(self.in_batch, Relaxed);
+        if self.watched {
+            station.with(|core| core.take(index.map(|index| (index, self.total))));
+        }
+        let now = Instant::now();
+        self.effort.compute += std::mem::replace(&mut self.computing_since, index.map(|_| now))
+            .map(|since| now - since)
+            .unwrap_or_default();
         let batch = self.shared.schedule.micro_batch(self.index, index?);
+        (self.effort.batches, self.effort.samples) =
+            (self.effort.batches + 1, self.effort.samples + batch.samples.len() as u64);
         self.accumulator.tallies.push(Tally {
             weight: batch.samples.len() as f64,
             gradient: None,
@@ -201,17 +238,28 @@ impl Step {
         let shared = self.shared.clone();
         let station = &shared.station;
         station.in_batches.store(false, Relaxed);
+        if self.in_batch && self.batches.is_empty() {
+            self.next_batch();
+        }
         let reduced = self.reduce().and_then(|reduced| {
             station.join_lanes();
             self.wait_for_gpu().and_then(|()| shared.world.confirm_launches()).map(|()| reduced)
         });
         let position = Position { loop_number: shared.loop_number, index: self.index };
-        let ballot = if reduced.is_ok() { Ballot::Yes { position, settings: self.settings } } else { Ballot::No };
+        let ballot = if reduced.is_ok() {
+            Ballot::Yes { position, settings: self.settings, effort: self.effort }
+        } else {
+            Ballot::No
+        };
         self.vote(ballot);
         let (committed, deadlock) = station.ask(|core| Some(Ok((core.poll_verdict()?, core.take_deadlock()))))?;
         match (reduced, deadlock) {
             (Ok(reduced), _) if committed => {
-                shared.index.store(self.index + 1, Relaxed);
+                shared.index.store(self.index.saturating_add(1), Relaxed);
+                station.upkeep.lock().mark = self.mark.clone();
+                if let Some((checkpoints, snapshot)) = station.checkpoints.as_ref().zip(self.snapshot.take()) {
+                    checkpoints.write(snapshot);
+                }
                 Ok(Some(Commit { reduced, pool: shared.pool.clone() }))
             }
             (_, Some(text)) => Err(Error::Mismatch(text.to_string())),
@@ -221,7 +269,7 @@ impl Step {
     }
 
     fn reduce(&mut self) -> Result<Reduced> {
-        let Shared { station, world, schedule, .. } = &*self.shared;
+        let Shared { station, world, .. } = &*self.shared;
         if !self.batches.is_empty() {
             return Err(match station.with(|core| core.is_doomed()) {
                 true => Error::StepAborted,
@@ -232,7 +280,7 @@ impl Step {
             });
         }
         self.sending.take().map(Handle::wait).transpose()?;
-        match schedule.micro_batches(self.index) {
+        match self.total {
             0 => Ok(Reduced::default()),
             total => Ok(world
                 .run("commit", |call, _| self.accumulator.reduce(call, total))?
@@ -258,11 +306,8 @@ impl Step {
 impl Drop for Step {
     fn drop(&mut self) {
         if !self.voted {
-            let shared = self.shared.clone();
-            shared.station.in_batches.store(false, Relaxed);
-            shared.abandoned.store(!shared.station.with(|core| core.is_doomed()), Relaxed);
-            self.vote(Ballot::No);
-            shared.station.with(|core| core.poll_verdict());
+            self.shared.abandoned.store(!self.is_doomed(), Relaxed);
+            self.give_up();
         }
     }
 }

@@ -15,7 +15,7 @@ pub(crate) use lifeline::Lifeline;
 use lifeline::Watcher;
 use parking_lot::{Condvar, Mutex};
 use reknit_collectives::ABORT_HUNG;
-use reknit_protocol::Intent;
+use reknit_protocol::{Intent, Security};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 
 use crate::request::request;
@@ -28,6 +28,8 @@ const NOTICE_PATIENCE: Duration = Duration::from_secs(1);
 const OUTPUT_PATIENCE: Duration = Duration::from_secs(2);
 /// Starts are at least this far apart, so that a command that fails at once does not spin.
 const START_INTERVAL: Duration = Duration::from_millis(250);
+/// After three lives in a row that are shorter than this, the interval doubles with each further one, up to this.
+const CRASH_LOOP: Duration = Duration::from_secs(8);
 
 /// A worker that has ended itself because NCCL's abort hung was a survivor, so it comes back whatever `restarts` says.
 const MOST_HUNG_ABORTS: u32 = 10;
@@ -64,13 +66,16 @@ impl Supervisor {
         report: impl Fn(Event) + Clone + Send + 'static,
     ) -> Result<Supervisor> {
         config.check()?;
+        let security = config.security()?;
         let supervisor = Supervisor::default();
         let this = supervisor.clone();
         let supervise = move || {
-            let (mut restarts_left, mut hangs_left) = (restarts, MOST_HUNG_ABORTS);
+            let (mut restarts_left, mut hangs_left, mut short_lives) = (restarts, MOST_HUNG_ABORTS, 0_u32);
             loop {
-                let next_start = Instant::now() + START_INTERVAL;
-                let outcome = this.run(&config, &variables, &command, report.clone());
+                let start = Instant::now();
+                let outcome = this.run(&config, &security, &variables, &command, report.clone());
+                short_lives = if start.elapsed() < CRASH_LOOP { short_lives + 1 } else { 0 };
+                let next_start = start + (START_INTERVAL * (1 << short_lives.saturating_sub(3).min(8))).min(CRASH_LOOP);
                 let has_hung = outcome.as_ref().is_ok_and(|status| status.code() == Some(ABORT_HUNG));
                 let left = if has_hung && hangs_left > 0 { &mut hangs_left } else { &mut restarts_left };
                 match outcome {
@@ -113,6 +118,7 @@ impl Supervisor {
     fn run(
         &self,
         config: &Config,
+        security: &Security,
         variables: &[(String, String)],
         argv: &[OsString],
         report: impl Fn(Event) + Send + 'static,
@@ -139,7 +145,8 @@ impl Supervisor {
         }
 
         let (coordinators, job, lifeline) = (config.coordinators.clone(), config.job.clone(), watcher.clone());
-        let notify = move |dead| drop(request(&coordinators, &job, Intent::Died(dead), NOTICE_PATIENCE));
+        let security = security.clone();
+        let notify = move |dead| drop(request(&coordinators, &security, &job, Intent::Died(dead), NOTICE_PATIENCE));
         let notices = Helper::spawn(move || lifeline.watch(notify));
         let reading = Arc::new(Mutex::new(None));
         let (stdout, since) = (process.stdout.take(), reading.clone());

@@ -3,6 +3,7 @@
 //! A frame is a 64-byte header and a payload, padded to a multiple of 64 bytes so that payloads are aligned.
 
 mod memory;
+mod pulse;
 mod shm;
 mod tcp;
 
@@ -107,4 +108,9 @@ pub(super) trait Pipe: Send {
     fn disarm(&mut self, ready: bool, last: bool);
 
     fn socket(&self) -> BorrowedFd<'_>;
+}
+
+/// Reads a data frame's header, for fuzzing. Returns the size of its frame.
+pub fn read_header(bytes: &[u8; HEADER]) -> Option<usize> {
+    Header::decode(bytes).ok().map(|header| header.span())
 }

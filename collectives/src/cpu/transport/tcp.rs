@@ -1,14 +1,18 @@
 //! Frames through a TCP connection.
 
-use std::io::{self, IoSlice};
+use std::collections::VecDeque;
+use std::io::{self, IoSlice, Read};
 use std::net::TcpStream;
 use std::os::fd::{AsFd, BorrowedFd};
 
+use std::time::{Duration, Instant};
+
+use reknit_protocol::Channel;
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, recv, sendmsg};
 
-use super::{HEADER, Header, Label, MAX_PAYLOAD, Need, Pipe, closed};
+use super::{HEADER, Header, Label, MAX_PAYLOAD, Need, Pipe, closed, pulse};
 use crate::Storage;
 
 /// How far a read may run past the frame that it is for. That much may have to be moved to the buffer's front.
@@ -22,31 +26,71 @@ pub(crate) struct TcpPipe {
     /// Starts with the next frame.
     inbox: Storage,
     filled: usize,
+    /// The session, and what it has decrypted beyond the inbox.
+    tls: Option<(Channel, VecDeque<u8>)>,
+    timeout: Duration,
+    /// When the path was last looked at, and whether it was cut.
+    looked: Instant,
+    cut: bool,
 }
 
 impl TcpPipe {
-    pub fn new(socket: TcpStream) -> io::Result<TcpPipe> {
-        socket.set_nodelay(true)?;
+    pub fn new(socket: TcpStream, tls: Option<(Channel, VecDeque<u8>)>, timeout: Duration) -> io::Result<TcpPipe> {
+        pulse::keep_probing(&socket, timeout)?;
         let inbox = Storage::zeroed(HEADER + MAX_PAYLOAD + READ_AHEAD).map_err(io::Error::other)?;
-        Ok(TcpPipe { socket, unsent: Vec::new(), sent: 0, inbox, filled: 0 })
+        Ok(TcpPipe {
+            socket,
+            unsent: Vec::new(),
+            sent: 0,
+            inbox,
+            filled: 0,
+            tls,
+            timeout,
+            looked: Instant::now(),
+            cut: false,
+        })
+    }
+
+    /// What it means that the socket would block.
+    fn nothing_yet(&self) -> io::Result<usize> {
+        if self.cut { Err(io::Error::other(format!("nothing has got through for {:?}", self.timeout))) } else { Ok(0) }
+    }
+
+    /// Reads into the inbox, up to `end`.
+    fn read(&mut self, end: usize) -> io::Result<usize> {
+        let room = &mut self.inbox[self.filled..end];
+        loop {
+            if let Some((_, plain)) = self.tls.as_mut().filter(|(_, plain)| !plain.is_empty()) {
+                return plain.read(room);
+            }
+            match (recv(&self.socket, &mut *room, RecvFlags::DONTWAIT), &mut self.tls) {
+                (Ok((0, _)), _) => return Err(closed()),
+                (Ok((read, _)), None) => return Ok(read),
+                (Ok((read, _)), Some((channel, plain))) => {
+                    channel.receive(&room[..read], |bytes| plain.extend(bytes)).map_err(io::Error::other)?;
+                }
+                (Err(Errno::AGAIN | Errno::INTR), _) => return self.nothing_yet(),
+                (Err(error), _) => return Err(error.into()),
+            }
+        }
     }
 
     fn write(&self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
         let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
         match sendmsg(&self.socket, slices, &mut SendAncillaryBuffer::default(), flags) {
-            Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+            Err(Errno::AGAIN | Errno::INTR) => self.nothing_yet(),
             other => Ok(other?),
         }
     }
 
     /// Whether the inbox holds `len` bytes, after reading what has arrived.
     fn fill(&mut self, len: usize) -> io::Result<bool> {
-        if self.filled < len {
-            match recv(&self.socket, &mut self.inbox[self.filled..len + READ_AHEAD], RecvFlags::DONTWAIT) {
-                Ok((0, _)) => return Err(closed()),
-                Ok((read, _)) => self.filled += read,
-                Err(Errno::AGAIN | Errno::INTR) => {}
-                Err(error) => return Err(error.into()),
+        while self.filled < len {
+            let read = self.read(len + READ_AHEAD)?;
+            self.filled += read;
+            // The socket does not announce what has been decrypted already.
+            if read == 0 || self.tls.is_none() {
+                break;
             }
         }
         Ok(self.filled >= len)
@@ -61,6 +105,11 @@ impl Pipe for TcpPipe {
         let header = Header::new(label, parts);
         let (bytes, padding) = (header.encode(), &[0; HEADER][..header.span() - HEADER - header.len]);
         let slices = [&bytes[..]].into_iter().chain(parts.iter().copied()).chain([padding]);
+        if let Some((channel, _)) = &mut self.tls {
+            channel.send_all(slices);
+            std::mem::swap(&mut self.unsent, &mut channel.outgoing);
+            return self.flush().map(|_| true);
+        }
         let mut slices: Vec<_> = slices.map(IoSlice::new).collect();
         let written = self.write(&slices)?;
         if written > 0 {
@@ -106,7 +155,11 @@ impl Pipe for TcpPipe {
         }
     }
 
-    fn disarm(&mut self, _: bool, _: bool) {}
+    fn disarm(&mut self, ready: bool, _: bool) {
+        if ready || self.looked.elapsed() > self.timeout / 20 {
+            (self.looked, self.cut) = (Instant::now(), !ready && pulse::is_cut(&self.socket, self.timeout));
+        }
+    }
 
     fn socket(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()

@@ -1,0 +1,128 @@
+//! Each member's measured speed, the stragglers, and the data shares that follow from it.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
+use std::time::Duration;
+
+use reknit_protocol::{Effort, Incarnation, Share};
+
+use super::{JobCore, Note, Time};
+
+/// Speeds are reviewed after this many steps, and this much time.
+const WINDOW: (u32, Duration) = (6, Duration::from_millis(250));
+const SAMPLES: usize = 15;
+/// A smaller difference in a step's time is taken for noise.
+const NOTICEABLE: Duration = Duration::from_millis(4);
+/// A member that takes this many times the usual time is a straggler.
+const STRAGGLER: f64 = 1.5;
+/// With more micro-batches than this, shares are worked out in proportion.
+const MOST_PARTS: u64 = 1 << 16;
+
+/// One member's time for a micro-batch.
+#[derive(Debug, Default)]
+pub(super) struct Pace {
+    samples: Vec<Duration>,
+    usual: Option<Duration>,
+    /// How many times the job's usual time it takes, if it is a straggler.
+    pub slowness: Option<f64>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Paces {
+    since: Time,
+    steps: u32,
+    /// The micro-batches of this attempt so far, and of the largest step in this window.
+    pub batches: u64,
+    most_batches: u64,
+    /// Each member's parts of a step. Empty while they are equal.
+    parts: BTreeMap<Incarnation, u32>,
+}
+
+fn median(times: &mut [Duration]) -> Option<Duration> {
+    times.sort_unstable();
+    times.get(times.len().saturating_sub(1) / 2).copied()
+}
+
+/// Adjacent shares with these parts.
+pub(super) fn shares(parts: &[u32]) -> impl Iterator<Item = Share> {
+    let total = parts.iter().sum();
+    parts.iter().scan(0, move |end, &own| Some(Share { start: std::mem::replace(end, *end + own), end: *end, total }))
+}
+
+/// The parts with which the last member is done soonest.
+fn balance(count: u64, paces: &[Duration]) -> Vec<u32> {
+    let mut free: BinaryHeap<_> = paces.iter().enumerate().map(|(rank, &pace)| Reverse((pace, rank))).collect();
+    let mut parts = vec![0; paces.len()];
+    for _ in 0..count.min(MOST_PARTS) {
+        let Some(Reverse((end, rank))) = free.pop() else { break };
+        parts[rank] += 1;
+        free.push(Reverse((end + paces[rank], rank)));
+    }
+    parts
+}
+
+impl Pace {
+    pub fn add(&mut self, effort: &Effort) {
+        if effort.batches > 0 && self.samples.len() < SAMPLES {
+            self.samples.push(effort.compute.min(Duration::from_secs(1 << 20)).div_f64(effort.batches as f64));
+        }
+    }
+}
+
+impl JobCore {
+    /// The parts of `members`. They are equal if one of them has no measured share, and none for those that `rest`.
+    pub(super) fn parts(&self, members: &[Incarnation], rests: impl Fn(&Incarnation) -> bool) -> Vec<u32> {
+        let parts = |id| if rests(id) { Some(0) } else { self.paces.parts.get(id).copied() };
+        let measured: Option<Vec<_>> = members.iter().map(parts).collect();
+        let measured = measured.filter(|parts| parts.iter().any(|&own| own > 0));
+        measured.unwrap_or_else(|| members.iter().map(|id| u32::from(!rests(id))).collect())
+    }
+
+    /// A step has committed.
+    pub(super) fn review_paces(&mut self, now: Time) {
+        let paces = &mut self.paces;
+        (paces.steps, paces.most_batches) = (paces.steps + 1, paces.most_batches.max(paces.batches));
+        if paces.steps < WINDOW.0 || now < paces.since + WINDOW.1 {
+            return;
+        }
+        let count = std::mem::take(&mut paces.most_batches);
+        (paces.steps, paces.since) = (0, now);
+        let members: Vec<_> = self.active().map(|(id, _)| id).collect();
+        let measure = |id| median(&mut std::mem::take(&mut self.workers.get_mut(id)?.pace.samples));
+        let measured: Vec<_> = members.iter().map(measure).collect();
+        let Some(usual) = median(&mut measured.iter().flatten().copied().collect::<Vec<_>>()) else { return };
+
+        let mut times = Vec::new();
+        for (id, measured) in members.iter().zip(measured) {
+            let worker = self.workers.get_mut(id).expect("it is active");
+            // One that has had no data is slowly forgiven, so that it gets measured again.
+            let time = measured.or(worker.pace.usual.map(|own| (own * 15 + usual) / 16)).unwrap_or(usual);
+            let slowness = Some(time.div_duration_f64(usual.max(Duration::from_nanos(1))));
+            let slowness = slowness.filter(|&slowness| slowness > STRAGGLER && time > usual + NOTICEABLE);
+            worker.pace.usual = Some(time);
+            times.push(time.max(Duration::from_nanos(1)));
+            if let (None, Some(slowness)) = (std::mem::replace(&mut worker.pace.slowness, slowness), slowness) {
+                let name = &worker.profile.id.name;
+                let text = format!(
+                    "{name} is a straggler: it takes {time:.1?} for a micro-batch, {slowness:.1} times the usual"
+                );
+                self.note(Note::Warning(text));
+            }
+        }
+
+        let span = |parts: &[u32]| {
+            let each =
+                shares(parts).zip(&times).map(|(share, time)| time.as_secs_f64() * share.of(count).count() as f64);
+            each.fold(0.0, f64::max)
+        };
+        let best = balance(count, &times);
+        let (soonest, present) = (span(&best), span(&self.parts(&members, |_| false)));
+        // A change of shares throws away what loaders have fetched ahead, so it has to be worth it.
+        let is_close = |time: f64| time < 1.15 * soonest || time < soonest + NOTICEABLE.as_secs_f64();
+        if is_close(span(&vec![1; members.len()])) {
+            self.paces.parts.clear();
+        } else if !is_close(present) {
+            self.paces.parts = members.into_iter().zip(best).collect();
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! The processes of a chaos run: three etcd members, three coordinators and four workers, each on a host of its own.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use reknit_coordinator::Status;
+use reknit_jobs::train::Committed;
+use tempfile::TempDir;
+
+use super::network::Host;
+use crate::{Gateway, Process, TEXT, etcd, eventually, http_get};
+
+pub const WORKERS: usize = 4;
+
+pub struct Node {
+    pub host: Host,
+    pub process: Process,
+    command: String,
+}
+
+impl Node {
+    fn start(host: Host, command: String) -> Node {
+        Node { host, process: host.start(&command), command }
+    }
+
+    /// Starts it again once it has ended, and returns the old process.
+    pub fn restart(&mut self) -> Process {
+        self.process.wait();
+        std::mem::replace(&mut self.process, self.host.start(&self.command))
+    }
+
+    /// The process that this worker's supervisor runs.
+    pub fn program(&self) -> u32 {
+        self.process.last_commit().pid
+    }
+}
+
+pub struct World {
+    pub etcd: Vec<Node>,
+    pub coordinators: Vec<Node>,
+    pub workers: Vec<Node>,
+    /// Every digest that any worker has reported, by step.
+    digests: BTreeMap<u64, String>,
+    /// When workers that have ended since the last fault began have committed.
+    late_times: Vec<f64>,
+    pub reknit: String,
+    pub train: String,
+    folder: TempDir,
+}
+
+pub fn now() -> f64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
+}
+
+impl World {
+    pub fn start(reknit: String, steps: u64, timeout: Duration) -> World {
+        let folder = TempDir::new().expect("a temporary folder");
+        let path = folder.path().display().to_string();
+        std::fs::write(format!("{path}/token"), "a secret of the chaos run").expect("the folder is writable");
+        let hosts = |first: u8, count: u8| (first..first + count).map(Host::new).collect::<Vec<_>>();
+        let (stores, leaders, workers) = (hosts(10, 3), hosts(20, 3), hosts(30, WORKERS as u8));
+        let list = |hosts: &[Host], item: fn(&Host) -> String| hosts.iter().map(item).collect::<Vec<_>>().join(",");
+
+        let cluster = list(&stores, |host| format!("e{}=http://{}:2380", host.0, host.ip()));
+        let store = |&host: &Host| {
+            let (name, client, peer) =
+                (format!("e{}", host.0), format!("http://{}:2379", host.ip()), format!("http://{}:2380", host.ip()));
+            let command = format!(
+                "{} --name {name} --data-dir {path}/{name} --listen-client-urls {client} --advertise-client-urls {client} \
+                 --listen-peer-urls {peer} --initial-advertise-peer-urls {peer} --initial-cluster {cluster}",
+                etcd::program()
+            );
+            Node::start(host, command)
+        };
+        let etcd: Vec<_> = stores.iter().map(store).collect();
+        etcd.iter().for_each(|member| gateway(member).wait_until_healthy());
+
+        let endpoints = list(&stores, |host| format!("http://{}:2379", host.ip()));
+        let options = format!("--etcd {endpoints} --timeout {}ms --token-file {path}/token --tls", timeout.as_millis());
+        let command = format!("{reknit} coordinator --listen 0.0.0.0:7470 --http 0.0.0.0:7471 {options}");
+        let coordinators = leaders.iter().map(|&host| Node::start(host, command.clone())).collect();
+
+        let train =
+            format!("train --data {TEXT} --steps {steps} --hidden 8 --global-batch 16 --micro-batch 2 --exact --json");
+        let addresses = list(&leaders, |host| format!("{}:7470", host.ip()));
+        let worker = |(number, &host): (usize, &Host)| {
+            let options = format!(
+                "--coordinator {addresses} --name w{number} --start-workers {WORKERS} --token-file {path}/token"
+            );
+            Node::start(
+                host,
+                format!(
+                    "{reknit} worker {options} -- reknit {train} --checkpoint-dir {path}/saved --checkpoint-every 20 --pace 10ms"
+                ),
+            )
+        };
+        let workers = workers.iter().enumerate().map(worker).collect();
+        World { etcd, coordinators, workers, digests: BTreeMap::new(), late_times: Vec::new(), reknit, train, folder }
+    }
+
+    pub fn hosts(&self) -> Vec<Host> {
+        self.etcd.iter().chain(&self.coordinators).chain(&self.workers).map(|node| node.host).collect()
+    }
+
+    fn statuses(&self) -> Option<Vec<Status>> {
+        let status = |node: &Node| {
+            serde_json::from_str(&http_get(&format!("http://{}:7471/api/v1/status", node.host.ip()))?).ok()
+        };
+        self.coordinators.iter().map(status).collect()
+    }
+
+    /// Waits until all coordinators are up and just one leads.
+    pub fn leader(&self) -> usize {
+        eventually("one leader", || {
+            let leaders: Vec<_> =
+                self.statuses()?.into_iter().enumerate().filter(|(_, status)| status.leader).collect();
+            (leaders.len() == 1).then(|| leaders[0].0)
+        })
+    }
+
+    pub fn drain(&self, worker: usize) {
+        let addresses: Vec<_> = self.coordinators.iter().map(|node| format!("{}:7470", node.host.ip())).collect();
+        let options =
+            format!("--coordinator {} --token-file {}/token", addresses.join(","), self.folder.path().display());
+        Process::start(&self.reknit, &format!("drain w{worker} {options}")).succeed();
+        self.workers[worker].process.succeed();
+    }
+
+    /// Waits for three commits after this moment by `members` workers; by any number, without that.
+    pub fn wait_for_commits(&self, members: Option<usize>) {
+        let since = now();
+        eventually("the job to go on", || {
+            let wanted = |commit: &&Committed| members.is_none_or(|members| commit.members == members);
+            let busy =
+                self.workers.iter().filter(|node| node.process.commits_after(since).iter().filter(wanted).count() >= 3);
+            (busy.count() >= members.unwrap_or(1)).then_some(())
+        });
+    }
+
+    fn record(&mut self, commits: Vec<Committed>) {
+        for commit in commits {
+            let first = self.digests.entry(commit.step).or_insert_with(|| commit.digest.clone());
+            assert_eq!(*first, commit.digest, "{} holds another step {}", commit.worker, commit.step);
+            self.late_times.push(commit.time);
+        }
+    }
+
+    pub fn restart_worker(&mut self, worker: usize) {
+        let old = self.workers[worker].restart();
+        self.record(old.commits());
+    }
+
+    /// The longest time without a commit since the last one before `since`.
+    pub fn longest_gap(&mut self, since: f64) -> f64 {
+        let commits = self.workers.iter().flat_map(|node| node.process.commits_after(since - 1.0));
+        let mut times: Vec<_> = commits.map(|commit| commit.time).chain(self.late_times.drain(..)).collect();
+        times.sort_by(f64::total_cmp);
+        times.windows(2).filter(|pair| pair[1] > since).map(|pair| pair[1] - pair[0]).fold(0.0, f64::max)
+    }
+
+    /// Replaces the workers by ones that are not paced, waits for the end, and returns each step's digest.
+    pub fn finish(mut self) -> BTreeMap<u64, String> {
+        for worker in 0..WORKERS {
+            self.drain(worker);
+            self.workers[worker].command = self.workers[worker].command.replace("--pace 10ms", "");
+            self.restart_worker(worker);
+            self.wait_for_commits(None);
+        }
+        while !self.workers.iter().all(|node| node.process.has_ended()) {
+            let since = now();
+            let moves = |node: &Node| node.process.has_ended() || !node.process.commits_after(since).is_empty();
+            eventually("the job to go on", || self.workers.iter().all(moves).then_some(()));
+            std::thread::sleep(Duration::from_millis(200));
+        }
+        for node in std::mem::take(&mut self.workers) {
+            self.record(node.process.succeed().commits());
+        }
+        std::mem::take(&mut self.digests)
+    }
+}
+
+pub fn gateway(member: &Node) -> Gateway {
+    Gateway(format!("http://{}:2379", member.host.ip()))
+}

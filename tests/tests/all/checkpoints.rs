@@ -1,0 +1,173 @@
+//! Checkpoints of the built-in job. Every resumed run must go on as an undisturbed one does.
+
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use reknit_coordinator::core::JobState;
+use reknit_tests::{Cluster, Etcd, Process, TEXT, eventually};
+use rustix::process::Signal;
+use tempfile::TempDir;
+
+use crate::REKNIT;
+
+const TRAIN: &str = "--steps 400 --hidden 16 --global-batch 64 --micro-batch 8 --exact";
+
+/// A file, and what happens to it.
+type Damage = (&'static str, fn(&mut Vec<u8>));
+
+fn train(folder: &TempDir) -> String {
+    format!("{TRAIN} --checkpoint-dir {} --checkpoint-every 10", folder.path().display())
+}
+
+fn launch(launcher: &str, train: &str) -> Process {
+    Process::start(REKNIT, &format!("{launcher} train --data {TEXT} --json {train}"))
+}
+
+/// The checkpoints, the oldest first.
+fn saved(folder: &TempDir) -> Vec<PathBuf> {
+    let mut paths: Vec<_> = folder.path().read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
+    paths.retain(|path| path.file_name().unwrap().to_string_lossy().starts_with("loop"));
+    paths.sort();
+    paths
+}
+
+fn step_of(checkpoint: &Path) -> u64 {
+    checkpoint.to_string_lossy().rsplit('-').next().unwrap().parse().unwrap()
+}
+
+/// Checks that `process` runs to the end with the reference's weights, and returns its first step.
+#[track_caller]
+fn finishes(process: &Process) -> u64 {
+    static DIGESTS: LazyLock<Vec<String>> =
+        LazyLock::new(|| launch("", TRAIN).succeed().commits().into_iter().map(|commit| commit.digest).collect());
+    let commits = process.succeed().commits();
+    assert!(commits.iter().all(|commit| commit.digest == DIGESTS[commit.step as usize]));
+    assert!(process.wait_for_line("done").contains(&DIGESTS[399]));
+    commits.first().map_or(400, |commit| commit.step)
+}
+
+/// A directory that a drained job has left three checkpoints in.
+fn drained(launcher: &str) -> (TempDir, u64) {
+    let folder = TempDir::new().unwrap();
+    let job = launch(launcher, &format!("{} --pace 20ms", train(&folder)));
+    eventually("three checkpoints", || (saved(&folder).len() == 3).then_some(()));
+    job.signal(Signal::TERM);
+    job.wait();
+    let next = job.commits().iter().map(|commit| commit.step).max().unwrap() + 1;
+    assert_eq!(step_of(saved(&folder).last().unwrap()), next, "{}", job.stderr().join("\n"));
+    (folder, next)
+}
+
+#[test]
+fn a_drained_job_resumes_at_its_next_step_with_any_number_of_workers() {
+    for (first, second) in [("run -n 3 -- reknit", ""), ("", "run -n 4 -- reknit")] {
+        let (folder, next) = drained(first);
+        let resumed = launch(second, &train(&folder));
+        assert_eq!(finishes(&resumed), next);
+        resumed.wait_for_log(&format!("resumes at step {next} of loop 0"));
+        assert_eq!((folder.path().read_dir().unwrap().count(), step_of(&saved(&folder)[2])), (3, 400));
+        assert_eq!(finishes(&launch(first, &train(&folder))), 400);
+        let tensors = reknit_worker::load(folder.path()).unwrap();
+        let file = std::fs::read(saved(&folder)[2].join("state.safetensors")).unwrap();
+        let weights = safetensors::SafeTensors::deserialize(&file).unwrap().tensor("weights").unwrap();
+        assert_eq!(
+            (tensors["weights"].as_bytes(), tensors["updates"].to_vec::<i64>().unwrap()),
+            (Some(weights.data()), vec![400])
+        );
+    }
+}
+
+#[test]
+fn a_job_that_loses_every_worker_resumes_on_the_same_coordinator_and_a_thawed_one_joins_it() {
+    let (etcd, folder) = (Etcd::start(), TempDir::new().unwrap());
+    let cluster = Cluster::start(REKNIT, Some(&etcd), "--timeout 2s");
+    let start = |name, options| cluster.train(name, options, &format!("{} --pace 10ms", train(&folder)));
+    let [dead, frozen] = ["a", "b"].map(|name| start(name, "--start-workers 2"));
+    eventually("a checkpoint", || saved(&folder).pop());
+    frozen.signal_child(frozen.last_commit().pid, Signal::STOP);
+    dead.signal_child(dead.last_commit().pid, Signal::KILL);
+
+    let heir = start("c", "");
+    assert_eq!(heir.wait_for_commit(|_| true).step % 10, 0);
+    frozen.signal_child(frozen.last_commit().pid, Signal::CONT);
+    heir.wait_for_commit(|commit| commit.members == 2);
+    assert!(finishes(&heir) >= 10 && finishes(&frozen) == 0);
+    heir.wait_for_log("resumes at step");
+    cluster.wait_for_job(|job| job.state == JobState::Complete);
+}
+
+#[test]
+fn workers_that_restart_after_a_total_loss_resume_and_without_a_checkpoint_they_fail() {
+    for every in [10, 1000] {
+        let folder = TempDir::new().unwrap();
+        let train = train(&folder).replace("every 10", &format!("every {every} --pace 10ms"));
+        let job = launch("run -n 2 --restarts 1 -- reknit", &train);
+        job.wait_for_commit(|commit| commit.step > 30 && (every > 10 || !saved(&folder).is_empty()));
+        let pids = ["w0", "w1"].map(|name| job.wait_for_commit(|commit| commit.worker == name).pid);
+        pids.into_iter().for_each(|pid| job.signal_child(pid, Signal::KILL));
+        if every == 10 {
+            finishes(&job);
+        } else {
+            assert!(!job.wait().success() && job.commits().iter().all(|commit| pids.contains(&commit.pid)));
+            job.wait_for_log("its workers have no checkpoint");
+        }
+    }
+}
+
+#[test]
+fn a_damaged_checkpoint_falls_back_loudly_and_only_damaged_ones_are_an_error() {
+    let damages: [Damage; 4] = [
+        ("state.safetensors", |bytes| bytes[5000] ^= 1),
+        ("state.safetensors", |bytes| bytes.truncate(100)),
+        ("manifest.json", |bytes| bytes[70] ^= 1),
+        ("manifest.json", Vec::clear),
+    ];
+    let damage = |checkpoint: &Path, (file, change): Damage| {
+        let mut bytes = std::fs::read(checkpoint.join(file)).unwrap();
+        change(&mut bytes);
+        std::fs::write(checkpoint.join(file), bytes).unwrap();
+    };
+    let (folder, _) = drained("");
+    for kind in damages {
+        let before = saved(&folder);
+        damage(&before[2], kind);
+        let resumed = launch("run -n 2 -- reknit", &train(&folder));
+        assert_eq!(finishes(&resumed), step_of(&before[1]));
+        assert!(resumed.wait_for_log("it is damaged").contains(kind.0));
+    }
+    saved(&folder).iter().for_each(|checkpoint| damage(checkpoint, damages[0]));
+    assert!(launch("", &train(&folder)).fail().contains("every checkpoint in"));
+}
+
+#[test]
+fn another_jobs_directory_is_refused_and_left_alone() {
+    let (folder, _) = drained("");
+    let before = saved(&folder);
+    for (launcher, change, message) in [
+        ("", ("--exact", "--seed 5"), "its seed is 0, and this one's is 5"),
+        ("", ("--hidden 16", "--hidden 8"), "its model is"),
+        ("", ("--steps 400", "--steps 5"), "this one has only 5 steps"),
+        ("run -n 1 --job other -- reknit", ("", ""), "its name is \"default\""),
+    ] {
+        let refused = launch(launcher, &train(&folder).replace(change.0, change.1));
+        assert!(!refused.wait().success() && refused.wait_for_log("belong to another job").contains(message));
+    }
+    assert_eq!(saved(&folder), before);
+    assert!(launch("", &format!("{TRAIN} --checkpoint-dir {TEXT}")).fail().contains("cannot keep checkpoints in"));
+}
+
+#[test]
+fn a_full_disk_is_reported_and_harms_neither_training_nor_older_checkpoints() {
+    let (folder, next) = drained("");
+    let (small, copy) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let [from, to, after] = [&folder, &small, &copy].map(|folder| folder.path().display().to_string());
+    let script = format!(
+        "mount -t tmpfs -o size=1m none {to} && cp -r {from}/. {to} && ! head -c 2m /dev/zero >{to}/ballast; \
+         {REKNIT} run -n 2 -- reknit train --data {TEXT} --json {} && cp -r {to}/loop* {after}",
+        train(&small)
+    );
+    let job = Process::spawn(Process::command("unshare", "--user --map-root-user --mount sh -c").arg(script));
+    assert_eq!(finishes(&job), next);
+    assert!(job.wait_for_log("cannot write the checkpoint").contains("No space left on device"));
+    assert_eq!((saved(&copy).len(), finishes(&launch("", &train(&copy)))), (3, next));
+}
