@@ -174,7 +174,9 @@ def test_a_diverged_member_is_named_and_healed_before_a_checkpoint(cluster, tmp_
 
     expected = weights(alone(lambda: train(None)))
     assert_same(list(map(weights, outcomes(cluster.founders(3, lambda _: train(tmp_path, flip))))), [expected] * 3)
-    assert "the state of w0 has diverged before step 3, and is healed from that of w1, w2" in cluster._coordinator.output
+    assert (
+        "the state of w0 has diverged before step 3, and is healed from that of w1, w2" in cluster._coordinator.output
+    )
 
 
 def test_a_lone_worker_saves_when_it_drains(tmp_path):
