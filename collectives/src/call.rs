@@ -90,6 +90,9 @@ pub struct Call<'a> {
     /// How many launches the GPU had made before this call, and whether this call has made any.
     earlier_launches: u64,
     pub(crate) has_launched: bool,
+    /// How many it had made with this call's last. A later one may be held up by a member that still waits in this
+    /// call, and that has to hear how this call ended first.
+    pub(crate) last_launch: u64,
     /// What the call has found while it waited for the GPU, and the flag that has its work broken off for that.
     trouble: Option<Error>,
     given_up: Option<Arc<AtomicBool>>,
@@ -106,6 +109,7 @@ impl<'a> Call<'a> {
             gpu: None,
             earlier_launches: 0,
             has_launched: false,
+            last_launch: 0,
             trouble: None,
             given_up: None,
             exchanged_shapes: false,
@@ -153,8 +157,9 @@ impl<'a> Call<'a> {
     /// Waits for what the call has put on a GPU, and fails if that was broken off. It passes on `outcome`.
     pub fn complete<T>(&mut self, outcome: Result<T>) -> Result<T> {
         let Some(gpu) = self.gpu.as_ref().map(|on| on.gpu) else { return outcome };
-        let since = self.earlier_launches;
-        let waited = if self.has_launched { gpu.wait(since, |stuck| self.look_around(stuck)) } else { Ok(()) };
+        let (since, last) = (self.earlier_launches, self.last_launch);
+        let waited =
+            if self.has_launched { gpu.wait_until(since, last, |stuck| self.look_around(stuck)) } else { Ok(()) };
         // A kernel that is broken off passes garbage on, so a result is good only if every member's kernel has ended well.
         let confirmed = |value| if self.has_launched { self.barrier().map(|()| value) } else { Ok(value) };
         match outcome.and_then(|value| waited.map(|()| value)).and_then(confirmed) {

@@ -62,8 +62,8 @@ pub(super) struct Launch {
     pub ready: Arc<Event>,
     pub instructions: Vec<Instruction>,
     pub doom: Doom,
-    /// Told when the work is on the stream, or has been given up.
-    pub reply: SyncSender<Result<Arc<Event>>>,
+    /// Told when the work is on the stream or has been given up, with the number of launches up to this one.
+    pub reply: SyncSender<(u64, Result<()>)>,
 }
 
 /// What other threads may know of the engine.
@@ -178,8 +178,8 @@ impl Engine {
             let mut board = self.board.state.lock();
             (board.launched, board.latest) = (board.launched + 1, Some(done));
         }
-        let outcome = outcome.and(done).map_err(|error| self.break_off(Some(group), &error));
-        let _ = reply.send(outcome);
+        let outcome = outcome.and(done.map(drop)).map_err(|error| self.break_off(Some(group), &error));
+        let _ = reply.send((self.board.state.lock().launched, outcome));
     }
 
     fn enqueue(&mut self, launch: &Launch) -> Result<()> {

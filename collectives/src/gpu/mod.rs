@@ -185,9 +185,13 @@ impl Gpu {
     /// Blocks until the device has left all work launched so far, and fails if any after the first `since` launches was
     /// broken off. `meanwhile` is called now and then.
     #[doc(hidden)]
-    pub fn wait(&self, since: u64, mut meanwhile: impl FnMut(Duration)) -> Result<()> {
+    pub fn wait(&self, since: u64, meanwhile: impl FnMut(Duration)) -> Result<()> {
+        self.wait_until(since, self.launches(), meanwhile)
+    }
+
+    /// [`wait`](Self::wait), for the first `last` launches only.
+    pub(crate) fn wait_until(&self, since: u64, last: u64, mut meanwhile: impl FnMut(Duration)) -> Result<()> {
         let (mut board, start) = (self.board.state.lock(), Instant::now());
-        let last = board.launched;
         while board.finished < last {
             if self.board.changed.wait_for(&mut board, Duration::from_millis(10)).timed_out() {
                 parking_lot::MutexGuard::unlocked(&mut board, || meanwhile(start.elapsed()));
@@ -263,7 +267,10 @@ impl Gpu {
         let start = Instant::now();
         loop {
             match answer.recv_timeout(Duration::from_millis(10)) {
-                Ok(outcome) => return outcome.map(drop),
+                Ok((launches, outcome)) => {
+                    call.last_launch = launches;
+                    return outcome;
+                }
                 // The engine gives up by itself. This lets the caller's watch see signals and dead links meanwhile.
                 Err(std::sync::mpsc::RecvTimeoutError::Timeout) => call.look_around(start.elapsed()),
                 Err(_) => return Err(Error::Device("the GPU's thread has ended".into())),
