@@ -64,11 +64,12 @@ def main() -> None:
     dataset = pieces(arguments.text.read_bytes())
 
     job = reknit.join(state={"model": model, "optimizer": optimizer, "scheduler": scheduler})
+    model.to(job.device)
     for step in job.steps(dataset, 32, 4, steps=arguments.steps, exact=arguments.exact, collate_fn=pad):
         for x, targets in step:
             # Every byte counts the same, however many of them this micro-batch has.
             step.weight((targets != PADDING).sum())
-            loss = model(x, targets)
+            loss = model(x.to(job.device), targets.to(job.device))
             loss.backward()
             step.record(loss=loss)
         if step.commit():

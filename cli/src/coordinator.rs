@@ -1,10 +1,12 @@
 //! `reknit coordinator`.
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use clap::Args;
+use clap::builder::BoolishValueParser;
 use reknit_coordinator::{Coordinator, EtcdAccess, Options};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -13,14 +15,15 @@ use crate::options::{DEFAULT_HTTP, DEFAULT_LISTEN, Deadlines, Protection, durati
 
 /// Coordinate any number of jobs.
 ///
-/// When it is ready, it prints its two addresses as one line of JSON. Port 0 means any free port.
+/// When it is ready, it prints its two addresses as one line of JSON. Port 0 means any free port, and :PORT
+/// every address of this machine.
 #[derive(Args)]
 #[command(after_help = "Example:\n  reknit coordinator --listen 127.0.0.1:7470 --etcd http://127.0.0.1:2379")]
 pub struct Serve {
     /// Where workers connect.
     #[arg(long, env = "REKNIT_LISTEN", value_name = "ADDR", default_value = DEFAULT_LISTEN)]
     listen: String,
-    /// Where to serve /metrics, /healthz, /readyz and /api/v1/status.
+    /// Where to serve the dashboard, /metrics, /healthz, /readyz and /api/v1/status.
     #[arg(long, env = "REKNIT_HTTP", value_name = "ADDR", default_value = DEFAULT_HTTP)]
     http: String,
     /// etcd's client URLs, separated by commas. Without them membership is kept in memory, and jobs end with this
@@ -35,6 +38,16 @@ pub struct Serve {
     /// How long to keep the record of a job that has ended. Till then, a worker that comes late does not start it again.
     #[arg(long, env = "REKNIT_RETENTION", value_name = "TIME", default_value = "7d", value_parser = duration)]
     retention: Duration,
+    /// When the last worker that holds a job's state is drained, it works on for up to this long, in case another comes
+    /// to take the state.
+    #[arg(long, env = "REKNIT_HANDOVER_TIMEOUT", value_name = "TIME", default_value = "0s", value_parser = duration)]
+    handover_timeout: Duration,
+    /// The address at which standbys reach this coordinator. [default: that of --listen, or else the host's name]
+    #[arg(long, env = "REKNIT_ADVERTISE", value_name = "IP")]
+    advertise: Option<IpAddr>,
+    /// If etcd does not answer at the start, stand by until it does, and do not fail.
+    #[arg(long, env = "REKNIT_WAIT_FOR_ETCD", value_parser = BoolishValueParser::new())]
+    wait_for_etcd: bool,
     #[command(flatten)]
     deadlines: Deadlines,
     #[command(flatten)]
@@ -86,6 +99,8 @@ impl Serve {
             "--etcd takes no user; give --etcd-user and --etcd-password-file"
         );
         (options.etcd_access, options.retention) = (self.etcd_access.read()?, self.retention);
+        (options.handover, options.advertise) = (self.handover_timeout, self.advertise);
+        options.wait_for_etcd = self.wait_for_etcd;
         options.security = self.protection.security()?;
         let token = options.security.token.clone();
         let coordinator = Coordinator::start(options)?;

@@ -77,7 +77,7 @@ impl Launcher {
             return None;
         };
         match &event {
-            Event::Line(_) => {}
+            Event::Line(_) | Event::Drained => {}
             Event::Restarting(status) => {
                 tracing::warn!("{} {}; starting it again", self.name(number), describe(*status))
             }

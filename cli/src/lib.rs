@@ -7,6 +7,7 @@ mod devices;
 mod doctor;
 mod eval_coco;
 mod launch;
+mod operate;
 mod options;
 mod run;
 mod status;
@@ -35,6 +36,9 @@ struct Arguments {
     /// The least severe logs to write to stderr: error, warn, info or debug.
     #[arg(long, env = "REKNIT_LOG", value_name = "LEVEL", global = true, display_order = 100)]
     log: Option<tracing::Level>,
+    /// How to write logs: text, or json for one object on each line.
+    #[arg(long, env = "REKNIT_LOG_FORMAT", value_name = "FORMAT", global = true, display_order = 101)]
+    log_format: Option<reknit_worker::LogFormat>,
 }
 
 #[derive(Subcommand)]
@@ -48,23 +52,24 @@ enum Command {
     Bench(bench::Bench),
     Doctor(doctor::Doctor),
     Status(status::ShowStatus),
-    Drain(status::Drain),
-    Forget(status::Forget),
+    Drain(operate::Drain),
+    Forget(operate::Forget),
 }
 
 /// Runs the command line `arguments`, and returns the exit status. `own_command` starts this program again.
 pub fn main(arguments: impl IntoIterator<Item = OsString>, own_command: &[OsString]) -> u8 {
     let arguments: Vec<_> = arguments.into_iter().collect();
-    let Arguments { command, log } = match Arguments::try_parse_from(&arguments) {
+    let Arguments { command, log, log_format } = match Arguments::try_parse_from(&arguments) {
         Ok(arguments) => arguments,
         Err(error) => return print_usage(&error),
     };
-    reknit_worker::log_to_stderr(log.unwrap_or(match command {
+    let level = log.unwrap_or(match command {
         // These tell their own story.
         Command::Demo(_) => tracing::Level::ERROR,
         Command::Bench(_) => tracing::Level::WARN,
         _ => tracing::Level::INFO,
-    }));
+    });
+    reknit_worker::log_to_stderr(level, log_format.unwrap_or_default());
     let outcome = match command {
         Command::Demo(demo) => demo.run(own_command),
         Command::Run(run) => run.run(own_command),

@@ -104,6 +104,9 @@ pub struct Supervision {
     /// How workers exchange data: shm (shared memory), tcp, or auto (shared memory where a probe gets through).
     #[arg(long, env = "REKNIT_TRANSPORT", value_name = "KIND", default_value = "auto")]
     transport: Transport,
+    /// Where a worker serves its own /metrics. With `run`, worker N adds N to the port.
+    #[arg(long, env = "REKNIT_METRICS", value_name = "ADDR")]
+    metrics: Option<String>,
     #[command(flatten)]
     protection: Protection,
     /// The worker's program and its arguments, after `--`.
@@ -117,6 +120,7 @@ impl Supervision {
         (config.job, config.min_workers, config.transport) = (self.job.clone(), self.min_workers, self.transport);
         let Protection { token, tls, insecure } = &self.protection;
         (config.token_file, config.tls, config.insecure) = (token.token_file.clone(), *tls, *insecure);
+        config.metrics = self.metrics.clone().filter(|address| !address.is_empty());
         config
     }
 

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
 use clap::Args;
-use reknit_coordinator::core::{JobState, JobStatus};
+use reknit_coordinator::status::{JobState, JobStatus};
 use reknit_coordinator::{Coordinator, Options};
 use reknit_protocol::Timeouts;
 use reknit_worker::supervisor::{Event, Supervisor};
@@ -64,8 +64,9 @@ impl Run {
 
         let mut launcher = Launcher::new(supervision.command(own_command), supervision.restarts).drain_on_sigterm()?;
         let torch = TorchEnvironment::new(workers)?;
+        let metrics = config.metrics.take();
         for (number, (device, variables)) in (0..).zip(devices) {
-            config.device = device;
+            (config.device, config.metrics) = (device, metrics.as_deref().map(|first| shift_port(first, number)));
             config.name = format!("w{number}");
             launcher.start(config.clone(), [torch.variables(number), variables].concat())?;
         }
@@ -116,8 +117,16 @@ impl Run {
     }
 }
 
+/// `address` with a port that is higher `by` this much, unless any port will do.
+fn shift_port(address: &str, by: u32) -> String {
+    match address.rsplit_once(':').map(|(host, port)| (host, port.parse::<u32>())) {
+        Some((host, Ok(port @ 1..))) => format!("{host}:{}", port + by),
+        _ => address.into(),
+    }
+}
+
 fn has_ended(job: &JobStatus) -> bool {
-    matches!(job.state, JobState::Complete | JobState::Failed) && job.members.is_empty()
+    job.state.has_ended() && job.members.is_empty()
 }
 
 /// Workers that go on after the job has ended. They may be frozen, or still busy with their own code.

@@ -1,29 +1,35 @@
-//! `reknit status`, `reknit drain` and `reknit forget`: asking a running coordinator.
+//! `reknit status`.
 
 use std::fmt::Write;
+use std::io::IsTerminal;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use clap::Args;
 use clap::builder::BoolishValueParser;
-use reknit_coordinator::Status;
+use reknit_coordinator::status::{JobStatus, Status, WorkerStatus};
 
-use crate::options::{DEFAULT_HTTP, DEFAULT_LISTEN, TokenFile, tidy};
+use crate::options::DEFAULT_HTTP;
 
-/// Show a coordinator's jobs and their workers.
+const EVENTS_SHOWN: usize = 5;
+
+/// Show a coordinator's jobs and their workers, and why a job is not moving.
 #[derive(Args)]
 #[command(after_help = "Example:\n  reknit status --http 127.0.0.1:7471")]
 pub struct ShowStatus {
-    /// The coordinator's HTTP address.
+    /// The HTTP address of the leader, or of a standby.
     #[arg(long, env = "REKNIT_HTTP", value_name = "ADDR", default_value = DEFAULT_HTTP)]
     http: String,
     /// Print the body of /api/v1/status as it is.
     #[arg(long, env = "REKNIT_JSON", value_parser = BoolishValueParser::new())]
     json: bool,
+    /// Show it again every second.
+    #[arg(long, env = "REKNIT_WATCH", value_parser = BoolishValueParser::new())]
+    watch: bool,
 }
 
 /// The body of a coordinator's status, and what it says.
-fn fetch(http: &str) -> Result<(String, Status)> {
+pub fn fetch(http: &str) -> Result<(String, Status)> {
     let address = http.trim_start_matches("http://").trim_end_matches('/');
     let problem = |error: &dyn std::fmt::Display| {
         anyhow!("cannot get a coordinator's status from {address}: {error}; check --http, and that it is running")
@@ -41,100 +47,102 @@ fn fetch(http: &str) -> Result<(String, Status)> {
 
 impl ShowStatus {
     pub fn run(self) -> Result<u8> {
-        let (body, status) = fetch(&self.http)?;
-        crate::emit(if self.json { body + "\n" } else { describe(&status)? });
-        Ok(0)
+        let show = || {
+            let (body, status) = fetch(&self.http)?;
+            anyhow::Ok(if self.json { body + "\n" } else { describe(&status)? })
+        };
+        if !self.watch {
+            crate::emit(show()?);
+            return Ok(0);
+        }
+        let frame = match (self.json, std::io::stdout().is_terminal()) {
+            (true, _) => "",
+            (false, true) => "\x1b[H\x1b[2J",
+            (false, false) => "\n",
+        };
+        loop {
+            match show() {
+                Ok(text) => crate::emit(format!("{frame}{text}")),
+                // The coordinator may be restarting, which is just when one watches.
+                Err(error) if self.json => tracing::warn!("{error}"),
+                Err(error) => crate::emit(format!("{frame}{error}\n")),
+            }
+            std::thread::sleep(Duration::from_secs(1));
+        }
+    }
+}
+
+fn seconds(time: f64) -> String {
+    match time {
+        ..1.0 => format!("{:.1} ms", time * 1e3),
+        ..120.0 => format!("{time:.1} s"),
+        ..7200.0 => format!("{:.0} min", time / 60.0),
+        _ => format!("{:.1} h", time / 3600.0),
     }
 }
 
 fn describe(status: &Status) -> Result<String> {
     let mut text = String::new();
-    match (status.leader, status.jobs.len()) {
-        (false, _) => writeln!(text, "This coordinator is a standby. Ask the leader about jobs.")?,
-        (true, 0) => writeln!(text, "No jobs.")?,
-        _ => {}
+    match (status.leader, &status.follows) {
+        (true, _) => {}
+        (false, Some(leader)) => writeln!(text, "This coordinator is a standby. The leader is at {leader}.")?,
+        (false, None) => writeln!(text, "This coordinator is a standby.")?,
     }
-    for job in &status.jobs {
-        let state = format!("{:?}", job.state).to_lowercase();
-        writeln!(
-            text,
-            "job {}: {state}, step {}, view {}, {} members",
-            job.name,
-            job.step,
-            job.view,
-            job.members.len()
-        )?;
-        if let Some(reason) = &job.reason {
-            writeln!(text, "  {reason}")?;
-        }
-        let ranks = (0..job.members.len()).map(|rank| rank.to_string()).chain(std::iter::repeat("-".into()));
-        let workers = job.members.iter().chain(&job.candidates);
-        let width = workers.clone().map(|worker| worker.name.chars().count()).max().unwrap_or(0);
-        for (rank, worker) in ranks.zip(workers) {
-            let labels: Vec<_> = worker.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
-            let line = format!("  {rank:>4}  {:width$}  {:8}  {}", worker.name, worker.state, labels.join(","));
-            let slow = worker.slowness.map(|slowness| format!("  (a straggler: {slowness:.1} times the usual time)"));
-            writeln!(text, "{}{}", line.trim_end(), slow.unwrap_or_default())?;
-        }
+    match &status.reason {
+        Some(reason) => writeln!(text, "Warning: {reason}.")?,
+        None if status.jobs.is_empty() => writeln!(text, "No jobs.")?,
+        None => {}
     }
-    Ok(text)
+    status.jobs.iter().try_for_each(|job| describe_job(job, status.time, &mut text))?;
+    // What a peer has said must not steer the terminal.
+    Ok(text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}"))
 }
 
-/// Remove the record of a job that has no workers left, so that its name can be used afresh.
-#[derive(Args)]
-#[command(after_help = "Example:\n  reknit forget default --coordinator 127.0.0.1:7470")]
-pub struct Forget {
-    /// The job's name.
-    job: String,
-    /// The addresses of all coordinator replicas, as HOST:PORT, separated by commas.
-    #[arg(long, env = "REKNIT_COORDINATOR", value_name = "ADDR", value_delimiter = ',', default_value = DEFAULT_LISTEN)]
-    coordinator: Vec<String>,
-    #[command(flatten)]
-    token: TokenFile,
-}
-
-impl Forget {
-    pub fn run(self) -> Result<u8> {
-        reknit_worker::forget(&tidy(&self.coordinator), &self.token.security()?, &self.job)?;
-        crate::emit(format!("Job {:?} is forgotten.\n", self.job));
-        Ok(0)
+fn describe_job(job: &JobStatus, now: f64, text: &mut String) -> std::fmt::Result {
+    let JobStatus { name, step, view, summary, .. } = job;
+    writeln!(text, "job {name}: {}, step {step}, view {view}, {} members", job.state.name(), job.members.len())?;
+    writeln!(text, "  {summary}")?;
+    let figures = [
+        job.goodput.map(|goodput| format!("goodput {:.1} %", goodput * 100.0)),
+        job.samples_per_second.filter(|&rate| rate > 0.0).map(|rate| format!("{rate:.0} samples a second")),
+        job.checkpoint_age.map(|age| format!("last checkpoint {} ago", seconds(age))),
+    ];
+    let figures: Vec<_> = figures.into_iter().flatten().collect();
+    if !figures.is_empty() && !job.state.has_ended() {
+        writeln!(text, "  {}", figures.join(", "))?;
     }
-}
 
-/// Have a worker leave at the next commit, with no abort. It then exits with status 0.
-#[derive(Args)]
-#[command(after_help = "Example:\n  reknit drain w2 --coordinator 127.0.0.1:7470")]
-pub struct Drain {
-    /// The worker's name.
-    #[arg(value_name = "NAME")]
-    worker: String,
-    /// Its job, if several have a worker of that name.
-    #[arg(long, env = "REKNIT_JOB", value_name = "NAME")]
-    job: Option<String>,
-    /// The addresses of all coordinator replicas, as HOST:PORT, separated by commas. [default: 127.0.0.1:7470]
-    #[arg(long, env = "REKNIT_COORDINATOR", value_name = "ADDR", value_delimiter = ',')]
-    coordinator: Vec<String>,
-    /// The leader's HTTP address, from which to find its other one.
-    #[arg(long, env = "REKNIT_HTTP", value_name = "ADDR")]
-    http: Option<String>,
-    #[command(flatten)]
-    token: TokenFile,
-}
-
-impl Drain {
-    pub fn run(self) -> Result<u8> {
-        let mut coordinators = tidy(&self.coordinator);
-        match &self.http {
-            _ if !coordinators.is_empty() => {}
-            None => coordinators.push(DEFAULT_LISTEN.into()),
-            Some(http) => {
-                let listen: std::net::SocketAddr = fetch(http)?.1.listen.parse()?;
-                let host = http.trim_start_matches("http://").rsplit_once(':').filter(|_| listen.ip().is_unspecified());
-                coordinators.push(host.map_or(listen.to_string(), |(host, _)| format!("{host}:{}", listen.port())));
-            }
-        }
-        reknit_worker::drain(&coordinators, &self.token.security()?, self.job.as_deref(), &self.worker)?;
-        crate::emit(format!("{} leaves at the next commit.\n", self.worker));
-        Ok(0)
+    let ranks = (0..job.members.len()).map(|rank| rank.to_string()).chain(std::iter::repeat("-".into()));
+    let workers = job.members.iter().chain(&job.candidates);
+    let width = workers.clone().map(|worker| worker.name.chars().count()).max().unwrap_or(0);
+    for (rank, worker) in ranks.zip(workers) {
+        let line = format!("  {rank:>4}  {:width$}  {:8}  {}", worker.name, worker.state, details(worker).join("  "));
+        writeln!(text, "{}", line.trim_end())?;
     }
+    for group in &job.groups {
+        let more = if group.size > group.members.len() { format!(", … ({} in all)", group.size) } else { "".into() };
+        writeln!(text, "  subgroup {}: {}{more}", group.name, group.members.join(", "))?;
+    }
+    for row in &job.shapes {
+        let shapes: Vec<_> = row.shapes.iter().map(|(worker, shape)| format!("{worker} {shape:?}")).collect();
+        writeln!(text, "  tensor {} of {}, {}: {}", row.name, row.group, row.dtype, shapes.join(", "))?;
+    }
+    for event in &job.events[job.events.len().saturating_sub(EVENTS_SHOWN)..] {
+        writeln!(text, "  {:>9} ago, at step {}: {}", seconds(now - event.time), event.step, event.text)?;
+    }
+    Ok(())
+}
+
+fn details(worker: &WorkerStatus) -> Vec<String> {
+    let labels: Vec<_> = worker.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+    let details = [
+        Some(labels.join(",")).filter(|labels| !labels.is_empty()),
+        worker.time.map(|time| {
+            let [compute, communication, waiting] = [time.compute, time.communication, time.waiting].map(seconds);
+            format!("compute {compute}, communication {communication}, waiting {waiting}")
+        }),
+        worker.slowness.map(|slowness| format!("(a straggler: {slowness:.1} times the usual time)")),
+        worker.doing.as_ref().map(|doing| format!("({doing})")),
+    ];
+    details.into_iter().flatten().collect()
 }

@@ -48,6 +48,9 @@ pub struct Worker {
     /// How long to keep trying to reach a coordinator at the start.
     #[arg(long, env = "REKNIT_CONNECT_TIMEOUT", value_name = "TIME", default_value = "60s", value_parser = duration)]
     connect_timeout: Duration,
+    /// The exit status of a worker that was drained, for a scheduler that must tell it from one whose job has finished.
+    #[arg(long, env = "REKNIT_DRAINED_STATUS", value_name = "N", default_value = "0", value_parser = within(0..=u8::MAX))]
+    drained_status: u8,
     #[command(flatten)]
     supervision: Supervision,
 }
@@ -68,16 +71,19 @@ impl Worker {
         let command = self.supervision.command(own_command);
         let mut launcher = Launcher::new(command, self.supervision.restarts).drain_on_sigterm()?;
         launcher.start(config, Vec::new())?;
+        let mut drained = false;
         let status = loop {
             match launcher.poll() {
                 Some((_, Event::Line(line))) => crate::emit(line),
                 Some((_, Event::Ended(status))) => break status?,
+                Some((_, Event::Drained)) => drained = true,
                 _ => {}
             }
         };
         match status.signal() {
             // It had not joined the job yet, or had left it, so there was nothing to drain.
-            Some(SIGTERM) if launcher.is_terminated() => return Ok(0),
+            Some(SIGTERM) if launcher.is_terminated() => return Ok(self.drained_status),
+            None if drained && status.success() => return Ok(self.drained_status),
             Some(_) => tracing::warn!("{} {}", launcher.name(0), describe(status)),
             None => {}
         }

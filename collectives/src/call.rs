@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use reknit_protocol::{CallId, Incarnation, Member, Retry};
 use xxhash_rust::xxh3::Xxh3Default;
@@ -166,6 +166,16 @@ impl<'a> Call<'a> {
             Err(Error::Interrupted) => Err(self.trouble.take().unwrap_or(Error::Interrupted)),
             outcome => outcome,
         }
+    }
+
+    /// When the last member had come to the call, if all have.
+    pub fn met(&self) -> Option<Instant> {
+        self.wire.met
+    }
+
+    /// The bytes that this member has sent, or has given NCCL.
+    pub fn bytes_sent(&self) -> usize {
+        self.wire.sent
     }
 
     /// Whether the call has put work on a GPU.

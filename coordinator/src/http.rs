@@ -1,29 +1,52 @@
-//! The HTTP routes: metrics, health and status. None of them changes anything.
+//! The HTTP routes: the dashboard, metrics, health and status. None of them changes anything.
 
 use std::io;
 use std::net::TcpListener;
 
 use actix::Addr;
 use actix_web::dev::Server;
-use actix_web::web::{Data, get};
+use actix_web::middleware::DefaultHeaders;
+use actix_web::web::{Data, Query, get};
 use actix_web::{App, HttpResponse, HttpServer};
+use reknit_protocol::Security;
+use serde::Deserialize;
 
-use crate::actors::{GetStatus, IsReady, Registry};
+use crate::actors::{GatherMetrics, GetStatus, IsReady, Registry};
 use crate::metrics::Metrics;
 
 /// Further ones wait. One that sends no request is closed after five seconds.
 const MOST_CONNECTIONS: usize = 2048;
 
-pub fn serve(listener: TcpListener, registry: Addr<Registry>, metrics: Metrics) -> io::Result<Server> {
+const DASHBOARD: [(&str, &str, &str); 4] = [
+    ("/", "text/html; charset=utf-8", include_str!("../dashboard/index.html")),
+    ("/style.css", "text/css; charset=utf-8", include_str!("../dashboard/style.css")),
+    ("/page.js", "text/javascript; charset=utf-8", include_str!("../dashboard/page.js")),
+    ("/chart.js", "text/javascript; charset=utf-8", include_str!("../dashboard/chart.js")),
+];
+
+pub fn serve(
+    listener: TcpListener,
+    registry: Addr<Registry>,
+    metrics: Metrics,
+    security: Security,
+) -> io::Result<Server> {
     let app = move || {
-        App::new()
+        let headers = DefaultHeaders::new()
+            .add(("Content-Security-Policy", "default-src 'self'; img-src data:"))
+            .add(("X-Content-Type-Options", "nosniff"))
+            .add(("Cache-Control", "no-cache"));
+        let app = App::new()
+            .wrap(headers)
             .app_data(Data::new(registry.clone()))
             .app_data(Data::new(metrics.clone()))
-            .route("/", get().to(async || "Reknit coordinator: /api/v1/status /metrics /healthz /readyz\n"))
+            .app_data(Data::new(security.clone()))
             .route("/healthz", get().to(health))
             .route("/readyz", get().to(readiness))
             .route("/metrics", get().to(scrape))
-            .route("/api/v1/status", get().to(status))
+            .route("/api/v1/status", get().to(status));
+        DASHBOARD.into_iter().fold(app, |app, (path, kind, body)| {
+            app.route(path, get().to(move || async move { HttpResponse::Ok().content_type(kind).body(body) }))
+        })
     };
     Ok(HttpServer::new(app).workers(1).max_connections(MOST_CONNECTIONS).disable_signals().listen(listener)?.run())
 }
@@ -43,10 +66,20 @@ async fn readiness(registry: Data<Addr<Registry>>) -> HttpResponse {
     }
 }
 
-async fn scrape(metrics: Data<Metrics>) -> HttpResponse {
-    HttpResponse::Ok().content_type(prometheus::TEXT_FORMAT).body(metrics.render())
+async fn scrape(registry: Data<Addr<Registry>>, metrics: Data<Metrics>) -> HttpResponse {
+    let Ok(jobs) = registry.send(GatherMetrics).await else { return unavailable("stopping\n") };
+    HttpResponse::Ok().content_type(prometheus::TEXT_FORMAT).body(metrics.render(jobs))
 }
 
-async fn status(registry: Data<Addr<Registry>>) -> HttpResponse {
-    registry.send(GetStatus).await.map_or_else(|_| unavailable("stopping\n"), |status| HttpResponse::Ok().json(status))
+#[derive(Deserialize)]
+struct Wanted {
+    #[serde(default)]
+    history: String,
+}
+
+async fn status(registry: Data<Addr<Registry>>, security: Data<Security>, wanted: Query<Wanted>) -> HttpResponse {
+    let request = GetStatus { history: wanted.history.clone() };
+    let Ok(mut status) = registry.send(request).await else { return unavailable("stopping\n") };
+    crate::relay::complete(&mut status, &security, &wanted.history).await;
+    HttpResponse::Ok().json(status)
 }

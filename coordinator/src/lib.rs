@@ -4,14 +4,16 @@
 //! store and the clock. Tensor bytes never come here.
 
 mod actors;
+mod chronicle;
 pub mod core;
 mod http;
 mod metrics;
 mod record;
+mod relay;
 mod server;
+pub mod status;
 mod store;
 
-pub use actors::Status;
 pub use record::{Fate, Record};
 pub use server::{Coordinator, Options, StartError};
 pub use store::EtcdAccess;

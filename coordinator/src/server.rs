@@ -1,23 +1,24 @@
 //! Starts a coordinator on a thread of its own.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::rc::Rc;
 use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use actix::prelude::*;
-use reknit_protocol::{Security, Timeouts};
+use reknit_protocol::{Security, Timeouts, every_address};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::oneshot;
 
 use crate::actors::{
-    Connection, Election, Excuse, GetStatus, Lobby, Reception, Registry, Resign, Round, Rules, Status, StoreActor,
+    Connection, Election, Excuse, GetStatus, Lobby, Persist, Reception, Registry, Resign, Round, Rules, StoreActor,
 };
 use crate::core::LinkId;
 use crate::metrics::Metrics;
-use crate::store::{EtcdAccess, EtcdStore, MemoryStore, Store, StoreError};
+use crate::status::Status;
+use crate::store::{EtcdAccess, EtcdStore, Members, MemoryStore, Store};
 
 /// How many connections may be saying who they are at once.
 const MOST_IDLE: usize = 8192;
@@ -39,6 +40,12 @@ pub struct Options {
     pub security: Security,
     /// How long the record of a job that has ended is kept.
     pub retention: Duration,
+    /// How long a last holder that is draining works on, in case a worker comes to take the state.
+    pub handover: Duration,
+    /// Where the other replicas reach this one, if it listens on every address. The default is the host's name.
+    pub advertise: Option<IpAddr>,
+    /// Whether to start even if etcd does not answer yet.
+    pub wait_for_etcd: bool,
 }
 
 impl Default for Options {
@@ -52,6 +59,9 @@ impl Default for Options {
             timeouts: Timeouts::default(),
             security: Security::default(),
             retention: Duration::from_secs(7 * 24 * 3600),
+            handover: Duration::ZERO,
+            advertise: None,
+            wait_for_etcd: false,
         }
     }
 }
@@ -82,7 +92,8 @@ impl Coordinator {
     pub fn start(options: Options) -> Result<Coordinator, StartError> {
         let bind = |address: &str, flag| {
             let failed = |cause| StartError::Listen { address: address.into(), flag, cause };
-            let addresses: Vec<_> = address.to_socket_addrs().map_err(failed)?.collect();
+            let resolve = || address.to_socket_addrs().map(Vec::from_iter);
+            let addresses = every_address(address).map_or_else(resolve, Ok).map_err(failed)?;
             let allowed = addresses.iter().try_for_each(|address| options.security.check_listener(address.ip()));
             allowed.map_err(|problem| StartError::Exposed(flag, problem))?;
             let listener = TcpListener::bind(&addresses[..]).map_err(failed)?;
@@ -120,7 +131,7 @@ impl Coordinator {
 
     pub fn status(&self) -> Status {
         let (answer, status) = mpsc::channel();
-        let request = self.registry.send(GetStatus);
+        let request = self.registry.send(GetStatus::default());
         self.system.arbiter().spawn(async move { drop(answer.send(request.await)) });
         status.recv().ok().and_then(Result::ok).unwrap_or_default()
     }
@@ -145,23 +156,32 @@ async fn launch(
     control: TcpListener,
     web: TcpListener,
 ) -> Result<(Addr<Registry>, Addr<Election>), StartError> {
-    let Options { etcd, etcd_prefix, etcd_access, timeouts, security, retention, .. } = options;
-    let address = control.local_addr()?.to_string();
-    let unreachable = |error: StoreError| StartError::Etcd { endpoints: etcd.join(","), cause: error.to_string() };
+    let Options { etcd, etcd_prefix, etcd_access, timeouts, security, retention, handover, .. } = options;
+    let (address, metrics) = (control.local_addr()?, Metrics::new());
+    let advertised = match options.advertise.unwrap_or(address.ip()) {
+        ip if ip.is_unspecified() => {
+            format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), address.port())
+        }
+        ip => SocketAddr::new(ip, address.port()).to_string(),
+    };
     let store: Rc<dyn Store> = if etcd.is_empty() {
         Rc::new(MemoryStore::default())
     } else {
-        Rc::new(EtcdStore::new(&etcd, etcd_access, &etcd_prefix, address.clone()))
+        Rc::new(EtcdStore::new(Members::new(&etcd, etcd_access, metrics.clone()), &etcd_prefix, advertised))
     };
-    let metrics = Metrics::new();
     let writer = StoreActor { store: store.clone(), latency: metrics.store_writes.clone() }.start();
-    let registry = Registry::new(Rules { timeouts, retention }, address, writer, metrics.clone()).start();
+    let rules = Rules { timeouts, retention, handover };
+    let registry = Registry::new(rules, address.to_string(), writer, metrics.clone()).start();
     let election = Election::new(store, registry.clone()).start();
 
     let deadline = Instant::now() + timeouts.silence.clamp(Duration::from_secs(3), Duration::from_secs(30));
     while let Err(error) = election.send(Round).await.map_err(io::Error::other)? {
+        if options.wait_for_etcd {
+            election.do_send(Persist);
+            break;
+        }
         if Instant::now() >= deadline {
-            return Err(unreachable(error));
+            return Err(StartError::Etcd { endpoints: etcd.join(","), cause: error.to_string() });
         }
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
@@ -179,12 +199,12 @@ async fn launch(
         registry: registry.clone(),
         election: election.clone(),
         timeouts,
-        security,
+        security: security.clone(),
         lobby,
         refused: None.into(),
     };
     actix::spawn(accept(tokio::net::TcpListener::from_std(control)?, Rc::new(reception)));
-    actix::spawn(crate::http::serve(web, registry.clone(), metrics)?);
+    actix::spawn(crate::http::serve(web, registry.clone(), metrics, security)?);
     Ok((registry, election))
 }
 

@@ -20,9 +20,11 @@ pub use calls::{Awaited, Blocked, CallId, Holding, Retry, Ruling, Scope};
 pub use channel::{Channel, Purpose, VERSION};
 pub use frame::{Decoder, FrameError, MAX_TO_COORDINATOR, MAX_TO_WORKER, encode};
 pub use ids::{Attempt, Incarnation, Lane, Position, RunId, Seat, Step, Term, ViewId, WorkerId, check_name};
-pub use messages::{Complaint, Dismissal, Hello, Intent, Memory, Report, Timeouts, ToCoordinator, ToWorker};
+pub use messages::{
+    Complaint, Dismissal, Hello, Intent, MAX_SHOWN_GROUPS, Memory, Report, Timeouts, ToCoordinator, ToWorker,
+};
 pub use shapes::{MAX_DECLARATIONS, ShapeKey, ShapeRow};
-pub use steps::{Ballot, Effort, Entry, LoopSettings, Plan, Share, Transfer};
+pub use steps::{Ballot, Effort, Entry, LoopSettings, Plan, Share, Spent, Transfer};
 pub use tensor::{DType, Descriptor};
 pub use token::{Security, Token};
-pub use view::{Endpoint, Labels, LocalAddress, Member, Policy, Profile, View, ViewChange};
+pub use view::{Endpoint, Labels, LocalAddress, Member, Policy, Profile, View, ViewChange, every_address};

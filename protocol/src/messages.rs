@@ -11,6 +11,9 @@ use crate::{
     RunId, ShapeKey, Term, View, ViewChange, ViewId,
 };
 
+/// The most subgroups that a worker tells its coordinator of.
+pub const MAX_SHOWN_GROUPS: usize = 64;
+
 /// The first message on a control link.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hello {
@@ -47,6 +50,8 @@ pub enum Intent {
     Forget,
     /// To drain the worker of this name. With an empty job's name, it is looked for in all jobs.
     Drain(String),
+    /// To get the leader's status, with the history of the job if one is named.
+    Status,
 }
 
 /// The coordinator's deadlines, which its workers adopt.
@@ -142,6 +147,11 @@ pub enum ToCoordinator {
     Taking(Option<(u64, u64)>),
     /// The answer to a probe: the workers that it could not open a link to, and why.
     Probed(Vec<(Incarnation, String)>),
+    /// For status alone: the subgroups that it is in, and the age of the last checkpoint that it wrote.
+    News {
+        groups: Vec<String>,
+        checkpoint_age: Option<Duration>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -205,4 +215,6 @@ pub enum ToWorker {
     Save,
     /// "Try to open a link to each of these."
     Probe(Arc<Vec<Incarnation>>),
+    /// The answer to [`Intent::Status`], as JSON.
+    Status(String),
 }

@@ -68,6 +68,32 @@ pub struct Plan {
     pub scribe: Option<Incarnation>,
 }
 
+/// Where a member's time has gone.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Spent {
+    /// In the program's own code.
+    pub compute: Duration,
+    /// Blocked on a collective that all members had come to.
+    pub communication: Duration,
+    /// Blocked on other members, or on the coordinator.
+    pub waiting: Duration,
+}
+
+impl Spent {
+    pub fn phases(&self) -> [(&'static str, Duration); 3] {
+        [("compute", self.compute), ("communication", self.communication), ("waiting", self.waiting)]
+    }
+
+    /// Combines each phase with the same of `other`.
+    pub fn merge(self, other: Spent, merge: impl Fn(Duration, Duration) -> Duration) -> Spent {
+        Spent {
+            compute: merge(self.compute, other.compute),
+            communication: merge(self.communication, other.communication),
+            waiting: merge(self.waiting, other.waiting),
+        }
+    }
+}
+
 /// What an attempt has cost one member.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Effort {
@@ -77,6 +103,8 @@ pub struct Effort {
     pub compute: Duration,
     /// A digest of the state that it began with, and how long that took to make.
     pub audit: Option<(u64, Duration)>,
+    /// Its time since its last yes vote.
+    pub spent: Spent,
 }
 
 /// A member's vote on one attempt.

@@ -1,7 +1,7 @@
 //! Who is in a job, and how to reach them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -25,6 +25,12 @@ pub struct LocalAddress {
 pub struct Endpoint {
     pub tcp: Option<SocketAddr>,
     pub local: Option<LocalAddress>,
+}
+
+/// What `:PORT` stands for: the addresses to try in turn, to listen on all of the machine's, with or without IPv6.
+pub fn every_address(address: &str) -> Option<Vec<SocketAddr>> {
+    let port = address.strip_prefix(':')?.parse().ok()?;
+    Some(vec![(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()])
 }
 
 /// What a worker says about itself.

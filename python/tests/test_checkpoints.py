@@ -154,12 +154,14 @@ def test_a_poison_batch_is_named_and_the_state_is_saved(count, deaths, how, clus
     assert "micro-batch 6 of step 2" in cluster.fork(9, program).outcome(1)
 
 
-def test_many_deaths_in_one_attempt_are_no_poison(cluster):
+def test_many_deaths_in_one_attempt_are_no_poison(cluster, tmp_path):
     def program(rank):
         job = reknit.join()
         for step in job.steps(40, global_batch=8, micro_batch=2, epochs=1):
             for _ in step:
                 if rank < 3 and step.index == 1:
+                    (tmp_path / str(rank)).touch()
+                    eventually(lambda: len(list(tmp_path.iterdir())) == 3)
                     die()
             step.commit()
         return job.world.size

@@ -50,5 +50,5 @@ def test_the_detector_scores_the_same_through_a_kill():
     script = [sys.executable, ROOT / "examples/detector.py", "--steps=120"]
     expected = Command(*script).line("mAP")
     output = Command(*REKNIT, "run", "-n3", "--", *script, "--kill=w0").wait()
-    assert output.count(expected) == 1 and "view 2 of 2: w0" in output
+    assert output.count(expected) == 1 and "view 2 has 2 members: w0" in output
     assert float(expected.split()[-1]) > 0.02

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use reknit_coordinator::Status;
-use reknit_coordinator::core::JobStatus;
+use reknit_coordinator::status::JobStatus;
+use reknit_coordinator::status::Status;
 
 use crate::{Etcd, PATIENCE, Process, eventually};
 

@@ -8,7 +8,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use reknit_collectives::{Device, Transport};
-use reknit_protocol::{Endpoint, Incarnation, Policy, Profile, Security, WorkerId, check_name};
+use reknit_protocol::{Endpoint, Incarnation, Policy, Profile, Security, WorkerId, check_name, every_address};
 
 use crate::{Error, Result};
 
@@ -47,6 +47,8 @@ pub struct Config {
     pub tls: bool,
     /// Whether to listen beyond loopback without a token, even if the coordinator does not.
     pub insecure: bool,
+    /// `HOST:PORT` at which to serve `/metrics`.
+    pub metrics: Option<String>,
 }
 
 impl Default for Config {
@@ -70,6 +72,7 @@ impl Default for Config {
             token_file: None,
             tls: false,
             insecure: false,
+            metrics: None,
         }
     }
 }
@@ -123,6 +126,7 @@ impl Config {
             token_file: variable("TOKEN_FILE")?,
             tls: switch("TLS")?,
             insecure: switch("INSECURE")?,
+            metrics: variable("METRICS")?,
             ..default
         };
         match std::env::var("WORLD_SIZE").ok().and_then(|size| size.trim().parse::<u32>().ok()) {
@@ -162,6 +166,8 @@ impl Config {
             ),
             ("TLS", text(self.tls.then_some(true))),
             ("INSECURE", text(self.insecure.then_some(true))),
+            ("METRICS", text(self.metrics.as_ref())),
+            ("LOG_FORMAT", text(crate::logs::is_json().then_some("json"))),
         ];
         variables.into_iter().map(|(name, value)| (format!("REKNIT_{name}"), value))
     }
@@ -191,13 +197,16 @@ impl Config {
     /// Finds the mistakes that no amount of waiting would mend.
     pub fn check(&self) -> Result<()> {
         let policy = self.policy();
-        let has_port = |address: &&String| {
-            address.rsplit_once(':').is_some_and(|(host, port)| {
-                !host.is_empty() && !host.contains('/') && port.parse::<u16>().is_ok_and(|port| port > 0)
-            })
+        let port = |address: &str| {
+            let parts = address.rsplit_once(':').filter(|(host, _)| !host.is_empty() && !host.contains('/'));
+            parts?.1.parse::<u16>().ok()
         };
-        let problem = if let Some(address) = self.coordinators.iter().find(|address| !has_port(address)) {
+        let problem = if let Some(address) = self.coordinators.iter().find(|one| port(one).unwrap_or(0) == 0) {
             Err(format!("the coordinator's address {address:?} is not HOST:PORT"))
+        } else if let Some(address) =
+            self.metrics.as_ref().filter(|one| port(one).is_none() && every_address(one).is_none())
+        {
+            Err(format!("--metrics {address:?} is not HOST:PORT"))
         } else if self.coordinators.is_empty() && policy.start > 1 {
             Err(format!("a job of {} workers needs a coordinator; set REKNIT_COORDINATOR", policy.start))
         } else if self.checkpoint_every == Some(0) {

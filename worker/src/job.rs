@@ -13,6 +13,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::checkpoint::Checkpoints;
 use crate::control::{self, Control};
 use crate::group::MOST_GROUPS;
+use crate::metrics::Metrics;
 use crate::station::{Outfit, Station, Uplink};
 use crate::supervisor::Lifeline;
 use crate::{Config, Error, Group, Loop, Map, Members, Nested, Result, State, Steps, Tensor, logs};
@@ -68,7 +69,10 @@ impl Job {
     pub fn join_with(config: Config) -> Result<Job> {
         config.check()?;
         let gpu = if let Device::Cuda(index) = config.device { Some(Gpu::open(index)?) } else { None };
-        let outfit = Outfit { security: config.security()?, checkpoints: Checkpoints::open(&config)?, gpu };
+        logs::identify(&config.job, &config.name);
+        let security = config.security()?;
+        let metrics = Metrics::serve(&config, &security)?;
+        let outfit = Outfit { checkpoints: Checkpoints::open(&config, metrics.as_ref())?, security, gpu, metrics };
         let (started, station) = mpsc::channel();
         let thread =
             thread::Builder::new().name("reknit-control".into()).spawn(move || serve(config, outfit, &started));
@@ -195,7 +199,7 @@ fn serve(config: Config, outfit: Outfit, started: &mpsc::Sender<Arc<Station>>) {
     let runner = System::new();
     let station = Station::new(config, outfit, System::current());
     let alone = station.config.coordinators.is_empty();
-    let _guards = runner.block_on(async {
+    let (_drain, lifeline) = runner.block_on(async {
         // Alone and without checkpoints, a drain would save nothing.
         let drains = station.config.drain_on_sigterm && (!alone || station.checkpoints.is_some());
         let guards =
@@ -207,8 +211,11 @@ fn serve(config: Config, outfit: Outfit, started: &mpsc::Sender<Arc<Station>>) {
         }
         guards
     });
-    if started.send(station).is_ok() {
+    if started.send(station.clone()).is_ok() {
         let _ = runner.run();
+    }
+    if station.with(|core| core.is_draining() && matches!(core.end(), Some(Err(Error::Released(_))))) {
+        lifeline.iter().flatten().for_each(Lifeline::mark_drained);
     }
 }
 

@@ -36,6 +36,7 @@ mod group;
 mod job;
 mod logs;
 mod map;
+mod metrics;
 mod request;
 mod security;
 mod station;
@@ -53,7 +54,7 @@ pub use group::{Group, Handle, Members, Outcome, Reply};
 pub use group::{Peer, Results};
 pub use job::{Job, run, run_with};
 #[doc(hidden)]
-pub use logs::{log_as_configured, log_release, log_to_stderr, print_error};
+pub use logs::{LogFormat, log_as_configured, log_release, log_to_stderr, print_error};
 pub use map::Map;
 pub use reknit_collectives::{
     Codec, DType, Descriptor, Device, Element, Encoded, Error as TensorError, Gpu, Key, Nested, Op, Reduced, SparseCoo,

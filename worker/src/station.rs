@@ -18,6 +18,7 @@ use rustix::net::{SendFlags, send};
 use crate::checkpoint::Checkpoints;
 use crate::control::Solo;
 use crate::core::{Core, Roster, Wait};
+use crate::metrics::{Metrics, Stopwatch};
 use crate::steps::Upkeep;
 use crate::{Config, Error, Result};
 
@@ -36,6 +37,7 @@ pub(crate) struct Outfit {
     pub security: Security,
     pub checkpoints: Option<Checkpoints>,
     pub gpu: Option<Gpu>,
+    pub metrics: Option<Metrics>,
 }
 
 pub(crate) struct Station {
@@ -54,8 +56,11 @@ pub(crate) struct Station {
     /// Whether the program is inside a step's micro-batch loop.
     pub in_batches: AtomicBool,
     pub shape_exchanges: AtomicU64,
-    /// How many groups exist.
+    /// How many groups exist, and how many of each name this worker is in.
     pub groups: AtomicU32,
+    pub subgroups: Mutex<BTreeMap<String, u32>>,
+    pub metrics: Option<Metrics>,
+    pub stopwatch: Mutex<Stopwatch>,
     /// The groups that have put work on the GPU in this attempt.
     pub launched_on: Mutex<BTreeMap<Lane, Roster>>,
     program: OnceLock<ThreadId>,
@@ -111,7 +116,7 @@ impl State {
 }
 
 impl Station {
-    pub fn new(config: Config, Outfit { security, checkpoints, gpu }: Outfit, system: System) -> Arc<Station> {
+    pub fn new(config: Config, Outfit { security, checkpoints, gpu, metrics }: Outfit, system: System) -> Arc<Station> {
         let own = Incarnation(crate::random());
         let core = Core::new(own, config.policy(), checkpoints.as_ref().map(|checkpoints| checkpoints.had_any));
         let state = State { core, uplink: Uplink::Down, timeouts: Timeouts::default() };
@@ -120,6 +125,9 @@ impl Station {
             checkpoints,
             upkeep: Mutex::default(),
             groups: AtomicU32::new(0),
+            subgroups: Mutex::default(),
+            metrics,
+            stopwatch: Mutex::default(),
             mesh: Mesh::new(own, config.transport),
             gpu,
             config,
@@ -173,6 +181,7 @@ impl Station {
             }
             core.begin_wait(wait);
         });
+        self.stopwatch.lock().block(Instant::now());
         Waiting(self)
     }
 
@@ -254,6 +263,7 @@ pub(crate) struct Waiting<'a>(&'a Station);
 
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
+        self.0.stopwatch.lock().unblock(Instant::now());
         self.0.with(Core::end_wait);
     }
 }

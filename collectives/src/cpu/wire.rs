@@ -27,6 +27,10 @@ thread_local! {
 pub(crate) struct Wire<'a> {
     pub team: &'a Team,
     pub tag: Tag,
+    /// When the first exchange ended, which is when the last member had come.
+    pub met: Option<Instant>,
+    /// The bytes that the call has sent.
+    pub sent: usize,
     mesh: &'a Mesh,
     watch: &'a dyn Watch,
     links: Vec<Option<Arc<Link>>>,
@@ -44,7 +48,20 @@ pub(crate) struct Wire<'a> {
 impl<'a> Wire<'a> {
     pub fn new(mesh: &'a Mesh, team: &'a Team, tag: Tag, watch: &'a dyn Watch) -> Wire<'a> {
         let (links, unflushed, needs) = (vec![None; team.size()], Vec::new(), Vec::new());
-        Wire { team, tag, mesh, watch, links, unflushed, needs, progressed: false, begun: false, checked: None }
+        Wire {
+            team,
+            tag,
+            met: None,
+            sent: 0,
+            mesh,
+            watch,
+            links,
+            unflushed,
+            needs,
+            progressed: false,
+            begun: false,
+            checked: None,
+        }
     }
 
     /// The other ranks, starting after this one so that the members do not all turn to the same peer first.
@@ -102,8 +119,11 @@ impl<'a> Wire<'a> {
         }
         let label = self.label();
         let sent = self.with_link(peer, |link| link.pipe.send(label, parts))?;
-        if sent == Some(true) && !self.unflushed.contains(&peer) {
-            self.unflushed.push(peer);
+        if sent == Some(true) {
+            self.sent += parts.iter().map(|part| part.len()).sum::<usize>();
+            if !self.unflushed.contains(&peer) {
+                self.unflushed.push(peer);
+            }
         }
         Ok(self.attempt(peer, Need::Room, sent))
     }
@@ -202,6 +222,7 @@ impl<'a> Wire<'a> {
                 }
             }
             if done {
+                self.met.get_or_insert_with(Instant::now);
                 return Ok(());
             }
             if self.progressed {

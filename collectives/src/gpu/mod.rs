@@ -291,6 +291,7 @@ impl Backend for Gpu {
         output: BufferMut<'_>,
         reduction: Reduction<'_>,
     ) -> Result<()> {
+        call.wire.sent += output.len();
         let output = output.as_buffer().device()?;
         let terms = terms.map_or_else(|| Ok(vec![output.clone()]), on_device)?;
         self.run(call, |program| program.all_reduce(&terms, &output, reduction))
@@ -303,10 +304,12 @@ impl Backend for Gpu {
         output: BufferMut<'_>,
         reduction: Reduction<'_>,
     ) -> Result<()> {
+        call.wire.sent += chunks.iter().map(Buffer::len).sum::<usize>();
         self.run(call, |program| program.reduce_scatter(&on_device(chunks)?, &output.as_buffer().device()?, reduction))
     }
 
     fn exchange(&self, call: &mut Call<'_>, exchange: Exchange<'_>) -> Result<()> {
+        call.wire.sent += exchange.inputs.iter().map(Buffer::len).sum::<usize>();
         let buffer = |place| match place {
             Place::Input(index) => exchange.inputs[index].device(),
             Place::Output(index) => exchange.outputs[index].as_buffer().device(),

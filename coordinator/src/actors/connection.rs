@@ -18,7 +18,7 @@ use super::election::{Complain, Election};
 use super::job::{Event, Forget, JobActor};
 use super::lobby::{Lobby, Place};
 use super::messages;
-use super::registry::{DrainWorker, Find, Found, Registry};
+use super::registry::{DrainWorker, Find, Found, GetStatus, Registry};
 use crate::core::LinkId;
 
 /// What all connections share.
@@ -170,6 +170,11 @@ impl Reader {
             (_, Intent::Drain(worker)) => {
                 let outcome = registry.send(DrainWorker { job: name, worker: worker.clone() }).await.ok()?;
                 return self.answer(outcome.map_or(ToWorker::Standby, ToWorker::Done)).await;
+            }
+            (_, Intent::Status) => {
+                let status = Some(registry.send(GetStatus { history: name }).await.ok()?).filter(|own| own.leader);
+                let json = status.and_then(|status| serde_json::to_string(&status).ok());
+                return self.answer(json.map_or(ToWorker::Standby, ToWorker::Status)).await;
             }
             (Ok(()), _) => registry.send(Find { job: name.clone(), create: intent == Intent::Work }).await.ok()?,
             (Err(problem), _) => Found::Refused(problem),

@@ -8,7 +8,7 @@ use reknit_protocol::{Complaint, Term};
 
 use super::complaints::{Case, Complaints};
 use super::messages;
-use super::registry::{Deposed, Elected, Registry, StoreReachable};
+use super::registry::{Deposed, Elected, Polled, Registry};
 use crate::record::Record;
 use crate::store::{Store, StoreError};
 
@@ -37,11 +37,13 @@ enum Standing {
 
 /// Asks for one round with the store, and its outcome. Rounds go on by themselves after the first that succeeds.
 pub struct Round;
+/// Has rounds go on by themselves, whatever the first one's outcome.
+pub struct Persist;
 pub struct Resign;
 /// A worker of this job has lost its leader.
 pub struct Complain(pub String, pub Complaint);
 
-messages!(Round => Result<(), StoreError>, Resign => (), Complain => ());
+messages!(Round => Result<(), StoreError>, Persist => (), Resign => (), Complain => ());
 
 impl Election {
     pub fn new(store: Rc<dyn Store>, registry: Addr<Registry>) -> Election {
@@ -58,6 +60,8 @@ impl Election {
         };
         Box::pin(round.into_actor(self).map(|(standing, outcome), election, _| {
             election.standing = standing;
+            let outage = outcome.as_ref().err().map(ToString::to_string);
+            election.registry.do_send(Polled { outage, leader: election.store.leader() });
             outcome
         }))
     }
@@ -79,7 +83,6 @@ impl Election {
                 _ => {}
             }
             election.reachable = outcome.is_ok();
-            election.registry.do_send(StoreReachable(election.reachable));
             election.schedule(ctx);
         }));
     }
@@ -139,6 +142,14 @@ impl Handler<Round> for Election {
 
     fn handle(&mut self, _: Round, _: &mut Context<Self>) -> Self::Result {
         Box::pin(self.round().map(|outcome, election, ctx| outcome.inspect(|()| election.schedule(ctx))))
+    }
+}
+
+impl Handler<Persist> for Election {
+    type Result = ();
+
+    fn handle(&mut self, _: Persist, ctx: &mut Context<Self>) {
+        self.go_round(ctx);
     }
 }
 

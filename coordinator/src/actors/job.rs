@@ -4,15 +4,17 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use actix::prelude::*;
+use prometheus::proto::MetricFamily;
 use reknit_protocol::{Incarnation, Term, ToCoordinator};
 
 use super::connection::{Close, Connection, Deliver};
 use super::registry::{Deposed, Registry, Retired, Rules};
 use super::writer::Write;
 use super::{StoreActor, messages};
-use crate::core::{Action, Cause, JobCore, JobStatus, LinkId, Note};
-use crate::metrics::JobMetrics;
+use crate::chronicle::Chronicle;
+use crate::core::{Action, Cause, JobCore, LinkId, Note};
 use crate::record::Record;
+use crate::status::JobStatus;
 
 const TICK: Duration = Duration::from_millis(20);
 
@@ -24,7 +26,7 @@ pub struct JobActor {
     links: HashMap<LinkId, Addr<Connection>>,
     store: Addr<StoreActor>,
     registry: Addr<Registry>,
-    metrics: JobMetrics,
+    chronicle: Chronicle,
     flush_is_due: bool,
     retention: Duration,
     /// When the job last had a worker, or had not ended.
@@ -40,33 +42,37 @@ pub enum Event {
     StoreReachable(bool),
 }
 pub struct Drain(pub String);
-pub struct Describe;
+pub struct Describe {
+    pub with_history: bool,
+}
+pub struct Gather;
 pub struct Forget;
 pub struct Stop;
 struct Flush;
 
-messages!(Event => (), Drain => (), Describe => JobStatus, Forget => Result<(), String>, Stop => (), Flush => ());
+messages! {
+    Event => (), Drain => (), Describe => JobStatus, Gather => Vec<MetricFamily>, Forget => Result<(), String>,
+    Stop => (), Flush => (),
+}
 
 impl JobActor {
     pub fn new(
         name: &str,
         term: Term,
-        Rules { timeouts, retention }: Rules,
+        Rules { timeouts, retention, handover }: Rules,
         record: Record,
         store: Addr<StoreActor>,
         registry: Addr<Registry>,
-        metrics: JobMetrics,
     ) -> JobActor {
-        metrics.members.set(record.view.members.len() as i64);
         JobActor {
             name: name.into(),
             term,
-            core: JobCore::new(name, term, timeouts, record, Duration::ZERO),
+            chronicle: Chronicle::new(name, record.steps.0, super::unix_time()),
+            core: JobCore::new(name, term, timeouts, record, Duration::ZERO).with_handover(handover),
             born: Instant::now(),
             links: HashMap::new(),
             store,
             registry,
-            metrics,
             flush_is_due: false,
             retention,
             last_alive: Instant::now(),
@@ -92,7 +98,10 @@ impl JobActor {
                         }
                     }));
                 }
-                Action::Note(note) => self.record(note),
+                Action::Note(note) => {
+                    self.chronicle.record(&note, now);
+                    log(&self.name, note);
+                }
             }
         }
     }
@@ -116,30 +125,20 @@ impl JobActor {
             removed
         })
     }
+}
 
-    fn record(&self, note: Note) {
-        let name = &self.name;
-        match note {
-            Note::Verdict { committed: true, .. } => self.metrics.commits.inc(),
-            Note::Verdict { attempt, .. } => {
-                self.metrics.aborts.inc();
-                tracing::debug!("job {name:?}: aborted {attempt}");
-            }
-            Note::View { cause, members, text } => {
-                self.metrics.count_view(cause);
-                self.metrics.members.set(members as i64);
-                match cause {
-                    Cause::Refusal | Cause::Timeout | Cause::Death => tracing::warn!("job {name:?}: {text}"),
-                    _ => tracing::info!("job {name:?}: {text}"),
-                }
-            }
-            Note::Waiting(reason) => tracing::info!("job {name:?}: {reason}"),
-            Note::Deadlock(text) => tracing::warn!("job {name:?}: {text}"),
-            Note::Ended(text) => tracing::error!("job {name:?}: {text}"),
-            Note::Warning(text) | Note::Diverged(text) => tracing::warn!("job {name:?}: {text}"),
-            Note::Retry => self.metrics.retries.inc(),
-            Note::Refused(reason) => tracing::info!("job {name:?}: refused a worker: {reason}"),
-        }
+fn log(job: &str, note: Note) {
+    match note {
+        Note::Aborted(attempt) => tracing::debug!(job, "job {job:?}: aborted {attempt}"),
+        Note::View { cause: Cause::Refusal | Cause::Timeout | Cause::Death, text, .. }
+        | Note::Warning(text)
+        | Note::Diverged(text) => tracing::warn!(job, "job {job:?}: {text}"),
+        Note::View { text, .. } => tracing::info!(job, "job {job:?}: {text}"),
+        Note::Waiting(reason) => tracing::info!(job, "job {job:?}: {reason}"),
+        Note::Deadlock(text) => tracing::warn!(job, "job {job:?}: {text}"),
+        Note::Ended(text) => tracing::error!(job, "job {job:?}: {text}"),
+        Note::Refused(reason) => tracing::info!(job, "job {job:?}: refused a worker: {reason}"),
+        Note::Planned | Note::Committed { .. } | Note::Retry | Note::Checkpoint { .. } => {}
     }
 }
 
@@ -152,6 +151,7 @@ impl Actor for JobActor {
         ctx.run_interval(TICK, |job, ctx| {
             job.core.handle_tick(job.born.elapsed());
             job.flush(ctx);
+            job.chronicle.tick(&job.core, job.born.elapsed());
             if !job.core.is_over() {
                 job.last_alive = Instant::now();
             }
@@ -213,8 +213,16 @@ impl Handler<Drain> for JobActor {
 impl Handler<Describe> for JobActor {
     type Result = MessageResult<Describe>;
 
-    fn handle(&mut self, _: Describe, _: &mut Context<Self>) -> Self::Result {
-        MessageResult(self.core.status(self.born.elapsed()))
+    fn handle(&mut self, Describe { with_history }: Describe, _: &mut Context<Self>) -> Self::Result {
+        MessageResult(self.chronicle.status(&self.core, with_history, self.born.elapsed()))
+    }
+}
+
+impl Handler<Gather> for JobActor {
+    type Result = MessageResult<Gather>;
+
+    fn handle(&mut self, _: Gather, _: &mut Context<Self>) -> Self::Result {
+        MessageResult(self.chronicle.gather(&self.core, self.born.elapsed()))
     }
 }
 

@@ -14,10 +14,14 @@ mod registry;
 mod writer;
 
 pub use connection::{Connection, Reception};
-pub use election::{Election, Resign, Round};
+pub use election::{Election, Persist, Resign, Round};
 pub use lobby::Lobby;
-pub use registry::{Excuse, GetStatus, IsReady, Registry, Rules, Status};
+pub use registry::{Excuse, GatherMetrics, GetStatus, IsReady, Registry, Rules};
 pub use writer::StoreActor;
+
+fn unix_time() -> f64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
+}
 
 /// Declares the answer types of actix messages.
 macro_rules! messages {

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use actix::prelude::*;
+use prometheus::proto::MetricFamily;
 use reknit_protocol::{Term, Timeouts};
-use serde::{Deserialize, Serialize};
 
-use super::job::{Describe, Drain, Event, JobActor, Stop};
+use super::job::{Describe, Drain, Event, Gather, JobActor, Stop};
 use super::{StoreActor, messages};
-use crate::core::JobStatus;
 use crate::metrics::Metrics;
 use crate::record::Record;
+use crate::status::Status;
 
 /// How many jobs a coordinator keeps, those that have ended included.
 const MOST_JOBS: usize = 1024;
@@ -22,17 +22,8 @@ pub struct Rules {
     pub timeouts: Timeouts,
     /// How long the record of a job that has ended is kept.
     pub retention: Duration,
-}
-
-/// The body of `/api/v1/status`.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Status {
-    pub leader: bool,
-    /// Where workers connect.
-    #[serde(default)]
-    pub listen: String,
-    /// Empty on a standby.
-    pub jobs: Vec<JobStatus>,
+    /// How long a last holder that is draining waits for a successor.
+    pub handover: Duration,
 }
 
 pub struct Registry {
@@ -41,7 +32,10 @@ pub struct Registry {
     store: Addr<StoreActor>,
     metrics: Metrics,
     term: Option<Term>,
-    store_reachable: bool,
+    /// Why the store cannot be reached, if it cannot.
+    outage: Option<String>,
+    /// The leader's address, as a standby last read it.
+    follows: Option<String>,
     /// Each job's actor, or why its record cannot be read.
     jobs: BTreeMap<String, Result<Addr<JobActor>, String>>,
 }
@@ -51,7 +45,11 @@ pub struct Elected {
     pub records: Vec<(String, Vec<u8>)>,
 }
 pub struct Deposed(pub Term);
-pub struct StoreReachable(pub bool);
+/// The outcome of a round with the store.
+pub struct Polled {
+    pub outage: Option<String>,
+    pub leader: Option<String>,
+}
 /// A job's actor has stopped, and its record is gone.
 pub struct Retired(pub String, pub Term);
 pub struct Find {
@@ -70,23 +68,28 @@ pub struct DrainWorker {
     pub job: String,
     pub worker: String,
 }
-pub struct GetStatus;
+#[derive(Default)]
+pub struct GetStatus {
+    /// The job whose history is wanted.
+    pub history: String,
+}
+pub struct GatherMetrics;
 pub struct IsReady;
 
 messages! {
-    Elected => (), Deposed => (), StoreReachable => (), Retired => (), Find => Found, Excuse => (),
-    GetStatus => Status, IsReady => bool, DrainWorker => Option<Result<(), String>>,
+    Elected => (), Deposed => (), Polled => (), Retired => (), Find => Found, Excuse => (),
+    GetStatus => Status, GatherMetrics => Vec<MetricFamily>, IsReady => bool, DrainWorker => Option<Result<(), String>>,
 }
 
 impl Registry {
     pub fn new(rules: Rules, listen: String, store: Addr<StoreActor>, metrics: Metrics) -> Registry {
-        Registry { rules, listen, store, metrics, term: None, store_reachable: true, jobs: BTreeMap::new() }
+        let outage = Some("no answer yet".into());
+        Registry { rules, listen, store, metrics, term: None, outage, follows: None, jobs: BTreeMap::new() }
     }
 
     fn start_job(&self, name: &str, term: Term, record: Record, ctx: &Context<Self>) -> Addr<JobActor> {
-        let metrics = self.metrics.for_job(name);
-        let job = JobActor::new(name, term, self.rules, record, self.store.clone(), ctx.address(), metrics).start();
-        job.do_send(Event::StoreReachable(self.store_reachable));
+        let job = JobActor::new(name, term, self.rules, record, self.store.clone(), ctx.address()).start();
+        job.do_send(Event::StoreReachable(self.outage.is_none()));
         job
     }
 
@@ -116,7 +119,8 @@ impl Handler<Elected> for Registry {
 
     fn handle(&mut self, Elected { term, records }: Elected, ctx: &mut Context<Self>) {
         tracing::debug!("leading in term {term}, with {} stored jobs", records.len());
-        (self.term, self.store_reachable) = (Some(term), true);
+        (self.term, self.outage, self.follows) = (Some(term), None, None);
+        self.metrics.elections.inc();
         self.metrics.leader.set(1);
         for (name, bytes) in records {
             let job = Record::decode(&bytes)
@@ -137,18 +141,18 @@ impl Handler<Deposed> for Registry {
         }
         tracing::warn!("another coordinator has taken over; this one is now a standby");
         self.metrics.leader.set(0);
-        for (name, job) in std::mem::take(&mut self.jobs) {
-            self.metrics.forget_job(&name);
-            job.iter().for_each(|job| job.do_send(Stop));
-        }
+        std::mem::take(&mut self.jobs).values().flatten().for_each(|job| job.do_send(Stop));
     }
 }
 
-impl Handler<StoreReachable> for Registry {
+impl Handler<Polled> for Registry {
     type Result = ();
 
-    fn handle(&mut self, StoreReachable(reachable): StoreReachable, _: &mut Context<Self>) {
-        if std::mem::replace(&mut self.store_reachable, reachable) != reachable {
+    fn handle(&mut self, Polled { outage, leader }: Polled, _: &mut Context<Self>) {
+        let reachable = outage.is_none();
+        self.metrics.store_reachable.set(reachable.into());
+        self.follows = leader.filter(|_| self.term.is_none());
+        if std::mem::replace(&mut self.outage, outage).is_none() != reachable {
             self.jobs.values().flatten().for_each(|job| job.do_send(Event::StoreReachable(reachable)));
         }
     }
@@ -160,7 +164,6 @@ impl Handler<Retired> for Registry {
     fn handle(&mut self, Retired(name, term): Retired, _: &mut Context<Self>) {
         if self.term == Some(term) {
             self.jobs.remove(&name);
-            self.metrics.forget_job(&name);
         }
     }
 }
@@ -192,7 +195,7 @@ impl Handler<DrainWorker> for Registry {
         Box::pin(async move {
             let mut having = Vec::new();
             for job in jobs {
-                let Ok(status) = job.send(Describe).await else { continue };
+                let Ok(status) = job.send(Describe { with_history: false }).await else { continue };
                 if status
                     .members
                     .iter()
@@ -218,9 +221,19 @@ impl Handler<DrainWorker> for Registry {
 impl Handler<GetStatus> for Registry {
     type Result = ResponseFuture<Status>;
 
-    fn handle(&mut self, _: GetStatus, _: &mut Context<Self>) -> Self::Result {
-        let mut status = Status { leader: self.term.is_some(), listen: self.listen.clone(), jobs: Vec::new() };
-        let requests: Vec<_> = self.jobs.values().flatten().map(|job| job.send(Describe)).collect();
+    fn handle(&mut self, GetStatus { history }: GetStatus, _: &mut Context<Self>) -> Self::Result {
+        let reason = match (&self.outage, self.term, &self.follows) {
+            (Some(outage), Some(_), _) => Some(format!(
+                "the leader cannot reach etcd ({outage}): steps go on, but joins, drains and losses wait for it"
+            )),
+            (Some(outage), ..) => Some(format!("this standby cannot reach etcd ({outage}), so it cannot take over")),
+            (None, None, None) => Some("no coordinator leads at the moment; one is being elected".into()),
+            _ => None,
+        };
+        let (leader, listen, follows) = (self.term.is_some(), self.listen.clone(), self.follows.clone());
+        let mut status = Status { leader, listen, follows, reason, time: super::unix_time(), jobs: Vec::new() };
+        let jobs = self.jobs.iter().filter_map(|(name, job)| Some((name, job.as_ref().ok()?)));
+        let requests: Vec<_> = jobs.map(|(name, job)| job.send(Describe { with_history: *name == history })).collect();
         Box::pin(async move {
             for request in requests {
                 status.jobs.extend(request.await);
@@ -230,10 +243,26 @@ impl Handler<GetStatus> for Registry {
     }
 }
 
+impl Handler<GatherMetrics> for Registry {
+    type Result = ResponseFuture<Vec<MetricFamily>>;
+
+    fn handle(&mut self, _: GatherMetrics, _: &mut Context<Self>) -> Self::Result {
+        let jobs: Vec<_> = self.jobs.values().flatten().cloned().collect();
+        Box::pin(async move {
+            // One at a time, so that steps go on in between.
+            let mut families = Vec::new();
+            for job in jobs {
+                families.extend(job.send(Gather).await.unwrap_or_default());
+            }
+            families
+        })
+    }
+}
+
 impl Handler<IsReady> for Registry {
     type Result = bool;
 
     fn handle(&mut self, _: IsReady, _: &mut Context<Self>) -> bool {
-        self.term.is_some() || self.store_reachable
+        self.term.is_some() || self.outage.is_none()
     }
 }

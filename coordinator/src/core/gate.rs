@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use reknit_protocol::{Dismissal, Entry, Incarnation, LoopSettings, Position, Profile, ToWorker};
 
-use super::{Cause, JobCore, Phase, Role, Time, Worker, list};
+use super::{Cause, JobCore, Note, Phase, Role, Time, Worker, list};
 
 impl JobCore {
     pub(super) fn enter(&mut self, id: Incarnation, entry: Entry, as_member: bool, saved: Option<Position>) {
@@ -70,7 +70,7 @@ impl JobCore {
         if !self.mend_links() || self.stops_for_poison() {
             return;
         }
-        let Some(handing_over) = self.release_drained() else { return };
+        let Some(handing_over) = self.release_drained(now) else { return };
 
         let room = (self.policy.max as usize + usize::from(handing_over)).saturating_sub(self.active().count());
         let in_this_loop = |worker: &Worker| {
@@ -148,14 +148,22 @@ impl JobCore {
 
     /// Lets draining members go. True if the last holder stays, to hand the state to a worker that is not draining.
     /// `None` while the last holder writes a checkpoint.
-    fn release_drained(&mut self) -> Option<bool> {
+    fn release_drained(&mut self, now: Time) -> Option<bool> {
         let last_of_all = self.holders().all(|(_, worker)| worker.draining);
         if !last_of_all && !self.can_store() {
             return Some(false);
         }
         let successor = self.workers.iter().any(|(id, worker)| !worker.draining && !self.leaving.contains_key(id));
-        let stays = self.holders().next().map(|(id, _)| id).filter(|_| last_of_all && successor);
         let is_the_end = last_of_all && self.last_commit.is_some() && !self.complete;
+        let (patience, since) = self.handover;
+        self.handover.1 = is_the_end.then_some(since.unwrap_or(now));
+        let may_wait = self.handover.1.is_some_and(|since| now < since + patience);
+        let stays = self.holders().next().map(|(id, _)| id).filter(|_| last_of_all && (successor || may_wait));
+        if let Some(id) = stays.filter(|_| since.is_none() && !successor) {
+            let name = &self.workers[&id].profile.id.name;
+            let text = format!("{name} is the last holder, and waits up to {patience:?} for a worker to take over");
+            self.note(Note::Warning(text));
+        }
         // A successor may be slow to come, or may never get there, so the checkpoint is written either way.
         let farewell = match is_the_end && !self.save_before_the_end()? && !successor {
             true => "drained with no worker left to take over and no checkpoint, so the job has lost its state",

@@ -66,6 +66,7 @@ impl JobCore {
             task: None,
             pace: Default::default(),
             bench: Default::default(),
+            groups: Vec::new(),
         };
         self.workers.insert(id, worker);
         self.links.insert(link, id);
@@ -323,10 +324,15 @@ impl JobCore {
         let left = gone.iter().map(|(name, departure)| format!("{name} {}", departure.reason));
         let joined = change.added.iter().map(|profile| format!("{} joined", profile.id.name));
         let events = Some(list(left.chain(joined))).filter(|events| !events.is_empty());
-        let members = record.view.members.len();
-        let unchanged = if cause == Cause::Recovery { "recovered" } else { "the job goes on after a member's exit" };
-        let text = format!("view {} of {members}: {}", change.id, events.as_deref().unwrap_or(unchanged));
-        self.note(Note::View { cause, members, text });
+        let (members, plural) = (record.view.members.len(), if record.view.members.len() == 1 { "" } else { "s" });
+        let unchanged = if cause == Cause::Recovery {
+            "recovered, with every member"
+        } else {
+            "the job goes on after a member's exit"
+        };
+        let text = format!("view {} has {members} member{plural}: {}", change.id, events.as_deref().unwrap_or(unchanged));
+        let lost = gone.iter().filter(|(_, departure)| departure.cause >= Cause::Recovery);
+        self.note(Note::View { cause, lost: lost.map(|(name, _)| name.to_string()).collect(), text });
         match &record.fate {
             Fate::Lost(_) => self.note(Note::Ended(
                 "every holder is gone, so the job has lost its state. Workers that have a checkpoint can resume it"

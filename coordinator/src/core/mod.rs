@@ -17,6 +17,7 @@ mod gate;
 mod link_faults;
 mod liveness;
 mod membership;
+mod notes;
 mod paces;
 mod poison;
 mod recovery;
@@ -29,11 +30,11 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use notes::{Cause, Note};
 use reknit_protocol::{
-    Attempt, Blocked, CallId, Dismissal, Entry, Incarnation, Memory, Policy, Position, Profile, Step, Term, Timeouts,
-    ToCoordinator, ToWorker, ViewChange,
+    Attempt, Blocked, CallId, Dismissal, Entry, Incarnation, MAX_SHOWN_GROUPS, Memory, Policy, Position, Profile,
+    Spent, Step, Term, Timeouts, ToCoordinator, ToWorker, ViewChange, check_name,
 };
-pub use status::{JobState, JobStatus, WorkerStatus};
 
 use crate::record::{Fate, Record};
 
@@ -53,43 +54,6 @@ pub enum Action {
     /// Write this record, fenced by the term, and then call [`JobCore::handle_stored`].
     Store(Record),
     Note(Note),
-}
-
-/// Something for logs and metrics.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Note {
-    Verdict {
-        attempt: Attempt,
-        committed: bool,
-    },
-    View {
-        cause: Cause,
-        members: usize,
-        text: String,
-    },
-    Waiting(Arc<str>),
-    Refused(String),
-    /// Something that is probably a mistake, though the job goes on.
-    Warning(String),
-    /// The job has lost its state, or has been stopped.
-    Ended(String),
-    Diverged(String),
-    Deadlock(Arc<str>),
-    /// A call outside a step is tried again.
-    Retry,
-}
-
-/// Why a view changed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Cause {
-    Start,
-    Join,
-    Finish,
-    Drain,
-    Recovery,
-    Refusal,
-    Timeout,
-    Death,
 }
 
 #[derive(Debug)]
@@ -117,6 +81,7 @@ struct Worker {
     pace: paces::Pace,
     /// How often in a row it has been dropped for broken links, and until when it must wait.
     bench: (u32, Time),
+    groups: Vec<String>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -206,6 +171,10 @@ pub struct JobCore {
     audits: audits::Audits,
     paces: paces::Paces,
     casualties: poison::Casualties,
+    /// The samples and the time in this attempt's votes so far.
+    work: (u64, Spent),
+    /// How long a last holder that is draining waits for a successor, and since when it has.
+    handover: (Duration, Option<Time>),
     doubts: BTreeMap<CallId, doubts::Doubt>,
     /// Whether a worker has reported a new wait since the last search for a deadlock.
     new_waits: bool,
@@ -236,6 +205,8 @@ impl JobCore {
             audits: Default::default(),
             paces: Default::default(),
             casualties: Default::default(),
+            work: Default::default(),
+            handover: Default::default(),
             phase: if seated.is_empty() {
                 Phase::Empty
             } else {
@@ -266,6 +237,11 @@ impl JobCore {
         }
     }
 
+    /// Has a last holder that is draining work on for up to `patience`, in case a worker comes to take the state.
+    pub fn with_handover(self, patience: Duration) -> JobCore {
+        JobCore { handover: (patience, None), ..self }
+    }
+
     /// A message from a worker that this leader has welcomed.
     pub fn handle_message(&mut self, link: LinkId, message: ToCoordinator, now: Time) {
         let Some(&id) = self.links.get(&link) else {
@@ -282,6 +258,11 @@ impl JobCore {
             }
             ToCoordinator::Taking(batch) => worker.task = worker.task.map(|_| poison::Task::Watched(batch)),
             ToCoordinator::Probed(failures) => self.probed(id, failures),
+            ToCoordinator::News { groups, checkpoint_age } => {
+                let sound = groups.into_iter().filter(|name| check_name("", name).is_ok());
+                worker.groups = sound.take(MAX_SHOWN_GROUPS).collect();
+                checkpoint_age.into_iter().for_each(|age| self.note(Note::Checkpoint { age }));
+            }
             ToCoordinator::Blocked(blocked) => {
                 self.new_waits |= blocked.is_some();
                 worker.blocked = blocked.map(|blocked| (blocked, now));

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 use std::time::Duration;
 
-use reknit_protocol::{Effort, Incarnation, Share};
+use reknit_protocol::{Effort, Incarnation, Share, Spent};
 
 use super::{JobCore, Note, Time};
 
@@ -25,6 +25,8 @@ pub(super) struct Pace {
     usual: Option<Duration>,
     /// How many times the job's usual time it takes, if it is a straggler.
     pub slowness: Option<f64>,
+    /// A running mean of its steps.
+    pub spent: Option<Spent>,
 }
 
 #[derive(Debug, Default)]
@@ -63,6 +65,8 @@ fn balance(count: u64, paces: &[Duration]) -> Vec<u32> {
 
 impl Pace {
     pub fn add(&mut self, effort: &Effort) {
+        self.spent =
+            Some(self.spent.unwrap_or(effort.spent).merge(effort.spent, |mean, new| mean - mean / 8 + new / 8));
         if effort.batches > 0 && self.samples.len() < SAMPLES {
             self.samples.push(effort.compute.min(Duration::from_secs(1 << 20)).div_f64(effort.batches as f64));
         }

@@ -10,7 +10,7 @@ use super::{Cause, JobCore, Note, list};
 /// One worker's part of the table.
 #[derive(Debug, Default)]
 pub(super) struct Declared {
-    descriptors: BTreeMap<ShapeKey, Descriptor>,
+    pub descriptors: BTreeMap<ShapeKey, Descriptor>,
     /// The keys that the members have not been told of since they changed.
     changed: BTreeSet<ShapeKey>,
     /// Whether this worker has been sent the whole table, as a member.

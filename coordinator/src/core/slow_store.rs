@@ -22,7 +22,7 @@ impl JobCore {
     }
 
     /// Whether nothing may go out before a write has landed.
-    pub(super) fn waits_for_store(&self) -> bool {
+    pub fn waits_for_store(&self) -> bool {
         self.write.as_ref().is_some_and(|write| !write.left_behind || !self.leaving.is_empty())
     }
 

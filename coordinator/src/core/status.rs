@@ -1,74 +1,50 @@
-//! A job as people see it.
+//! Where a job stands, and why it is not moving.
 
-use reknit_protocol::{Labels, Profile};
-use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
-use super::{JobCore, Phase, Time, list};
+use reknit_protocol::{Incarnation, Profile};
+
+use super::{JobCore, Phase, Time, Worker, list};
 use crate::record::Fate;
+use crate::status::{GroupStatus, JobState, JobStatus, ShapeStatus, WorkerStatus};
 
-/// One job in `/api/v1/status`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct JobStatus {
-    pub name: String,
-    pub state: JobState,
-    /// The step in progress, which is also the number of steps committed.
-    pub step: u64,
-    pub view: u64,
-    /// In rank order.
-    pub members: Vec<WorkerStatus>,
-    /// Connected workers that are not members.
-    pub candidates: Vec<WorkerStatus>,
-    /// Why the job is not moving, if it is not.
-    pub reason: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum JobState {
-    Forming,
-    Running,
-    Paused,
-    Recovering,
-    Complete,
-    Failed,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct WorkerStatus {
-    pub name: String,
-    pub labels: Labels,
-    /// `working`, `joining`, `draining`, `waiting` or `missing`.
-    pub state: String,
-    /// On a straggler: how many times the usual time it takes for a micro-batch.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub slowness: Option<f64>,
-}
+/// A wait or a silence is shown once it has lasted this long.
+const WORTH_SHOWING: Duration = Duration::from_secs(1);
+/// How many subgroups and tensors a status lists, and how many members of each.
+const MOST_SHOWN: usize = 64;
 
 impl JobCore {
+    /// What the core knows. Rates, events and the summary are the chronicle's to add.
     pub fn status(&self, now: Time) -> JobStatus {
+        let late = self.stragglers(WORTH_SHOWING, now).map(|(_, late)| BTreeSet::from_iter(late)).unwrap_or_default();
         let describe = |profile: &Profile| {
             let id = profile.id.incarnation;
-            let state = match self.workers.get(&id) {
+            let worker = self.workers.get(&id);
+            let state = match worker {
                 None => "missing",
                 Some(worker) if worker.draining => "draining",
                 Some(_) if !self.is_active(id) => "waiting",
                 Some(_) if self.joiners.contains(&id) => "joining",
                 Some(_) => "working",
             };
-            let slowness = self.workers.get(&id).and_then(|worker| worker.pace.slowness);
             WorkerStatus {
                 name: profile.id.name.clone(),
                 labels: profile.labels.clone(),
                 state: state.into(),
-                slowness,
+                slowness: worker.and_then(|worker| worker.pace.slowness),
+                holds_up: late.contains(&id) || worker.is_none_or(|worker| self.silence(worker, now).is_some()),
+                doing: worker.and_then(|worker| self.doing(id, worker, late.contains(&id), now)),
+                time: worker.and_then(|worker| worker.pace.spent).map(Into::into),
             }
         };
         let candidates = self.names.values().filter(|id| !self.seated.contains(id));
         JobStatus {
             name: self.name.clone(),
             state: self.state(),
-            step: self.next_step().max(self.record.steps).0,
+            step: self.step(),
             view: self.record.view.id.0,
+            min_workers: self.policy.min,
             members: self.record.view.members.iter().map(|member| describe(&member.profile)).collect(),
             candidates: candidates.map(|id| describe(&self.workers[id].profile)).collect(),
             reason: match &self.record.fate {
@@ -76,10 +52,17 @@ impl JobCore {
                 Fate::Failed(reason) => Some(reason.clone()),
                 _ => self.why_waiting(now),
             },
+            groups: self.subgroups(),
+            shapes: self.shape_table(),
+            ..JobStatus::default()
         }
     }
 
-    fn state(&self) -> JobState {
+    fn step(&self) -> u64 {
+        self.next_step().max(self.record.steps).0
+    }
+
+    pub fn state(&self) -> JobState {
         match (&self.record.fate, &self.phase) {
             (Fate::Unformed, _) => JobState::Forming,
             (Fate::Complete, _) => JobState::Complete,
@@ -91,6 +74,62 @@ impl JobCore {
             }
             _ => JobState::Running,
         }
+    }
+
+    /// Whether the job had a reason for not moving at the last tick.
+    pub fn is_waiting(&self) -> bool {
+        self.waiting.is_some()
+    }
+
+    /// Whether any member writes checkpoints.
+    pub fn is_durable(&self) -> bool {
+        self.active().any(|(_, worker)| worker.durable)
+    }
+
+    /// How long a worker has been silent, once it has missed a heartbeat for certain.
+    fn silence(&self, worker: &Worker, now: Time) -> Option<Duration> {
+        let overdue = (self.timeouts.silence / 5).min(Duration::from_secs(1)) + WORTH_SHOWING;
+        Some(now.saturating_sub(worker.heard)).filter(|&silence| silence >= overdue)
+    }
+
+    fn doing(&self, id: Incarnation, worker: &Worker, is_late: bool, now: Time) -> Option<String> {
+        if let Some(silence) = self.silence(worker, now) {
+            return Some(format!("silent for {} s", silence.as_secs()));
+        }
+        if !self.seated.contains(&id) {
+            let is_full = self.seated.len() >= self.policy.max as usize;
+            return Some(match &worker.entry {
+                _ if self.state() == JobState::Forming => "waits for the start".into(),
+                None => "not yet at its step loop".into(),
+                Some(_) if is_full => "a spare".into(),
+                Some(_) => "waits for the next step".into(),
+            });
+        }
+        match worker.blocked.as_ref().map(|(wait, since)| (wait, now.saturating_sub(*since))) {
+            Some((wait, lasted)) if lasted >= WORTH_SHOWING => {
+                Some(format!("waits in {}, {} s", wait.what, lasted.as_secs()))
+            }
+            _ => is_late.then(|| "busy with its own code".into()),
+        }
+    }
+
+    /// Who holds up a running job, long before that is a reason to log or to drop anyone.
+    pub fn holdup(&self, now: Time) -> Option<String> {
+        let name = |worker: &Worker| worker.profile.id.name.clone();
+        let silent: Vec<_> =
+            self.active().filter_map(|(_, worker)| Some((name(worker), self.silence(worker, now)?))).collect();
+        if let Some(longest) = silent.iter().map(|(_, silence)| silence.as_secs()).max() {
+            let (names, limit) = (list(silent.iter().map(|(name, _)| name)), self.timeouts.silence);
+            return Some(format!("waiting for {names}: silent for {longest} s, and dropped at {limit:?}"));
+        }
+        let waits = || self.active().filter_map(|(_, worker)| worker.blocked.as_ref());
+        let lasted = waits().map(|(_, since)| now.saturating_sub(*since)).max()?.as_secs();
+        if let Some((wait, late)) = self.stragglers(WORTH_SHOWING, now) {
+            let names = list(late.iter().map(|id| name(&self.workers[id])));
+            return Some(format!("waiting for {names}: not yet in {}, {lasted} s", wait.what));
+        }
+        let (wait, _) = waits().next().filter(|_| lasted > 0 && waits().count() == self.active().count())?;
+        Some(format!("every member waits, the first in {}, and no data has moved for {lasted} s", wait.what))
     }
 
     pub(super) fn why_waiting(&self, now: Time) -> Option<String> {
@@ -118,5 +157,36 @@ impl JobCore {
                 Some(format!("waiting for {names}: not yet in {}", wait.what))
             }
         }
+    }
+
+    fn subgroups(&self) -> Vec<GroupStatus> {
+        let mut groups: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+        for (_, worker) in self.active() {
+            worker.groups.iter().for_each(|group| groups.entry(group).or_default().push(&worker.profile.id.name));
+        }
+        let describe = |(name, members): (&str, Vec<&str>)| GroupStatus {
+            name: name.into(),
+            size: members.len(),
+            members: members.into_iter().take(MOST_SHOWN).map(Into::into).collect(),
+        };
+        groups.into_iter().take(MOST_SHOWN).map(describe).collect()
+    }
+
+    fn shape_table(&self) -> Vec<ShapeStatus> {
+        let mut table: BTreeMap<_, ShapeStatus> = BTreeMap::new();
+        for (_, worker) in self.active() {
+            for (key, descriptor) in worker.shapes.descriptors.iter().take(MOST_SHOWN) {
+                let row = table.entry(key).or_insert_with(|| ShapeStatus {
+                    group: key.group.clone(),
+                    name: key.name.clone(),
+                    dtype: descriptor.dtype.to_string(),
+                    shapes: Vec::new(),
+                });
+                if row.shapes.len() < MOST_SHOWN {
+                    row.shapes.push((worker.profile.id.name.clone(), descriptor.shape.clone()));
+                }
+            }
+        }
+        table.into_values().take(MOST_SHOWN).collect()
     }
 }

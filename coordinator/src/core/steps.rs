@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use reknit_protocol::{Attempt, Ballot, Incarnation, Plan, Position, Step, ToWorker, Transfer};
 
@@ -24,6 +25,8 @@ impl JobCore {
         if let (Ballot::Yes { effort, .. }, Some(worker)) = (&ballot, self.workers.get_mut(&id)) {
             worker.task = None;
             worker.pace.add(effort);
+            let (samples, spent) = self.work;
+            self.work = (samples.saturating_add(effort.samples), spent.merge(effort.spent, Duration::saturating_add));
             self.paces.batches = self.paces.batches.saturating_add(effort.batches);
             self.audits.digests.extend(effort.audit.map(|audit| (id, audit)));
         }
@@ -38,12 +41,12 @@ impl JobCore {
     }
 
     pub(super) fn abort(&mut self, attempt: Attempt) {
-        self.note(Note::Verdict { attempt, committed: false });
+        self.note(Note::Aborted(attempt));
         self.stop_at_gate(attempt, false);
     }
 
     pub(super) fn commit(&mut self, attempt: Attempt, next: Position, now: Time) {
-        self.note(Note::Verdict { attempt, committed: true });
+        self.note(Note::Committed { attempt, samples: self.work.0, spent: self.work.1 });
         self.last_commit = Some(attempt);
         self.position = next;
         self.review_paces(now);
@@ -107,7 +110,8 @@ impl JobCore {
         self.awaited = members.into_iter().collect();
         self.doubts.clear();
         self.audits.digests.clear();
-        (self.last_attempt, self.paces.batches) = (Some(attempt), 0);
+        (self.last_attempt, self.paces.batches, self.work) = (Some(attempt), 0, Default::default());
+        self.note(Note::Planned);
         self.phase = Phase::Voting { attempt, claim: None, vetoed: false, restores: checkpoint.is_some() };
     }
 }

@@ -17,7 +17,7 @@ use etcd_client::{
 };
 use reknit_protocol::Term;
 
-use super::members::{EtcdAccess, Members};
+use super::members::Members;
 use super::{Reply, Store, StoreError};
 
 /// etcd grants no shorter lease.
@@ -28,6 +28,7 @@ pub struct EtcdStore {
     prefix: String,
     address: String,
     lease: Cell<i64>,
+    leader: RefCell<Option<String>>,
     /// The revision of each job's record. A write names it, so that one that timed out cannot land after a later one.
     revisions: RefCell<HashMap<String, i64>>,
 }
@@ -37,10 +38,16 @@ fn revision(header: Option<&ResponseHeader>) -> Result<i64, StoreError> {
 }
 
 impl EtcdStore {
-    /// `address` is where this coordinator listens.
-    pub fn new(endpoints: &[String], access: EtcdAccess, prefix: &str, address: String) -> EtcdStore {
-        let (members, prefix) = (Members::new(endpoints, access), prefix.trim_end_matches('/').into());
-        EtcdStore { members, prefix, address, lease: Cell::new(0), revisions: RefCell::default() }
+    /// `address` is where the other coordinators reach this one.
+    pub fn new(members: Members, prefix: &str, address: String) -> EtcdStore {
+        let (lease, leader, revisions) = Default::default();
+        EtcdStore { members, prefix: prefix.trim_end_matches('/').into(), address, lease, leader, revisions }
+    }
+
+    async fn has_leader(&self) -> Result<bool, StoreError> {
+        let claim = self.get(self.key("leader"), None).await?.pop();
+        self.leader.replace(claim.as_ref().map(|pair| String::from_utf8_lossy(pair.value()).into()));
+        Ok(claim.is_some())
     }
 
     async fn get(&self, key: impl Into<Vec<u8>>, options: Option<GetOptions>) -> Result<Vec<KeyValue>, StoreError> {
@@ -92,7 +99,7 @@ impl Store for EtcdStore {
                 {
                     self.fence(term)
                 }
-                _ if !self.get(self.key("leader"), None).await?.is_empty() => return Ok(None),
+                _ if self.has_leader().await? => return Ok(None),
                 _ => Compare::create_revision(self.key("leader"), CompareOp::Equal, 0),
             };
             let (lease, claim) = self.claim().await?;
@@ -104,6 +111,10 @@ impl Store for EtcdStore {
             self.lease.set(lease);
             Ok(Some(Term(revision(response.header())? as u64)))
         })
+    }
+
+    fn leader(&self) -> Option<String> {
+        self.leader.borrow().clone()
     }
 
     fn renew(&self, term: Term) -> Reply<'_, ()> {

@@ -8,6 +8,7 @@ use std::time::Duration;
 use etcd_client::{Certificate, Client, ConnectOptions, Identity, TlsOptions};
 
 use super::StoreError;
+use crate::metrics::Metrics;
 
 /// The deadline starts short, so that a frozen member costs little, and grows while every member misses it.
 const DEADLINES: [Duration; 2] = [Duration::from_millis(400), Duration::from_secs(5)];
@@ -33,6 +34,7 @@ impl fmt::Debug for EtcdAccess {
 pub struct Members {
     endpoints: Vec<String>,
     access: EtcdAccess,
+    metrics: Metrics,
     /// Counts failures. The member in use is this one, modulo their number.
     turn: Cell<usize>,
     client: RefCell<Option<Client>>,
@@ -51,9 +53,9 @@ fn describe(error: &etcd_client::Error) -> String {
 }
 
 impl Members {
-    pub fn new(endpoints: &[String], access: EtcdAccess) -> Members {
+    pub fn new(endpoints: &[String], access: EtcdAccess, metrics: Metrics) -> Members {
         let (turn, client) = Default::default();
-        Members { endpoints: endpoints.into(), access, turn, client, deadline: Cell::new(DEADLINES[0]) }
+        Members { endpoints: endpoints.into(), access, metrics, turn, client, deadline: Cell::new(DEADLINES[0]) }
     }
 
     async fn connect(&self, turn: usize) -> Result<Client, etcd_client::Error> {
@@ -93,6 +95,7 @@ impl Members {
             request(client).await
         };
         let (start, outcome) = (std::time::Instant::now(), tokio::time::timeout(deadline, call).await);
+        self.metrics.etcd_requests.observe(start.elapsed().as_secs_f64());
         let (problem, next) = match outcome {
             Ok(Ok(answer)) => {
                 self.deadline.set((4 * start.elapsed()).max(deadline * 7 / 8).clamp(DEADLINES[0], DEADLINES[1]));
@@ -101,6 +104,7 @@ impl Members {
             Ok(Err(error)) => (describe(&error), deadline),
             Err(_) => (format!("no answer within {deadline:.1?}"), (deadline * 3 / 2).min(DEADLINES[1])),
         };
+        self.metrics.etcd_failures.inc();
         // A new client also logs in anew, which mends a password's token that has expired.
         if self.turn.get() == turn {
             self.turn.set(turn + 1);

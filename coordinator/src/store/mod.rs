@@ -8,7 +8,7 @@ use std::future::Future;
 use std::pin::Pin;
 
 pub use etcd::EtcdStore;
-pub use members::EtcdAccess;
+pub use members::{EtcdAccess, Members};
 pub use memory::MemoryStore;
 use reknit_protocol::Term;
 
@@ -27,6 +27,11 @@ pub enum StoreError {
 pub trait Store {
     /// Takes a new term if nobody leads, or if the current term is `failed`. Every earlier term is fenced from then on.
     fn campaign(&self, failed: Option<Term>) -> Reply<'_, Option<Term>>;
+
+    /// The address of the other coordinator that led at the last campaign.
+    fn leader(&self) -> Option<String> {
+        None
+    }
 
     /// Shows the standbys that the leader in `term` is alive.
     fn renew(&self, term: Term) -> Reply<'_, ()>;

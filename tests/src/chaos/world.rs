@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use reknit_coordinator::Status;
+use reknit_coordinator::status::Status;
 use reknit_jobs::train::Committed;
 use tempfile::TempDir;
 

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use reknit_coordinator::core::JobState;
+use reknit_coordinator::status::JobState;
 use reknit_tests::{Cluster, Etcd, Process, TEXT, eventually};
 use rustix::process::Signal;
 use tempfile::TempDir;

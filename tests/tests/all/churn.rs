@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use reknit_coordinator::core::JobState;
+use reknit_coordinator::status::JobState;
 use reknit_tests::{Cluster, Etcd};
 use rustix::process::Signal;
 
@@ -135,6 +135,27 @@ fn a_spare_steps_in_and_the_last_holder_hands_over_before_it_drains() {
     job.alive[0].signal(Signal::TERM);
     job.retire(0).succeed();
     job.finish();
+}
+
+#[test]
+fn the_last_holder_works_on_until_a_successor_comes_or_its_patience_ends() {
+    let cluster = Cluster::start(REKNIT, None, &format!("{NO_TIMEOUT} --handover-timeout 10m"));
+    let mut job = Training::start(&cluster, 2, "--drained-status 75", EXACT);
+    job.alive[1].signal(Signal::TERM);
+    assert_eq!(job.retire(1).wait().code(), Some(75));
+    reknit_tests::Process::start(REKNIT, &format!("drain w00 --coordinator {}", cluster.listen)).succeed();
+    cluster.coordinator.wait_for_log("w00 is the last holder, and waits");
+    let seen = job.alive[0].last_commit().step;
+    job.alive[0].wait_for_commit(|commit| commit.step > seen + 5);
+    job.add();
+    assert_eq!(job.retire(0).wait().code(), Some(75));
+    job.finish();
+
+    let cluster = Cluster::start(REKNIT, None, "--handover-timeout 100ms");
+    let alone = cluster.train("alone", "", "--steps 100000 --pace 10ms");
+    alone.last_commit();
+    alone.signal(Signal::TERM);
+    alone.succeed().wait_for_log("no worker left to take over");
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! The coordinator as a service: its routes, many jobs, and its replicas on real etcd.
 
-use reknit_coordinator::core::JobState;
+use reknit_coordinator::status::JobState;
 use reknit_tests::{Cluster, Etcd, Process, eventually};
 use rustix::process::Signal;
 
@@ -26,9 +26,23 @@ fn routes_and_the_status_command_show_a_running_job() {
     );
     assert_eq!([&first["members"][0]["name"], &first["members"][1]["name"]], ["w00", "w01"]);
     let table = Process::start(REKNIT, &format!("status --http {}", cluster.http));
-    assert_eq!(table.succeed().stdout()[2], "     1  w01  working   rack=7,zone=a");
+    table.wait_for_line("     1  w01  working   rack=7,zone=a  compute ");
     assert_eq!([cluster.metric("reknit_leader"), cluster.metric("reknit_members{job_name=\"default\"}")], [1, 2]);
     job.finish();
+}
+
+#[test]
+fn a_worker_whose_metrics_port_is_taken_trains_and_serves_them_once_it_is_free() {
+    let (cluster, taken) = (Cluster::start(REKNIT, None, ""), std::net::TcpListener::bind("127.3.0.1:0").unwrap());
+    let address = taken.local_addr().unwrap();
+    assert!(cluster.train("open", "--metrics :0", "--steps 1").fail().contains("needs a token"));
+    assert!(cluster.train("bad", "--metrics 7472", "--steps 1").fail().contains("is not HOST:PORT"));
+    let worker = cluster.train("w0", &format!("--metrics {address}"), "--steps 100000 --pace 10ms");
+    worker.wait_for_log("cannot serve metrics");
+    worker.last_commit();
+    drop(taken);
+    let text = eventually("the metrics", || reknit_tests::http_get(&format!("http://{address}/metrics")));
+    assert!(text.contains("reknit_worker_samples_total{job_name=\"default\",worker=\"w0\"}"), "{text}");
 }
 
 #[test]

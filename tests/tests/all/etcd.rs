@@ -1,7 +1,7 @@
 //! Faults of etcd and of the coordinators on it. Partitions are in the chaos run.
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, IsCa, KeyPair};
-use reknit_coordinator::core::JobState;
+use reknit_coordinator::status::JobState;
 use reknit_tests::{Cluster, Etcd, Process, eventually};
 use rustix::process::Signal;
 use serde_json::json;

@@ -7,7 +7,7 @@ mod writer;
 use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use reknit_protocol::{LoopSettings, Position, RunId};
@@ -17,6 +17,7 @@ use self::format::Origin;
 pub use self::format::{Manifest, Tensors};
 pub(crate) use self::writer::Snapshot;
 use self::writer::Writer;
+use crate::metrics::Metrics;
 use crate::{Config, Error, Result, State};
 
 /// The settings of a loop that may differ when it resumes. They change neither the data's order nor the model.
@@ -52,7 +53,7 @@ pub(crate) struct Checkpoints {
 
 impl Checkpoints {
     /// Makes the directory if need be, and refuses one that is another job's.
-    pub fn open(config: &Config) -> Result<Option<Checkpoints>> {
+    pub fn open(config: &Config, metrics: Option<&Metrics>) -> Result<Option<Checkpoints>> {
         let Some(path) = &config.checkpoint_dir else { return Ok(None) };
         let unusable =
             |error: std::io::Error| Error::Invalid(format!("cannot keep checkpoints in {}: {error}", path.display()));
@@ -71,7 +72,7 @@ impl Checkpoints {
         let checkpoints = Checkpoints {
             every: config.checkpoint_every.unwrap_or(100),
             had_any: !positions.is_empty(),
-            writer: Writer::new(directory.clone()),
+            writer: Writer::new(directory.clone(), metrics.map(|metrics| metrics.checkpoints.clone())),
             directory,
             job: config.job.clone(),
             claimed: Mutex::default(),
@@ -163,6 +164,11 @@ impl Checkpoints {
         self.claim(snapshot.run, true);
         self.has_written.store(true, Relaxed);
         self.writer.start(snapshot);
+    }
+
+    /// When this worker last wrote one.
+    pub fn written(&self) -> Option<Instant> {
+        self.writer.written()
     }
 
     pub fn wait(&self, patience: Duration) -> Result<()> {

@@ -10,6 +10,7 @@ use reknit_protocol::RunId;
 
 use super::directory::Directory;
 use super::format::{Origin, Tensors};
+use crate::metrics::CheckpointMetrics;
 
 /// A copy of the state, ready to be written.
 pub struct Snapshot {
@@ -25,10 +26,13 @@ struct Queue {
     busy: bool,
     /// Why the last write has failed, if it has.
     failure: Option<String>,
+    /// When the last one that succeeded began.
+    written: Option<Instant>,
 }
 
 pub struct Writer {
     directory: Directory,
+    metrics: Option<CheckpointMetrics>,
     queue: Arc<(Mutex<Queue>, Condvar)>,
 }
 
@@ -61,8 +65,12 @@ fn write(directory: &Directory, Snapshot { run, origin, tensors }: Snapshot) -> 
 }
 
 impl Writer {
-    pub fn new(directory: Directory) -> Writer {
-        Writer { directory, queue: Arc::default() }
+    pub fn new(directory: Directory, metrics: Option<CheckpointMetrics>) -> Writer {
+        Writer { directory, metrics, queue: Arc::default() }
+    }
+
+    pub fn written(&self) -> Option<Instant> {
+        self.queue.0.lock().written
     }
 
     /// Writes in the background. A failure is logged.
@@ -72,12 +80,19 @@ impl Writer {
         if std::mem::replace(&mut queue.busy, true) {
             return;
         }
-        let (directory, shared) = (self.directory.clone(), self.queue.clone());
+        let (directory, shared, metrics) = (self.directory.clone(), self.queue.clone(), self.metrics.clone());
         let work = move || {
             block_sigxfsz();
             let mut queue = shared.0.lock();
             while let Some(snapshot) = queue.next.take() {
+                let start = Instant::now();
                 let outcome = MutexGuard::unlocked(&mut queue, || write(&directory, snapshot));
+                match (&metrics, &outcome) {
+                    (Some(metrics), Ok(())) => metrics.duration.observe(start.elapsed().as_secs_f64()),
+                    (Some(metrics), Err(_)) => metrics.failures.inc(),
+                    (None, _) => {}
+                }
+                queue.written = outcome.is_ok().then_some(start).or(queue.written);
                 queue.failure = outcome.err().inspect(|failure| tracing::error!("{failure}"));
             }
             queue.busy = false;
@@ -85,7 +100,7 @@ impl Writer {
         };
         if let Err(error) = thread::Builder::new().name("reknit-checkpoint".into()).spawn(work) {
             tracing::error!("cannot start to write a checkpoint: {error}");
-            *queue = Queue { next: None, busy: false, failure: Some(error.to_string()) };
+            *queue = Queue { next: None, busy: false, failure: Some(error.to_string()), written: queue.written };
         }
     }
 

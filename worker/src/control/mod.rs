@@ -11,13 +11,14 @@ use std::time::{Duration, Instant};
 use actix::prelude::*;
 use reknit_collectives::{LinkRules, Unshared};
 use reknit_protocol::{
-    Dismissal, Endpoint, FrameError, Hello, Incarnation, Intent, Security, Term, Timeouts, ToCoordinator, ToWorker,
-    View,
+    Dismissal, Endpoint, FrameError, Hello, Incarnation, Intent, MAX_SHOWN_GROUPS, Security, Term, Timeouts,
+    ToCoordinator, ToWorker, View,
 };
 pub(crate) use socket::{Socket, SocketError};
 pub(crate) use solo::Solo;
 
 use crate::Error;
+use crate::checkpoint::Checkpoints;
 use crate::station::{Station, Uplink};
 
 const LONGEST_TICK: Duration = Duration::from_millis(100);
@@ -54,6 +55,8 @@ pub(crate) struct Control {
     /// Whether it cannot reach its store, and so may have been replaced.
     leader_is_cut_off: bool,
     endpoint: Endpoint,
+    /// The subgroups and the last checkpoint that this leader has been told of.
+    told: (Vec<String>, Option<Instant>),
 }
 
 impl Control {
@@ -73,6 +76,7 @@ impl Control {
             leader_is_gone: false,
             leader_is_cut_off: false,
             endpoint: Endpoint::default(),
+            told: Default::default(),
         }
     }
 
@@ -180,7 +184,7 @@ impl Control {
                 (Uplink::Socket { socket: Unshared::new(writer.into()), channel: socket.channel.clone() }, timeouts);
             state.core.handle_welcome(term, profile);
         });
-        self.timeouts = timeouts;
+        (self.timeouts, self.told) = (timeouts, Default::default());
         self.station.gpu.iter().for_each(|gpu| gpu.set_abort_patience(2 * timeouts.silence));
         self.heard(ctx);
         self.reader.take().map(|reader| ctx.cancel_future(reader));
@@ -271,6 +275,16 @@ impl Control {
         });
     }
 
+    fn send_news(&mut self) {
+        let groups = self.station.subgroups.lock().keys().take(MAX_SHOWN_GROUPS).cloned().collect();
+        let news = (groups, self.station.checkpoints.as_ref().and_then(Checkpoints::written));
+        if news != self.told {
+            let (groups, checkpoint_age) = (news.0.clone(), news.1.map(|written| written.elapsed()));
+            self.station.update(|state| state.send(&ToCoordinator::News { groups, checkpoint_age }));
+            self.told = news;
+        }
+    }
+
     fn tick(&mut self, ctx: &mut Context<Self>) {
         let period = (self.timeouts.silence / 5).min(Duration::from_secs(1));
         let tick = period.min(LONGEST_TICK);
@@ -279,6 +293,7 @@ impl Control {
         if self.since_heartbeat >= period {
             self.since_heartbeat = Duration::ZERO;
             self.station.update(|state| state.send(&ToCoordinator::Heartbeat));
+            self.send_news();
         }
 
         let config = &self.station.config;

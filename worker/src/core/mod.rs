@@ -220,7 +220,7 @@ impl Core {
             }
             ToWorker::Drain => self.draining = true,
             ToWorker::Save => (self.errand, self.entered) = (Some(Begin::Save), false),
-            ToWorker::Probe(_) => {}
+            ToWorker::Probe(_) | ToWorker::Status(_) => {}
             ToWorker::Welcome { .. } | ToWorker::Standby | ToWorker::Done(_) | ToWorker::Heartbeat { .. } => {}
         }
     }

@@ -7,7 +7,7 @@
 use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use reknit_collectives::{self as collectives, Call, OnGpu, Tag, Team};
 use reknit_protocol::{Ballot, CallId, Holding, Incarnation, Lane, Retry, Ruling};
@@ -267,6 +267,7 @@ impl Open<'_> {
                 doom: Arc::new(doom),
             });
         }
+        let start = station.metrics.as_ref().map(|metrics| (metrics, Instant::now()));
         let outcome = op(&mut wire, &binding);
         // Inside a step, the vote waits for the device.
         if !call.scope.after && wire.has_launched() {
@@ -295,6 +296,9 @@ impl Open<'_> {
             }
             (Err(error), ..) => return Try::Failed(error.into()),
         };
-        Try::Held { outcome, sure: call.scope.after && wire.barrier().is_ok() }
+        let (sure, end) = (call.scope.after && wire.barrier().is_ok(), Instant::now());
+        wire.met().into_iter().for_each(|met| station.stopwatch.lock().communicated(met, end));
+        start.into_iter().for_each(|(metrics, start)| metrics.count_collective(verb, end - start, wire.bytes_sent()));
+        Try::Held { outcome, sure }
     }
 }

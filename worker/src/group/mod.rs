@@ -86,9 +86,28 @@ struct Shared {
     actors: background::Actors,
 }
 
+impl Shared {
+    /// Whether this worker is in the group whenever it is in the job.
+    fn selects_self(&self) -> bool {
+        self.members.includes(&self.station.config.name, &self.station.config.labels)
+    }
+
+    /// Whether status lists this worker under the group.
+    fn is_shown(&self) -> bool {
+        self.members != Members::All && self.selects_self()
+    }
+}
+
 impl Drop for Shared {
     fn drop(&mut self) {
         self.station.groups.fetch_sub(1, Relaxed);
+        if self.is_shown() {
+            let mut subgroups = self.station.subgroups.lock();
+            subgroups.entry(self.name.clone()).and_modify(|count| *count -= 1);
+            if subgroups.get(&self.name) == Some(&0) {
+                subgroups.remove(&self.name);
+            }
+        }
     }
 }
 
@@ -134,6 +153,9 @@ impl Group {
             drawn: Mutex::new(None),
             actors: Default::default(),
         };
+        if shared.is_shown() {
+            *shared.station.subgroups.lock().entry(name.into()).or_default() += 1;
+        }
         Group {
             shared: Arc::new(shared),
             pinned: None,
@@ -203,11 +225,6 @@ impl Group {
             .filter(|member| self.shared.members.includes(member.name(), &member.profile.labels))
             .cloned()
             .collect()
-    }
-
-    /// Whether this worker is in the group whenever it is in the job.
-    fn selects_self(&self) -> bool {
-        self.shared.members.includes(&self.station().config.name, &self.station().config.labels)
     }
 
     pub(crate) fn team(&self) -> Option<Arc<Team>> {

@@ -117,6 +117,11 @@ impl Group {
             outputs.as_deref_mut().unwrap_or_default()[number].copy_from(&result)?;
         }
         self.station().shape_exchanges.fetch_add(exchanged_shapes.into(), Relaxed);
+        if let (Some(metrics), Operation::AllGather(Gathering { name: Some(_), .. })) =
+            (&self.station().metrics, operation)
+        {
+            metrics.count_lookup(!exchanged_shapes);
+        }
         Ok(Some(outcome.map(|(results, _)| results)))
     }
 

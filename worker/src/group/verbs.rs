@@ -159,7 +159,7 @@ impl Group {
     pub fn declare(&self, name: &str, descriptor: &Descriptor) -> Result<()> {
         check_name("tensor's name", name).and(descriptor.checked_bytes()).map_err(Error::Invalid)?;
         let key = ShapeKey { group: self.name().into(), name: name.into() };
-        if !self.selects_self() || self.station().with(|core| core.declare(&key, descriptor)) {
+        if !self.shared.selects_self() || self.station().with(|core| core.declare(&key, descriptor)) {
             return Ok(());
         }
         Err(Error::Invalid(format!("cannot declare {name:?}: a worker may declare {MAX_DECLARATIONS} names")))

@@ -101,6 +101,7 @@ impl Step {
         let batches = plan.share.of(total);
         let accumulator = Accumulator::new(shared.schedule.exact, batches.start, shared.pool.clone());
         shared.station.launched_on.lock().clear();
+        shared.station.stopwatch.lock().start(Instant::now());
         let (view, launches) = (plan.view.0, shared.station.launches());
         Step {
             shared,
@@ -247,12 +248,14 @@ impl Step {
         });
         let position = Position { loop_number: shared.loop_number, index: self.index };
         let ballot = if reduced.is_ok() {
+            self.effort.spent = station.stopwatch.lock().lap(Instant::now());
             Ballot::Yes { position, settings: self.settings, effort: self.effort }
         } else {
             Ballot::No
         };
         self.vote(ballot);
         let (committed, deadlock) = station.ask(|core| Some(Ok((core.poll_verdict()?, core.take_deadlock()))))?;
+        station.metrics.iter().for_each(|metrics| metrics.count_attempt(committed, &self.effort));
         match (reduced, deadlock) {
             (Ok(reduced), _) if committed => {
                 shared.index.store(self.index.saturating_add(1), Relaxed);

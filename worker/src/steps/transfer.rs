@@ -6,6 +6,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::time::Instant;
 
 use reknit_collectives::{
     self as collectives, Call, DType, Descriptor, Element, Exchange, Place, Region, Stream, Tensor, TensorMut,
@@ -151,6 +152,7 @@ pub(super) fn send(group: &Group, senders: Vec<usize>, index: usize, state: &dyn
     }
 
     Ok(group.start_call(move |group| {
+        let (start, mut bytes) = (Instant::now(), 0);
         let sent = group.run("state transfer", |call, _| {
             agree(call, Some(Offer { digest: digest(&manifest), manifest: (index == 0).then(|| manifest.clone()) }))?;
             stripes.iter().try_for_each(|(parts, on_gpu)| {
@@ -167,15 +169,16 @@ pub(super) fn send(group: &Group, senders: Vec<usize>, index: usize, state: &dyn
                     receives: ranks.map(|_| &[][..]).collect(),
                     same_to_all: false,
                 };
-                call.exchange(exchange, *on_gpu)
+                call.exchange(exchange, *on_gpu).map(|()| bytes = call.bytes_sent())
             })
         });
-        sent.map(drop)
+        sent.map(|_| count(group, "sent", start, bytes))
     }))
 }
 
 /// Fetches every stripe. Those on a GPU have only been launched.
 pub(super) fn fetch(group: &Group, senders: &[usize]) -> Result<BTreeMap<String, Tensor<'static>>> {
+    let start = Instant::now();
     let fetched = group.run("state transfer", |call, _| {
         let (manifest, mut tensors) = (agree(call, None)?, BTreeMap::new());
         for on_gpu in [false, true] {
@@ -206,5 +209,11 @@ pub(super) fn fetch(group: &Group, senders: &[usize]) -> Result<BTreeMap<String,
         }
         Ok(tensors)
     })?;
-    Ok(fetched.ok_or(Error::StepAborted)?.value)
+    let tensors = fetched.ok_or(Error::StepAborted)?.value;
+    count(group, "received", start, tensors.values().map(Tensor::byte_len).sum());
+    Ok(tensors)
+}
+
+fn count(group: &Group, direction: &'static str, start: Instant, bytes: usize) {
+    group.shared_station().metrics.iter().for_each(|metrics| metrics.count_transfer(direction, start.elapsed(), bytes));
 }

@@ -24,6 +24,8 @@ const MAGIC: u64 = u64::from_le_bytes(*b"RKNTlif1");
 struct Page {
     magic: AtomicU64,
     holder: AtomicU64,
+    /// Set by a worker that has been drained, whose exit status is that of one that has finished.
+    drained: AtomicU64,
     mutex: libc::pthread_mutex_t,
     /// Posted when a worker has taken the mutex, and when the supervisor wants to stop waiting.
     taken: libc::sem_t,
@@ -51,6 +53,11 @@ impl Mapping {
         let page = self.0.as_ptr();
         // SAFETY: the page is mapped while `self` lives, and references are made only to its atomics.
         unsafe { (&(*page).magic, &(*page).holder, &raw mut (*page).mutex, &raw mut (*page).taken) }
+    }
+
+    fn drained(&self) -> &AtomicU64 {
+        // SAFETY: as in `parts`.
+        unsafe { &(*self.0.as_ptr()).drained }
     }
 }
 
@@ -113,6 +120,10 @@ impl Watcher {
         }
     }
 
+    pub fn was_drained(&self) -> bool {
+        self.mapping.drained().load(SeqCst) != 0
+    }
+
     pub fn stop(&self) {
         let (magic, _, _, taken) = self.mapping.parts();
         magic.store(0, SeqCst);
@@ -141,6 +152,10 @@ impl Lifeline {
             libc::sem_post(taken);
         }
         Some(Lifeline(mapping, std::marker::PhantomData))
+    }
+
+    pub fn mark_drained(&self) {
+        self.0.drained().store(1, SeqCst);
     }
 }
 

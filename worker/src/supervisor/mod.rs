@@ -40,6 +40,8 @@ pub enum Event {
     Line(Vec<u8>),
     /// The command has failed, and is started again.
     Restarting(ExitStatus),
+    /// The worker has left the job because it was asked to.
+    Drained,
     /// The command has ended for good, or could not be started. This is the last event.
     Ended(Result<ExitStatus>),
 }
@@ -121,7 +123,7 @@ impl Supervisor {
         security: &Security,
         variables: &[(String, String)],
         argv: &[OsString],
-        report: impl Fn(Event) + Send + 'static,
+        report: impl Fn(Event) + Clone + Send + 'static,
     ) -> Result<ExitStatus> {
         let (program, arguments) = argv.split_first().ok_or_else(|| Error::Invalid("no command was given".into()))?;
         let failed = |error: io::Error| Error::system(&format!("run {program:?}"), error);
@@ -149,8 +151,8 @@ impl Supervisor {
         let notify = move |dead| drop(request(&coordinators, &security, &job, Intent::Died(dead), NOTICE_PATIENCE));
         let notices = Helper::spawn(move || lifeline.watch(notify));
         let reading = Arc::new(Mutex::new(None));
-        let (stdout, since) = (process.stdout.take(), reading.clone());
-        let output = Helper::spawn(move || stdout.into_iter().for_each(|stdout| pass_lines(stdout, &since, &report)));
+        let (stdout, since, lines) = (process.stdout.take(), reading.clone(), report.clone());
+        let output = Helper::spawn(move || stdout.into_iter().for_each(|stdout| pass_lines(stdout, &since, &lines)));
 
         let _ = rustix::io::retry_on_intr(|| waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT));
         self.0.0.lock().pid = None;
@@ -162,6 +164,9 @@ impl Supervisor {
         while !output.ends_within(OUTPUT_PATIENCE)
             && reading.lock().is_none_or(|since| since.elapsed() < OUTPUT_PATIENCE)
         {}
+        if watcher.was_drained() {
+            report(Event::Drained);
+        }
         status.map_err(failed)
     }
 }

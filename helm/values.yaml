@@ -1,0 +1,137 @@
+# The defaults run the built-in job on two CPU workers. values-gpu.yaml is a start for a job of your own.
+
+# The image with the `reknit` command: the Dockerfile's `cpu` target, in a registry that the cluster can pull from.
+image:
+  repository: reknit
+  # The default is the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+job:
+  # The default is the release's name. A job that has finished stays finished, so a new run needs a new name.
+  name: ""
+  # The job pauses below minWorkers, begins at startWorkers, and keeps workers above maxWorkers as spares. For those
+  # two, 0 means minWorkers and no limit. All three are fixed when the job begins.
+  minWorkers: 1
+  startWorkers: 0
+  maxWorkers: 0
+
+worker:
+  # Pods. Change it at any time.
+  replicas: 2
+  # Gives each pod one GPU.
+  gpu: false
+  gpuResource: nvidia.com/gpu
+  # Your image, with its tag and with `reknit` on its PATH. The default is the image above.
+  image: ""
+  command: [reknit, train, --data, /usr/share/reknit/sample.txt, --steps, "20000", --pace, 50ms, --exact]
+  # Labels by which groups can select workers, beside `node`, `zone` and `index`.
+  labels: {}
+  # How often a program that fails is started again in its pod, and how often such a pod is then replaced.
+  restarts: 5
+  podRestarts: 3
+  # Time to finish a step, write a checkpoint and hand over. It must be more than coordinator.handoverSeconds.
+  gracePeriodSeconds: 300
+  # The size of /dev/shm, for NCCL and data loaders. What is used counts as the pod's memory.
+  shmSize: 8Gi
+  env: []
+  envFrom: []
+  volumes: []
+  volumeMounts: []
+  resources:
+    requests: { cpu: 250m, memory: 128Mi }
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+  runtimeClassName: ""
+  serviceAccountName: ""
+  podLabels: {}
+  podAnnotations: {}
+  podSecurityContext:
+    runAsNonRoot: true
+    runAsUser: 65532
+    runAsGroup: 65532
+    fsGroup: 65532
+    fsGroupChangePolicy: OnRootMismatch
+    seccompProfile: { type: RuntimeDefault }
+  securityContext:
+    allowPrivilegeEscalation: false
+    capabilities: { drop: [ALL] }
+
+# A volume that all workers share, at /checkpoints. Without it, the state is lost if all workers go at once.
+checkpoints:
+  enabled: false
+  # Steps between checkpoints; 0 leaves that to the program.
+  every: 0
+  # Without one, the chart makes a claim, which stays after `helm uninstall`.
+  existingClaim: ""
+  storageClass: ""
+  accessMode: ReadWriteMany
+  size: 20Gi
+
+coordinator:
+  replicas: 2
+  timeout: 5s
+  stepTimeout: 10m
+  # How long the last old worker goes on, during an upgrade, until a new one has come for the state.
+  handoverSeconds: 240
+  # How long a new replica is given before the next is replaced. It should outlast the cluster's DNS cache.
+  minReadySeconds: 30
+  # `hard` needs a node for each replica.
+  antiAffinity: soft
+  resources:
+    requests: { cpu: 100m, memory: 64Mi }
+  nodeSelector: {}
+  tolerations: []
+  priorityClassName: ""
+  podAnnotations: {}
+
+etcd:
+  # With endpoints, the chart brings no etcd of its own.
+  external:
+    endpoints: []
+    # The default is /reknit/NAMESPACE/RELEASE.
+    prefix: ""
+    # Names of secrets: one with `ca.crt`, one with `tls.crt` and `tls.key`, and one with `username` and `password`.
+    caSecret: ""
+    clientCertSecret: ""
+    credentialsSecret: ""
+  # 1 or 3. It is fixed at the install.
+  replicas: 1
+  image: gcr.io/etcd-development/etcd:v3.5.21
+  storageClass: ""
+  size: 2Gi
+  resources:
+    requests: { cpu: 100m, memory: 128Mi }
+  nodeSelector: {}
+  tolerations: []
+
+security:
+  # A secret with the key `token`. Without one, the chart makes a token, and keeps it through upgrades.
+  existingSecret: ""
+  # Encrypts the control link and TCP between workers, but not NCCL. It needs no certificates.
+  tls: false
+
+networkPolicy:
+  enabled: true
+  # Who may reach the dashboard and the metrics, as NetworkPolicy peers. With none, everyone may.
+  monitoringFrom: []
+
+logs:
+  level: info
+  format: text
+
+monitoring:
+  # The prometheus.io/* annotations.
+  annotations: true
+  # These three need the Prometheus operator.
+  serviceMonitor: false
+  podMonitor: false
+  prometheusRule: false
+  # For those three, so that your Prometheus selects them.
+  labels: {}
+  interval: 15s
+  # A ConfigMap for Grafana's sidecar.
+  grafanaDashboard: false

@@ -1,0 +1,38 @@
+"""A worker for the tests of monitoring. It has subgroups, declared shapes and checkpoints, and hangs while told to."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import numpy
+
+import reknit
+
+folder = Path(sys.argv[1])
+
+
+class Weights:
+    values = numpy.zeros(200_000, numpy.float32)
+
+    def state_dict(self):
+        return {"values": self.values}
+
+    def load_state_dict(self, state):
+        self.values = state["values"]
+
+
+weights = Weights()
+job = reknit.join(state={"weights": weights}, checkpoint_dir=folder / "checkpoints", checkpoint_every=50)
+rack = os.environ["REKNIT_LABEL"].split("=", 1)[1]
+group = job.group(f"rack {rack}", where={"rack": rack})
+boxes = numpy.zeros((3 + sum(job.worker.encode()) % 7, 4), numpy.float32)
+for step in job.steps(steps=10**9):
+    with step:
+        time.sleep(0.025 + 0.002 * len(boxes))
+        while (folder / f"hang-{os.getppid()}").exists():
+            time.sleep(0.01)
+        job.world.all_gather(boxes, name="boxes")
+        group.barrier()
+        job.world.all_reduce(weights.values)
+    step.commit()
