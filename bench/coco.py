@@ -1,10 +1,5 @@
-"""COCO evaluation from files to result, beside pycocotools and faster-coco-eval, each in a process of its own.
+"""COCO evaluation from files to result, beside pycocotools and faster-coco-eval, each in a process of its own."""
 
-pip install pycocotools faster-coco-eval
-python bench/coco.py
-"""
-
-import argparse
 import json
 import os
 import random
@@ -14,6 +9,10 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+from figures import Section, table
+
+IMAGES, REPEATS = 5000, 3
 
 PEER = """
 import json, sys
@@ -66,10 +65,10 @@ def generate(folder: Path, images: int) -> list[str]:
     return list(map(str, paths))
 
 
-def measure(command: list[str], repeats: int) -> tuple[float, float, list[float]]:
+def run(command: list[str]) -> tuple[float, float, list[float]]:
     """The median of seconds, the peak MiB, and the twelve numbers."""
     times = []
-    for _ in range(repeats):
+    for _ in range(REPEATS):
         start = time.perf_counter()
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
             assert process.stdout is not None
@@ -80,26 +79,17 @@ def measure(command: list[str], repeats: int) -> tuple[float, float, list[float]
     return statistics.median(times), usage.ru_maxrss / 1024, json.loads(output.splitlines()[-1])["stats"]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--images", type=int, default=5000)
-    parser.add_argument("--repeats", type=int, default=3)
-    arguments = parser.parse_args()
+def measure() -> Section:
     own = [sys.executable, "-m", "reknit", "eval-coco", "--json"]
-    print("| evaluator | images | seconds | peak MiB | time over Reknit's |\n| --- | --- | --- | --- | --- |")
     with tempfile.TemporaryDirectory() as folder:
-        paths = generate(Path(folder), arguments.images)
-        seconds, peak, stats = measure([*own, *paths], arguments.repeats)
-        print(f"| Reknit | {arguments.images:,} | {seconds:.2f} | {peak:.0f} | 1 |", flush=True)
+        paths = generate(Path(folder), IMAGES)
+        found = [("Reknit", IMAGES, *run([*own, *paths]))]
         for name, imports in PEERS.items():
-            theirs, peak, same = measure(
-                [sys.executable, "-c", PEER.format(imports=imports), *paths], arguments.repeats
-            )
-            assert all(abs(a - b) < 1e-9 for a, b in zip(stats, same, strict=True)), f"{name} gives {same}, not {stats}"
-            print(f"| {name} | {arguments.images:,} | {theirs:.2f} | {peak:.0f} | {theirs / seconds:.1f} |", flush=True)
-        large, peak, _ = measure([*own, *generate(Path(folder), 10 * arguments.images)], arguments.repeats)
-        print(f"| Reknit | {10 * arguments.images:,} | {large:.2f} | {peak:.0f} | {large / seconds:.1f} |")
-
-
-if __name__ == "__main__":
-    main()
+            found.append((name, IMAGES, *run([sys.executable, "-c", PEER.format(imports=imports), *paths])))
+            assert all(abs(a - b) < 1e-9 for a, b in zip(found[0][-1], found[-1][-1], strict=True)), found
+        found.append(("Reknit", 10 * IMAGES, *run([*own, *generate(Path(folder), 10 * IMAGES)])))
+    rows = [
+        [name, f"{images:,}", f"{seconds:.2f}", f"{peak:.0f}", f"{seconds / found[0][2]:.1f}"]
+        for name, images, seconds, peak, _ in found
+    ]
+    return Section({"coco": table(["evaluator", "images", "seconds", "peak MiB", "time over Reknit's"], rows)}, [])

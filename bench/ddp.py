@@ -1,4 +1,4 @@
-"""A healthy training step, beside DistributedDataParallel over Gloo: `python bench/ddp.py`.
+"""A healthy training step, beside DistributedDataParallel over Gloo.
 
 Both train the example transformer on the same batches, one micro-batch a worker, and must end with the same weights.
 They take turns in the same processes, a few steps at a time, so that a machine whose speed drifts treats them alike. A
@@ -7,9 +7,7 @@ gradients as bucket views, and no broadcast of buffers.
 """
 
 import copy
-import os
-import statistics
-import subprocess
+import json
 import sys
 import time
 import warnings
@@ -18,6 +16,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from figures import ROUNDS, WORKERS, Section, Target, ratios, spread, table
+from launch import reknit_run, rows_of, schedule_for
 
 import reknit
 
@@ -25,14 +25,10 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from transformer import CONTEXT, Transformer
 
 #: Each model's width and layers, the timed steps in a turn, and the rounds of turns.
-MODELS = [(64, 2, 8, 20), (512, 4, 2, 6)]
+MODELS = [(64, 2, 10, 6 * ROUNDS), (512, 4, 2, ROUNDS)]
 GLOBAL_BATCH = 8
 #: Steps at the start of each turn that are not timed.
 WARM_UP = 1
-
-
-def schedule_as(policy: int) -> None:
-    os.sched_setscheduler(0, policy, os.sched_param(0))
 
 
 def mean_time(steps: Iterator[None]) -> float:
@@ -47,14 +43,13 @@ def work(width: int, layers: int, steps: int, rounds: int) -> None:
     optimizer, twins_optimizer = (torch.optim.SGD(one.parameters(), lr=0.01, momentum=0.9) for one in (model, twin))
     job = reknit.join(state={"model": model, "optimizer": optimizer})
     rank, size, generator = job.world.rank, job.world.size, torch.Generator().manual_seed(0)
-    # Gloo's threads inherit the class.
-    schedule_as(os.SCHED_BATCH)
+    schedule_for("gloo")
     dist.init_process_group("gloo")
     warnings.filterwarnings("ignore", ".*broadcast_buffers")
     wrapped = torch.nn.parallel.DistributedDataParallel(twin, gradient_as_bucket_view=True, broadcast_buffers=False)
 
     def with_ddp(data: torch.Tensor) -> Iterator[None]:
-        schedule_as(os.SCHED_BATCH)
+        schedule_for("gloo")
         for whole in data.split(GLOBAL_BATCH):
             batch = whole.chunk(size)[rank]
             wrapped(batch[:, :-1], batch[:, 1:]).backward()
@@ -63,7 +58,7 @@ def work(width: int, layers: int, steps: int, rounds: int) -> None:
             yield
 
     def with_reknit(data: torch.Tensor, exact: bool) -> Iterator[None]:
-        schedule_as(os.SCHED_OTHER)
+        schedule_for("reknit")
         for step in job.steps(len(data), GLOBAL_BATCH, GLOBAL_BATCH // size, epochs=1, shuffle=False, exact=exact):
             for samples in step:
                 batch = data[samples[0] : samples[-1] + 1]
@@ -80,29 +75,23 @@ def work(width: int, layers: int, steps: int, rounds: int) -> None:
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-3, atol=1e-4)
     dist.destroy_process_group()
     if rank == 0:
-        ddp, own = (1e3 * statistics.median(times) for times in zip(*turns[False], strict=True))
-        ratio, exact_ratio = (statistics.median(own / ddp for ddp, own in pairs) for pairs in turns.values())
-        millions = sum(parameter.numel() for parameter in model.parameters()) / 1e6
-        print(f"| {millions:.1f} M | {size} | {ddp:.1f} ms | {own:.1f} ms | {ratio:.2f} | {exact_ratio:.2f} |")
+        print(json.dumps([sum(parameter.numel() for parameter in model.parameters()), turns[False], turns[True]]))
 
 
-def main() -> int:
-    print("| parameters | workers | DDP over Gloo | Reknit | ratio | ratio in exact mode |\n" + "| --- " * 6 + "|")
-    met = True
+def measure() -> Section:
+    work, rows = "a training step of the example transformer", []
+    targets = [Target(work, "time over DDP's", 0.9), Target(work, "the same in exact mode", 1.3)]
     for model in MODELS:
-        for workers in (2, 4):
-            run = [sys.executable, "-m", "reknit", "run", f"-n{workers}", "--", __file__, *map(str, model)]
-            row = subprocess.check_output(
-                run, text=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "REKNIT_LOG": "warn"}
-            )
-            print(row.splitlines()[-1], flush=True)
-            met &= float(row.split("|")[-3]) <= 1
-    print(f"\nTarget (no slower than DDP): {'met' if met else 'MISSED'}")
-    return int(not met)
+        for workers in WORKERS:
+            [(parameters, *modes)] = rows_of(*reknit_run(workers), __file__, *model)
+            ddp, own = zip(*modes[0], strict=True)
+            found = [ratios(*reversed([*zip(*turns, strict=True)])) for turns in modes]
+            rows.append([f"{parameters / 1e6:.1f} M", workers, spread(own, 1e3), spread(ddp, 1e3), *map(spread, found)])
+            for target, values in zip(targets, found, strict=True):
+                target.values.setdefault(workers, values)
+    header = ["parameters", "workers", "Reknit, ms", "DDP over Gloo", "ratio", "ratio in exact mode"]
+    return Section({"ddp": table(header, rows)}, targets)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        work(*map(int, sys.argv[1:]))
-    else:
-        sys.exit(main())
+    work(*map(int, sys.argv[1:]))

@@ -3,6 +3,7 @@
 import { clock, draw, roundUp } from "./chart.js";
 
 const MOST_ROWS = 200;
+const ENDED = ["suspended", "complete", "failed"];
 const TONES = {
   running: "good", working: "good", join: "good", start: "good",
   complete: "info", finish: "info", joining: "info", drain: "info", draining: "info",
@@ -78,7 +79,7 @@ function showTable(id, rows) {
 function showCharts(job, now) {
   const history = job.history ?? [];
   const span = (interval) => interval.productive + interval.lost;
-  const to = ["complete", "failed"].includes(job.state) ? (history.at(-1)?.time ?? now) : now;
+  const to = ENDED.includes(job.state) ? (history.at(-1)?.time ?? now) : now;
   const from = Math.min(to - 10, history.length ? history[0].time - span(history[0]) : to);
   const marks = job.events.map(({ time, kind, text }) => ({ time, text, tone: toneOf(kind) }));
   // A stall belongs to the step that ends it.
@@ -133,7 +134,7 @@ let shown = "";
 function show(status, wanted) {
   showTrouble(status.reason);
   fill("role", [status.leader ? "leader" : `standby${status.follows ? ` of ${status.follows}` : ""}`]);
-  const live = status.jobs.find((job) => !["complete", "failed"].includes(job.state));
+  const live = status.jobs.find((job) => !ENDED.includes(job.state));
   const job = status.jobs.find((job) => job.name === wanted) ?? live ?? status.jobs[0];
   // What was known last stays on the page while the leader is out of reach.
   byId("job").className = !job && status.reason ? "stale" : "";

@@ -103,7 +103,7 @@ impl Chronicle {
     pub fn tick(&mut self, core: &JobCore, now: Time) {
         match core.state() {
             JobState::Forming if self.last_commit.is_none() => self.booked = now,
-            JobState::Complete | JobState::Failed => {
+            state if state.has_ended() => {
                 self.booked = now;
                 self.close_interval(now);
             }
@@ -181,6 +181,7 @@ impl Chronicle {
         let is_overdue = |steps: f64| status.step_time.is_none_or(|step| idle > (steps * step).max(1.0));
         match status.state {
             JobState::Complete => Some(format!("finished, after {} steps", status.step)),
+            JobState::Suspended => Some(format!("suspended: {}", status.reason.as_deref().unwrap_or_default())),
             JobState::Failed => Some(format!("failed: {}", status.reason.as_deref().unwrap_or("it has no workers"))),
             JobState::Forming => Some(match &status.reason {
                 Some(reason) => format!("{reason}; it has {}", status.candidates.len()),

@@ -36,6 +36,8 @@ pub struct Record {
     pub steps: Step,
     /// How the run before this one lost its state. This one must then begin from a checkpoint.
     pub after_loss: Option<String>,
+    /// Whether the last holders were drained, and left a checkpoint of the last commit.
+    pub suspended: bool,
 }
 
 impl Record {
@@ -74,7 +76,7 @@ mod tests {
     #[test]
     fn format_1_opens() {
         let stored = b"\x01\x09\x02\x01\x04\x01\x03\x01\x02w0\x07\x01\x04zone\x01a\
-                       \x01\0\x7f\0\0\x01\x50\x01\x05\x020a\x02\x01\x07\x0c\x01\x01x";
+                       \x01\0\x7f\0\0\x01\x50\x01\x05\x020a\x02\x01\x07\x0c\x01\x01x\0";
         let record = Record {
             run: RunId(9),
             policy: Policy { start: 2, min: 1, max: 4 },
@@ -83,6 +85,7 @@ mod tests {
             joiners: [Incarnation(7)].into(),
             steps: Step(12),
             after_loss: Some("x".into()),
+            suspended: false,
         };
         assert_eq!(Record::decode(stored).as_ref(), Ok(&record));
         assert_eq!(record.encode(), stored);

@@ -62,20 +62,21 @@ pub enum JobState {
     Running,
     Paused,
     Recovering,
+    Suspended,
     Complete,
     Failed,
 }
 
 impl JobState {
-    pub(crate) const ALL: [JobState; 6] =
-        [Self::Forming, Self::Running, Self::Paused, Self::Recovering, Self::Complete, Self::Failed];
+    pub(crate) const ALL: [JobState; 7] =
+        [Self::Forming, Self::Running, Self::Paused, Self::Recovering, Self::Suspended, Self::Complete, Self::Failed];
 
     pub fn name(self) -> String {
         format!("{self:?}").to_lowercase()
     }
 
     pub fn has_ended(self) -> bool {
-        matches!(self, JobState::Complete | JobState::Failed)
+        matches!(self, JobState::Suspended | JobState::Complete | JobState::Failed)
     }
 }
 

@@ -1,4 +1,4 @@
-{{/* A change to anything here replaces the workers. REVISION becomes a hash of it. */}}
+{{/* A change to anything here replaces the workers. */}}
 {{- define "reknit.workerPod" -}}
 {{- $worker := .Values.worker -}}
 {{- $resources := deepCopy $worker.resources -}}
@@ -32,7 +32,7 @@ spec:
       imagePullPolicy: {{ .Values.image.pullPolicy }}
       command: [reknit, worker]
       args:
-        - --name=w$(WORKER_INDEX)-@REVISION@
+        - --name=$(WORKER_POD)
         - --label=index=$(WORKER_INDEX),node=$(WORKER_NODE),zone=$(WORKER_ZONE)
         {{- range $key, $value := $worker.labels }}
         - {{ printf "--label=%s=%s" $key $value | quote }}
@@ -55,6 +55,8 @@ spec:
       env:
         - name: WORKER_INDEX
           valueFrom: { fieldRef: { fieldPath: "metadata.annotations['batch.kubernetes.io/job-completion-index']" } }
+        - name: WORKER_POD
+          valueFrom: { fieldRef: { fieldPath: metadata.name } }
         - name: WORKER_NODE
           valueFrom: { fieldRef: { fieldPath: spec.nodeName } }
         - name: WORKER_ZONE

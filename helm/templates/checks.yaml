@@ -29,3 +29,9 @@
 {{- if and $etcd (or .Values.etcd.external.endpoints (ne (int $etcd.spec.replicas) (int .Values.etcd.replicas))) }}
 {{- fail "etcd.replicas and the choice of etcd.external are fixed at the install: a change would lose the job's record" }}
 {{- end }}
+{{- if $etcd }}
+{{- $claim := (first $etcd.spec.volumeClaimTemplates).spec }}
+{{- if or (ne (dig "storageClassName" "" $claim) .Values.etcd.storageClass) (ne (dig "annotations" "reknit/size" "" $etcd.metadata) .Values.etcd.size) }}
+{{- fail "etcd.size and etcd.storageClass are fixed at the install" }}
+{{- end }}
+{{- end }}

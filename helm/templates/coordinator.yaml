@@ -28,7 +28,6 @@ spec:
             - --listen=:7470
             - --advertise=$(POD_IP)
             - --http=:7471
-            - --token-file=/run/reknit/token
             - --timeout={{ .Values.coordinator.timeout }}
             - --step-timeout={{ .Values.coordinator.stepTimeout }}
             - --handover-timeout={{ int .Values.coordinator.handoverSeconds }}s
@@ -53,6 +52,9 @@ spec:
             - --etcd-password-file=/run/etcd/password
             {{- end }}
           env:
+            # These also serve `reknit drain` and `reknit forget` in the pod.
+            - { name: REKNIT_TOKEN_FILE, value: /run/reknit/token }
+            - { name: REKNIT_COORDINATOR, value: {{ include "reknit.addresses" (append $own "HOST:7470") | quote }} }
             - name: POD_IP
               valueFrom: { fieldRef: { fieldPath: status.podIP } }
             {{- with $external.credentialsSecret }}

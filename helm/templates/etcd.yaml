@@ -3,7 +3,9 @@
 {{- $host := printf "$(POD).%s-etcd.%s.svc" (include "reknit.name" .) .Release.Namespace }}
 apiVersion: apps/v1
 kind: StatefulSet
-metadata: {{- include "reknit.metadata" $own | nindent 2 }}
+metadata:
+  {{- include "reknit.metadata" $own | nindent 2 }}
+  annotations: { reknit/size: {{ quote .Values.etcd.size }} }
 spec:
   replicas: {{ int .Values.etcd.replicas }}
   serviceName: {{ include "reknit.name" . }}-etcd

@@ -22,7 +22,7 @@ spec:
         onExitCodes: { containerName: worker, operator: In, values: [75] }
       - action: Ignore
         onPodConditions: [{ type: DisruptionTarget, status: "True" }]
-  template: {{- $pod | replace "@REVISION@" $revision | nindent 4 }}
+  template: {{- $pod | nindent 4 }}
 ---
 {{- end }}
 # These are not in the pods' template, so that they replace no worker when they change.

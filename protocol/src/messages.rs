@@ -63,6 +63,13 @@ pub struct Timeouts {
     pub step: Duration,
 }
 
+impl Timeouts {
+    /// How far apart a worker's heartbeats are.
+    pub fn heartbeat(&self) -> Duration {
+        (self.silence / 5).min(Duration::from_secs(1))
+    }
+}
+
 impl Default for Timeouts {
     fn default() -> Self {
         Timeouts { silence: Duration::from_secs(5), step: Duration::from_secs(600) }

@@ -92,20 +92,11 @@ def _export_array(x: Any, mark: int) -> Any:
     return x, x.__array_interface__["data"][0], number, x.shape, strides, mark, None
 
 
-class _Owner:
-    """Shows a block to NumPy, and keeps it alive."""
-
-    def __init__(self, block: _native.Block, dtype: np.dtype[Any]) -> None:
-        self.block = block
-        shape, data = tuple(block.shape), (block.address, False)
-        self.__array_interface__ = {"version": 3, "shape": shape, "typestr": dtype.str, "data": data}
-
-
 def adopt(block: _native.Block, number: int, mark: int) -> Any:
     dtype = _DTYPE_OF.get(number)
     if mark in (TORCH, MKLDNN) or dtype is None or block.gpu is not None:
         return tensors().adopt(block, number, mark)
-    array = np.asarray(_Owner(block, dtype)) if math.prod(block.shape) else np.empty(block.shape, dtype)
+    array = np.asarray(block) if math.prod(block.shape) else np.empty(block.shape, dtype)
     return array[()] if mark == NUMPY_SCALAR and array.ndim == 0 else array
 
 

@@ -18,6 +18,7 @@ from reknit._errors import UsageError
 from reknit._plain import Inner, Writer, is_stateful, read
 
 if TYPE_CHECKING:
+    from reknit._loan import Loan
     from reknit._model import Model
 
 _CONTAINERS = (dict, list, set, deque)
@@ -106,6 +107,9 @@ class State:
             raise UsageError('state must be a dict, such as {"model": model, "optimizer": optimizer}')
         self._entries = {} if entries is None else entries
         self._model: Model | None = None
+        self._may_lend = False
+        self._loan: Loan | None = None
+        self._is_reliable = True
         for path, value in self._parts():
             if not _is_loadable(value):
                 raise UsageError(
@@ -172,6 +176,31 @@ class State:
             arrays[f"{name}#{number}" if name in arrays or name.startswith("__") else name] = array
         description = {"format": _FORMAT, "parts": described, "places": places, "extras": extras, "names": list(arrays)}
         return [(_DESCRIPTION, np.frombuffer(json.dumps(description).encode(), np.uint8)), *arrays.items()]
+
+    def open_step(self, steps: _native.Steps, fingerprint: str) -> _native.Step | None:
+        """The next step of a loop. It must not vote yes unless the state has `kept_its_loan`."""
+        self._may_lend, self._loan = True, None
+        try:
+            return steps.next(self, fingerprint)
+        finally:
+            self._may_lend = False
+
+    def lend(self) -> list[tuple[str, Any]]:
+        """Those of the saved arrays that can be sent to a joiner without a copy."""
+        if not (self._may_lend and self._is_reliable and (model := self.model(afresh=False))):
+            return []
+        from reknit._loan import Loan
+
+        self._loan = Loan(self.save(), [table[key] for table, key in model.slots])
+        return self._loan.tensors
+
+    def kept_its_loan(self) -> bool:
+        """Whether what was lent for this step, if anything, is unchanged."""
+        loan, self._loan = self._loan, None
+        if loan is None or loan.is_intact():
+            return True
+        self._is_reliable = False
+        return False
 
     def load(self, received: dict[str, Any]) -> None:
         description, arrays = _open(received)

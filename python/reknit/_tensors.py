@@ -19,6 +19,7 @@ def _number(dtype: torch.dtype) -> int:
 
 _NUMBER_OF = {dtype: _number(dtype) for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _DTYPE_OF = {number: dtype for dtype, number in _NUMBER_OF.items()}
+_EVERYDAY = {one: number for one, number in _NUMBER_OF.items() if number < BYTES and not one.is_complex}
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _BY_ROWS = (torch.sparse_csr, torch.sparse_bsr)
 _COMPRESSED = {str(layout): layout for layout in (*_BY_ROWS, torch.sparse_csc, torch.sparse_bsc)}
@@ -52,6 +53,16 @@ def export(x: torch.Tensor, mark: int = TORCH) -> Any:
     strides = None if x.is_contiguous() else x.stride()
     # Its storage, unlike the tensor, cannot be swapped for another while the call runs.
     return x.untyped_storage(), address, _NUMBER_OF[x.dtype], x.shape, strides, mark, gpu
+
+
+def plain(x: Any) -> tuple[int, int, Any] | None:
+    """The address, dtype and shape of an everyday tensor: dense, contiguous, on the host, and not empty."""
+    if type(x) is not torch.Tensor or not x.is_cpu or x.layout is not torch.strided or x.is_nested:
+        return None
+    number = _EVERYDAY.get(x.dtype)
+    if number is None or not x.is_contiguous() or x.is_neg() or not (address := x.data_ptr()) or address % x.itemsize:
+        return None
+    return address, number, x.shape
 
 
 def _export_sparse(x: torch.Tensor) -> Any:

@@ -8,11 +8,15 @@ use std::ops::Range;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyList, PyTuple};
+use pyo3::types::{PyDict, PyList, PyString, PyTuple};
 use reknit_worker::{DType, Descriptor, Encoded, Gpu, Key, Nested, Stream, Tensor, TensorMut};
 
 use crate::block::Block;
 use crate::calls::{to_python, usage};
+use crate::numpy;
+
+/// The mark of a NumPy array.
+const NUMPY: u8 = 0;
 
 /// A dtype's number in Python is its position here. Any other is its own code, times 256, plus its size.
 pub const DTYPES: [DType; 17] = {
@@ -20,7 +24,7 @@ pub const DTYPES: [DType; 17] = {
     [F16, BF16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, Bool, Complex64, Complex128, F8E4M3, F8E5M2]
 };
 
-fn dtype(number: u64) -> DType {
+pub fn dtype(number: u64) -> DType {
     DTYPES.get(number as usize).copied().unwrap_or(DType::Opaque { code: (number >> 8) as u32, size: number as u8 })
 }
 
@@ -165,6 +169,15 @@ impl Array {
     }
 }
 
+/// Lets a contiguous array on the host be shared with a thread that outlives the call.
+impl AsRef<[u8]> for Array {
+    fn as_ref(&self) -> &[u8] {
+        assert!(self.gpu.is_none() && self.is_contiguous());
+        // SAFETY: as in `tensor`.
+        unsafe { std::slice::from_raw_parts(self.start(), self.span.len()) }
+    }
+}
+
 /// A function of `reknit._arrays`.
 fn helper<'py>(py: Python<'py>, cell: &'py PyOnceLock<Py<PyAny>>, name: &str) -> PyResult<&'py Bound<'py, PyAny>> {
     cell.import(py, "reknit._arrays", name)
@@ -183,7 +196,8 @@ fn read(value: &Bound<'_, PyAny>, depth: usize) -> PyResult<Nested<Array>> {
     if value.is_instance_of::<PyDict>() {
         let entry = |entry: PyResult<Bound<'_, PyAny>>| {
             let (key, value): (Bound<'_, PyAny>, Bound<'_, PyAny>) = entry?.extract()?;
-            let known = key.extract().map(Key::Text).or_else(|_| key.extract().map(Key::Number));
+            let is_text = key.is_instance_of::<PyString>();
+            let known = if is_text { key.extract().map(Key::Text) } else { key.extract().map(Key::Number) };
             let key =
                 known.map_err(|_| PyTypeError::new_err(format!("the key {key:?} is not a string or an integer")))?;
             Ok((key, read(&value, depth + 1)?))
@@ -193,6 +207,19 @@ fn read(value: &Bound<'_, PyAny>, depth: usize) -> PyResult<Nested<Array>> {
         return items().map(Nested::List);
     } else if value.is_instance_of::<PyTuple>() {
         return items().map(Nested::Tuple);
+    }
+    if let Some((address, descriptor)) = numpy::describe(value)? {
+        let span = address..address + descriptor.checked_bytes().map_err(PyValueError::new_err)?;
+        let owner = value.clone().unbind();
+        return Ok(Nested::Tensor(Array {
+            owner,
+            span,
+            descriptor,
+            strides: None,
+            mark: NUMPY,
+            gpu: None,
+            placed: None,
+        }));
     }
     let exported = helper(value.py(), &EXPORT, "export")?.call1((value,))?;
     if exported.is_instance_of::<PyDict>() {
@@ -212,9 +239,13 @@ pub fn to_value<'py>(
     mark: Option<u8>,
 ) -> PyResult<Bound<'py, PyAny>> {
     static ADOPT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    static AS_ARRAY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     static DECODE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let adopt = |tensor: Tensor<'static>, mark: Option<u8>| {
         let (mark, dtype) = (mark.unwrap_or(tensor.mark()), number(tensor.dtype()));
+        if mark == NUMPY && tensor.byte_len() > 0 && !tensor.is_on_gpu() && numpy::kind_of(tensor.dtype()).is_some() {
+            return AS_ARRAY.import(py, "numpy", "asarray")?.call1((Block::new(tensor).map_err(to_python)?,));
+        }
         helper(py, &ADOPT, "adopt")?.call1((Block::new(tensor).map_err(to_python)?, dtype, mark))
     };
     let each = |items: Vec<_>| items.into_iter().map(|item| to_value(py, item, mark)).collect::<PyResult<Vec<_>>>();

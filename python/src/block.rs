@@ -7,6 +7,8 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use reknit_worker::{DType, Tensor};
 
+use crate::numpy;
+
 /// Rust does not touch the tensor again, so Python may write it.
 #[pyclass(frozen, module = "reknit._native")]
 pub struct Block {
@@ -73,6 +75,13 @@ impl Block {
     #[getter]
     fn shape(&self) -> &[usize] {
         self.tensor.shape()
+    }
+
+    #[getter(__array_struct__)]
+    fn array_struct<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let kind = numpy::kind_of(self.tensor.dtype()).filter(|_| self.gpu.is_none());
+        let kind = kind.ok_or_else(|| pyo3::exceptions::PyAttributeError::new_err("NumPy cannot hold this tensor"))?;
+        numpy::show(py, self.address, self.tensor.descriptor(), kind)
     }
 
     /// A DLPack capsule. A dtype that older consumers lack goes as unsigned integers of its size.

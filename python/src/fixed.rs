@@ -13,9 +13,9 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use reknit_collectives::{self as collectives, Call, Gpu, Mesh, OnGpu, Operation, Route, Tag, Team};
 use reknit_protocol::{CallId, Incarnation, Lane, Member, Profile, Security, Token, VERSION, ViewId, WorkerId};
-use reknit_worker::{Error, Peer, Result};
+use reknit_worker::{Descriptor, Error, Nested, Peer, Result, Tensor, TensorMut};
 
-use crate::arrays::Placer;
+use crate::arrays::{Placer, dtype};
 use crate::calls::{Own, blocking, is_interrupted, to_python, usage};
 use crate::request::{self, Kind};
 
@@ -45,6 +45,8 @@ struct Inner {
     lanes: Mutex<HashMap<Lane, Arc<Mutex<u64>>>>,
     broken: OnceLock<Error>,
 }
+
+type Plain = (usize, u64, Vec<usize>);
 
 /// Who is in a call, on which lane, and the sender's rank if it is a send.
 struct Party {
@@ -218,6 +220,46 @@ impl FixedGroup {
             })
         })?;
         answer.into_values(py)
+    }
+
+    /// A blocking collective on contiguous tensors on the host, each given as its address, dtype and shape. The caller
+    /// keeps them alive, and has made sure that they do not overlap. Those that are `split` have a flat part for each rank.
+    #[allow(unsafe_code)]
+    fn perform_plain(
+        &self,
+        py: Python<'_>,
+        operation: &request::Operation,
+        input: Option<Plain>,
+        output: Plain,
+        split: [bool; 2],
+    ) -> PyResult<()> {
+        let (inner, Kind::Collective(operation)) = (self.0.get()?, &operation.0) else {
+            return Err(usage("a send or a receive is no collective"));
+        };
+        let (team, lane) = inner.team().and_then(|team| Ok((team, inner.lane()?))).map_err(to_python)?;
+        let parts = |(address, number, shape): Plain, split: bool| {
+            let (mut part, count) = (Descriptor { dtype: dtype(number), shape }, if split { team.size() } else { 1 });
+            if split {
+                part.shape = vec![part.elements() / count];
+            }
+            let len = part.elements() * part.dtype.size();
+            (0..count).map(move |at| ((address + at * len) as *mut u8, len, part.clone()))
+        };
+        blocking(py, || {
+            let inputs = input.into_iter().flat_map(|input| parts(input, split[0])).map(|(start, len, descriptor)| {
+                // SAFETY: the caller vouches for the memory.
+                Tensor::from_bytes(unsafe { std::slice::from_raw_parts(start, len) }, descriptor).map(Nested::from)
+            });
+            let outputs = parts(output, split[1]).map(|(start, len, descriptor)| {
+                // SAFETY: as above, and the parts are apart.
+                TensorMut::from_bytes(unsafe { std::slice::from_raw_parts_mut(start, len) }, descriptor)
+            });
+            let (inputs, mut outputs) =
+                (inputs.collect::<Result<Vec<_>, _>>()?, outputs.collect::<Result<Vec<_>, _>>()?);
+            inner
+                .call(team, lane, operation.verb(), |call| call.perform(operation, &inputs, Some(&mut outputs)))
+                .map(drop)
+        })
     }
 
     fn refuse(&self, py: Python<'_>, verb: &str, problem: &str) -> PyResult<()> {

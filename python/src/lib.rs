@@ -13,6 +13,7 @@ mod fixed;
 mod group;
 mod job;
 mod map;
+mod numpy;
 mod request;
 mod steps;
 

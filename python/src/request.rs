@@ -18,7 +18,7 @@ pub enum Kind {
 
 /// A collective and its settings.
 #[pyclass(frozen, module = "reknit._native")]
-pub struct Operation(Kind);
+pub struct Operation(pub Kind);
 
 #[pymethods]
 impl Operation {

@@ -1,7 +1,7 @@
 //! Step loops, and the training state that Python holds.
 
 use std::collections::BTreeMap;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
@@ -74,6 +74,19 @@ impl worker::State for State {
         });
         let arrays = arrays.map_err(raise_later)?;
         self.saved.get_or_init(|| arrays).iter().map(|(name, array)| Ok((name.clone(), array.tensor()?))).collect()
+    }
+
+    fn lend(&self) -> Result<BTreeMap<String, Tensor<'_>>> {
+        let mut tensors = self.try_save()?;
+        let lent = Python::attach(|py| {
+            let pairs: Vec<(String, Bound<'_, PyAny>)> = self.object.bind(py).call_method0("lend")?.extract()?;
+            pairs.into_iter().map(|(name, array)| Ok((name, Array::of(&array)?))).collect::<PyResult<Vec<_>>>()
+        });
+        for (name, array) in lent.map_err(raise_later)? {
+            let descriptor = array.descriptor.clone();
+            tensors.insert(name, Tensor::from_shared(Arc::new(array), descriptor)?);
+        }
+        Ok(tensors)
     }
 
     fn load(&mut self, tensors: BTreeMap<String, Tensor<'static>>) -> Result<()> {

@@ -71,6 +71,7 @@ def test_the_defaults_train(kube, images):
         assert labels == [{"index": index, "node": "node", "zone": "north"} for index in "01"]
         assert "moving" in kube.kubectl("exec", release.coordinator(1), "--", "reknit", "status")
         pod = release.workers()[0]["metadata"]
+        assert pod["name"] in [member["name"] for member in job["members"]]
         assert "reknit_worker_samples_total" in kube.get(
             pod["name"], pod["annotations"]["prometheus.io/port"], "/metrics"
         )
@@ -94,6 +95,9 @@ def test_scaling_losses_and_an_upgrade_end_with_the_undisturbed_weights(kube, im
         release.moves_with(3)
         until(lambda: len(release.workers()) == 3)
         kube.kubectl("delete", "pod", release.workers()[0]["metadata"]["name"])
+        gone = release.moves_with(3)["members"][1]["name"]
+        kube.kubectl("exec", release.coordinator(1), "--", "reknit", "drain", gone)
+        until(lambda: gone not in [member["name"] for member in release.status()["jobs"][0]["members"]])
         release.moves_with(3)
         assert release.aborts() == ["0"]
 

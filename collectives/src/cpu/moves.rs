@@ -3,35 +3,41 @@
 use std::ops::Range;
 
 use super::Wire;
-use super::transport::{MAX_PARTS, MAX_PAYLOAD};
+use super::transport::MAX_PARTS;
 use crate::tensor::copy_run;
 use crate::{Place, Region, Result};
 
-/// A root sends straight to everyone while that takes no more frames than this.
-const DIRECT_FRAMES: usize = 8;
+/// A root sends straight to everyone while that takes no more than this in all.
+const DIRECT_BYTES: usize = 1 << 20;
 
 /// Large buffers flow down a chain, piece by piece, so that every rank sends and receives each byte at most once.
 pub(crate) fn broadcast(wire: &mut Wire<'_>, buffer: &mut [u8], root: usize) -> Result<()> {
     let (rank, size, len) = (wire.team.rank(), wire.team.size(), buffer.len());
-    let pieces = len.div_ceil(MAX_PAYLOAD);
-    let piece = |index: usize| index * MAX_PAYLOAD..len.min((index + 1) * MAX_PAYLOAD);
-    let (source, targets): (usize, Vec<usize>) = if pieces * (size - 1) <= DIRECT_FRAMES {
+    let (source, targets): (usize, Vec<usize>) = if len * (size - 1) <= DIRECT_BYTES {
         (root, wire.peers().filter(|_| rank == root).collect())
     } else {
         ((rank + size - 1) % size, wire.peers().take(1).filter(|&next| next != root).collect())
     };
-    let mut held = if rank == root { pieces } else { 0 };
+    let mut held = if rank == root { len } else { 0 };
     let mut sent = vec![0; targets.len()];
     wire.drive(|wire| {
-        if held < pieces && wire.receive_exactly(source, &mut buffer[piece(held)])? {
-            held += 1;
+        if held < len {
+            wire.receive(source, |frame| {
+                let place = buffer.get_mut(held..held + frame.len());
+                held += frame.len();
+                place.map(|place| place.copy_from_slice(frame)).is_some()
+            })?;
         }
         for (&target, sent) in targets.iter().zip(&mut sent) {
-            while *sent < held && wire.send(target, &[&buffer[piece(*sent)]])? {
-                *sent += 1;
+            while *sent < held {
+                let piece = &buffer[*sent..held.min(*sent + wire.piece(target, len))];
+                if !wire.send(target, &[piece])? {
+                    break;
+                }
+                *sent += piece.len();
             }
         }
-        Ok(held == pieces && sent.iter().all(|&sent| sent == pieces))
+        Ok(held == len && sent.iter().all(|&sent| sent == len))
     })
 }
 
@@ -41,12 +47,14 @@ pub(crate) struct Cursor<'a> {
     regions: &'a [Region],
     row: usize,
     column: usize,
+    whole: usize,
     left: usize,
 }
 
 impl<'a> Cursor<'a> {
     pub fn new(regions: &'a [Region]) -> Self {
-        Cursor { regions, row: 0, column: 0, left: regions.iter().map(Region::len).sum() }
+        let whole = regions.iter().map(Region::len).sum();
+        Cursor { regions, row: 0, column: 0, whole, left: whole }
     }
 
     /// The next run of at most `most` bytes. Some must be left.
@@ -92,7 +100,7 @@ pub(super) fn exchange(
     // A frame for each peer in turn, so that a piece that goes to all of them is read from memory once.
     wire.drive(|wire| {
         for (peer, sending, _) in flows.iter_mut().filter(|(_, sending, _)| sending.left > 0) {
-            let (mut ahead, mut parts, mut room) = (*sending, Vec::new(), MAX_PAYLOAD);
+            let (mut ahead, mut parts, mut room) = (*sending, Vec::new(), wire.piece(*peer, sending.whole));
             while ahead.left > 0 && room > 0 && parts.len() < MAX_PARTS {
                 let (place, run) = ahead.next(room);
                 room -= run.len();

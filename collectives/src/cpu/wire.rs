@@ -13,8 +13,8 @@ use std::time::{Duration, Instant};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use super::link::{Link, LinkState};
-use super::transport::{Label, Need};
-use crate::{Error, Mesh, Result, Tag, Team, Watch};
+use super::transport::{Label, MAX_PAYLOAD, Need};
+use crate::{Error, Mesh, Result, Tag, Team, Transport, Watch};
 
 /// How long a call yields before it sleeps. Waking from a sleep costs about half of this.
 const YIELD_FOR: Duration = Duration::from_micros(100);
@@ -68,6 +68,15 @@ impl<'a> Wire<'a> {
     pub(super) fn peers(&self) -> impl Iterator<Item = usize> + Clone + use<> {
         let (rank, size) = (self.team.rank(), self.team.size());
         (1..size).map(move |distance| (rank + distance) % size)
+    }
+
+    /// How much of `len` bytes to send `peer` in one frame. Through shared memory, short frames let it copy one out while
+    /// the next is copied in. Over TCP, each costs system calls.
+    pub(super) fn piece(&self, peer: usize, len: usize) -> usize {
+        match self.links[peer].as_ref().map(|link| link.transport) {
+            Some(Transport::Shm) => (len / 16).clamp(32 << 10, MAX_PAYLOAD) & !4095,
+            _ => MAX_PAYLOAD,
+        }
     }
 
     fn label(&self) -> Label {

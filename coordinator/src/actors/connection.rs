@@ -1,23 +1,22 @@
-//! The connection actor: one socket, its handshake, and the frames in both directions.
+//! The connection actor: one socket, its handshake, and the frames that come in.
 
-use std::cell::RefCell;
-use std::io::ErrorKind;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use actix::prelude::*;
 use reknit_protocol::{
-    Channel, Decoder, Dismissal, FrameError, Hello, Intent, MAX_TO_COORDINATOR, MAX_TO_WORKER, Purpose, Security,
-    Timeouts, ToCoordinator, ToWorker, check_name, encode,
+    Channel, Decoder, Dismissal, FrameError, Hello, Intent, MAX_TO_COORDINATOR, Purpose, Security, Timeouts,
+    ToCoordinator, ToWorker, check_name,
 };
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
-use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::net::tcp::OwnedReadHalf;
 
 use super::election::{Complain, Election};
 use super::job::{Event, Forget, JobActor};
 use super::lobby::{Lobby, Place};
-use super::messages;
+use super::outbox::{Frame, Outbox};
 use super::registry::{DrainWorker, Find, Found, GetStatus, Registry};
 use crate::core::LinkId;
 
@@ -37,22 +36,7 @@ const HANDSHAKE: Duration = Duration::from_secs(10);
 /// How long a closed link waits for the other side to read the last frames and close too.
 const LINGER: Duration = Duration::from_secs(2);
 
-pub struct Connection {
-    link: LinkId,
-    /// Dropping it ends the stream that the other side reads.
-    writer: Option<Rc<OwnedWriteHalf>>,
-    channel: Rc<RefCell<Channel>>,
-    stalled: bool,
-    closing: bool,
-    job: Option<Addr<JobActor>>,
-}
-
-pub struct Deliver(pub ToWorker);
-pub struct Close;
-struct Attach(Addr<JobActor>);
-struct Flush;
-
-messages!(Deliver => (), Close => (), Attach => (), Flush => ());
+pub struct Connection;
 
 impl Connection {
     pub fn open(socket: TcpStream, link: LinkId, reception: Rc<Reception>) {
@@ -60,97 +44,34 @@ impl Connection {
         let _ = socket.set_nodelay(true);
         let (socket, writer) = socket.into_split();
         Connection::create(|ctx| {
-            let channel = Rc::new(RefCell::new(Channel::accept(Purpose::Control, &reception.security)));
+            let outbox = Outbox::new(writer, Channel::accept(Purpose::Control, &reception.security));
             let (decoder, place) = (Decoder::new(MAX_TO_COORDINATOR), reception.lobby.enter(link));
-            let mut reader = Reader { socket, channel: channel.clone(), decoder, link, own: ctx.address(), reception };
-            let writer = Some(Rc::new(writer));
-            let mut this = Connection { link, writer, channel, stalled: false, closing: false, job: None };
-            this.flush(ctx);
-            let serve = async move { reader.serve(place).await };
-            ctx.spawn(serve.into_actor(&this).map(|_, _, ctx: &mut Context<Self>| ctx.stop()));
-            this
-        });
-    }
-
-    fn flush(&mut self, ctx: &mut Context<Self>) {
-        let Some(writer) = self.writer.clone().filter(|_| !self.stalled) else { return };
-        let channel = self.channel.clone();
-        let outbox = &mut channel.borrow_mut().outgoing;
-        while !outbox.is_empty() {
-            match writer.try_write(outbox) {
-                Ok(written) => drop(outbox.drain(..written)),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    self.stalled = true;
-                    ctx.spawn(async move { writer.writable().await }.into_actor(self).map(|_, this, ctx| {
-                        this.stalled = false;
-                        this.flush(ctx);
-                    }));
-                    return;
+            let mut reader = Reader { socket, outbox: outbox.clone(), decoder, link, job: None, reception };
+            let serve = async move {
+                tokio::select! {
+                    biased;
+                    _ = reader.serve(place) => {}
+                    () = outbox.serve(LINGER) => {}
                 }
-                Err(_) => return ctx.stop(),
-            }
-        }
-        if self.closing {
-            self.writer = None;
-        }
+                reader.job.iter().for_each(|job| job.do_send(Event::Closed(link)));
+            };
+            ctx.spawn(serve.into_actor(&Connection).map(|(), _, ctx: &mut Context<Self>| ctx.stop()));
+            Connection
+        });
     }
 }
 
 impl Actor for Connection {
     type Context = Context<Self>;
-
-    fn stopped(&mut self, _: &mut Context<Self>) {
-        self.job.iter().for_each(|job| job.do_send(Event::Closed(self.link)));
-    }
-}
-
-impl Handler<Deliver> for Connection {
-    type Result = ();
-
-    fn handle(&mut self, Deliver(message): Deliver, ctx: &mut Context<Self>) {
-        if self.channel.borrow().outgoing.len() > MAX_TO_WORKER {
-            return ctx.stop();
-        }
-        let mut frame = Vec::with_capacity(128);
-        encode(&message, &mut frame);
-        self.channel.borrow_mut().send(&frame);
-        self.flush(ctx);
-    }
-}
-
-impl Handler<Flush> for Connection {
-    type Result = ();
-
-    fn handle(&mut self, _: Flush, ctx: &mut Context<Self>) {
-        self.flush(ctx);
-    }
-}
-
-impl Handler<Close> for Connection {
-    type Result = ();
-
-    fn handle(&mut self, _: Close, ctx: &mut Context<Self>) {
-        self.closing = true;
-        self.flush(ctx);
-        ctx.run_later(LINGER, |_, ctx| ctx.stop());
-    }
-}
-
-impl Handler<Attach> for Connection {
-    type Result = ();
-
-    fn handle(&mut self, Attach(job): Attach, _: &mut Context<Self>) {
-        self.job = Some(job);
-    }
 }
 
 struct Reader {
     socket: OwnedReadHalf,
-    channel: Rc<RefCell<Channel>>,
+    outbox: Arc<Outbox>,
     reception: Rc<Reception>,
     decoder: Decoder,
     link: LinkId,
-    own: Addr<Connection>,
+    job: Option<Addr<JobActor>>,
 }
 
 impl Reader {
@@ -181,9 +102,9 @@ impl Reader {
         };
         let answer = match (found, intent) {
             (Found::Job(job, term), Intent::Work) => {
-                self.own.send(Attach(job.clone())).await.ok()?;
-                job.send(Event::Opened(self.link, self.own.clone())).await.ok()?;
-                self.own.do_send(Deliver(ToWorker::Welcome { term, timeouts }));
+                self.job = Some(job.clone());
+                job.send(Event::Opened(self.link, self.outbox.clone())).await.ok()?;
+                self.outbox.send(Frame::new(&ToWorker::Welcome { term, timeouts }));
                 let report = self.read_within(timeouts.silence.min(HANDSHAKE)).await;
                 return self.forward(&job, report.filter(|first| matches!(first, ToCoordinator::Report(_)))?).await;
             }
@@ -205,8 +126,8 @@ impl Reader {
     }
 
     async fn answer(&mut self, answer: ToWorker) -> Option<()> {
-        self.own.do_send(Deliver(answer));
-        self.own.do_send(Close);
+        self.outbox.send(Frame::new(&answer));
+        self.outbox.close();
         loop {
             self.read().await?;
         }
@@ -235,11 +156,8 @@ impl Reader {
                 return Some(message);
             }
             let size = self.socket.read(&mut buffer).await.ok().filter(|&size| size > 0)?;
-            let was_open = self.channel.borrow().is_open();
-            let received = self.channel.borrow_mut().receive(&buffer[..size], |plain| self.decoder.push(plain));
-            if !was_open {
-                self.own.send(Flush).await.ok()?;
-            }
+            let take = |channel: &mut Channel| channel.receive(&buffer[..size], |plain| self.decoder.push(plain));
+            let received = self.outbox.with_channel(take);
             received.inspect_err(|error| self.log_refusal(error)).ok()?;
         }
     }

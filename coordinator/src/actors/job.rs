@@ -1,13 +1,14 @@
 //! The job actor: it feeds one job's core with events and the time, and carries out the core's actions.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use actix::prelude::*;
 use prometheus::proto::MetricFamily;
-use reknit_protocol::{Incarnation, Term, ToCoordinator};
+use reknit_protocol::{Incarnation, Term, ToCoordinator, ToWorker};
 
-use super::connection::{Close, Connection, Deliver};
+use super::outbox::{Frame, Outbox};
 use super::registry::{Deposed, Registry, Retired, Rules};
 use super::writer::Write;
 use super::{StoreActor, messages};
@@ -23,18 +24,19 @@ pub struct JobActor {
     term: Term,
     core: JobCore,
     born: Instant,
-    links: HashMap<LinkId, Addr<Connection>>,
+    links: HashMap<LinkId, Arc<Outbox>>,
     store: Addr<StoreActor>,
     registry: Addr<Registry>,
     chronicle: Chronicle,
     flush_is_due: bool,
+    tick_is_due: bool,
     retention: Duration,
     /// When the job last had a worker, or had not ended.
     last_alive: Instant,
 }
 
 pub enum Event {
-    Opened(LinkId, Addr<Connection>),
+    Opened(LinkId, Arc<Outbox>),
     Messages(LinkId, Vec<ToCoordinator>),
     Closed(LinkId),
     Died(Incarnation),
@@ -74,6 +76,7 @@ impl JobActor {
             store,
             registry,
             flush_is_due: false,
+            tick_is_due: false,
             retention,
             last_alive: Instant::now(),
         }
@@ -81,15 +84,18 @@ impl JobActor {
 
     fn flush(&mut self, ctx: &mut Context<Self>) {
         self.flush_is_due = false;
-        let now = self.born.elapsed();
+        let (now, mut last) = (self.born.elapsed(), None);
         while let Some(action) = self.core.poll_action(now) {
             match action {
                 Action::Send(link, message) => {
-                    if let Some(connection) = self.links.get(&link) {
-                        connection.do_send(Deliver(message));
-                    }
+                    let frame = last.take().filter(|(sent, _)| is_same_broadcast(sent, &message));
+                    let (_, frame) = last.insert(frame.unwrap_or_else(|| {
+                        let frame = Frame::new(&message);
+                        (message, frame)
+                    }));
+                    self.links.get(&link).into_iter().for_each(|outbox| outbox.send(frame.clone()));
                 }
-                Action::Close(link) => self.links.remove(&link).iter().for_each(|connection| connection.do_send(Close)),
+                Action::Close(link) => self.links.remove(&link).iter().for_each(|outbox| outbox.close()),
                 Action::Store(record) => {
                     ctx.spawn(self.write(Some(record)).map(|stored, job, ctx| {
                         if stored {
@@ -103,6 +109,13 @@ impl JobActor {
                     log(&self.name, note);
                 }
             }
+        }
+        if self.core.is_impatient() && !std::mem::replace(&mut self.tick_is_due, true) {
+            ctx.run_later(Duration::from_millis(1), |job, ctx| {
+                job.tick_is_due = false;
+                job.core.handle_tick(job.born.elapsed());
+                job.flush(ctx);
+            });
         }
     }
 
@@ -125,6 +138,11 @@ impl JobActor {
             removed
         })
     }
+}
+
+/// Whether two messages are one that grows with the job, and so is worth encoding once. Equal `Arc`s compare at once.
+fn is_same_broadcast(a: &ToWorker, b: &ToWorker) -> bool {
+    matches!(a, ToWorker::Seated { .. } | ToWorker::View(_) | ToWorker::Lost(_)) && a == b
 }
 
 fn log(job: &str, note: Note) {
@@ -163,7 +181,7 @@ impl Actor for JobActor {
     }
 
     fn stopped(&mut self, _: &mut Context<Self>) {
-        self.links.values().for_each(|connection| connection.do_send(Close));
+        self.links.values().for_each(|outbox| outbox.close());
     }
 }
 
@@ -172,7 +190,7 @@ impl Handler<Event> for JobActor {
 
     fn handle(&mut self, event: Event, ctx: &mut Context<Self>) {
         match event {
-            Event::Opened(link, connection) => drop(self.links.insert(link, connection)),
+            Event::Opened(link, outbox) => drop(self.links.insert(link, outbox)),
             Event::Messages(link, messages) if self.links.contains_key(&link) => {
                 let now = self.born.elapsed();
                 messages.into_iter().for_each(|message| self.core.handle_message(link, message, now));

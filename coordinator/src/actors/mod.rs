@@ -10,6 +10,7 @@ mod connection;
 mod election;
 mod job;
 mod lobby;
+mod outbox;
 mod registry;
 mod writer;
 

@@ -7,8 +7,9 @@ use super::{Cause, JobCore};
 impl JobCore {
     /// The newest checkpoint that a founder has, and the first founder that has it.
     pub(super) fn best_checkpoint(&self) -> Option<(Position, Incarnation)> {
-        let offers = self.active().filter_map(|(id, worker)| Some((worker.saved?, id)));
-        offers.reduce(|best, offer| if offer.0 > best.0 { offer } else { best }).filter(|_| self.last_commit.is_none())
+        let founders = self.last_commit.is_none().then(|| self.active())?;
+        let offers = founders.filter_map(|(id, worker)| Some((worker.saved?, id)));
+        offers.reduce(|best, offer| if offer.0 > best.0 { offer } else { best })
     }
 
     /// Before the first commit: brings the founders to the loop of the checkpoint, if there is one to restore. False if

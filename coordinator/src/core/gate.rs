@@ -45,18 +45,21 @@ impl JobCore {
     pub(super) fn needs_gate(&self) -> bool {
         let members = self.seated.len();
         let has_room = |candidate: &Worker| members < self.policy.max as usize || !candidate.vetted;
-        let may_change = || {
-            self.workers.values().any(|worker| worker.draining) || self.ready_candidates().any(|(_, one)| has_room(one))
-        };
-        members < self.policy.min as usize || self.can_store() && may_change()
+        let may_change =
+            || self.workers.values().any(|worker| worker.draining || self.is_ready(worker) && has_room(worker));
+        // The last holders need no store to write their checkpoint.
+        let is_the_end = || self.holders().all(|(_, worker)| worker.draining);
+        members < self.policy.min as usize || self.can_store() && may_change() || is_the_end()
     }
 
     /// Candidates that have asked for a plan, by name.
     fn ready_candidates(&self) -> impl Iterator<Item = (Incarnation, &Worker)> {
         let workers = self.names.values().map(|id| (*id, &self.workers[id]));
-        workers.filter(|(_, worker)| {
-            worker.role == Role::Candidate && worker.entry.is_some() && worker.bench.1 <= self.last_tick
-        })
+        workers.filter(|(_, worker)| self.is_ready(worker))
+    }
+
+    fn is_ready(&self, worker: &Worker) -> bool {
+        matches!(worker.role, Role::Candidate) && worker.entry.is_some() && worker.bench.1 <= self.last_tick
     }
 
     /// Every member has entered: changes the view if it is to change, and otherwise pushes the plan.
@@ -155,17 +158,21 @@ impl JobCore {
         }
         let successor = self.workers.iter().any(|(id, worker)| !worker.draining && !self.leaving.contains_key(id));
         let is_the_end = last_of_all && self.last_commit.is_some() && !self.complete;
-        let (patience, since) = self.handover;
-        self.handover.1 = is_the_end.then_some(since.unwrap_or(now));
-        let may_wait = self.handover.1.is_some_and(|since| now < since + patience);
+        let may_wait = self.handover.may_wait(is_the_end, now);
         let stays = self.holders().next().map(|(id, _)| id).filter(|_| last_of_all && (successor || may_wait));
-        if let Some(id) = stays.filter(|_| since.is_none() && !successor) {
-            let name = &self.workers[&id].profile.id.name;
+        if let Some(id) = stays.filter(|_| !successor && self.handover.is_news()) {
+            let (name, patience) = (&self.workers[&id].profile.id.name, self.handover.patience);
             let text = format!("{name} is the last holder, and waits up to {patience:?} for a worker to take over");
             self.note(Note::Warning(text));
         }
         // A successor may be slow to come, or may never get there, so the checkpoint is written either way.
-        let farewell = match is_the_end && !self.save_before_the_end()? && !successor {
+        let mut is_saved = false;
+        if is_the_end && (!may_wait || self.handover.is_save_due(now)) {
+            is_saved = self.save_before_the_end()?;
+            self.handover.saved = Some(now);
+        }
+        self.suspending |= is_saved && stays.is_none();
+        let farewell = match is_the_end && !is_saved && stays.is_none() {
             true => "drained with no worker left to take over and no checkpoint, so the job has lost its state",
             false => "drained",
         };

@@ -207,6 +207,7 @@ impl JobCore {
         self.first_step = self.next_step();
         (self.last_commit, self.history_known, self.must_restore) = (None, true, self.record.fate != Fate::Unformed);
         (self.position, self.casualties, self.audits) = Default::default();
+        self.handover.may_wait(false, now);
         let by_name = self.names.values().map(|id| self.workers[id].profile.clone());
         let founders = by_name.take(self.policy.max as usize).collect();
         self.store(Fate::Running, founders, now);
@@ -248,6 +249,7 @@ impl JobCore {
         let record = Record {
             run,
             policy: self.policy,
+            suspended: std::mem::take(&mut self.suspending) && matches!(fate, Fate::Lost(_)),
             fate,
             view: Arc::new(self.record.view.apply(&change)),
             joiners: self.joiners.difference(&change.removed).copied().collect(),
@@ -330,10 +332,12 @@ impl JobCore {
         } else {
             "the job goes on after a member's exit"
         };
-        let text = format!("view {} has {members} member{plural}: {}", change.id, events.as_deref().unwrap_or(unchanged));
+        let text =
+            format!("view {} has {members} member{plural}: {}", change.id, events.as_deref().unwrap_or(unchanged));
         let lost = gone.iter().filter(|(_, departure)| departure.cause >= Cause::Recovery);
         self.note(Note::View { cause, lost: lost.map(|(name, _)| name.to_string()).collect(), text });
         match &record.fate {
+            Fate::Lost(_) if record.suspended => {}
             Fate::Lost(_) => self.note(Note::Ended(
                 "every holder is gone, so the job has lost its state. Workers that have a checkpoint can resume it"
                     .into(),

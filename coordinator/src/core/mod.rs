@@ -14,6 +14,7 @@ mod checkpoints;
 mod deadlock;
 mod doubts;
 mod gate;
+mod handover;
 mod link_faults;
 mod liveness;
 mod membership;
@@ -150,6 +151,8 @@ pub struct JobCore {
     dead: BTreeSet<Incarnation>,
     /// Losses that the other members have not been told of.
     unannounced: Vec<Incarnation>,
+    /// While losses are gathered for one view: when the first came, how many there are, and since when none has.
+    gathering: Option<(Time, usize, Option<Time>)>,
     /// Members whose vote, entry or report the phase still needs.
     awaited: BTreeSet<Incarnation>,
     complete: bool,
@@ -173,8 +176,9 @@ pub struct JobCore {
     casualties: poison::Casualties,
     /// The samples and the time in this attempt's votes so far.
     work: (u64, Spent),
-    /// How long a last holder that is draining waits for a successor, and since when it has.
-    handover: (Duration, Option<Time>),
+    handover: handover::Handover,
+    /// Whether the last holders are leaving with a checkpoint of the last commit.
+    suspending: bool,
     doubts: BTreeMap<CallId, doubts::Doubt>,
     /// Whether a worker has reported a new wait since the last search for a deadlock.
     new_waits: bool,
@@ -207,6 +211,7 @@ impl JobCore {
             casualties: Default::default(),
             work: Default::default(),
             handover: Default::default(),
+            suspending: false,
             phase: if seated.is_empty() {
                 Phase::Empty
             } else {
@@ -221,6 +226,7 @@ impl JobCore {
             leaving: BTreeMap::new(),
             dead: BTreeSet::new(),
             unannounced: Vec::new(),
+            gathering: None,
             complete: record.fate == Fate::Complete,
             last_commit: None,
             history_known: record.fate == Fate::Unformed,
@@ -239,7 +245,7 @@ impl JobCore {
 
     /// Has a last holder that is draining work on for up to `patience`, in case a worker comes to take the state.
     pub fn with_handover(self, patience: Duration) -> JobCore {
-        JobCore { handover: (patience, None), ..self }
+        JobCore { handover: handover::Handover::new(patience), ..self }
     }
 
     /// A message from a worker that this leader has welcomed.
@@ -340,7 +346,11 @@ impl JobCore {
         match self.phase {
             Phase::Empty => self.found(now),
             Phase::Recovering { since, patience } => self.recover(since, patience, now),
-            _ if !self.leaving.is_empty() => self.shrink(now),
+            _ if !self.leaving.is_empty() => {
+                if !self.gathers_losses(now) {
+                    self.shrink(now);
+                }
+            }
             _ => self.advance_in_stored_view(now),
         }
     }

@@ -51,6 +51,8 @@ impl JobCore {
         self.leaving.retain(|id, _| !holders.contains(id));
         self.unseat_all_but(|id| holders.contains(&id));
         self.joiners.clear();
+        // A doubt may have written off a member that is now back. All of them ask again.
+        self.doubts.clear();
         self.phase = Phase::Recovered { last_commit, begun };
         self.store(self.living_fate(), Vec::new(), now);
     }

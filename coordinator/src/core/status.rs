@@ -48,6 +48,9 @@ impl JobCore {
             members: self.record.view.members.iter().map(|member| describe(&member.profile)).collect(),
             candidates: candidates.map(|id| describe(&self.workers[id].profile)).collect(),
             reason: match &self.record.fate {
+                Fate::Lost(_) if self.state() == JobState::Suspended => {
+                    Some("its workers were drained, and new ones resume it from their checkpoint".into())
+                }
                 Fate::Lost(reason) if self.workers.is_empty() => Some(format!("the state is lost: {reason}")),
                 Fate::Failed(reason) => Some(reason.clone()),
                 _ => self.why_waiting(now),
@@ -67,6 +70,7 @@ impl JobCore {
             (Fate::Unformed, _) => JobState::Forming,
             (Fate::Complete, _) => JobState::Complete,
             (Fate::Lost(_), _) if !self.workers.is_empty() => JobState::Forming,
+            (Fate::Lost(_), _) if self.record.suspended => JobState::Suspended,
             (Fate::Lost(_) | Fate::Failed(_), _) => JobState::Failed,
             (_, Phase::Recovering { .. } | Phase::Recovered { .. }) => JobState::Recovering,
             (_, Phase::Gate) if self.seated.len() < self.policy.min as usize && self.awaited.is_empty() => {
@@ -81,14 +85,14 @@ impl JobCore {
         self.waiting.is_some()
     }
 
-    /// Whether any member writes checkpoints.
+    /// Whether any worker has a directory for checkpoints.
     pub fn is_durable(&self) -> bool {
-        self.active().any(|(_, worker)| worker.durable)
+        self.workers.values().any(|worker| worker.durable)
     }
 
     /// How long a worker has been silent, once it has missed a heartbeat for certain.
     fn silence(&self, worker: &Worker, now: Time) -> Option<Duration> {
-        let overdue = (self.timeouts.silence / 5).min(Duration::from_secs(1)) + WORTH_SHOWING;
+        let overdue = self.timeouts.heartbeat() + WORTH_SHOWING;
         Some(now.saturating_sub(worker.heard)).filter(|&silence| silence >= overdue)
     }
 
@@ -151,7 +155,7 @@ impl JobCore {
                 let missing = members.filter(|member| !self.workers.contains_key(&member.incarnation()));
                 Some(format!("waiting to hear from {}", list(missing.map(|member| member.name()))))
             }
-            JobState::Running | JobState::Complete | JobState::Failed => {
+            _ => {
                 let (wait, late) = self.stragglers(self.timeouts.silence, now)?;
                 let names = list(late.iter().map(|id| &self.workers[id].profile.id.name));
                 Some(format!("waiting for {names}: not yet in {}", wait.what))

@@ -86,7 +86,8 @@ impl JobCore {
         let members: Vec<_> = self.active().map(|(id, _)| id).collect();
         // One that fetches the state gets no data, so that the others compute meanwhile.
         let parts = self.parts(&members, |id| self.last_commit.is_some() && fetching.contains(id));
-        let scribe = self.active().find(|(id, worker)| worker.durable && !fetching.contains(id)).map(|(id, _)| id);
+        let can_write = |id: &Incarnation| self.workers[id].durable && !fetching.contains(id);
+        let scribe = self.is_durable().then(|| members.iter().copied().find(can_write)).flatten();
         let transfer = match (self.last_commit, checkpoint) {
             (None, Some((_, source))) => Transfer::Restore(source),
             (None, None) => Transfer::Founding,

@@ -120,7 +120,8 @@ impl Case {
             AllGather | AllToAll => (0..ranks).map(|_| words(count)).collect::<Result<_>>()?,
             _ => Vec::new(),
         };
-        let input = Tensor::from_bytes(bytes, Descriptor { dtype, shape: vec![elements] })?.into_owned()?;
+        // In ordinary pages, as a program's own tensors are.
+        let input = Tensor::from(input).part(0, Descriptor { dtype, shape: vec![elements] })?;
         let (results, on_gpu) = (Vec::new(), Vec::new());
         let mut case =
             Case { kind, count, values, shapes: settings.shapes, rank, ranks, input, outputs, on_gpu, results };

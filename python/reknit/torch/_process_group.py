@@ -28,6 +28,10 @@ _OPS = {_Op.SUM: "sum", _Op.PRODUCT: "prod", _Op.MIN: "min", _Op.MAX: "max", _Op
 _BITWISE = {_Op.BAND: torch.bitwise_and, _Op.BOR: torch.bitwise_or, _Op.BXOR: torch.bitwise_xor}
 _groups: "weakref.WeakSet[ProcessGroup]" = weakref.WeakSet()
 _operation = functools.lru_cache(1024)(Operation)
+_ALL_REDUCE, _REDUCE_SCATTER = (
+    {kind: Operation(verb, op=op) for kind, op in _OPS.items() if kind != _Op.PREMUL_SUM}
+    for verb in ("all_reduce", "reduce_scatter")
+)
 
 
 def create(options: Any, _: object) -> "ProcessGroup":
@@ -186,8 +190,33 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         reduce = self._task(_operation("all_reduce", op=op), [_tensors.summable(_term(x, opts), op)], None)
         return lambda: _tensors.assign(x, reduce()[0])
 
-    def allreduce(self, tensors: Any, opts: Any = None) -> Work:
+    def _is_quick(self, opts: Any) -> bool:
+        """Whether a call blocks, and has nothing ahead of it. With everyday tensors it then needs no task and no `Work`."""
+        return not getattr(opts, "asyncOp", True) and self._collectives.is_idle()
+
+    def _in_place(self, operation: Operation | None, tensors: Sequence[Tensor]) -> bool:
+        """Makes such a call if it can, and says whether it has."""
+        if operation is None or len(tensors) != 1 or (x := _tensors.plain(tensors[0])) is None:
+            return False
+        self._native.perform_plain(operation, None, x, (False, False))
+        return True
+
+    def _between(self, operation: Operation | None, part: Tensor, whole: Tensor, gathers: bool) -> bool:
+        """The same for a call from one rank's `part` to the `whole` of all, or back."""
+        one, each = _tensors.plain(part), _tensors.plain(whole)
+        if operation is None or one is None or each is None or one[1] != each[1]:
+            return False
+        size = part.nbytes
+        if whole.nbytes != size * self._size or -size < one[0] - each[0] < size * self._size:
+            return False
+        flat = one[0], one[1], (part.numel(),)
+        self._native.perform_plain(operation, *((flat, each) if gathers else (each, flat)), (not gathers, gathers))
+        return True
+
+    def allreduce(self, tensors: Any, opts: Any = None) -> Work | None:
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
+        if self._is_quick(opts) and self._in_place(_ALL_REDUCE.get(opts.reduceOp.op), tensors):
+            return None
         return self._submit("all_reduce", opts, tensors, lambda: [self._all_reduce(x, opts) for x in tensors])
 
     allreduce_coalesced = allreduce
@@ -203,10 +232,12 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 
         return self._submit("reduce", opts, tensors, prepare)
 
-    def broadcast(self, tensors: Any, opts: Any = None) -> Work:
+    def broadcast(self, tensors: Any, opts: Any = None) -> Work | None:
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
         root = opts if isinstance(opts, int) else getattr(opts, "rootRank", 0)
         operation = _operation("broadcast", rank=root)
+        if self._is_quick(opts) and self._in_place(operation, tensors):
+            return None
         return self._submit("broadcast", opts, tensors, lambda: [self._task(operation, [], [x]) for x in tensors])
 
     def _all_gather(self, outputs: Sequence[Tensor], x: Tensor) -> _Task:
@@ -232,7 +263,9 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 
         return self._submit("all_gather", opts, outputs, lambda: [t for ts in map(one, outputs, inputs) for t in ts])
 
-    def all_gather_single(self, output: Any, input: Any, opts: Any = None) -> Work:
+    def all_gather_single(self, output: Any, input: Any, opts: Any = None) -> Work | None:
+        if self._is_quick(opts) and self._between(_operation("all_gather"), input, output, True):
+            return None
         return self.all_gather_single_coalesced([output], [input], opts)
 
     def _gather(self, outputs: Sequence[Tensor], x: Tensor, root: int) -> _Task:
@@ -279,7 +312,9 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             "reduce_scatter", opts, outputs, lambda: [t for ts in map(one, outputs, inputs) for t in ts]
         )
 
-    def reduce_scatter_single(self, output: Any, input: Any, opts: Any = None) -> Work:
+    def reduce_scatter_single(self, output: Any, input: Any, opts: Any = None) -> Work | None:
+        if self._is_quick(opts) and self._between(_REDUCE_SCATTER.get(opts.reduceOp.op), output, input, False):
+            return None
         return self.reduce_scatter_single_coalesced([output], [input], opts)
 
     def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:

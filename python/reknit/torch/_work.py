@@ -101,6 +101,9 @@ class Lane:
         self._queue: deque[Work] = deque()
         self._busy = self._has_thread = False
 
+    def is_idle(self) -> bool:
+        return not self._queue and not self._busy
+
     def submit(self, work: Work, blocking: bool) -> Work:
         """Blocking work runs on the caller's thread if nothing is ahead of it, and raises there."""
         with self._changed:
@@ -138,7 +141,8 @@ class Lane:
                 if not self._changed.wait_for(lambda: self._queue and not self._busy, timeout=2):
                     self._has_thread = False
                     return
-                self._busy, work = True, self._queue.popleft()
+                self._busy = True
+                work = self._queue.popleft()
             self._run(work)
             del work
 

@@ -171,3 +171,53 @@ fn a_full_disk_is_reported_and_harms_neither_training_nor_older_checkpoints() {
     assert!(job.wait_for_log("cannot write the checkpoint").contains("No space left on device"));
     assert_eq!((saved(&copy).len(), finishes(&launch("", &train(&copy)))), (3, next));
 }
+
+#[test]
+fn a_worker_behind_a_script_drains_and_leaves_the_job_suspended() {
+    let (folder, cluster) = (TempDir::new().unwrap(), Cluster::start(REKNIT, None, ""));
+    let script = folder.path().join("train.sh");
+    std::fs::write(&script, format!("{REKNIT} train --data {TEXT} --json {} --pace 20ms\necho after", train(&folder)))
+        .unwrap();
+    let worker = cluster.worker("w0", "--drained-status 75", &format!("sh {}", script.display()));
+    worker.last_commit();
+    worker.signal(Signal::TERM);
+    assert_eq!(worker.wait().code(), Some(75));
+    cluster.wait_for_job(|job| job.state == JobState::Suspended);
+    assert_eq!(finishes(&cluster.train("w1", "", &train(&folder))), worker.last_commit().step + 1);
+}
+
+#[test]
+fn the_last_holder_saves_on_sigterm_without_a_coordinator_or_without_etcd() {
+    let etcd = Etcd::start();
+    for has_coordinator in [false, true] {
+        let (folder, cluster) = (TempDir::new().unwrap(), Cluster::start(REKNIT, Some(&etcd), "--timeout 2s"));
+        let worker =
+            cluster.train("w0", "", &format!("{TRAIN} --pace 200ms --checkpoint-dir {}", folder.path().display()));
+        worker.wait_for_commit(|commit| commit.step == 1);
+        if has_coordinator {
+            etcd.kill();
+            cluster.coordinator.wait_for_log("cannot reach etcd");
+        } else {
+            cluster.coordinator.signal(Signal::KILL);
+        }
+        worker.signal(Signal::TERM);
+        worker.wait_for_log("wrote a checkpoint");
+        assert!(step_of(&saved(&folder)[0]) < 100);
+        assert!(finishes(&launch("", &train(&folder))) > 1);
+    }
+}
+
+#[test]
+fn of_two_jobs_that_start_on_one_empty_directory_the_first_to_write_keeps_it() {
+    let folder = TempDir::new().unwrap();
+    let second = launch("", &format!("{} --seed 7 --pace 100ms", train(&folder).replace("every 10", "every 50")));
+    let stopped = second.last_commit();
+    second.signal(Signal::STOP);
+    assert!(stopped.step < 50);
+    let first = launch("", &format!("{} --pace 20ms", train(&folder)));
+    eventually("a checkpoint", || saved(&folder).pop());
+    second.signal(Signal::CONT);
+    second.wait_for_log("has taken the directory over");
+    finishes(&first);
+    assert_eq!(finishes(&launch("", &train(&folder))), 400);
+}

@@ -20,6 +20,12 @@ fn random_faults_break_no_promise() {
     assert!(endings.iter().filter(|ending| ending.complete && ending.restores > 0).count() > 30);
 }
 
+/// Both members lose their links while one doubts a call, and both come back.
+#[test]
+fn a_member_that_is_back_is_not_left_out_of_a_retry() {
+    assert!(run_seed(245_706).complete);
+}
+
 #[test]
 fn a_seed_replays() {
     assert!((0..20).all(|seed| run_seed(seed) == run_seed(seed)));

@@ -54,10 +54,21 @@ pub enum Unreadable {
     /// An older checkpoint must not stand in for one of these.
     #[error("it has format {0}, and this version of Reknit reads {FORMAT}; upgrade Reknit")]
     Newer(u32),
+    /// Nor for one that may be whole.
+    #[error("cannot read {0}: {1}")]
+    Withheld(&'static str, io::Error),
 }
 
 fn damaged(file: &str, problem: impl std::fmt::Display) -> Unreadable {
     Unreadable::Damaged(format!("{file}: {problem}"))
+}
+
+fn unread(file: &'static str, error: io::Error) -> Unreadable {
+    use io::ErrorKind::{IsADirectory, NotADirectory, NotFound};
+    match error.kind() {
+        NotFound | IsADirectory | NotADirectory => damaged(file, error),
+        _ => Unreadable::Withheld(file, error),
+    }
 }
 
 fn hex(checksum: u64) -> String {
@@ -135,7 +146,7 @@ impl Manifest {
         let mut text = Vec::new();
         let read =
             File::open(folder.join(MANIFEST)).and_then(|file| file.take(LONGEST_MANIFEST).read_to_end(&mut text));
-        read.map_err(|error| damaged(MANIFEST, error)).and_then(|_| Manifest::parse(&text))
+        read.map_err(|error| unread(MANIFEST, error)).and_then(|_| Manifest::parse(&text))
     }
 
     pub fn is_in(folder: &Path) -> bool {
@@ -152,11 +163,11 @@ impl Manifest {
 
     /// Checks the state's file without keeping it.
     pub fn verify(&self, folder: &Path) -> Result<(), Unreadable> {
-        self.compare(measure(&folder.join(STATE)).map_err(|error| damaged(STATE, error))?)
+        self.compare(measure(&folder.join(STATE)).map_err(|error| unread(STATE, error))?)
     }
 
     pub fn load(&self, folder: &Path) -> Result<Tensors, Unreadable> {
-        let bytes = fs::read(folder.join(STATE)).map_err(|error| damaged(STATE, error))?;
+        let bytes = fs::read(folder.join(STATE)).map_err(|error| unread(STATE, error))?;
         self.compare((bytes.len() as u64, hex(xxh3_64(&bytes))))?;
         self.unpack(&bytes)
     }

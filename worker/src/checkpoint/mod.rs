@@ -159,9 +159,25 @@ impl Checkpoints {
         Ok(Snapshot { run, origin: Origin { job: self.job.clone(), position, settings: settings.clone() }, tensors })
     }
 
+    /// Whether another live job has written here.
+    fn is_taken(&self, own: &Origin) -> bool {
+        let newest = self.directory.positions().ok().and_then(|positions| positions.first().copied());
+        let newest = newest.and_then(|position| Manifest::read(&self.directory.folder(position)).ok());
+        newest.is_some_and(|Manifest { origin, .. }| {
+            let same_loop = origin.position.loop_number == own.position.loop_number;
+            origin.job != own.job || same_loop && self.check(&origin, &own.settings).is_err()
+        })
+    }
+
+    /// Writes for a worker that has lost touch with its job. It takes the directory from nobody.
+    pub fn write_if_unfenced(&self, snapshot: Snapshot, patience: Duration) -> Result<()> {
+        self.writer.start(snapshot);
+        self.wait(patience)
+    }
+
     /// Starts to write. The job must have gone on since the snapshot was taken, so this worker is not one from before.
     pub fn write(&self, snapshot: Snapshot) {
-        self.claim(snapshot.run, true);
+        self.claim(snapshot.run, self.directory.is_claimed_by(snapshot.run) || !self.is_taken(&snapshot.origin));
         self.has_written.store(true, Relaxed);
         self.writer.start(snapshot);
     }

@@ -286,7 +286,7 @@ impl Control {
     }
 
     fn tick(&mut self, ctx: &mut Context<Self>) {
-        let period = (self.timeouts.silence / 5).min(Duration::from_secs(1));
+        let period = self.timeouts.heartbeat();
         let tick = period.min(LONGEST_TICK);
         ctx.run_later(tick, Self::tick);
         self.since_heartbeat += tick;

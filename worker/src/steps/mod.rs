@@ -37,6 +37,8 @@ pub struct Steps {
     first_index: u64,
     /// Whether the last plan says that the job has checkpoints; `None` before the first.
     durable: Option<bool>,
+    /// Whether that plan had this worker write them.
+    is_scribe: bool,
 }
 
 /// What a loop shares with its steps.
@@ -63,7 +65,16 @@ impl Steps {
         let transfers = Group::new(station.clone(), "reknit:state", Members::All);
         let (index, abandoned, pool) = Default::default();
         let shared = Arc::new(Shared { station, world, schedule, loop_number, index, abandoned, pool });
-        Ok(Steps { shared, transfers, settings: None, open: true, is_map: false, first_index: 0, durable: None })
+        Ok(Steps {
+            shared,
+            transfers,
+            settings: None,
+            open: true,
+            is_map: false,
+            first_index: 0,
+            durable: None,
+            is_scribe: false,
+        })
     }
 
     /// How many steps the whole loop has.
@@ -91,6 +102,9 @@ impl Steps {
                     ending(core).or_else(|| core.take_deadlock().map(|text| Error::Mismatch(text.to_string())));
                 failure.map(Err).or_else(|| core.poll_begin(&entry).map(Ok))
             });
+            if matches!(begin, Err(Error::Unreachable(_))) && self.is_scribe {
+                self.save_at_last(position.index, state);
+            }
             let plan = match begin.map_err(|error| self.name_samples(error))? {
                 Begin::Run(plan) => plan,
                 Begin::Skip => break,
@@ -159,7 +173,7 @@ impl Steps {
         if plan.transfer == Transfer::Founding && station.with(|core| core.lacks_restored_state()) {
             return Err(Error::StateLost("the only workers that had the job's checkpoint are gone".into()));
         }
-        self.durable = Some(plan.scribe.is_some());
+        (self.durable, self.is_scribe) = (Some(plan.scribe.is_some()), step.is_scribe);
         if let Some(checkpoints) = &station.checkpoints {
             if plan.transfer == Transfer::Restore(station.own) {
                 checkpoints.restore(plan.position, &entry.settings, state)?;

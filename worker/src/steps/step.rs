@@ -35,6 +35,7 @@ pub struct Step {
     /// How many micro-batches the whole step has, and whether the coordinator wants to know which this worker is in.
     total: u64,
     watched: bool,
+    pub(super) is_scribe: bool,
     pub(super) effort: Effort,
     computing_since: Option<Instant>,
     /// A checkpoint that is written once this attempt has shown that all members had that state.
@@ -104,6 +105,7 @@ impl Step {
         shared.station.stopwatch.lock().start(Instant::now());
         let (view, launches) = (plan.view.0, shared.station.launches());
         Step {
+            is_scribe: plan.scribe == Some(shared.station.own) && plan.last_commit.is_some(),
             shared,
             index,
             view,
@@ -254,7 +256,11 @@ impl Step {
             Ballot::No
         };
         self.vote(ballot);
-        let (committed, deadlock) = station.ask(|core| Some(Ok((core.poll_verdict()?, core.take_deadlock()))))?;
+        let (committed, deadlock) = match station.ask(|core| Some(Ok((core.poll_verdict()?, core.take_deadlock())))) {
+            // The loop gives the error, after a checkpoint, for which it needs the state.
+            Err(Error::Unreachable(_)) if self.is_scribe => return Ok(None),
+            verdict => verdict?,
+        };
         station.metrics.iter().for_each(|metrics| metrics.count_attempt(committed, &self.effort));
         match (reduced, deadlock) {
             (Ok(reduced), _) if committed => {

@@ -27,6 +27,12 @@ pub trait State {
         Ok(self.save())
     }
 
+    /// [`try_save`](State::try_save) for a joiner, when shared tensors save a copy.
+    #[doc(hidden)]
+    fn lend(&self) -> Result<BTreeMap<String, Tensor<'_>>> {
+        self.try_save()
+    }
+
     /// Replaces the state with what another worker has saved.
     fn load(&mut self, tensors: BTreeMap<String, Tensor<'static>>) -> Result<()>;
 
@@ -130,7 +136,7 @@ fn agree(call: &mut Call<'_>, own: Option<Offer>) -> collectives::Result<Manifes
 
 /// Starts to send this worker's stripe. `senders` are ranks in `group`, and all other members receive.
 pub(super) fn send(group: &Group, senders: Vec<usize>, index: usize, state: &dyn State) -> Result<Handle<()>> {
-    let tensors = state.try_save()?;
+    let tensors = state.lend()?;
     let manifest = manifest(&tensors);
     let tensors: Vec<_> = tensors.into_values().collect();
     let (on_host, on_gpu) = (Layout::new(&manifest, false)?, Layout::new(&manifest, true)?);

@@ -52,6 +52,16 @@ impl Steps {
         Ok(())
     }
 
+    /// No coordinator is left to ask for a checkpoint. The writer logs a failure.
+    pub(super) fn save_at_last(&self, index: u64, state: &dyn State) {
+        let (station, (position, settings)) = (&self.shared.station, self.mark(index));
+        let Some(checkpoints) = &station.checkpoints else { return };
+        let snapshot = checkpoints.snapshot(station.with(|core| core.run()), position, &settings, state);
+        if snapshot.and_then(|snapshot| checkpoints.write_if_unfenced(snapshot, station.timeouts().step)).is_ok() {
+            tracing::warn!("{}: wrote a checkpoint at {position} before giving up", station.config.name);
+        }
+    }
+
     /// A map's results are not in a checkpoint, so it starts over.
     pub(super) fn mark(&self, index: u64) -> (Position, Arc<LoopSettings>) {
         let position = Position { loop_number: self.shared.loop_number, index: if self.is_map { 0 } else { index } };

@@ -10,11 +10,12 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::SeqCst};
 
 use reknit_protocol::Incarnation;
 use rustix::fs::{MemfdFlags, fstat, ftruncate, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::process::Pid;
 
 /// Names the shared memory by a path, which reaches a worker through wrappers that close inherited descriptors.
 pub(super) const VARIABLE: &str = "REKNIT_LIFELINE";
@@ -26,6 +27,8 @@ struct Page {
     holder: AtomicU64,
     /// Set by a worker that has been drained, whose exit status is that of one that has finished.
     drained: AtomicU64,
+    /// The process that holds the mutex, or 0.
+    process: AtomicI32,
     mutex: libc::pthread_mutex_t,
     /// Posted when a worker has taken the mutex, and when the supervisor wants to stop waiting.
     taken: libc::sem_t,
@@ -53,6 +56,11 @@ impl Mapping {
         let page = self.0.as_ptr();
         // SAFETY: the page is mapped while `self` lives, and references are made only to its atomics.
         unsafe { (&(*page).magic, &(*page).holder, &raw mut (*page).mutex, &raw mut (*page).taken) }
+    }
+
+    fn process(&self) -> &AtomicI32 {
+        // SAFETY: as in `parts`.
+        unsafe { &(*self.0.as_ptr()).process }
     }
 
     fn drained(&self) -> &AtomicU64 {
@@ -120,6 +128,11 @@ impl Watcher {
         }
     }
 
+    /// The process that is in the job. The command may be only a script that has started it.
+    pub fn holder(&self) -> Option<Pid> {
+        Pid::from_raw(self.mapping.process().load(SeqCst).max(0))
+    }
+
     pub fn was_drained(&self) -> bool {
         self.mapping.drained().load(SeqCst) != 0
     }
@@ -149,6 +162,7 @@ impl Lifeline {
                 _ => return None,
             }
             holder.store(own.0, SeqCst);
+            mapping.process().store(std::process::id() as i32, SeqCst);
             libc::sem_post(taken);
         }
         Some(Lifeline(mapping, std::marker::PhantomData))
@@ -161,6 +175,7 @@ impl Lifeline {
 
 impl Drop for Lifeline {
     fn drop(&mut self) {
+        self.0.process().store(0, SeqCst);
         // SAFETY: this thread locked it in `hold`; the type cannot be sent to another.
         unsafe { libc::pthread_mutex_unlock(self.0.parts().2) };
     }

@@ -16,7 +16,7 @@ use lifeline::Watcher;
 use parking_lot::{Condvar, Mutex};
 use reknit_collectives::ABORT_HUNG;
 use reknit_protocol::{Intent, Security};
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, getpgid, kill_process, waitid};
 
 use crate::request::request;
 use crate::{Config, Error, Result};
@@ -54,6 +54,7 @@ pub struct Supervisor(Arc<(Mutex<Child>, Condvar)>);
 struct Child {
     /// Set only while the process has not been reaped, so that the id cannot belong to another.
     pid: Option<Pid>,
+    lifeline: Option<Arc<Watcher>>,
     /// The signal that was sent to end the command for good.
     ending: Option<Signal>,
 }
@@ -106,7 +107,11 @@ impl Supervisor {
     fn end(&self, signal: Signal) {
         let mut child = self.0.0.lock();
         child.ending = Some(signal);
-        child.pid.map(|pid| kill_process(pid, signal));
+        // A script would die of SIGTERM, and take the worker along.
+        let holder = child.lifeline.as_ref().and_then(|lifeline| lifeline.holder()).filter(|_| signal == Signal::TERM);
+        let own =
+            |pid| holder.filter(|&holder| getpgid(Some(holder)).is_ok_and(|group| Ok(group) == getpgid(Some(pid))));
+        child.pid.map(|pid| kill_process(own(pid).unwrap_or(pid), signal));
         self.0.1.notify_all();
     }
 
@@ -142,7 +147,7 @@ impl Supervisor {
         let pid = Pid::from_child(&process);
         {
             let mut child = self.0.0.lock();
-            child.pid = Some(pid);
+            (child.pid, child.lifeline) = (Some(pid), Some(watcher.clone()));
             child.ending.map(|signal| kill_process(pid, signal));
         }
 

@@ -1,0 +1,33 @@
+"""Starting each system's ranks, with the settings that suit it best here."""
+
+import json
+import os
+import subprocess
+import sys
+from typing import Any
+
+REKNIT = [sys.executable, "-m", "reknit"]
+#: Open MPI's settings. Each cell of a table takes the best of those for its transport.
+SHARED = [["--mca", "btl", "self,sm"], ["--mca", "btl", "self,sm", "--mca", "smsc", "^cma"]]
+TCP = ["--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo"]
+
+
+def mpirun(ranks: int, settings: list[str]) -> list[str]:
+    crowded = ["--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"]
+    placing = crowded if ranks > len(os.sched_getaffinity(0)) else ["--bind-to", "core"]
+    return ["mpirun", "--allow-run-as-root", "-n", str(ranks), "--mca", "pml", "ob1", *placing, *settings]
+
+
+def reknit_run(ranks: int) -> list[str]:
+    return [*REKNIT, "run", f"-n{ranks}", "--"]
+
+
+def rows_of(*command: object) -> list[Any]:
+    """The lines of JSON that a command prints."""
+    output = subprocess.check_output(list(map(str, command)), text=True, timeout=1800)
+    return [json.loads(line) for line in output.splitlines() if line.startswith(("{", "["))]
+
+
+def schedule_for(system: str) -> None:
+    """Gloo is several times faster in the batch class when ranks outnumber cores. Its threads inherit the class."""
+    os.sched_setscheduler(0, os.SCHED_OTHER if system in ("reknit", "mpi") else os.SCHED_BATCH, os.sched_param(0))

@@ -1,0 +1,142 @@
+"""One worker of the benchmark of faults, under Reknit, torchft or torchrun: trainer.py SYSTEM WORK NAME
+
+Computation is a sleep, as a GPU's would be to the host, so that workers on few cores do not slow each other. The model,
+its gradients and its optimizer are real. Each commit prints a line, with a checksum of the state.
+"""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from launch import schedule_for
+
+#: Any number of workers up to four can share this many evenly.
+MICRO_BATCHES = 12
+EMPTY_STEPS = 300
+
+
+class Training:
+    """`short` has steps of 120 ms shared among the workers. `heavy` has 500 MB of state, and steps of a second."""
+
+    def __init__(self, work: str) -> None:
+        torch.manual_seed(0)
+        self.work = work
+        self.model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.ReLU(), torch.nn.Linear(256, 256))
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01, momentum=0.9)
+        self.ballast = torch.ones(125_000_000 if work == "heavy" else 1000)
+
+    def compute(self, members: int) -> None:
+        self.model(torch.randn(8, 256)).square().mean().backward()
+        time.sleep(1 if self.work == "heavy" else 0.01 * MICRO_BATCHES / members)
+
+    def apply(self, step: int, members: int) -> None:
+        self.optimizer.step()
+        probes = self.ballast[:: len(self.ballast) // 1000]
+        probes += step % 7
+        digest = self.model[0].weight.sum().item(), probes.sum().item()
+        report(step=step, members=members, digest=digest)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict(), "ballast": self.ballast}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.ballast = state["ballast"]
+
+    def average_gradients(self, all_reduce: Callable[[torch.Tensor], object]) -> None:
+        gradients = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
+        all_reduce(flat := torch.cat([gradient.ravel() for gradient in gradients]))
+        for gradient, part in zip(gradients, flat.split([one.numel() for one in gradients]), strict=True):
+            gradient.copy_(part.view_as(gradient))
+
+
+def report(**fields: object) -> None:
+    sys.stdout.write(json.dumps({"time": time.monotonic(), "pid": os.getpid(), **fields}) + "\n")
+    sys.stdout.flush()
+
+
+def with_reknit(training: Training, name: str) -> None:
+    import reknit
+
+    if training.work == "empty":
+        job = reknit.join()
+        for step in job.steps(steps=10**12):
+            if step.commit() and step.index % EMPTY_STEPS == 0:
+                report(step=step.index, members=job.world.size, digest=0)
+    job = reknit.join(state={"training": training})
+    for step in job.steps(10**6, global_batch=MICRO_BATCHES, micro_batch=1, steps=10**9):
+        for number, _ in enumerate(step):
+            # The peers make one backward pass in a step too.
+            if number == 0:
+                training.compute(job.world.size)
+        if step.commit():
+            training.apply(step.index, job.world.size)
+        training.optimizer.zero_grad()
+
+
+def with_torchft(training: Training, name: str) -> None:
+    import torchft
+
+    schedule_for("torchft")
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    # A quarter of a second is too short for a step of a second, or for 500 MB.
+    timeout = timedelta(seconds=20 if training.work == "heavy" else 0.25)
+    manager = torchft.Manager(
+        torchft.ProcessGroupGloo(timeout),
+        training.load_state_dict,
+        training.state_dict,
+        min_replica_size=1,
+        timeout=timeout,
+        rank=0,
+        world_size=1,
+        store_addr="127.0.0.1",
+        store_port=store.port,
+        replica_id=name,
+        heartbeat_interval=timedelta(milliseconds=20),
+    )
+    members = 4
+    while True:
+        manager.start_quorum()
+        if training.work == "empty":
+            if manager.should_commit() and manager.current_step() % EMPTY_STEPS == 0:
+                report(step=manager.current_step(), members=manager.num_participants(), digest=0)
+            continue
+        # The quorum overlaps the computation, so the share is that of the step before.
+        training.compute(members)
+        training.average_gradients(lambda flat: manager.allreduce(flat).wait())
+        members = max(manager.num_participants(), 1)
+        if manager.should_commit():
+            training.apply(manager.current_step() - 1, members)
+        training.optimizer.zero_grad()
+
+
+def with_torchrun(training: Training, name: str) -> None:
+    """It saves at every step, so that a restart loses as little as it can."""
+    import torch.distributed as dist
+
+    schedule_for("torchrun")
+    dist.init_process_group("gloo", timeout=timedelta(seconds=2))
+    members, path, first = dist.get_world_size(), Path(os.environ["CHECKPOINT"]), 0
+    if path.exists():
+        first, state = torch.load(path)
+        training.load_state_dict(state)
+    for step in range(first, 10**9):
+        training.compute(members)
+        training.average_gradients(lambda flat: dist.all_reduce(flat.div_(members)))
+        training.apply(step, members)
+        training.optimizer.zero_grad()
+        if dist.get_rank() == 0:
+            torch.save((step + 1, training.state_dict()), path.with_suffix(".new"))
+            path.with_suffix(".new").replace(path)
+
+
+if __name__ == "__main__":
+    systems = {"reknit": with_reknit, "torchft": with_torchft, "torchrun": with_torchrun}
+    systems[sys.argv[1]](Training(sys.argv[2]), sys.argv[3])
