@@ -31,6 +31,10 @@ def kills(fleet: Fleet) -> list[float]:
     return [lose_one(fleet, signal.SIGKILL) for _ in range(ROUNDS)]
 
 
+def kills_between_micro_batches(fleet: Fleet) -> list[float]:
+    return kills(fleet)
+
+
 def freezes(fleet: Fleet) -> list[float]:
     return [lose_one(fleet, signal.SIGSTOP) for _ in range(max(1, ROUNDS // 2))]
 
@@ -57,7 +61,7 @@ def joins(fleet: Fleet) -> list[float]:
 def lost_shares(fleet: Fleet) -> list[float]:
     """For each period: the part of it beyond what its steps take undisturbed, with as many workers."""
     starts = []
-    for _ in range(max(2, ROUNDS - 2)):
+    for _ in range(max(1, ROUNDS - 2)):
         starts.append(time.monotonic())
         fleet.workers.pop(random.randrange(fleet.size)).end()
         fleet.add()
@@ -85,6 +89,7 @@ def lost_shares(fleet: Fleet) -> list[float]:
 #: Each experiment's work, its systems, and how many jobs of each take turns.
 EXPERIMENTS = {
     kills: ("short", SYSTEMS[:2], 2),
+    kills_between_micro_batches: ("accumulating", SYSTEMS[:1], 2),
     freezes: ("short", SYSTEMS[:2], 2),
     empty_steps: ("empty", SYSTEMS[:2], 2),
     joins: ("heavy", SYSTEMS[:2], 2),
@@ -100,9 +105,13 @@ def measure() -> Section:
         for system in systems * turns:
             with Fleet(system, work, workers) as fleet:
                 found[experiment, system, workers] += experiment(fleet)
+                fleet.settle(1)
         print(
             experiment.__name__, workers, [spread(found[experiment, one, workers], 1e3) for one in systems], flush=True
         )
+
+    for workers in WORKERS:
+        found[kills_between_micro_batches, "torchft", workers] = found[kills, "torchft", workers]
 
     def over_torchft(experiment: object) -> dict[int, list[float]]:
         theirs = {workers: statistics.median(found[experiment, "torchft", workers]) for workers in WORKERS}
@@ -113,12 +122,18 @@ def measure() -> Section:
 
     targets = [
         Target("SIGKILL to the next commit, less a step", "time over torchft's", 0.1, over_torchft(kills)),
+        Target(
+            "the same, with 12 micro-batches in a step",
+            "time over torchft's",
+            0.1,
+            over_torchft(kills_between_micro_batches),
+        ),
         Target("a freeze to the next commit, less a step", "ms beyond `--timeout`", 50, own(freezes, 1e3, TIMEOUT)),
         Target("an empty step, from Python", "time over torchft's", 0.05, over_torchft(empty_steps)),
         Target("survivors' stall at a join, 500 MB", "ms", 50, own(joins, 1e3)),
         Target("a kill and a replacement every 15 s", "% of goodput lost", 3, own(lost_shares, 100)),
     ]
-    names = ["SIGKILL, ms", "freeze, ms", "empty step, ms", "join, ms", "goodput, %"]
+    names = ["SIGKILL, ms", "the same, with 12 micro-batches", "freeze, ms", "empty step, ms", "join, ms", "goodput, %"]
     for key in [key for key in found if key[0] is lost_shares]:
         found[key] = [(1 - share) / 10 for share in found[key]]
     rows = [

@@ -62,7 +62,9 @@ class Fleet:
                 [*REKNIT, "coordinator", f"--listen={self._address}", "--http=127.0.0.1:0", f"--etcd={client}"],
             ]
         if self.system == "torchft":
-            tuned = "--heartbeat_timeout_ms 100 --join_timeout_ms 50 --quorum_tick_ms 5"
+            # With long steps, the aggressive waits make quorums of some of the workers in turn, for ever.
+            silence, join = (1000, 5000) if self._work == "heavy" else (100, 50)
+            tuned = f"--heartbeat_timeout_ms {silence} --join_timeout_ms {join} --quorum_tick_ms 5"
             return [["torchft_lighthouse", "--bind", self._address, "--min_replicas", "1", *tuned.split()]]
         # torchrun's store is on its own, so that no kill takes it along.
         store = f"torch.distributed.TCPStore('127.0.0.1', {self._address.split(':')[1]}, None, True)"
@@ -139,7 +141,9 @@ class Fleet:
 
     def wait(self, condition: Callable[[], object]) -> None:
         with self._changed:
-            assert self._changed.wait_for(condition, 180), f"{self.system} has stopped"
+            assert self._changed.wait_for(condition, 90 if self.system == "torchrun" else 40), (
+                f"{self.system} has stopped"
+            )
 
     def settle(self, steps: int = 3) -> float:
         """Waits until the present workers have made some steps together, and returns the usual time of one."""

@@ -22,7 +22,10 @@ EMPTY_STEPS = 300
 
 
 class Training:
-    """`short` has steps of 120 ms shared among the workers. `heavy` has 500 MB of state, and steps of a second."""
+    """`short` has steps of 30 ms, and `heavy` 500 MB of state and steps of a second.
+
+    `accumulating` is `short` in several micro-batches, between which Reknit can give up a lost attempt.
+    """
 
     def __init__(self, work: str) -> None:
         torch.manual_seed(0)
@@ -31,9 +34,11 @@ class Training:
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01, momentum=0.9)
         self.ballast = torch.ones(125_000_000 if work == "heavy" else 1000)
 
-    def compute(self, members: int) -> None:
-        self.model(torch.randn(8, 256)).square().mean().backward()
-        time.sleep(1 if self.work == "heavy" else 0.01 * MICRO_BATCHES / members)
+    def compute(self, number: int = 0, count: int = 1) -> None:
+        """One of the `count` parts of this worker's step. Only the first makes gradients."""
+        if number == 0:
+            self.model(torch.randn(8, 256)).square().mean().backward()
+        time.sleep((1 if self.work == "heavy" else 0.03) / count)
 
     def apply(self, step: int, members: int) -> None:
         self.optimizer.step()
@@ -73,9 +78,10 @@ def with_reknit(training: Training, name: str) -> None:
     job = reknit.join(state={"training": training})
     for step in job.steps(10**6, global_batch=MICRO_BATCHES, micro_batch=1, steps=10**9):
         for number, _ in enumerate(step):
-            # The peers make one backward pass in a step too.
-            if number == 0:
-                training.compute(job.world.size)
+            if training.work == "accumulating":
+                training.compute(number, MICRO_BATCHES // job.world.size)
+            elif number == 0:
+                training.compute()
         if step.commit():
             training.apply(step.index, job.world.size)
         training.optimizer.zero_grad()
@@ -101,17 +107,15 @@ def with_torchft(training: Training, name: str) -> None:
         replica_id=name,
         heartbeat_interval=timedelta(milliseconds=20),
     )
-    members = 4
     while True:
         manager.start_quorum()
         if training.work == "empty":
             if manager.should_commit() and manager.current_step() % EMPTY_STEPS == 0:
                 report(step=manager.current_step(), members=manager.num_participants(), digest=0)
             continue
-        # The quorum overlaps the computation, so the share is that of the step before.
-        training.compute(members)
+        training.compute()
         training.average_gradients(lambda flat: manager.allreduce(flat).wait())
-        members = max(manager.num_participants(), 1)
+        members = manager.num_participants()
         if manager.should_commit():
             training.apply(manager.current_step() - 1, members)
         training.optimizer.zero_grad()
@@ -128,7 +132,7 @@ def with_torchrun(training: Training, name: str) -> None:
         first, state = torch.load(path)
         training.load_state_dict(state)
     for step in range(first, 10**9):
-        training.compute(members)
+        training.compute()
         training.average_gradients(lambda flat: dist.all_reduce(flat.div_(members)))
         training.apply(step, members)
         training.optimizer.zero_grad()

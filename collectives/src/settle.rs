@@ -11,7 +11,7 @@ use std::sync::LazyLock;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::cpu::{Notes, gather_notes};
+use crate::cpu::{Notes, Wire, gather_notes};
 use crate::{Call, Error, Result};
 
 /// A call's data travels in its headers when all members together have no more than this.
@@ -94,13 +94,24 @@ impl Call<'_> {
         detail: Result<D, String>,
         payload: &[&[u8]],
     ) -> Result<Settled<D>> {
+        self.settle_with(signature, detail, payload, |_| Ok(()))
+    }
+
+    /// [`settle`](Self::settle), with something to do once this member's header has left.
+    pub(crate) fn settle_with<D: Serialize + DeserializeOwned>(
+        &mut self,
+        signature: &str,
+        detail: Result<D, String>,
+        payload: &[&[u8]],
+        meanwhile: impl FnMut(&mut Wire<'_>) -> Result<()>,
+    ) -> Result<Settled<D>> {
         let flags = (u8::from(self.only_plain) * ONLY_PLAIN) | (u8::from(self.has_gpu()) * HAS_GPU);
         let mut own = header(signature, &detail, flags);
         if own.len() > MAX_HEADER {
             let problem = format!("describing them takes {} bytes; the limit is {MAX_HEADER}", own.len());
             own = header::<D>(signature, &Err(problem), flags);
         }
-        let notes = gather_notes(&mut self.wire, &own, payload, MAX_HEADER + INLINE_BYTES)?;
+        let notes = gather_notes(&mut self.wire, &own, payload, MAX_HEADER + INLINE_BYTES, meanwhile)?;
 
         let size = self.team().size();
         let mut headers = Vec::with_capacity(size);

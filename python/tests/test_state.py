@@ -157,3 +157,21 @@ def test_tensors_inside_dicts_and_lists_are_buffers():
         return stats["centres"][0].item(), stats["last"].item()
 
     assert run(2, program) == [(2, 5)] * 2
+
+
+@pytest.mark.parametrize("write", ["never", "in place", "through data"])
+def test_large_tensors_are_sent_without_a_copy_unless_a_step_writes_them(cluster, write):
+    def program(rank):
+        torch.manual_seed(rank)
+        model, aborts = torch.nn.Linear(1024, 1024), 0
+        job = reknit.join(state={"model": model})
+        for step in job.steps(steps=3):
+            with torch.no_grad():
+                if write != "never" and step.index == 0 == aborts:
+                    (model.weight if write == "in place" else model.weight.data).add_(1)
+            aborts += not step.commit()
+        return aborts, model.weight.detach()
+
+    first, second = outcomes(cluster.founders(2, program))
+    assert_same(first, second)
+    assert first[0] == (write != "never")

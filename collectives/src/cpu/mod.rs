@@ -14,7 +14,7 @@ mod wire;
 pub use handshake::LinkRules;
 pub(crate) use kernels::fold;
 pub use mesh::{Mesh, Transport};
-pub(crate) use moves::{Cursor, broadcast};
+pub(crate) use moves::{Broadcast, Cursor};
 pub(crate) use notes::{Notes, gather_notes};
 pub(crate) use transport::prefer_huge_pages;
 pub use transport::read_header;

@@ -10,35 +10,64 @@ use crate::{Place, Region, Result};
 /// A root sends straight to everyone while that takes no more than this in all.
 const DIRECT_BYTES: usize = 1 << 20;
 
+/// How much of a root's buffer may leave before the call has settled. It leaves room in the link for other calls.
+const HEAD_START: usize = 512 << 10;
+
 /// Large buffers flow down a chain, piece by piece, so that every rank sends and receives each byte at most once.
-pub(crate) fn broadcast(wire: &mut Wire<'_>, buffer: &mut [u8], root: usize) -> Result<()> {
-    let (rank, size, len) = (wire.team.rank(), wire.team.size(), buffer.len());
-    let (source, targets): (usize, Vec<usize>) = if len * (size - 1) <= DIRECT_BYTES {
-        (root, wire.peers().filter(|_| rank == root).collect())
-    } else {
-        ((rank + size - 1) % size, wire.peers().take(1).filter(|&next| next != root).collect())
-    };
-    let mut held = if rank == root { len } else { 0 };
-    let mut sent = vec![0; targets.len()];
-    wire.drive(|wire| {
-        if held < len {
-            wire.receive(source, |frame| {
-                let place = buffer.get_mut(held..held + frame.len());
-                held += frame.len();
-                place.map(|place| place.copy_from_slice(frame)).is_some()
-            })?;
-        }
-        for (&target, sent) in targets.iter().zip(&mut sent) {
-            while *sent < held {
-                let piece = &buffer[*sent..held.min(*sent + wire.piece(target, len))];
-                if !wire.send(target, &[piece])? {
+pub(crate) struct Broadcast {
+    source: usize,
+    /// How many bytes this rank has, and each rank that it sends to with how many have gone there.
+    held: usize,
+    targets: Vec<(usize, usize)>,
+}
+
+impl Broadcast {
+    pub fn new(wire: &Wire<'_>, len: usize, root: usize) -> Broadcast {
+        let (rank, size) = (wire.team.rank(), wire.team.size());
+        let (source, targets) = if len.saturating_mul(size - 1) <= DIRECT_BYTES {
+            (root, wire.peers().filter(|_| rank == root).map(|peer| (peer, 0)).collect())
+        } else {
+            (
+                (rank + size - 1) % size,
+                wire.peers().take(1).filter(|&next| next != root).map(|next| (next, 0)).collect(),
+            )
+        };
+        Broadcast { source, held: if rank == root { len } else { 0 }, targets }
+    }
+
+    /// A root's first pieces follow its header, while the others may still be busy. If the call turns out not to run
+    /// they are dropped unread. So this is only for shared memory, where a sender never waits for what it has sent.
+    pub fn start_early(&mut self, wire: &mut Wire<'_>, buffer: &[u8]) -> Result<()> {
+        let are_near = self.targets.iter().all(|&(target, _)| wire.shares_memory(target));
+        self.send(wire, buffer, if are_near { self.held.min(HEAD_START) } else { 0 })
+    }
+
+    fn send(&mut self, wire: &mut Wire<'_>, buffer: &[u8], end: usize) -> Result<()> {
+        for (target, sent) in &mut self.targets {
+            while *sent < end {
+                let piece = &buffer[*sent..end.min(*sent + wire.piece(*target, buffer.len()))];
+                if !wire.send(*target, &[piece])? {
                     break;
                 }
                 *sent += piece.len();
             }
         }
-        Ok(held == len && sent.iter().all(|&sent| sent == len))
-    })
+        Ok(())
+    }
+
+    pub fn finish(mut self, wire: &mut Wire<'_>, buffer: &mut [u8]) -> Result<()> {
+        wire.drive(|wire| {
+            if self.held < buffer.len() {
+                wire.receive(self.source, |frame| {
+                    let place = buffer.get_mut(self.held..self.held + frame.len());
+                    self.held += frame.len();
+                    place.map(|place| place.copy_from_slice(frame)).is_some()
+                })?;
+            }
+            self.send(wire, buffer, self.held)?;
+            Ok(self.held == buffer.len() && self.targets.iter().all(|&(_, sent)| sent == buffer.len()))
+        })
+    }
 }
 
 /// A position in a list of regions.

@@ -65,7 +65,14 @@ struct Hop {
 }
 
 /// Gathers every member's note: `head` followed by `parts`. A note of more than `limit` bytes is taken for garbage.
-pub(crate) fn gather_notes(wire: &mut Wire<'_>, head: &[u8], parts: &[&[u8]], limit: usize) -> Result<Notes> {
+/// `meanwhile` is called while this member waits for the last notes, and has no more to send.
+pub(crate) fn gather_notes(
+    wire: &mut Wire<'_>,
+    head: &[u8],
+    parts: &[&[u8]],
+    limit: usize,
+    mut meanwhile: impl FnMut(&mut Wire<'_>) -> Result<()>,
+) -> Result<Notes> {
     let (rank, size) = (wire.team.rank(), wire.team.size());
     let len = head.len() + parts.iter().map(|part| part.len()).sum::<usize>();
     let mut notes = Notes {
@@ -94,6 +101,9 @@ pub(crate) fn gather_notes(wire: &mut Wire<'_>, head: &[u8], parts: &[&[u8]], li
             let mut done = true;
             for hop in &mut hops {
                 done &= hop.send(wire, notes.message(hop.count))?;
+            }
+            if done && held * RADIX >= size {
+                meanwhile(wire)?;
             }
             for hop in &mut hops {
                 done &= hop.receive(wire, hop.count * (limit + 2 * PREFIX))?;

@@ -14,7 +14,7 @@ use crate::{Reduction, Result, Storage};
 /// Chunks and pieces are multiples of this, which is a whole number of elements of any dtype that can be reduced.
 const GRAIN: usize = 64;
 /// How many pieces of terms travel ahead of the first result.
-const LEAD: usize = 3;
+const LEAD: usize = 2;
 
 /// This rank's terms.
 enum Terms<'a> {

@@ -73,10 +73,16 @@ impl<'a> Wire<'a> {
     /// How much of `len` bytes to send `peer` in one frame. Through shared memory, short frames let it copy one out while
     /// the next is copied in. Over TCP, each costs system calls.
     pub(super) fn piece(&self, peer: usize, len: usize) -> usize {
-        match self.links[peer].as_ref().map(|link| link.transport) {
-            Some(Transport::Shm) => (len / 16).clamp(32 << 10, MAX_PAYLOAD) & !4095,
-            _ => MAX_PAYLOAD,
+        if self.shares_memory(peer) {
+            (len / 16).next_multiple_of(64).clamp(32 << 10, MAX_PAYLOAD)
+        } else {
+            MAX_PAYLOAD
         }
+    }
+
+    /// Whether this call has used a link to `peer`, and that is shared memory.
+    pub(super) fn shares_memory(&self, peer: usize) -> bool {
+        self.links[peer].as_ref().is_some_and(|link| link.transport == Transport::Shm)
     }
 
     fn label(&self) -> Label {

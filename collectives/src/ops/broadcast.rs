@@ -1,17 +1,20 @@
 //! Broadcast.
 
 use super::delivery::{Delivery, Item, Packing, pack_into};
-use crate::cpu::Cursor;
+use crate::cpu::{Broadcast, Cursor};
 use crate::nested::Outline;
 use crate::settle::Settled;
 use crate::{BufferMut, Call, Nested, Place, Region, Result, Tensor, TensorMut};
+
+type Opened<'x, 'a> = (Settled<Option<Outline>>, Outline, Item<'x, 'a>, Option<Broadcast>);
 
 impl Call<'_> {
     /// The `x` of rank `source`. The others may pass nothing; a plain tensor that they do pass must have the same dtype
     /// and shape.
     pub fn broadcast(&mut self, x: Option<&Nested<Tensor<'_>>>, source: usize) -> Result<Nested<Tensor<'static>>> {
         let sends = source == self.team().rank();
-        let (settled, outline, item) = self.settle_broadcast(x.filter(|x| sends || x.tensor().is_some()), source)?;
+        let (settled, outline, item, begun) =
+            self.settle_broadcast(x.filter(|x| sends || x.tensor().is_some()), source)?;
         let mut packing = Packing::default();
         let (slots, regions) = packing.place_all(&outline);
         let mut results = packing.fill(self, vec![slots], |call, outputs| {
@@ -22,7 +25,7 @@ impl Call<'_> {
             for (tensor, region) in item.iter().zip(&regions).filter(|_| sends) {
                 pack_into(tensor, region, std::slice::from_mut(&mut out));
             }
-            call.spread(&settled, source, &regions, out)
+            call.spread(&settled, source, &regions, out, begun)
         })?;
         Ok(results.remove(0))
     }
@@ -34,7 +37,7 @@ impl Call<'_> {
         if let Some(Err(problem)) = x.map(|x| out.check_fits(x)) {
             return Err(self.refuse("broadcast", &problem));
         }
-        let (settled, ..) =
+        let (settled, .., begun) =
             self.settle_broadcast(Some(&x.cloned().unwrap_or_else(|| out.as_tensor()).into()), source)?;
         let descriptor = out.descriptor().clone();
         out.write(sends && x.is_none(), |out| {
@@ -45,7 +48,7 @@ impl Call<'_> {
                 return self.spread_item(source, vec![x.unwrap_or(&own)], vec![whole], vec![out]);
             };
             x.inspect(|x| x.pack(out));
-            self.spread(&settled, source, &[whole], out)
+            self.spread(&settled, source, &[whole], out, begun)
         })
     }
 
@@ -70,12 +73,8 @@ impl Call<'_> {
         self.deliver(delivery, &receives, outputs)
     }
 
-    /// The headers, the source's outline, and this member's tensors.
-    fn settle_broadcast<'x, 'a>(
-        &mut self,
-        x: Option<&'x Nested<Tensor<'a>>>,
-        source: usize,
-    ) -> Result<(Settled<Option<Outline>>, Outline, Item<'x, 'a>)> {
+    /// The headers, the source's outline, this member's tensors, and what the source has begun to send.
+    fn settle_broadcast<'x, 'a>(&mut self, x: Option<&'x Nested<Tensor<'a>>>, source: usize) -> Result<Opened<'x, 'a>> {
         let signature = format!("broadcast(from {})", self.root_name("broadcast", source)?);
         let (outline, item) = match x.map(Outline::of).transpose() {
             Ok(outlined) => outlined.unzip(),
@@ -83,7 +82,13 @@ impl Call<'_> {
         };
         let item = item.unwrap_or_default();
         let inline = if source == self.team().rank() { self.inline(std::slice::from_ref(&item))? } else { Vec::new() };
-        let settled = self.settle(&signature, Ok(outline), &inline.iter().map(Tensor::packed).collect::<Vec<_>>())?;
+        let bytes = x.and_then(Nested::tensor).and_then(Tensor::as_bytes);
+        let bytes = bytes.filter(|bytes| source == self.team().rank() && !self.fits_inline(bytes.len()));
+        let mut begun = bytes.map(|bytes| Broadcast::new(&self.wire, bytes.len(), source));
+        let payload: Vec<_> = inline.iter().map(Tensor::packed).collect();
+        let settled = self.settle_with(&signature, Ok(outline), &payload, |wire| {
+            begun.as_mut().zip(bytes).map_or(Ok(()), |(begun, bytes)| begun.start_early(wire, bytes))
+        })?;
         let outlines = &settled.details;
         let sizes = self.check_outlines(&signature, &settled, outlines.iter().map(Option::as_slice))?;
         let Some(outline) =
@@ -95,16 +100,23 @@ impl Call<'_> {
             }));
         };
         self.check_room(&signature, &settled, |_| sizes[source][0])?;
-        Ok((settled, outline, item))
+        Ok((settled, outline, item, begun))
     }
 
     /// Makes everyone's `buffer` like the source's, whose tensors are in `regions` of it.
-    fn spread<D>(&mut self, settled: &Settled<D>, source: usize, regions: &[Region], buffer: &mut [u8]) -> Result<()> {
+    fn spread<D>(
+        &mut self,
+        settled: &Settled<D>,
+        source: usize,
+        regions: &[Region],
+        buffer: &mut [u8],
+        begun: Option<Broadcast>,
+    ) -> Result<()> {
         let len = regions.iter().map(Region::len).sum();
         if self.fits_inline(len) {
             Cursor::new(regions).fill(&mut [buffer], self.payload(settled, source, len)?);
             return Ok(());
         }
-        crate::cpu::broadcast(&mut self.wire, buffer, source)
+        begun.unwrap_or_else(|| Broadcast::new(&self.wire, buffer.len(), source)).finish(&mut self.wire, buffer)
     }
 }

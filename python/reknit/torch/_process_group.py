@@ -191,7 +191,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         return lambda: _tensors.assign(x, reduce()[0])
 
     def _is_quick(self, opts: Any) -> bool:
-        """Whether a call blocks, and has nothing ahead of it. With everyday tensors it then needs no task and no `Work`."""
+        """Whether a call blocks, and has nothing ahead of it. With everyday tensors it then needs no `Work`."""
         return not getattr(opts, "asyncOp", True) and self._collectives.is_idle()
 
     def _in_place(self, operation: Operation | None, tensors: Sequence[Tensor]) -> bool:
@@ -210,7 +210,8 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         if whole.nbytes != size * self._size or -size < one[0] - each[0] < size * self._size:
             return False
         flat = one[0], one[1], (part.numel(),)
-        self._native.perform_plain(operation, *((flat, each) if gathers else (each, flat)), (not gathers, gathers))
+        source, target = (flat, each) if gathers else (each, flat)
+        self._native.perform_plain(operation, source, target, (not gathers, gathers))
         return True
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Work | None:

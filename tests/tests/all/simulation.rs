@@ -23,7 +23,7 @@ fn random_faults_break_no_promise() {
 /// Both members lose their links while one doubts a call, and both come back.
 #[test]
 fn a_member_that_is_back_is_not_left_out_of_a_retry() {
-    assert!(run_seed(245_706).complete);
+    assert!(run_seed(245_706).complete && run_seed(657_196).complete);
 }
 
 #[test]

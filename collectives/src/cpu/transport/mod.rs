@@ -20,8 +20,9 @@ pub(super) use tcp::TcpPipe;
 use crate::Tag;
 
 const HEADER: usize = 64;
-/// The largest payload of a frame. It is the unit of pipelining, and small enough to stay in a core's cache.
-pub(super) const MAX_PAYLOAD: usize = 128 << 10;
+/// The largest payload of a frame. It is the unit of pipelining, and small enough to stay in a core's cache. With
+/// its header it just fits two of TCP's largest packets; a third for the last few bytes would halve the speed.
+pub(super) const MAX_PAYLOAD: usize = (128 << 10) - 256;
 /// The most slices that one payload may be gathered from; the kernel takes 1024 in a write.
 pub(super) const MAX_PARTS: usize = 1000;
 
