@@ -25,14 +25,14 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from transformer import CONTEXT, Transformer
 
 #: Each model's width and layers, the timed steps in a turn, and the rounds of turns.
-MODELS = [(64, 2, 10, 6 * ROUNDS), (512, 4, 2, ROUNDS)]
+MODELS = [(64, 2, 10, 4 * ROUNDS), (512, 4, 2, max(2, ROUNDS - 2))]
 GLOBAL_BATCH = 8
-#: Steps at the start of each turn that are not timed.
-WARM_UP = 1
+#: Steps at the start of each turn that are not timed, as a loop sets itself up in them. Nor is the last, which ends it.
+WARM_UP = 2
 
 
 def mean_time(steps: Iterator[None]) -> float:
-    ends = [time.perf_counter() for _ in steps][WARM_UP - 1 :]
+    ends = [time.perf_counter() for _ in steps][WARM_UP - 1 : -1]
     return (ends[-1] - ends[0]) / (len(ends) - 1)
 
 
@@ -68,14 +68,32 @@ def work(width: int, layers: int, steps: int, rounds: int) -> None:
             optimizer.zero_grad()
             yield
 
+    loner = copy.deepcopy(model)
+    loners_optimizer = torch.optim.SGD(loner.parameters(), lr=0.01, momentum=0.9)
+
+    def with_neither(data: torch.Tensor) -> Iterator[None]:
+        """The same computation, with only a barrier between the steps."""
+        for whole in data.split(GLOBAL_BATCH):
+            batch = whole.chunk(size)[rank]
+            loner(batch[:, :-1], batch[:, 1:]).backward()
+            job.world.barrier()
+            loners_optimizer.step()
+            loners_optimizer.zero_grad()
+            yield
+
+    floors = []
     turns: dict[bool, list[tuple[float, float]]] = {False: [], True: []}
     for exact in [False, True] * rounds:
-        data = torch.randint(256, ((WARM_UP + steps) * GLOBAL_BATCH, CONTEXT + 1), generator=generator)
+        data = torch.randint(256, ((WARM_UP + steps + 1) * GLOBAL_BATCH, CONTEXT + 1), generator=generator)
         turns[exact].append((mean_time(with_ddp(data)), mean_time(with_reknit(data, exact))))
+        if not exact:
+            floors.append(mean_time(with_neither(data)))
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-3, atol=1e-4)
     dist.destroy_process_group()
     if rank == 0:
-        print(json.dumps([sum(parameter.numel() for parameter in model.parameters()), turns[False], turns[True]]))
+        print(
+            json.dumps([sum(parameter.numel() for parameter in model.parameters()), floors, turns[False], turns[True]])
+        )
 
 
 def measure() -> Section:
@@ -83,13 +101,14 @@ def measure() -> Section:
     targets = [Target(work, "time over DDP's", 0.9), Target(work, "the same in exact mode", 1.3)]
     for model in MODELS:
         for workers in WORKERS:
-            [(parameters, *modes)] = rows_of(*reknit_run(workers), __file__, *model)
+            [(parameters, floors, *modes)] = rows_of(*reknit_run(workers), __file__, *model)
             ddp, own = zip(*modes[0], strict=True)
             found = [ratios(*reversed([*zip(*turns, strict=True)])) for turns in modes]
             rows.append([f"{parameters / 1e6:.1f} M", workers, spread(own, 1e3), spread(ddp, 1e3), *map(spread, found)])
+            rows[-1].append(spread(ratios(floors, ddp)))
             for target, values in zip(targets, found, strict=True):
                 target.values.setdefault(workers, values)
-    header = ["parameters", "workers", "Reknit, ms", "DDP over Gloo", "ratio", "ratio in exact mode"]
+    header = ["parameters", "workers", "Reknit, ms", "DDP over Gloo", "ratio", "in exact mode", "computation alone"]
     return Section({"ddp": table(header, rows)}, targets)
 
 

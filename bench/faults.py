@@ -6,12 +6,15 @@ import signal
 import statistics
 import time
 from collections import defaultdict
+from collections.abc import Callable
 
 from figures import ROUNDS, WORKERS, Section, Target, spread, table
 from fleet import Fleet
 from trainer import EMPTY_STEPS
 
 TIMEOUT, PERIOD = 5, 15
+#: The repeats of what takes long.
+FEW = max(1, ROUNDS - 2)
 SYSTEMS = ("reknit", "torchft", "torchrun")
 
 
@@ -36,7 +39,7 @@ def kills_between_micro_batches(fleet: Fleet) -> list[float]:
 
 
 def freezes(fleet: Fleet) -> list[float]:
-    return [lose_one(fleet, signal.SIGSTOP) for _ in range(max(1, ROUNDS // 2))]
+    return [lose_one(fleet, signal.SIGSTOP) for _ in range(FEW)]
 
 
 def empty_steps(fleet: Fleet) -> list[float]:
@@ -46,7 +49,7 @@ def empty_steps(fleet: Fleet) -> list[float]:
 def joins(fleet: Fleet) -> list[float]:
     """How much longer than usual a survivor's steps take in all, from the last before a join to the second after."""
     stalls = []
-    for _ in range(max(1, ROUNDS // 2)):
+    for _ in range(FEW):
         fleet.workers.pop().end()
         usual = fleet.settle(2)
         fleet.add()
@@ -61,7 +64,7 @@ def joins(fleet: Fleet) -> list[float]:
 def lost_shares(fleet: Fleet) -> list[float]:
     """For each period: the part of it beyond what its steps take undisturbed, with as many workers."""
     starts = []
-    for _ in range(max(1, ROUNDS - 2)):
+    for _ in range(FEW):
         starts.append(time.monotonic())
         fleet.workers.pop(random.randrange(fleet.size)).end()
         fleet.add()
@@ -90,11 +93,27 @@ def lost_shares(fleet: Fleet) -> list[float]:
 EXPERIMENTS = {
     kills: ("short", SYSTEMS[:2], 2),
     kills_between_micro_batches: ("accumulating", SYSTEMS[:1], 2),
-    freezes: ("short", SYSTEMS[:2], 2),
+    freezes: ("short", SYSTEMS[:2], 1),
     empty_steps: ("empty", SYSTEMS[:2], 2),
-    joins: ("heavy", SYSTEMS[:2], 2),
+    joins: ("heavy", SYSTEMS[:2], 1),
     lost_shares: ("short", SYSTEMS, 1),
 }
+
+
+def run(
+    experiment: Callable[[Fleet], list[float]], system: str, work: str, workers: int, tries: int = 3
+) -> list[float]:
+    """A peer that is tuned this hard can get stuck. That is said, and is not held against it."""
+    try:
+        with Fleet(system, work, workers) as fleet:
+            values = experiment(fleet)
+            fleet.settle(1)
+        return values
+    except AssertionError as error:
+        if system == "reknit" or tries == 1:
+            raise
+        print(f"{experiment.__name__} with {workers} workers: {error}; starting it again", flush=True)
+        return run(experiment, system, work, workers, tries - 1)
 
 
 def measure() -> Section:
@@ -103,9 +122,7 @@ def measure() -> Section:
     found: dict[tuple[object, str, int], list[float]] = defaultdict(list)
     for (experiment, (work, systems, turns)), workers in itertools.product(EXPERIMENTS.items(), WORKERS):
         for system in systems * turns:
-            with Fleet(system, work, workers) as fleet:
-                found[experiment, system, workers] += experiment(fleet)
-                fleet.settle(1)
+            found[experiment, system, workers] += run(experiment, system, work, workers)
         print(
             experiment.__name__, workers, [spread(found[experiment, one, workers], 1e3) for one in systems], flush=True
         )

@@ -73,8 +73,16 @@ def _is_live(value: object, depth: int = 0) -> bool:
     return depth < 8 and any(_is_live(item, depth + 1) for _, item in _items(value))
 
 
+def _has_own_memory(array: Any) -> bool:
+    """Large arrays on the host arrive each in a block of its own."""
+    is_plain = not is_tensor(array) or (array.is_cpu and str(array.layout) == "torch.strided")
+    return is_plain and array.nbytes >= 1 << 20
+
+
 def _copied(value: Any) -> Any:
     """`value` with arrays of its own, so that keeping it does not keep the whole state that it came with."""
+    if is_array(value) and _has_own_memory(value):
+        return value
     if is_array(value):
         return value.clone() if is_tensor(value) else value.copy()
     if type(value) is tuple:

@@ -9,11 +9,14 @@ use std::ops::Range;
 use std::time::Instant;
 
 use reknit_collectives::{
-    self as collectives, Call, DType, Descriptor, Element, Exchange, Place, Region, Stream, Tensor, TensorMut,
+    self as collectives, Block, Call, DType, Descriptor, Element, Exchange, Place, Region, Stream, Tensor, TensorMut,
 };
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Group, Handle, Result, digest};
+
+/// A received tensor of this many bytes shares its memory with no other. The Python package relies on it.
+const OWN_BLOCK: usize = 1 << 20;
 
 /// Everything that a worker needs in order to take the next step: weights, optimizer moments, counters.
 pub trait State {
@@ -192,25 +195,39 @@ pub(super) fn fetch(group: &Group, senders: &[usize]) -> Result<BTreeMap<String,
             if layout.places.is_empty() {
                 continue;
             }
+            // A large tensor on the host gets a block of its own, so that the program can keep it without a copy.
+            let (mut lens, mut homes) = (vec![0], BTreeMap::new());
+            for (number, place) in &layout.places {
+                let block = if !on_gpu && place.len() >= OWN_BLOCK { lens.len() } else { 0 };
+                lens.resize(lens.len().max(block + 1), 0_usize);
+                let start = lens[block].next_multiple_of(16);
+                lens[block] = start + place.len();
+                homes.insert(*number, (block, start));
+            }
             let mut regions = vec![Vec::new(); call.team().size()];
             for (index, &rank) in senders.iter().enumerate() {
                 let stripe = layout.stripe(index, senders.len());
-                let runs =
-                    if on_gpu { vec![stripe] } else { layout.parts(stripe).map(|(_, _, place)| place).collect() };
-                regions[rank] = runs.into_iter().map(|run| Region::run(Place::Output(0), run)).collect();
+                let at_home = |(number, part, _): (usize, Range<usize>, _)| {
+                    let (block, start) = homes[&number];
+                    Region::run(Place::Output(block), start + part.start..start + part.end)
+                };
+                regions[rank] = match on_gpu {
+                    true => vec![Region::run(Place::Output(0), stripe)],
+                    false => layout.parts(stripe).map(at_home).collect(),
+                };
             }
-            let mut block = call.allocate(layout.len, on_gpu)?;
+            let mut blocks = lens.iter().map(|&len| call.allocate(len, on_gpu)).collect::<Result<Vec<_>, _>>()?;
             let exchange = Exchange {
                 inputs: Vec::new(),
-                outputs: vec![block.buffer()],
+                outputs: blocks.iter_mut().map(Block::buffer).collect(),
                 sends: vec![&[]; regions.len()],
                 receives: regions.iter().map(Vec::as_slice).collect(),
                 same_to_all: false,
             };
             call.exchange(exchange, on_gpu)?;
-            let whole = block.into_bytes()?;
-            for (number, place) in layout.places {
-                tensors.insert(manifest[number].0.clone(), whole.part(place.start, manifest[number].1.clone())?);
+            let blocks = blocks.into_iter().map(Block::into_bytes).collect::<Result<Vec<_>, _>>()?;
+            for (number, (block, start)) in homes {
+                tensors.insert(manifest[number].0.clone(), blocks[block].part(start, manifest[number].1.clone())?);
             }
         }
         Ok(tensors)
