@@ -8,7 +8,13 @@ from typing import Any
 
 REKNIT = [sys.executable, "-m", "reknit"]
 #: Open MPI's settings. Each cell of a table takes the best of those for its transport.
-SHARED = [["--mca", "btl", "self,sm"], ["--mca", "btl", "self,sm", "--mca", "smsc", "^cma"]]
+_RINGS = " ".join(
+    f"--mca coll_tuned_{one}" for one in ("use_dynamic_rules 1", "reduce_scatter_algorithm 3", "allreduce_algorithm 4")
+)
+_KEEP_MEMORY = "-x MALLOC_MMAP_MAX_=0 -x MALLOC_TRIM_THRESHOLD_=1073741824"
+SHARED = [
+    f"--mca btl self,sm {_KEEP_MEMORY} {more}".split() for more in ("", "--mca smsc ^cma", f"--mca smsc ^cma {_RINGS}")
+]
 TCP = ["--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo"]
 
 

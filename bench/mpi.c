@@ -13,7 +13,10 @@ static float term(int from, size_t at) { return (float)((from + at) % 17); }
 static void call(char kind, float *in, float *out, int count) {
     if (kind == 'r') MPI_Allreduce(in, out, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
     if (kind == 'g') MPI_Allgather(in, count / ranks, MPI_FLOAT, out, count / ranks, MPI_FLOAT, MPI_COMM_WORLD);
-    if (kind == 's') MPI_Reduce_scatter_block(in, out, count / ranks, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+    int counts[ranks];
+    for (int to = 0; to < ranks; to++) counts[to] = count / ranks;
+    /* Open MPI has better algorithms for this than for the form with equal blocks. */
+    if (kind == 's') MPI_Reduce_scatter(in, out, counts, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
     if (kind == 'b') MPI_Bcast(rank ? out : in, count, MPI_FLOAT, 0, MPI_COMM_WORLD);
     if (kind == 'c') memcpy(out, in, 4 * (size_t)count);
 }

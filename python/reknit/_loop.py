@@ -47,7 +47,7 @@ class Loop:
                 guard = Guard(state, lambda: step is not None and step._open)
             loader = None if self._make_loader is None else self._make_loader()
             fingerprint, commits = state.fingerprint(), 0
-            while (native := state.open_step(steps, fingerprint)) is not None:
+            while (native := steps.next(state, fingerprint)) is not None:
                 share, attempt = native.share(), None
                 if (model := state.model(afresh=False)) is not None:
                     if trainer is None:
@@ -58,7 +58,7 @@ class Loop:
                         trainer, model, None if loader is None else share.of(native.index), native.samples
                     )
                 maps.move(native.index)
-                step = Step(native, share, loader, attempt, state)
+                step = Step(native, share, loader, attempt)
                 yield step
                 forgotten = step._is_forgotten()
                 step._abandon()

@@ -13,12 +13,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from reknit import _native
-from reknit._arrays import assign, is_array, is_tensor, uses_torch
+from reknit._arrays import assign, is_array, is_tensor, tensors, uses_torch
 from reknit._errors import UsageError
 from reknit._plain import Inner, Writer, is_stateful, read
 
 if TYPE_CHECKING:
-    from reknit._loan import Loan
     from reknit._model import Model
 
 _CONTAINERS = (dict, list, set, deque)
@@ -115,9 +114,6 @@ class State:
             raise UsageError('state must be a dict, such as {"model": model, "optimizer": optimizer}')
         self._entries = {} if entries is None else entries
         self._model: Model | None = None
-        self._may_lend = False
-        self._loan: Loan | None = None
-        self._is_reliable = True
         for path, value in self._parts():
             if not _is_loadable(value):
                 raise UsageError(
@@ -185,30 +181,15 @@ class State:
         description = {"format": _FORMAT, "parts": described, "places": places, "extras": extras, "names": list(arrays)}
         return [(_DESCRIPTION, np.frombuffer(json.dumps(description).encode(), np.uint8)), *arrays.items()]
 
-    def open_step(self, steps: _native.Steps, fingerprint: str) -> _native.Step | None:
-        """The next step of a loop. It must not vote yes unless the state has `kept_its_loan`."""
-        self._may_lend, self._loan = True, None
-        try:
-            return steps.next(self, fingerprint)
-        finally:
-            self._may_lend = False
-
     def lend(self) -> list[tuple[str, Any]]:
-        """Those of the saved arrays that can be sent to a joiner without a copy."""
-        if not (self._may_lend and self._is_reliable and (model := self.model(afresh=False))):
+        """The saved tensors that a joiner can be sent from where they are. Steps write buffers, so those are copied."""
+        if (model := self.model(afresh=False)) is None:
             return []
-        from reknit._loan import Loan
-
-        self._loan = Loan(self.save(), [table[key] for table, key in model.slots])
-        return self._loan.tensors
-
-    def kept_its_loan(self) -> bool:
-        """Whether what was lent for this step, if anything, is unchanged."""
-        loan, self._loan = self._loan, None
-        if loan is None or loan.is_intact():
-            return True
-        self._is_reliable = False
-        return False
+        plain, buffers = tensors().plain, [table[key] for table, key in model.slots]
+        changing = {one.untyped_storage().data_ptr() for one in buffers if is_tensor(one) and plain(one.detach())}
+        saved = [(name, x.detach()) for name, x in self.save() if is_tensor(x)]
+        large = [(name, x) for name, x in saved if plain(x) and x.nbytes >= 1 << 16]
+        return [(name, x) for name, x in large if x.untyped_storage().data_ptr() not in changing]
 
     def load(self, received: dict[str, Any]) -> None:
         description, arrays = _open(received)

@@ -10,7 +10,6 @@ from reknit._loader import Loader
 from reknit._seeds import AFTER_BATCHES, seed_all
 
 if TYPE_CHECKING:
-    from reknit._state import State
     from reknit._training import Attempt
 
 
@@ -34,17 +33,10 @@ class Step:
     #: After the commit: the weighted mean, over the whole global batch, of each value that was recorded.
     metrics: dict[str, float]
 
-    def __init__(
-        self,
-        native: _native.Step,
-        share: _native.Share,
-        loader: Loader | None,
-        attempt: "Attempt | None",
-        state: "State",
-    ):
+    def __init__(self, native: _native.Step, share: _native.Share, loader: Loader | None, attempt: "Attempt | None"):
         self.index, self.epoch, self.metrics = native.index, native.epoch, {}
         self._native, self._share, self._loader, self._attempt = native, share, loader, attempt
-        self._open, self._state = True, state
+        self._open = True
         self._begun = self._in_batch = self._exhausted = False
         self._left = len(range(*share.of(self.index)))
         self._weight = 0.0
@@ -150,7 +142,7 @@ class Step:
             return None
         next(self, None)
         if self._attempt is not None:
-            if self._attempt.spoilt or not self._state.kept_its_loan():
+            if self._attempt.spoilt:
                 return None
             self._attempt.reduce()
         if self._recorded:

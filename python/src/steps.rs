@@ -76,8 +76,8 @@ impl worker::State for State {
         self.saved.get_or_init(|| arrays).iter().map(|(name, array)| Ok((name.clone(), array.tensor()?))).collect()
     }
 
-    fn lend(&self) -> Result<BTreeMap<String, Tensor<'_>>> {
-        let mut tensors = self.try_save()?;
+    fn lend(&self) -> Result<BTreeMap<String, Tensor<'static>>> {
+        let mut tensors = BTreeMap::new();
         let lent = Python::attach(|py| {
             let pairs: Vec<(String, Bound<'_, PyAny>)> = self.object.bind(py).call_method0("lend")?.extract()?;
             pairs.into_iter().map(|(name, array)| Ok((name, Array::of(&array)?))).collect::<PyResult<Vec<_>>>()

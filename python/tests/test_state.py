@@ -159,19 +159,24 @@ def test_tensors_inside_dicts_and_lists_are_buffers():
     assert run(2, program) == [(2, 5)] * 2
 
 
-@pytest.mark.parametrize("write", ["never", "in place", "through data"])
-def test_large_tensors_are_sent_without_a_copy_unless_a_step_writes_them(cluster, write):
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_step_that_writes_the_state_for_a_while_does_not_spoil_what_a_joiner_gets(cluster, writes):
     def program(rank):
         torch.manual_seed(rank)
-        model, aborts = torch.nn.Linear(1024, 1024), 0
+        model, aborts = torch.nn.Linear(4096, 2048), 0
+        first = model.weight.detach().clone()
         job = reknit.join(state={"model": model})
         for step in job.steps(steps=3):
-            with torch.no_grad():
-                if write != "never" and step.index == 0 == aborts:
-                    (model.weight if write == "in place" else model.weight.data).add_(1)
+            if writes and rank == 0:
+                model.weight.data.zero_()
+            # The other comes here only once it has the state.
+            with step:
+                job.world.barrier()
+            if rank == 0:
+                model.weight.data.copy_(first)
             aborts += not step.commit()
-        return aborts, model.weight.detach()
+        return aborts, first, model.weight.detach()
 
-    first, second = outcomes(cluster.founders(2, program))
-    assert_same(first, second)
-    assert first[0] == (write != "never")
+    (aborts, first, own), (_, _, received) = outcomes(cluster.founders(2, program))
+    assert_same([own, received], [first, first])
+    assert aborts <= writes

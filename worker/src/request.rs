@@ -26,15 +26,18 @@ pub(crate) fn request(
                 async move { Socket::open(&address, &security, hello, patience).await.map(|(_, answer)| answer) },
             );
         }
-        let mut problem = "no address was given".to_owned();
+        let (mut problem, mut refusal) = ("no address was given".to_owned(), None);
         while let Some(Ok(answer)) = tries.join_next().await {
             problem = match answer {
-                Ok(ToWorker::Done(outcome)) => return outcome.map_err(Error::Refused),
+                Ok(ToWorker::Done(Ok(()))) => return Ok(()),
+                // While the lead changes hands, another replica may yet do it.
+                Ok(ToWorker::Done(Err(reason))) => refusal.insert(reason).clone(),
                 Ok(_) => "it is a standby".into(),
                 Err(error) => error.to_string(),
             };
         }
-        Err(Error::Unreachable(format!("cannot reach a leading coordinator at {}: {problem}", coordinators.join(","))))
+        let problem = format!("cannot reach a leading coordinator at {}: {problem}", coordinators.join(","));
+        Err(refusal.map_or(Error::Unreachable(problem), Error::Refused))
     });
     // A name lookup that hangs must not hold up the caller.
     runtime.shutdown_background();

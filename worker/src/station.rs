@@ -55,6 +55,8 @@ pub(crate) struct Station {
     pub in_loop: AtomicBool,
     /// Whether the program is inside a step's micro-batch loop.
     pub in_batches: AtomicBool,
+    /// Whether a step has written a state that was being sent without a copy.
+    pub spoils_loans: AtomicBool,
     pub shape_exchanges: AtomicU64,
     /// How many groups exist, and how many of each name this worker is in.
     pub groups: AtomicU32,
@@ -136,6 +138,7 @@ impl Station {
             loops: AtomicU32::new(0),
             in_loop: AtomicBool::new(false),
             in_batches: AtomicBool::new(false),
+            spoils_loans: AtomicBool::new(false),
             shape_exchanges: AtomicU64::new(0),
             launched_on: Mutex::default(),
             program: OnceLock::new(),

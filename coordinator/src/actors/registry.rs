@@ -1,7 +1,7 @@
 //! The registry actor: it knows whether this coordinator leads, and keeps one actor per job while it does.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use actix::prelude::*;
 use prometheus::proto::MetricFamily;
@@ -11,7 +11,7 @@ use super::job::{Describe, Drain, Event, Gather, JobActor, Stop};
 use super::{StoreActor, messages};
 use crate::metrics::Metrics;
 use crate::record::Record;
-use crate::status::Status;
+use crate::status::{JobStatus, Status};
 
 /// How many jobs a coordinator keeps, those that have ended included.
 const MOST_JOBS: usize = 1024;
@@ -186,6 +186,19 @@ impl Handler<Excuse> for Registry {
     }
 }
 
+/// The job's status, after a short wait if `worker` has yet to report to this leader.
+async fn once_reported(job: &Addr<JobActor>, worker: &str) -> Option<JobStatus> {
+    let start = Instant::now();
+    loop {
+        let status = job.send(Describe { with_history: false }).await.ok()?;
+        let is_missing = status.members.iter().any(|member| member.name == worker && member.state == "missing");
+        if !is_missing || start.elapsed() > Duration::from_secs(5) {
+            return Some(status);
+        }
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}
+
 impl Handler<DrainWorker> for Registry {
     type Result = ResponseFuture<Option<Result<(), String>>>;
 
@@ -195,7 +208,7 @@ impl Handler<DrainWorker> for Registry {
         Box::pin(async move {
             let mut having = Vec::new();
             for job in jobs {
-                let Ok(status) = job.send(Describe { with_history: false }).await else { continue };
+                let Some(status) = once_reported(&job, &worker).await else { continue };
                 if status
                     .members
                     .iter()

@@ -3,15 +3,20 @@
 //! The state's tensors are laid end to end, and each sender sends one stripe of that to every receiver. A sender takes
 //! its stripe at the start of the step and sends it in the background, while it computes. Tensors on the host and on a
 //! GPU are laid out apart, and each stay where they are.
+//!
+//! Copying a stripe first stalls the job, so a state may lend tensors instead. The sender then hashes its stripe before
+//! the step begins, and receivers check that. If the step has written it, the attempt fails, and the next one copies.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use reknit_collectives::{
     self as collectives, Block, Call, DType, Descriptor, Element, Exchange, Place, Region, Stream, Tensor, TensorMut,
 };
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::Xxh3;
 
 use crate::{Error, Group, Handle, Result, digest};
 
@@ -30,10 +35,10 @@ pub trait State {
         Ok(self.save())
     }
 
-    /// [`try_save`](State::try_save) for a joiner, when shared tensors save a copy.
+    /// Some of the saved tensors again, shared, to be sent from where they are though a step may write them.
     #[doc(hidden)]
-    fn lend(&self) -> Result<BTreeMap<String, Tensor<'_>>> {
-        self.try_save()
+    fn lend(&self) -> Result<BTreeMap<String, Tensor<'static>>> {
+        Ok(BTreeMap::new())
     }
 
     /// Replaces the state with what another worker has saved.
@@ -88,6 +93,19 @@ fn manifest(tensors: &BTreeMap<String, Tensor<'_>>) -> Manifest {
 struct Offer {
     digest: u64,
     manifest: Option<Manifest>,
+    /// The checksum of its stripe on the host, if any of that is lent.
+    lent: Option<u64>,
+}
+
+fn checksum<'a>(parts: impl Iterator<Item = &'a [u8]>) -> u64 {
+    let mut hasher = Xxh3::new();
+    parts.for_each(|part| hasher.update(part));
+    hasher.digest()
+}
+
+/// Whether every receiver has found the lent stripes as their senders had hashed them.
+fn all_intact(call: &mut Call<'_>, lent: &[Option<u64>], here: bool) -> collectives::Result<bool> {
+    Ok(lent.iter().all(Option::is_none) || call.share("the check of the state", Ok(here))?.into_iter().all(|one| one))
 }
 
 /// Where the tensors that are on the host, or those on a GPU, lie in a receiver's buffer.
@@ -124,12 +142,14 @@ impl Layout {
     }
 }
 
-/// Shares the offers, checks that they are of one state, and returns its manifest.
-fn agree(call: &mut Call<'_>, own: Option<Offer>) -> collectives::Result<Manifest> {
+/// Shares the offers, checks that they are of one state, and returns its manifest and each rank's checksum.
+fn agree(call: &mut Call<'_>, own: Option<Offer>) -> collectives::Result<(Manifest, Vec<Option<u64>>)> {
     let offers = call.share("state_transfer()", Ok(own))?;
     let first = offers.iter().flatten().next();
     match first.filter(|first| offers.iter().flatten().all(|offer| offer.digest == first.digest)) {
-        Some(Offer { manifest: Some(manifest), .. }) => Ok(manifest.clone()),
+        Some(Offer { manifest: Some(manifest), .. }) => {
+            Ok((manifest.clone(), offers.iter().map(|offer| offer.as_ref()?.lent).collect()))
+        }
         _ => Err(call.mismatch(|rank| match &offers[rank] {
             Some(offer) => format!("holds a state with layout {:08x}", offer.digest as u32),
             None => "needs the state".into(),
@@ -139,13 +159,17 @@ fn agree(call: &mut Call<'_>, own: Option<Offer>) -> collectives::Result<Manifes
 
 /// Starts to send this worker's stripe. `senders` are ranks in `group`, and all other members receive.
 pub(super) fn send(group: &Group, senders: Vec<usize>, index: usize, state: &dyn State) -> Result<Handle<()>> {
-    let tensors = state.lend()?;
+    let mut tensors = state.try_save()?;
+    let lent = if group.shared_station().spoils_loans.load(Relaxed) { BTreeMap::new() } else { state.lend()? };
+    let lends = !lent.is_empty();
+    tensors.extend(lent);
     let manifest = manifest(&tensors);
     let tensors: Vec<_> = tensors.into_values().collect();
     let (on_host, on_gpu) = (Layout::new(&manifest, false)?, Layout::new(&manifest, true)?);
     let parts = on_host.parts(on_host.stripe(index, senders.len()));
     let parts = parts.map(|(number, part, _)| tensors[number].byte_range(part)?.into_owned());
     let mut stripes = vec![(parts.collect::<Result<Vec<_>, _>>()?, false)];
+    let lent = lends.then(|| checksum(stripes[0].0.iter().filter_map(Tensor::as_bytes)));
     if !on_gpu.places.is_empty() {
         // One piece with the gaps in it, so that a receiver takes it straight into place.
         let stripe = on_gpu.stripe(index, senders.len());
@@ -163,7 +187,8 @@ pub(super) fn send(group: &Group, senders: Vec<usize>, index: usize, state: &dyn
     Ok(group.start_call(move |group| {
         let (start, mut bytes) = (Instant::now(), 0);
         let sent = group.run("state transfer", |call, _| {
-            agree(call, Some(Offer { digest: digest(&manifest), manifest: (index == 0).then(|| manifest.clone()) }))?;
+            let offer = Offer { digest: digest(&manifest), manifest: (index == 0).then(|| manifest.clone()), lent };
+            let (_, checksums) = agree(call, Some(offer))?;
             stripes.iter().try_for_each(|(parts, on_gpu)| {
                 let regions: Vec<_> =
                     (0..).zip(parts).map(|(at, part)| Region::run(Place::Input(at), 0..part.byte_len())).collect();
@@ -179,9 +204,17 @@ pub(super) fn send(group: &Group, senders: Vec<usize>, index: usize, state: &dyn
                     same_to_all: false,
                 };
                 call.exchange(exchange, *on_gpu).map(|()| bytes = call.bytes_sent())
-            })
+            })?;
+            all_intact(call, &checksums, true)
         });
-        sent.map(|_| count(group, "sent", start, bytes))
+        if sent?.is_some_and(|intact| !intact.value) {
+            let station = group.shared_station();
+            station.spoils_loans.store(true, Relaxed);
+            tracing::warn!("{}: a step has written the state, so joiners get a copy from now on", station.config.name);
+            return Err(Error::StepAborted);
+        }
+        count(group, "sent", start, bytes);
+        Ok(())
     }))
 }
 
@@ -189,7 +222,7 @@ pub(super) fn send(group: &Group, senders: Vec<usize>, index: usize, state: &dyn
 pub(super) fn fetch(group: &Group, senders: &[usize]) -> Result<BTreeMap<String, Tensor<'static>>> {
     let start = Instant::now();
     let fetched = group.run("state transfer", |call, _| {
-        let (manifest, mut tensors) = (agree(call, None)?, BTreeMap::new());
+        let ((manifest, checksums), mut tensors) = (agree(call, None)?, BTreeMap::new());
         for on_gpu in [false, true] {
             let layout = Layout::new(&manifest, on_gpu)?;
             if layout.places.is_empty() {
@@ -230,9 +263,14 @@ pub(super) fn fetch(group: &Group, senders: &[usize]) -> Result<BTreeMap<String,
                 tensors.insert(manifest[number].0.clone(), blocks[block].part(start, manifest[number].1.clone())?);
             }
         }
-        Ok(tensors)
+        let layout = Layout::new(&manifest, false)?;
+        let bytes = |(number, part, _): (usize, Range<usize>, _)| tensors[&manifest[number].0].as_bytes()?.get(part);
+        let received = |index| checksum(layout.parts(layout.stripe(index, senders.len())).filter_map(bytes));
+        let intact =
+            senders.iter().enumerate().all(|(index, &rank)| checksums[rank].is_none_or(|sent| sent == received(index)));
+        Ok(all_intact(call, &checksums, intact)?.then_some(tensors))
     })?;
-    let tensors = fetched.ok_or(Error::StepAborted)?.value;
+    let tensors = fetched.and_then(|fetched| fetched.value).ok_or(Error::StepAborted)?;
     count(group, "received", start, tensors.values().map(Tensor::byte_len).sum());
     Ok(tensors)
 }
