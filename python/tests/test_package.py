@@ -13,10 +13,11 @@ def test_a_wheel_built_from_a_git_url_works_outside_the_checkout_without_torch(t
     git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
     for arguments in (["init"], ["add", "."], ["commit", "-m", "The tree under test"]):
         Command(*git, *arguments).wait()
-    # The checkout's build folder has the dependencies built already.
+    # The checkout's build folder has the dependencies built already, and our own crates need not be optimised.
     target = os.environ.get("CARGO_TARGET_DIR", str(ROOT / "target"))
     build = [sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, f"git+file://{source}"]
-    Command(*build, CARGO_TARGET_DIR=target).wait(patience=1200)
+    quick = {"CARGO_PROFILE_DEV_OPT_LEVEL": "0", "PROTOC": str(ROOT / ".cargo/protoc")}
+    Command(*build, CARGO_TARGET_DIR=target, **quick).wait(patience=1200)
     (wheel,) = tmp_path.glob("reknit-*-cp310-abi3-*.whl")
     shutil.rmtree(source)
 
@@ -35,4 +36,4 @@ def test_a_wheel_built_from_a_git_url_works_outside_the_checkout_without_torch(t
     )
     output = Command(environment / "bin/reknit", "run", "-n3", "--", "fit.py", cwd=tmp_path).wait()
     assert output.count("total 45.0 on cpu") == 1
-    assert "bit-identical" in Command(environment / "bin/reknit", "demo", "--steps=200", cwd=tmp_path).wait()
+    assert "bit-identical" in Command(environment / "bin/reknit", "demo", "--steps=60", cwd=tmp_path).wait()

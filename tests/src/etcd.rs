@@ -3,6 +3,7 @@
 use std::net::TcpStream;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -86,6 +87,11 @@ impl Gateway {
         eventually("etcd to list its keys", || {
             self.post("kv/range", &json!({"key": "AA==", "range_end": "AA==", "keys_only": true}))
         })
+    }
+
+    pub fn value(&self, key: &str) -> Option<String> {
+        let found = self.post("kv/range", &json!({"key": BASE64_STANDARD.encode(key)}))?;
+        String::from_utf8(BASE64_STANDARD.decode(found["kvs"][0]["value"].as_str()?).ok()?).ok()
     }
 
     pub fn compact(&self) {

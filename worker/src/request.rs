@@ -1,6 +1,8 @@
 //! Single requests to a coordinator, from something that is not a worker.
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use reknit_protocol::{Hello, Intent, Security, ToWorker};
 use tokio::task::JoinSet;
@@ -8,23 +10,36 @@ use tokio::task::JoinSet;
 use crate::control::Socket;
 use crate::{Error, Result};
 
-/// Puts `intent` to every replica at once, and returns the leader's answer.
-pub(crate) fn request(
-    coordinators: &[String],
-    security: &Security,
-    job: &str,
-    intent: Intent,
-    patience: Duration,
-) -> Result<()> {
+/// How long a replica may take to answer, and how long a standby is asked again, since it may be about to take over.
+const PATIENCE: Duration = Duration::from_secs(10);
+const PAUSE: Duration = Duration::from_millis(50);
+
+fn run<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_io().enable_time().build();
     let runtime = runtime.map_err(|error| Error::system("contact the coordinator", error))?;
-    let outcome = runtime.block_on(async {
+    let outcome = runtime.block_on(work);
+    // A name lookup that hangs must not hold up the caller.
+    runtime.shutdown_background();
+    outcome
+}
+
+/// Puts `intent` to every replica at once, and returns the leader's answer.
+pub(crate) fn request(coordinators: &[String], security: &Security, job: &str, intent: Intent) -> Result<()> {
+    let (start, refused) = (Instant::now(), Arc::new(AtomicBool::new(false)));
+    run(async {
         let mut tries = JoinSet::new();
         for address in coordinators {
             let (address, security, hello) = (address.clone(), security.clone(), Hello::new(job, intent.clone()));
-            tries.spawn(
-                async move { Socket::open(&address, &security, hello, patience).await.map(|(_, answer)| answer) },
-            );
+            let refused = refused.clone();
+            tries.spawn(async move {
+                loop {
+                    match Socket::open(&address, &security, hello.clone(), PATIENCE).await.map(|(_, answer)| answer) {
+                        Ok(ToWorker::Standby) if start.elapsed() < PATIENCE && !refused.load(Relaxed) => {}
+                        answer => return answer,
+                    }
+                    tokio::time::sleep(PAUSE).await;
+                }
+            });
         }
         let (mut problem, mut refusal) = ("no address was given".to_owned(), None);
         while let Some(Ok(answer)) = tries.join_next().await {
@@ -35,33 +50,29 @@ pub(crate) fn request(
                 Ok(_) => "it is a standby".into(),
                 Err(error) => error.to_string(),
             };
+            refused.store(refusal.is_some(), Relaxed);
         }
         let problem = format!("cannot reach a leading coordinator at {}: {problem}", coordinators.join(","));
         Err(refusal.map_or(Error::Unreachable(problem), Error::Refused))
-    });
-    // A name lookup that hangs must not hold up the caller.
-    runtime.shutdown_background();
-    outcome
+    })
 }
 
 /// Removes the record of a job that has no workers, so that its name can be used afresh.
 pub fn forget(coordinators: &[String], security: &Security, job: &str) -> Result<()> {
-    request(coordinators, security, job, Intent::Forget, Duration::from_secs(10))
+    request(coordinators, security, job, Intent::Forget)
 }
 
 /// Has `worker` leave at the next commit. Without a `job`, it is looked for in all.
 pub fn drain(coordinators: &[String], security: &Security, job: Option<&str>, worker: &str) -> Result<()> {
-    request(coordinators, security, job.unwrap_or_default(), Intent::Drain(worker.into()), Duration::from_secs(10))
+    request(coordinators, security, job.unwrap_or_default(), Intent::Drain(worker.into()))
 }
 
 /// Whether the coordinator at `address` leads. It disturbs no job.
 pub fn probe(address: &str, security: &Security) -> Result<bool> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().enable_time().build();
-    let runtime = runtime.map_err(|error| Error::system("contact the coordinator", error))?;
     // The death of a worker that never was changes nothing.
     let hello = Hello::new("reknit-doctor", Intent::Died(reknit_protocol::Incarnation(0)));
-    let answer =
-        runtime.block_on(Socket::open(address, security, hello, Duration::from_secs(5))).map(|(_, answer)| answer);
-    runtime.shutdown_background();
-    answer.map(|answer| answer != ToWorker::Standby).map_err(|error| Error::Unreachable(error.to_string()))
+    run(async {
+        let opened = Socket::open(address, security, hello, Duration::from_secs(5)).await;
+        opened.map(|(_, answer)| answer != ToWorker::Standby).map_err(|error| Error::Unreachable(error.to_string()))
+    })
 }

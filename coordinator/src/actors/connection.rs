@@ -6,15 +6,15 @@ use std::time::{Duration, Instant};
 
 use actix::prelude::*;
 use reknit_protocol::{
-    Channel, Decoder, Dismissal, FrameError, Hello, Intent, MAX_TO_COORDINATOR, Purpose, Security, Timeouts,
-    ToCoordinator, ToWorker, check_name,
+    Channel, Decoder, Dismissal, FrameError, Hello, Incarnation, Intent, MAX_TO_COORDINATOR, Purpose, Security,
+    Timeouts, ToCoordinator, ToWorker, check_name,
 };
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio::net::tcp::OwnedReadHalf;
 
 use super::election::{Complain, Election};
-use super::job::{Event, Forget, JobActor};
+use super::job::{Event, Forget, IsSeated, JobActor};
 use super::lobby::{Lobby, Place};
 use super::outbox::{Frame, Outbox};
 use super::registry::{DrainWorker, Find, Found, GetStatus, Registry};
@@ -65,6 +65,17 @@ impl Actor for Connection {
     type Context = Context<Self>;
 }
 
+/// The answer to the notice of a death. Until a view without the worker is stored, a later leader would wait for it.
+async fn once_unseated(job: &Addr<JobActor>, worker: Incarnation) -> ToWorker {
+    loop {
+        match job.send(IsSeated(worker)).await {
+            Ok(true) => tokio::time::sleep(Duration::from_millis(10)).await,
+            Ok(false) => return ToWorker::Done(Ok(())),
+            Err(_) => return ToWorker::Standby,
+        }
+    }
+}
+
 struct Reader {
     socket: OwnedReadHalf,
     outbox: Arc<Outbox>,
@@ -110,7 +121,7 @@ impl Reader {
             }
             (Found::Job(job, _), Intent::Died(worker)) => {
                 job.do_send(Event::Died(worker));
-                ToWorker::Done(Ok(()))
+                tokio::time::timeout(HANDSHAKE, once_unseated(&job, worker)).await.ok()?
             }
             (Found::Job(job, _), _) => ToWorker::Done(job.send(Forget).await.ok()?),
             (Found::Refused(problem), Intent::Work) => ToWorker::Dismiss(Dismissal::Refused(problem)),

@@ -47,6 +47,7 @@ pub struct Drain(pub String);
 pub struct Describe {
     pub with_history: bool,
 }
+pub struct IsSeated(pub Incarnation);
 pub struct Gather;
 pub struct Forget;
 pub struct Stop;
@@ -54,7 +55,7 @@ struct Flush;
 
 messages! {
     Event => (), Drain => (), Describe => JobStatus, Gather => Vec<MetricFamily>, Forget => Result<(), String>,
-    Stop => (), Flush => (),
+    IsSeated => bool, Stop => (), Flush => (),
 }
 
 impl JobActor {
@@ -225,6 +226,14 @@ impl Handler<Drain> for JobActor {
     fn handle(&mut self, Drain(worker): Drain, ctx: &mut Context<Self>) {
         self.core.handle_drain(&worker);
         self.flush(ctx);
+    }
+}
+
+impl Handler<IsSeated> for JobActor {
+    type Result = bool;
+
+    fn handle(&mut self, IsSeated(worker): IsSeated, _: &mut Context<Self>) -> bool {
+        self.core.is_seated(worker)
     }
 }
 

@@ -318,6 +318,11 @@ impl JobCore {
         self.actions.pop_front()
     }
 
+    /// Whether `worker` is in the stored view, or in the one that is being stored.
+    pub fn is_seated(&self, worker: Incarnation) -> bool {
+        self.seated.contains(&worker)
+    }
+
     /// Whether no worker is connected, and none that is about to report is expected, so that the job may be forgotten.
     pub fn is_deserted(&self) -> bool {
         let just_looking = matches!(self.phase, Phase::Recovering { since, .. }

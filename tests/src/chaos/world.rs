@@ -78,7 +78,8 @@ impl World {
         let endpoints = list(&stores, |host| format!("http://{}:2379", host.ip()));
         let options = format!("--etcd {endpoints} --timeout {}ms --token-file {path}/token --tls", timeout.as_millis());
         let command = format!("{reknit} coordinator --listen 0.0.0.0:7470 --http 0.0.0.0:7471 {options}");
-        let coordinators = leaders.iter().map(|&host| Node::start(host, command.clone())).collect();
+        let coordinator = |&host: &Host| Node::start(host, format!("{command} --advertise {}", host.ip()));
+        let coordinators = leaders.iter().map(coordinator).collect();
 
         let train =
             format!("train --data {TEXT} --steps {steps} --hidden 8 --global-batch 16 --micro-batch 2 --exact --json");
@@ -109,12 +110,14 @@ impl World {
         self.coordinators.iter().map(status).collect()
     }
 
-    /// Waits until all coordinators are up and just one leads.
+    /// Waits until all coordinators are up and just one leads, and etcd names that one. So no change of leader is under way.
     pub fn leader(&self) -> usize {
         eventually("one leader", || {
             let leaders: Vec<_> =
                 self.statuses()?.into_iter().enumerate().filter(|(_, status)| status.leader).collect();
-            (leaders.len() == 1).then(|| leaders[0].0)
+            let [(leader, _)] = leaders[..] else { return None };
+            let named = gateway(&self.etcd[0]).value("/reknit/leader")?;
+            (named == format!("{}:7470", self.coordinators[leader].host.ip())).then_some(leader)
         })
     }
 

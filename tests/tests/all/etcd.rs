@@ -29,6 +29,19 @@ fn a_standby_takes_over_from_a_dead_leader_whose_lease_never_runs_out() {
 }
 
 #[test]
+fn a_death_that_the_leader_has_missed_reaches_its_successor() {
+    let etcd = Etcd::start();
+    let mut leader = Cluster::start(REKNIT, Some(&etcd), "--timeout 10m");
+    let standby = leader.add_standby();
+    let mut job = Training::start(&standby, 3, "", SHORT);
+    leader.coordinator.signal(Signal::STOP);
+    job.kill(&[1]);
+    eventually("the standby to lead", || standby.status().leader.then_some(()));
+    leader.coordinator.signal(Signal::KILL);
+    job.finish();
+}
+
+#[test]
 fn workers_wait_for_the_only_replica_to_return_and_say_so() {
     let etcd = Etcd::start();
     let mut cluster = Cluster::start(REKNIT, Some(&etcd), "");

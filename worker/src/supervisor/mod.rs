@@ -23,6 +23,7 @@ use crate::{Config, Error, Result};
 
 /// A longer line is passed on in pieces of this size.
 const LONGEST_LINE: u64 = 64 << 20;
+/// How long the notice of a death can hold up a supervisor that has been told to end.
 const NOTICE_PATIENCE: Duration = Duration::from_secs(1);
 /// How long the last of a dead command's output is waited for. Only a process that left its group can hold it up.
 const OUTPUT_PATIENCE: Duration = Duration::from_secs(2);
@@ -153,7 +154,7 @@ impl Supervisor {
 
         let (coordinators, job, lifeline) = (config.coordinators.clone(), config.job.clone(), watcher.clone());
         let security = security.clone();
-        let notify = move |dead| drop(request(&coordinators, &security, &job, Intent::Died(dead), NOTICE_PATIENCE));
+        let notify = move |dead| drop(request(&coordinators, &security, &job, Intent::Died(dead)));
         let notices = Helper::spawn(move || lifeline.watch(notify));
         let reading = Arc::new(Mutex::new(None));
         let (stdout, since, lines) = (process.stdout.take(), reading.clone(), report.clone());
@@ -164,7 +165,7 @@ impl Supervisor {
         let status = process.wait();
         drop(group);
         watcher.stop();
-        notices.ends_within(2 * NOTICE_PATIENCE);
+        while !notices.ends_within(NOTICE_PATIENCE) && self.0.0.lock().ending.is_none() {}
         // Time that the output spends on its way out, to a slow reader, is not held against it.
         while !output.ends_within(OUTPUT_PATIENCE)
             && reading.lock().is_none_or(|since| since.elapsed() < OUTPUT_PATIENCE)
