@@ -6,7 +6,9 @@ use rustix::process::Signal;
 use crate::REKNIT;
 
 fn with_shell(arguments: &str, script: &str) -> Process {
-    Process::spawn(Process::command(REKNIT, arguments).args(["--", "sh", "-c", script]))
+    // Tests that a shell has started in the background would pass on that SIGINT is ignored.
+    let mut command = Process::command("env", "--default-signal=INT");
+    Process::spawn(command.arg(REKNIT).args(arguments.split_whitespace()).args(["--", "sh", "-c", script]))
 }
 
 #[test]
