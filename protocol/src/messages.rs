@@ -123,11 +123,11 @@ pub enum ToCoordinator {
     Hello(Hello),
     Report(Report),
     Heartbeat,
-    /// `member` says whether the worker took itself for one when it asked. `saved` is the newest checkpoint that it
-    /// has found or written on request.
+    /// `since` is the view that had admitted the worker when it asked, or `None` from a candidate. `saved` is the
+    /// newest checkpoint that it has found or written on request.
     Enter {
         entry: Entry,
-        member: bool,
+        since: Option<ViewId>,
         saved: Option<Position>,
     },
     Vote {

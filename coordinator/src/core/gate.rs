@@ -4,18 +4,19 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use reknit_protocol::{Dismissal, Entry, Incarnation, LoopSettings, Position, Profile, ToWorker};
+use reknit_protocol::{Dismissal, Entry, Incarnation, LoopSettings, Position, Profile, ToWorker, ViewId};
 
 use super::{Cause, JobCore, Note, Phase, Role, Time, Worker, list};
 
 impl JobCore {
-    pub(super) fn enter(&mut self, id: Incarnation, entry: Entry, as_member: bool, saved: Option<Position>) {
+    pub(super) fn enter(&mut self, id: Incarnation, entry: Entry, since: Option<ViewId>, saved: Option<Position>) {
         let Some(worker) = self.workers.get_mut(&id) else { return };
-        match worker.role {
+        match (&worker.role, since) {
+            (Role::Member, Some(since)) if since == worker.since => {}
             // A founder looks for checkpoints first, and so asks again once it knows that it is one.
-            Role::Member if as_member || self.last_commit.is_some() => {}
-            // An entry made as a member was sent before the worker forgot its past (rule 7). It will ask again.
-            Role::Candidate if !as_member => {}
+            (Role::Member, None) if self.last_commit.is_some() => {}
+            (Role::Candidate, None) => {}
+            // An entry from an earlier seat was sent before the worker forgot its past (rule 7). It will ask again.
             _ => return,
         }
         (worker.entry, worker.vetted, worker.saved) = (Some(entry), false, saved);

@@ -53,6 +53,7 @@ impl JobCore {
             link,
             profile,
             role,
+            since: ViewId::default(),
             heard: now,
             draining,
             entry: None,
@@ -303,9 +304,10 @@ impl JobCore {
 
     fn seat(&mut self, members: BTreeSet<Incarnation>, begun: Option<Attempt>) {
         let Record { run, view, .. } = self.record.clone();
-        for id in members {
+        for member in view.members.iter().filter(|member| members.contains(&member.incarnation())) {
+            let id = member.incarnation();
             if let Some(worker) = self.workers.get_mut(&id).filter(|_| !self.leaving.contains_key(&id)) {
-                worker.role = Role::Member;
+                (worker.role, worker.since) = (Role::Member, member.since);
                 worker.entry.take_if(|_| self.last_commit.is_none());
                 worker.shapes.start_over();
                 self.tell(id, ToWorker::Seated { run, view: view.clone(), last_commit: self.last_commit, begun });

@@ -34,7 +34,7 @@ use std::time::Duration;
 pub use notes::{Cause, Note};
 use reknit_protocol::{
     Attempt, Blocked, CallId, Dismissal, Entry, Incarnation, MAX_SHOWN_GROUPS, Memory, Policy, Position, Profile,
-    Spent, Step, Term, Timeouts, ToCoordinator, ToWorker, ViewChange, check_name,
+    Spent, Step, Term, Timeouts, ToCoordinator, ToWorker, ViewChange, ViewId, check_name,
 };
 
 use crate::record::{Fate, Record};
@@ -62,6 +62,8 @@ struct Worker {
     link: LinkId,
     profile: Arc<Profile>,
     role: Role,
+    /// The view that has admitted it, while it is a member.
+    since: ViewId,
     heard: Time,
     draining: bool,
     /// Its request for a plan.
@@ -274,7 +276,7 @@ impl JobCore {
                 worker.blocked = blocked.map(|blocked| (blocked, now));
             }
             ToCoordinator::Doubt { call, members, holding } => self.doubt(id, call, members, holding),
-            ToCoordinator::Enter { entry, member, saved } => self.enter(id, entry, member, saved),
+            ToCoordinator::Enter { entry, since, saved } => self.enter(id, entry, since, saved),
             ToCoordinator::Vote { attempt, ballot } => self.vote(id, attempt, ballot),
             ToCoordinator::Declare(declarations) => self.declare(id, declarations),
             ToCoordinator::Drain => self.drain(id),

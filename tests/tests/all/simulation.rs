@@ -26,6 +26,13 @@ fn a_member_that_is_back_is_not_left_out_of_a_retry() {
     assert!(run_seed(245_706).complete && run_seed(657_196).complete);
 }
 
+/// A restore is founded twice, and requests for a plan from the first time arrive after the second.
+#[test]
+fn an_entry_from_an_earlier_seat_does_not_undo_a_restore() {
+    let ending = run_seed(864_464);
+    assert!(ending.complete && ending.restores == 1);
+}
+
 #[test]
 fn a_seed_replays() {
     assert!((0..20).all(|seed| run_seed(seed) == run_seed(seed)));

@@ -149,7 +149,7 @@ impl Core {
         (self.term, self.link, self.pushed) = (term, Link::Reported, None);
         self.settle_if(Progress::Working, Progress::Aborted);
         let attempt = self.current.as_ref().map(|current| current.plan.attempt);
-        let since = if let Standing::Member { since } = self.standing { Some(since) } else { None };
+        let since = self.since();
         let planned_since = self.current.as_ref().and_then(|current| Some(current.view.member(self.own)?.since));
         let restores =
             self.current.as_ref().is_some_and(|current| matches!(current.plan.transfer, Transfer::Restore(_)));
@@ -291,6 +291,11 @@ impl Core {
         self.current.as_mut().filter(|current| current.progress == from).map(|current| current.progress = to).is_some()
     }
 
+    /// The view that has admitted this worker, if it is a member.
+    fn since(&self) -> Option<ViewId> {
+        if let Standing::Member { since } = self.standing { Some(since) } else { None }
+    }
+
     fn progress(&self) -> Option<Progress> {
         self.current.as_ref().map(|current| current.progress)
     }
@@ -321,11 +326,7 @@ impl Core {
         }
         if self.link == Link::Up && !std::mem::replace(&mut self.entered, true) {
             self.send_declarations();
-            self.send(ToCoordinator::Enter {
-                entry: entry.clone(),
-                member: self.standing != Standing::Candidate,
-                saved: self.saved,
-            });
+            self.send(ToCoordinator::Enter { entry: entry.clone(), since: self.since(), saved: self.saved });
         }
         None
     }

@@ -65,6 +65,7 @@ struct Worker {
     channel: Channel,
     profile: Arc<Profile>,
     next: Position,
+    since: Option<ViewId>,
     has_reported: bool,
 }
 
@@ -78,7 +79,7 @@ impl Worker {
 
     fn enter(&mut self) {
         let entry = Entry { position: self.next, settings: Arc::default() };
-        self.send(&ToCoordinator::Enter { entry, member: true, saved: None });
+        self.send(&ToCoordinator::Enter { entry, since: self.since, saved: None });
     }
 
     fn vote(&mut self, plan: &Plan) {
@@ -110,6 +111,7 @@ impl Worker {
             }
             ToWorker::Seated { view, .. } => {
                 assert_eq!(view.members.len(), self.crowd.size);
+                self.since = Some(view.id);
                 self.enter();
             }
             ToWorker::Plan(plan) => return Some(plan),
@@ -142,7 +144,7 @@ pub async fn work(crowd: Rc<Crowd>, address: String, number: usize) -> std::io::
         endpoint: Endpoint { tcp: Some(stream.local_addr()?), local: None },
     });
     let (channel, mut running) = (Channel::dial(Purpose::Control, &Security::default()), crowd.running.subscribe());
-    let mut worker = Worker { crowd, channel, profile, next: Position::default(), has_reported: false };
+    let mut worker = Worker { crowd, channel, profile, next: Position::default(), since: None, has_reported: false };
     let (mut inbox, mut buffer, mut plan) = (Vec::new(), vec![0; 16 << 10], None);
     let mut heartbeat = tokio::time::interval(Duration::from_secs(1));
     let mut hello = Some(Hello::new("scale", Intent::Work));
