@@ -1,7 +1,7 @@
 //! The driver: memory, streams, events and kernels.
 
 use std::cell::Cell;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::ffi::{CStr, c_char};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::mpsc::{Sender, channel};
@@ -10,13 +10,16 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use crate::memory::{Block, is_host_memory, read, release, with_memory, write};
 use crate::ptx::Kernel;
 use crate::{rule, setting};
 
 type Work = Box<dyn FnOnce() + Send>;
 
-/// Allocations that exist, in the order of their streams. Addresses are never used again.
-static MEMORY: Mutex<BTreeMap<u64, Vec<u8>>> = Mutex::new(BTreeMap::new());
+/// The null handle names the same stream.
+const LEGACY_STREAM: usize = 1;
+const RELEASE_THRESHOLD: i32 = 4;
+
 static NEXT: AtomicU64 = AtomicU64::new(1 << 56);
 static STREAMS: LazyLock<Mutex<HashMap<usize, Sender<Work>>>> = LazyLock::new(Mutex::default);
 static EVENTS: LazyLock<Mutex<HashMap<usize, Arc<AtomicBool>>>> = LazyLock::new(Mutex::default);
@@ -34,6 +37,9 @@ pub fn needs_context(call: &str) {
 }
 
 pub fn enqueue(stream: usize, work: impl FnOnce() + Send + 'static) {
+    if is_host_memory() && stream <= LEGACY_STREAM {
+        return work();
+    }
     let start = || {
         let (sender, queue) = channel::<Work>();
         std::thread::spawn(move || {
@@ -46,22 +52,6 @@ pub fn enqueue(stream: usize, work: impl FnOnce() + Send + 'static) {
         sender
     };
     STREAMS.lock().entry(stream).or_insert_with(start).send(Box::new(work)).unwrap();
-}
-
-pub fn with_memory<T>(address: u64, len: usize, action: impl FnOnce(&mut [u8]) -> T) -> T {
-    let mut memory = MEMORY.lock();
-    let block = memory.range_mut(..=address).next_back();
-    let bytes = block.and_then(|(start, bytes)| bytes.get_mut((address - start) as usize..)?.get_mut(..len));
-    rule!(bytes.is_some(), "{len} bytes at {address:#x} are not allocated at this point of the stream");
-    action(bytes.unwrap())
-}
-
-pub fn read(address: u64, len: usize) -> Vec<u8> {
-    with_memory(address, len, |bytes| bytes.to_vec())
-}
-
-pub fn write(address: u64, bytes: &[u8]) {
-    with_memory(address, bytes.len(), |memory| memory.copy_from_slice(bytes));
 }
 
 /// Exports functions that return 0 unless they say otherwise.
@@ -90,6 +80,17 @@ export! {
     cuDevicePrimaryCtxRetain(context: *mut usize, _device: i32) { *context = 1 }
     cuCtxPushCurrent_v2(_context: usize) { CONTEXTS.set(CONTEXTS.get() + 1) }
     cuCtxPopCurrent_v2(_context: *mut usize) { CONTEXTS.set(CONTEXTS.get() - 1) }
+    cuCtxSetCurrent(context: usize) {
+        CONTEXTS.set(if context == 0 { CONTEXTS.get().saturating_sub(1) } else { CONTEXTS.get().max(1) });
+    }
+    cuDeviceGetDefaultMemPool(pool: *mut usize, _device: i32) { *pool = 1 }
+    cuMemPoolSetAttribute(_pool: usize, attribute: i32, _value: *const u64) {
+        rule!(attribute == RELEASE_THRESHOLD, "the double does not know the pool attribute {attribute}");
+    }
+    cuMemsetD8Async(to: u64, value: u8, len: usize, stream: usize) {
+        needs_context("cuMemsetD8Async");
+        enqueue(stream, move || with_memory(to, len, |bytes| bytes.fill(value)));
+    }
     cuStreamCreateWithPriority(stream: *mut usize, _flags: u32, _priority: i32) {
         needs_context("cuStreamCreateWithPriority");
         *stream = handle();
@@ -121,13 +122,13 @@ export! {
     cuEventDestroy_v2(event: usize) { EVENTS.lock().remove(&event) }
     cuMemAllocAsync(address: *mut u64, len: usize, stream: usize) {
         needs_context("cuMemAllocAsync");
-        let start = NEXT.fetch_add((len as u64 + 512).next_multiple_of(512), SeqCst);
-        enqueue(stream, move || _ = MEMORY.lock().insert(start, vec![0xab; len]));
-        *address = start;
+        let block = Block::new(len);
+        *address = block.address;
+        enqueue(stream, move || block.make_usable());
     }
     cuMemFreeAsync(address: u64, stream: usize) {
         needs_context("cuMemFreeAsync");
-        enqueue(stream, move || rule!(MEMORY.lock().remove(&address).is_some(), "{address:#x} is freed before it exists"));
+        enqueue(stream, move || release(address));
     }
     cuMemcpyDtoDAsync_v2(to: u64, from: u64, len: usize, stream: usize) {
         needs_context("cuMemcpyDtoDAsync");

@@ -2,7 +2,7 @@
 
 use half::f16;
 
-use crate::cuda::with_memory;
+use crate::memory::with_memory;
 use crate::rule;
 
 #[derive(Clone, Copy)]

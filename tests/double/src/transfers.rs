@@ -5,7 +5,9 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
 use std::time::Duration;
 
-use crate::cuda::{read, write};
+use half::{bf16, f16};
+
+use crate::memory::{read, write};
 use crate::{rule, setting};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -136,18 +138,18 @@ impl Transfer {
 
     fn reduce(&self, parts: &[Vec<u8>]) -> Vec<u8> {
         macro_rules! fold {
-            ($type:ty, $add:expr, $mul:expr) => {{
+            ($type:ty, $add:expr, $mul:expr, $ranks:expr) => {{
                 let element = |at: usize| {
                     let terms =
                         parts.iter().map(|part| <$type>::from_le_bytes(part[at..at + self.size()].try_into().unwrap()));
                     let ops: [fn($type, $type) -> $type; 5] = [$add, $mul, <$type>::max, <$type>::min, $add];
                     let folded = terms.reduce(ops[self.op as usize]).unwrap();
-                    if self.op == 4 { folded / parts.len() as $type } else { folded }.to_le_bytes()
+                    if self.op == 4 { folded / $ranks } else { folded }.to_le_bytes()
                 };
                 (0..parts[0].len()).step_by(self.size()).flat_map(element).collect()
             }};
             ($type:ty) => {
-                fold!($type, <$type>::wrapping_add, <$type>::wrapping_mul)
+                fold!($type, <$type>::wrapping_add, <$type>::wrapping_mul, parts.len() as $type)
             };
         }
         match self.kind {
@@ -157,9 +159,12 @@ impl Transfer {
             3 => fold!(u32),
             4 => fold!(i64),
             5 => fold!(u64),
-            7 => fold!(f32, |a, b| a + b, |a, b| a * b),
-            8 => fold!(f64, |a, b| a + b, |a, b| a * b),
-            kind => panic!("VIOLATION: NCCL rounds sums of the type {kind} at every hop"),
+            // Half-precision results are rounded after each rank's term, as they are at each hop of a ring.
+            6 => fold!(f16, |a, b| a + b, |a, b| a * b, f16::from_f32(parts.len() as f32)),
+            9 => fold!(bf16, |a, b| a + b, |a, b| a * b, bf16::from_f32(parts.len() as f32)),
+            7 => fold!(f32, |a, b| a + b, |a, b| a * b, parts.len() as f32),
+            8 => fold!(f64, |a, b| a + b, |a, b| a * b, parts.len() as f64),
+            kind => panic!("VIOLATION: the double does not know the type {kind}"),
         }
     }
 }
