@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from reknit import _native
+from reknit import _device, _native
 
 NUMPY, TORCH, MKLDNN, NUMPY_SCALAR = range(4)
 
@@ -52,8 +52,9 @@ def is_array(x: object) -> bool:
     return isinstance(x, np.ndarray) or is_tensor(x)
 
 
-def current_stream(gpu: int) -> int:
-    return int(sys.modules["torch"].cuda.current_stream(gpu).cuda_stream) if uses_torch() else 0
+# The native half calls these two by their names here.
+current_stream = _device.current_stream
+allocate = _device.allocate
 
 
 def export(x: Any) -> Any:

@@ -1,32 +1,207 @@
-"""Which device a worker uses."""
+"""All that differs between a CPU and a GPU. No other module uses `torch.cuda`, or asks a tensor where it is.
+
+`Cuda` has the calls that need a real GPU, and no logic. The tests put a stand-in in its place, and so run the rest.
+This module never imports torch: a program that has not done so has no tensors.
+"""
 
 import importlib.util
 import os
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from reknit import _native
 from reknit._errors import UsageError
-from reknit._state import State
+
+if TYPE_CHECKING:
+    from torch import Tensor, UntypedStorage, dtype
+
+#: The driver's two handles for the default stream.
+_DEFAULT_STREAMS = (0, 1)
 
 
-def choose(state: State) -> str:
-    """The one that the worker was given or offered; or else the one that its state is on, or that is in use."""
-    given, torch = os.environ.get("REKNIT_DEVICE", "").strip(), sys.modules.get("torch")
-    if not given and (offered := os.environ.get("REKNIT_OFFERED_GPU")) and torch and torch.cuda.is_available():
+def _torch() -> Any:
+    return sys.modules.get("torch")
+
+
+class Cuda:
+    """A GPU is its number. Streams and events are torch's."""
+
+    def is_available(self) -> bool:
+        return bool(_torch().cuda.is_available())
+
+    def current_gpu(self) -> int | None:
+        return int(_torch().cuda.current_device()) if _torch().cuda.is_initialized() else None
+
+    def gpu_of(self, x: "Tensor") -> int | None:
+        return x.get_device() if x.is_cuda else None
+
+    def device(self, gpu: int) -> Any:
+        return _torch().device("cuda", gpu)
+
+    def select(self, gpu: int) -> None:
+        _torch().cuda.set_device(gpu)
+
+    def generator(self, gpu: int) -> Any:
+        return _torch().cuda.default_generators[gpu]
+
+    def current_stream(self, gpu: int) -> Any:
+        return _torch().cuda.current_stream(gpu)
+
+    def default_stream(self, gpu: int) -> Any:
+        return _torch().cuda.default_stream(gpu)
+
+    def external_stream(self, gpu: int, handle: int) -> Any:
+        return _torch().cuda.ExternalStream(handle, gpu)
+
+    def new_stream(self, gpu: int) -> Any:
+        return _torch().cuda.Stream(gpu)
+
+    @contextmanager
+    def using(self, stream: Any) -> Iterator[None]:
+        # The device comes first, because a new thread would otherwise make a context on GPU 0.
+        with _torch().cuda.device(stream.device), _torch().cuda.stream(stream):
+            yield
+
+    def new_storage(self, gpu: int, nbytes: int) -> Any:
+        return _torch().UntypedStorage(nbytes, device=self.device(gpu))
+
+    def record_stream(self, x: "Tensor", stream: Any) -> None:
+        x.record_stream(stream)
+
+    def borrow(self, block: _native.Block, kind: "dtype") -> Any:
+        return _torch().from_dlpack(block.dlpack()).view(kind)
+
+    def to_host(self, x: "Tensor") -> "Tensor":
+        return x.cpu()
+
+    def new_future(self, gpu: int) -> Any:
+        return _torch().futures.Future(devices=[self.device(gpu)])
+
+
+cuda = Cuda()
+
+
+def gpu_of(x: "Tensor") -> int | None:
+    return cuda.gpu_of(x)
+
+
+def is_on_gpu(x: object) -> bool:
+    """Whether `x` is a tensor on a GPU. A worker has one GPU, and the native half refuses tensors on any other."""
+    torch = _torch()
+    return torch is not None and isinstance(x, torch.Tensor) and cuda.gpu_of(x) is not None
+
+
+def is_on_host(x: "Tensor") -> bool:
+    return x.is_cpu and cuda.gpu_of(x) is None
+
+
+def current_gpu() -> int | None:
+    """The GPU that torch uses on this thread, if it has started to use one."""
+    return None if _torch() is None else cuda.current_gpu()
+
+
+def choose(parameters: Sequence["Tensor"]) -> str:
+    """The device that the worker was given or offered; or else the one that its state is on, or that is in use."""
+    given, torch = os.environ.get("REKNIT_DEVICE", "").strip(), _torch()
+    if not given and (offered := os.environ.get("REKNIT_OFFERED_GPU")) and torch and cuda.is_available():
         given = f"cuda:{offered}"
-    model = state.model()
-    used = sorted({str(parameter.device) for parameter in model.parameters if parameter.is_cuda}) if model else []
+    used = sorted({f"cuda:{gpu}" for gpu in map(gpu_of, parameters) if gpu is not None})
     if len(used) > 1 or (used and given and used != [given]):
         raise UsageError(
             f"a worker has one GPU, and this one's state is on {' and '.join(used)}"
             + (f" while it was given {given}" if given else "")
             + "; move the model with model.to(job.device) after reknit.join"
         )
-    if given.startswith("cuda") and torch is not None and not torch.cuda.is_available():
+    if given.startswith("cuda") and torch is not None and not cuda.is_available():
         raise UsageError(f"this worker was given {given}, and torch sees no GPU; run `reknit doctor` to find out why")
-    if given or used or torch is None:
-        return given or next(iter(used), "cpu")
-    return f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_initialized() else "cpu"
+    if given or used:
+        return given or used[0]
+    return "cpu" if (gpu := current_gpu()) is None else f"cuda:{gpu}"
+
+
+def _number(name: str) -> int:
+    return int(name.partition(":")[2] or 0)
+
+
+def start(name: str) -> None:
+    """Makes the device that `choose` gave torch's current one."""
+    if name != "cpu" and (torch := _torch()) is not None:
+        cuda.select(_number(name))
+        # So that a joiner has set CUDA up before the others wait for it.
+        torch.zeros(1, device=named(name))
+
+
+def named(name: str) -> Any:
+    """A `torch.device`, or the name itself in a program that has not imported torch."""
+    if (torch := _torch()) is None:
+        return name
+    return torch.device(name) if name == "cpu" else cuda.device(_number(name))
+
+
+def generators() -> list[Any]:
+    """Torch's global random generators: the host's, and the current GPU's."""
+    if (torch := _torch()) is None:
+        return []
+    gpu = cuda.current_gpu()
+    return [torch.default_generator] if gpu is None else [torch.default_generator, cuda.generator(gpu)]
+
+
+def to_host(x: "Tensor") -> "Tensor":
+    """This waits for the device, if `x` is on one."""
+    return x if cuda.gpu_of(x) is None else cuda.to_host(x)
+
+
+def current_stream(gpu: int) -> int:
+    """The driver's handle of this thread's stream."""
+    return 0 if _torch() is None else int(cuda.current_stream(gpu).cuda_stream)
+
+
+def _stream(gpu: int, handle: int) -> Any:
+    return cuda.default_stream(gpu) if handle in _DEFAULT_STREAMS else cuda.external_stream(gpu, handle)
+
+
+@contextmanager
+def _without_modes() -> Iterator[None]:
+    torch = _torch()
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def _view(storage: "UntypedStorage", kind: "dtype", offset: int, shape: Sequence[int]) -> "Tensor":
+    x: Tensor = _torch().empty(0, dtype=kind, device=storage.device)
+    return x.set_(storage, offset, shape)  # type: ignore[call-overload, no-any-return]
+
+
+def allocate(gpu: int, nbytes: int, first: int, stream: int) -> "UntypedStorage":
+    """Memory from torch's caching allocator, for the streams with these handles. Any thread may call this.
+
+    It may be used at once on `first`, and is not given out again until `stream` has finished with it too.
+    """
+    with _without_modes(), cuda.using(_stream(gpu, first)):
+        storage: UntypedStorage = cuda.new_storage(gpu, nbytes)
+        if stream != first:
+            cuda.record_stream(_view(storage, _torch().uint8, 0, [nbytes]), _stream(gpu, stream))
+    return storage
+
+
+def adopt(block: _native.Block, kind: "dtype") -> Any:
+    """A result on a GPU as a tensor on the storage that holds it, so that `record_stream` works on it."""
+    assert block.gpu is not None
+    storage, torch = getattr(block, "storage", None), _torch()
+    if 0 in block.shape:
+        return torch.empty(block.shape, dtype=kind, device=cuda.device(block.gpu))
+    if storage is None:
+        return cuda.borrow(block, kind)
+    with _without_modes():
+        offset, misaligned = divmod(block.address - storage.data_ptr(), kind.itemsize)
+        if misaligned:
+            raise ValueError(f"a result of {kind} is not aligned in its storage")
+        x = _view(storage, kind, offset, block.shape)
+        cuda.record_stream(x, cuda.current_stream(block.gpu))
+    return x
 
 
 def name_torchs_nccl() -> None:

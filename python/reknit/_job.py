@@ -85,13 +85,10 @@ class Job:
 
     def __init__(self, state: State, checkpoint_dir: str | None, checkpoint_every: int | None) -> None:
         self._state = state
-        self._device = _device.choose(state)
+        model = state.model()
+        self._device = _device.choose([] if model is None else model.parameters)
         self._native = _native.Job(self._device, checkpoint_dir, checkpoint_every)
-        if self._device != "cpu" and uses_torch():
-            torch = sys.modules["torch"]
-            torch.cuda.set_device(self._device)
-            # So that a joiner has set CUDA up before the others wait for it.
-            torch.zeros(1, device=self._device)
+        _device.start(self._device)
         self._gradients = self._native.gradient_group()
         self._forgot_a_step = False
         self.name, self.worker, self.world = self._native.name, self._native.worker, Group(self._native.world())
@@ -102,7 +99,7 @@ class Job:
     @property
     def device(self) -> Any:
         """This worker's device: a `torch.device`, or its name in a program that has not imported torch."""
-        return sys.modules["torch"].device(self._device) if uses_torch() else self._device
+        return _device.named(self._device)
 
     @property
     def shape_exchanges(self) -> int:

@@ -1,7 +1,6 @@
 """`job.map`, and what metrics need to know of it."""
 
 import json
-import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -9,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from reknit import _device
 from reknit._arrays import is_array, is_tensor
 from reknit._errors import UsageError
 from reknit._group import Group
@@ -112,7 +112,7 @@ def _on_host(value: Any, depth: int = 0) -> Any:
         return {key: _on_host(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple) and depth < 40:
         return (list if isinstance(value, list) else tuple)(_on_host(item, depth + 1) for item in value)
-    return value.cpu() if is_tensor(value) else value
+    return _device.to_host(value) if is_tensor(value) else value
 
 
 def run(
@@ -128,8 +128,7 @@ def run(
     if maps.updates is not None:
         raise UsageError("maps do not nest; call job.map outside the function of another")
     batches = None if isinstance(dataset, int | np.integer) else Batches(dataset, collate_fn)
-    torch = sys.modules.get("torch")
-    uses_gpu = torch is not None and torch.cuda.is_initialized()
+    uses_gpu = _device.current_gpu() is not None
 
     def work(start: int, end: int) -> Any:
         samples, own_seed = list(range(start, end)), ((seed + 1) * _ODD + start) * _ODD % 2**64

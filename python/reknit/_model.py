@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from reknit._device import is_on_gpu
 from reknit._errors import UsageError
 from reknit._tensors import assign
 
@@ -172,7 +173,7 @@ def _equal(a: torch.Tensor | None, b: torch.Tensor | None) -> bool:
     if a is None or b is None:
         return a is b
     # Comparing would wait for the GPU, and copying does not.
-    if a.is_cuda or b.is_cuda:
+    if is_on_gpu(a) or is_on_gpu(b):
         return False
     if a.layout is not torch.strided:
         return a.layout is b.layout and torch.equal(a.to_dense(), b.to_dense())

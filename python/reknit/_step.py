@@ -5,6 +5,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from reknit import _native
+from reknit._device import is_on_gpu
 from reknit._errors import StepAborted, UsageError
 from reknit._loader import Loader
 from reknit._seeds import AFTER_BATCHES, seed_all
@@ -104,7 +105,7 @@ class Step:
         self._check_in_batch("record")
         for name, mean in means.items():
             # Reading a value that is on a GPU would wait for it, so that is left to the commit.
-            later = getattr(mean, "is_cuda", False) and mean.numel() == 1
+            later = is_on_gpu(mean) and mean.numel() == 1
             value = mean.detach().clone() if later else _number(f"step.record({name}=)", mean)
             self._recorded[self._position, name] = value
 

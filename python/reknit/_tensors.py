@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from reknit import _native
+from reknit import _device, _native
 from reknit._arrays import BYTES, MKLDNN, NUMBERS, TORCH
 
 _mkldnn: Any = torch._mkldnn  # type: ignore[attr-defined]
@@ -26,7 +26,7 @@ _COMPRESSED = {str(layout): layout for layout in (*_BY_ROWS, torch.sparse_csc, t
 
 
 def _check(x: torch.Tensor) -> None:
-    if not (x.is_cpu or x.is_cuda):
+    if not (x.is_cpu or _device.is_on_gpu(x)):
         raise TypeError(f"a tensor is on {x.device}, and Reknit runs on CPUs and CUDA GPUs")
     wraps = type(x) not in _PLAIN_TYPES and type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if wraps or x.is_quantized or x.is_nested:
@@ -40,7 +40,7 @@ def export(x: torch.Tensor, mark: int = TORCH) -> Any:
     _check(x)
     if x.layout is not torch.strided:
         return export(x.detach().to_dense(), MKLDNN) if x.layout is _mkldnn else _export_sparse(x.detach())
-    gpu = x.device.index if x.is_cuda else None
+    gpu = _device.gpu_of(x)
     if gpu is not None and not x.is_contiguous():
         x = x.detach().contiguous()
     address = x.data_ptr()
@@ -57,7 +57,7 @@ def export(x: torch.Tensor, mark: int = TORCH) -> Any:
 
 def plain(x: Any) -> tuple[int, int, Any] | None:
     """The address, dtype and shape of an everyday tensor: dense, contiguous, on the host, and not empty."""
-    if type(x) is not torch.Tensor or not x.is_cpu or x.layout is not torch.strided or x.is_nested:
+    if type(x) is not torch.Tensor or not _device.is_on_host(x) or x.layout is not torch.strided or x.is_nested:
         return None
     number = _EVERYDAY.get(x.dtype)
     if number is None or not x.is_contiguous() or x.is_neg() or not (address := x.data_ptr()) or address % x.itemsize:
@@ -79,7 +79,8 @@ def _is_plain_csr(x: torch.Tensor) -> bool:
 
 
 def adopt(block: _native.Block, number: int, mark: int) -> torch.Tensor:
-    x, dtype = from_dlpack(block.dlpack()), _DTYPE_OF[number]
+    dtype = _DTYPE_OF[number]
+    x: torch.Tensor = from_dlpack(block.dlpack()) if block.gpu is None else _device.adopt(block, dtype)
     if x.dtype is not dtype:
         x = x.view(dtype)
     return x.to_mkldnn() if mark == MKLDNN else x
@@ -89,7 +90,7 @@ def decode(layout: str, shape: list[int], parts: list[Any]) -> torch.Tensor:
     # The sums that Reknit makes itself carry no mark.
     *indices, values = (torch.as_tensor(part) for part in parts)
     # On a GPU the parts may not have arrived yet.
-    check = values.is_cpu
+    check = _device.is_on_host(values)
     if layout == "sparse_coo":
         return torch.sparse_coo_tensor(indices[0], values, shape, check_invariants=check)
     known = _COMPRESSED.get(layout) or _COMPRESSED.get(f"torch.{layout}")
@@ -108,7 +109,9 @@ def dense(x: torch.Tensor) -> torch.Tensor:
 
 def summable(x: torch.Tensor, op: str) -> torch.Tensor:
     """`x` in a layout that an all-reduce with `op` can take."""
-    return x if not is_sparse(x) or (op == "sum" and x.is_cpu and (x.is_sparse or _is_plain_csr(x))) else dense(x)
+    if not is_sparse(x) or (op == "sum" and _device.is_on_host(x) and (x.is_sparse or _is_plain_csr(x))):
+        return x
+    return dense(x)
 
 
 def in_layout_of(x: torch.Tensor, value: Any) -> torch.Tensor:

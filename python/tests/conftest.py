@@ -7,10 +7,11 @@ for name in [name for name in os.environ if name.startswith("REKNIT_") or name =
 
 import pytest  # noqa: E402
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "fake_gpu")
 
 # Optimizers import this at their first use, which would cost every fork a second or two.
 import torch._dynamo  # noqa: E402, F401
+from fake_gpu import Double  # noqa: E402
 from harness import Cluster  # noqa: E402
 
 
@@ -18,3 +19,8 @@ from harness import Cluster  # noqa: E402
 def cluster():
     with Cluster() as cluster:
         yield cluster
+
+
+@pytest.fixture(scope="session")
+def double(tmp_path_factory):
+    return Double(tmp_path_factory.mktemp("double"))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from reknit import _device
 from reknit._errors import Error
 
 #: A future's callbacks may start collectives and wait for them, so they cannot run on the thread of a lane.
@@ -23,7 +24,8 @@ class Work(dist.Work):
         super().__init__()
         self.source = -1
         self._task: Callable[[], list[Any]] | None = task
-        self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+        gpu = _device.current_gpu()
+        self._stream = None if gpu is None else _device.cuda.current_stream(gpu)
         self._result: list[Any] = []
         self._error: BaseException | None = None
         self._done = False
@@ -38,7 +40,7 @@ class Work(dist.Work):
             if self._stream is None:
                 self._result = task()
             else:
-                with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
+                with _device.cuda.using(self._stream):
                     self._result = task()
                     # A task may end with a copy on this stream, and whoever waits may be on another.
                     self._stream.synchronize()
