@@ -42,7 +42,7 @@ impl Doctor {
         line("reknit", "ok", env!("CARGO_PKG_VERSION"));
         let Inventory { driver, devices, nccl } = Gpu::inventory();
         let nccl = nccl.map(|(version, features)| match features.is_empty() {
-            true => format!("{version}; a lost member costs an abort and a new communicator"),
+            true => version,
             false => format!("{version}, with {}", features.join(" and ")),
         });
         let (mut healthy, has_nccl) = (true, nccl.is_ok());

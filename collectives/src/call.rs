@@ -1,14 +1,16 @@
 //! One collective: who is in it, what names its frames, and when to give up on it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use reknit_protocol::{CallId, Incarnation, Member, Retry};
+use reknit_protocol::{CallId, Descriptor, Incarnation, Member, Retry};
 use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::cpu::{Cpu, Wire};
-use crate::{Backend, Block, Error, Mesh, OnGpu, Result, Storage};
+use crate::gpu::{Claims, Ticket};
+use crate::{
+    Backend, Block, DeviceBuffer, Doom, EarlyLaunch, Error, Event, Mesh, OnGpu, Planned, Result, Storage, Tensor,
+};
 
 /// The members of a call in rank order, and which of them this worker is.
 #[derive(Clone, Debug)]
@@ -87,18 +89,30 @@ impl<F: Fn(Duration) -> Result<()>> Watch for F {
 pub struct Call<'a> {
     pub(crate) wire: Wire<'a>,
     gpu: Option<OnGpu<'a>>,
-    /// How many launches the GPU had made before this call, and whether this call has made any.
-    earlier_launches: u64,
-    pub(crate) has_launched: bool,
-    /// How many it had made with this call's last. A later one may be held up by a member that still waits in this
-    /// call, and that has to hear how this call ended first.
-    pub(crate) last_launch: u64,
-    /// What the call has found while it waited for the GPU, and the flag that has its work broken off for that.
-    trouble: Option<Error>,
-    given_up: Option<Arc<AtomicBool>>,
+    pub(crate) device: OnDevice,
+    pub(crate) plan: Planned,
+    /// How many rounds of headers there have been, and how many had been when the first data left or was launched.
+    pub(crate) rounds: u64,
+    pub(crate) rounds_before_data: Option<u64>,
     pub(crate) exchanged_shapes: bool,
     pub(crate) only_plain: bool,
 }
+
+/// What a call has put on a GPU.
+#[derive(Default)]
+pub(crate) struct OnDevice {
+    pub tickets: Vec<Arc<Ticket>>,
+    /// Set while the next launch is to be an early one, with that launch's [`Planned::early`].
+    pub launching_early: Option<Doom>,
+    /// This member's early launch until it is verified, and what the headers have said of everyone's.
+    pub early: Option<EarlyLaunch>,
+    pub claims: Claims,
+    /// Why the call has broken off its own work.
+    trouble: Option<Error>,
+}
+
+/// Work that one call has launched, and that another is to wait for.
+pub struct Launched(Vec<Arc<Ticket>>);
 
 impl<'a> Call<'a> {
     /// A call that can take only tensors on the host.
@@ -107,11 +121,10 @@ impl<'a> Call<'a> {
         Call {
             wire,
             gpu: None,
-            earlier_launches: 0,
-            has_launched: false,
-            last_launch: 0,
-            trouble: None,
-            given_up: None,
+            device: OnDevice::default(),
+            plan: Planned::default(),
+            rounds: 0,
+            rounds_before_data: None,
             exchanged_shapes: false,
             only_plain: false,
         }
@@ -119,9 +132,7 @@ impl<'a> Call<'a> {
 
     /// Lets the call take tensors on a GPU too.
     pub fn use_gpu(&mut self, on: OnGpu<'a>) {
-        let (flag, doom) = (Arc::new(AtomicBool::new(false)), on.doom.clone());
-        (self.given_up, self.earlier_launches) = (Some(flag.clone()), on.gpu.launches());
-        self.gpu = Some(OnGpu { doom: Arc::new(move |age| flag.load(Relaxed) || doom(age)), ..on });
+        self.gpu = Some(on);
     }
 
     pub(crate) fn has_gpu(&self) -> bool {
@@ -144,28 +155,75 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// While the call waits for the GPU: gives up if its watch says so, or if a member's link has closed.
+    /// A tensor on the GPU that the caller will keep, so its memory belongs to the caller's stream.
+    #[doc(hidden)]
+    pub fn allocate_to_keep(&self, descriptor: &Descriptor) -> Result<Tensor<'static>> {
+        let (on, len) = (self.on_gpu()?, descriptor.checked_bytes().map_err(Error::Invalid)?);
+        Tensor::on_gpu(on.gpu.allocate(len, on.stream)?, descriptor.clone())
+    }
+
+    /// While the call waits for the GPU: breaks off its work if its watch says so, or if a member's link has closed.
     pub(crate) fn look_around(&mut self, stuck: Duration) {
         let (rank, size) = (self.team().rank(), self.team().size());
         let links = (0..size).filter(|&peer| peer != rank).try_for_each(|peer| self.wire.has_frame(peer).map(drop));
-        if let (Err(trouble), Some(flag)) = (links.and(self.wire.check(stuck)), &self.given_up) {
-            self.trouble.get_or_insert(trouble);
-            flag.store(true, Relaxed);
+        if let (Err(trouble), Some(on)) = (links.and(self.wire.check(stuck)), &self.gpu) {
+            self.device.trouble.get_or_insert(trouble);
+            on.gpu.break_off(&self.device.tickets);
         }
     }
 
     /// Waits for what the call has put on a GPU, and fails if that was broken off. It passes on `outcome`.
     pub fn complete<T>(&mut self, outcome: Result<T>) -> Result<T> {
-        let Some(gpu) = self.gpu.as_ref().map(|on| on.gpu) else { return outcome };
-        let (since, last) = (self.earlier_launches, self.last_launch);
-        let waited =
-            if self.has_launched { gpu.wait_until(since, last, |stuck| self.look_around(stuck)) } else { Ok(()) };
+        let Some(gpu) = self.gpu.as_ref().map(|on| on.gpu).filter(|_| self.has_launched()) else { return outcome };
+        let waited = gpu.wait_for(&self.device.tickets.clone(), |stuck| self.look_around(stuck));
         // A kernel that is broken off passes garbage on, so a result is good only if every member's kernel has ended well.
-        let confirmed = |value| if self.has_launched { self.barrier().map(|()| value) } else { Ok(value) };
-        match outcome.and_then(|value| waited.map(|()| value)).and_then(confirmed) {
-            Err(Error::Interrupted) => Err(self.trouble.take().unwrap_or(Error::Interrupted)),
-            outcome => outcome,
-        }
+        let outcome = outcome.and_then(|value| waited.and_then(|()| self.barrier()).map(|()| value));
+        outcome.map_err(|error| self.explain(error))
+    }
+
+    /// The cause in place of `error`, if that only says that the call has broken off its own work.
+    #[doc(hidden)]
+    pub fn explain(&mut self, error: Error) -> Error {
+        self.device.trouble.take_if(|_| error == Error::Interrupted).unwrap_or(error)
+    }
+
+    /// What the call has launched, for another call to [`adopt`](Self::adopt).
+    #[doc(hidden)]
+    pub fn launched(&self) -> Launched {
+        Launched(self.device.tickets.clone())
+    }
+
+    /// Makes [`complete`](Self::complete) wait for another call's work.
+    #[doc(hidden)]
+    pub fn adopt(&mut self, Launched(tickets): Launched) {
+        self.device.tickets.extend(tickets);
+    }
+
+    /// The end of the work that the call has put on a GPU.
+    #[doc(hidden)]
+    pub fn done(&self) -> Option<Arc<Event>> {
+        self.device.tickets.last()?.done()
+    }
+
+    /// Sends each buffer on a GPU to its ranks, and fills each from its rank. Between two ranks, the buffers must have
+    /// the same sizes and the same order on both ends.
+    #[doc(hidden)]
+    pub fn pass_buffers(
+        &mut self,
+        sends: &[(DeviceBuffer, &[usize])],
+        receives: &[(DeviceBuffer, usize)],
+    ) -> Result<()> {
+        self.on_gpu()?.gpu.pass(self, sends, receives)
+    }
+
+    pub(crate) fn note_data_leaving(&mut self) {
+        self.rounds_before_data.get_or_insert(self.rounds);
+    }
+
+    /// How many rounds on the host this member made before its first data left, or was launched.
+    #[doc(hidden)]
+    pub fn rounds_before_data(&self) -> u64 {
+        self.rounds_before_data.unwrap_or(0)
     }
 
     /// When the last member had come to the call, if all have.
@@ -180,7 +238,7 @@ impl<'a> Call<'a> {
 
     /// Whether the call has put work on a GPU.
     pub fn has_launched(&self) -> bool {
-        self.has_launched
+        !self.device.tickets.is_empty()
     }
 
     pub fn team(&self) -> &'a Team {

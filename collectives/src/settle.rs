@@ -3,7 +3,7 @@
 //! A header has three parts: a *signature*, which is text that must be equal on every member; a *detail*, which may
 //! differ and says what this member brings, or why its arguments are unusable; and a *payload* of small data. Every
 //! member sees every header, so all of them reach the same conclusion. A header also says how much memory its member
-//! has, so that all of them refuse a result that one could never hold.
+//! has, so that all of them refuse a result that one could never hold, and what its member has launched on a GPU already.
 
 use std::ops::Range;
 use std::sync::LazyLock;
@@ -12,15 +12,18 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::cpu::{Notes, Wire, gather_notes};
-use crate::{Call, Error, Result};
+use crate::gpu::Claims;
+use crate::{Call, EarlyLaunch, Error, Result};
 
 /// A call's data travels in its headers when all members together have no more than this.
 const INLINE_BYTES: usize = 64 << 10;
 /// The most that a signature and a detail may take.
 pub(crate) const MAX_HEADER: usize = 16 << 20;
 /// A header opens with the sizes of its signature and its detail, as `u32`s. Then come its member's memory, in seven
-/// bytes, and a byte of flags.
-const SIZES: usize = 16;
+/// bytes, a byte of flags, and the `u64` claim of its early launch, which is 0 if it has made none.
+const SIZES: usize = 24;
+const FLAGS: usize = 15;
+const CLAIM: usize = 16;
 const ONLY_PLAIN: u8 = 1;
 const HAS_GPU: u8 = 2;
 
@@ -37,15 +40,20 @@ pub(crate) struct Settled<D> {
 
 impl<D> Settled<D> {
     pub fn takes_only_plain(&self, rank: usize) -> bool {
-        self.notes.of(rank)[SIZES - 1] & ONLY_PLAIN != 0
+        self.notes.of(rank)[FLAGS] & ONLY_PLAIN != 0
     }
 
     pub fn has_gpu(&self, rank: usize) -> bool {
-        self.notes.of(rank)[SIZES - 1] & HAS_GPU != 0
+        self.notes.of(rank)[FLAGS] & HAS_GPU != 0
+    }
+
+    pub fn payload_len(&self, rank: usize) -> usize {
+        let note = self.notes.of(rank);
+        parts(note).map_or(0, |(_, _, start)| note.len() - start)
     }
 
     fn memory(&self, rank: usize) -> u64 {
-        u64::from_le(bytemuck::pod_read_unaligned(&self.notes.of(rank)[8..SIZES])) << 8 >> 8
+        u64::from_le(bytemuck::pod_read_unaligned(&self.notes.of(rank)[8..CLAIM])) << 8 >> 8
     }
 }
 
@@ -67,7 +75,7 @@ fn parts(note: &[u8]) -> Option<(Range<usize>, Range<usize>, usize)> {
     (payload <= note.len()).then_some((SIZES..detail, detail..end, payload))
 }
 
-fn header<D: Serialize>(signature: &str, detail: &Result<D, String>, flags: u8) -> Vec<u8> {
+fn header<D: Serialize>(signature: &str, detail: &Result<D, String>, flags: u8, claim: u64) -> Vec<u8> {
     let mut header = Vec::with_capacity(128);
     header.extend([0; SIZES]);
     header.extend(signature.as_bytes());
@@ -75,8 +83,9 @@ fn header<D: Serialize>(signature: &str, detail: &Result<D, String>, flags: u8) 
     let detail_size = header.len() - SIZES - signature.len();
     header[..4].copy_from_slice(&(signature.len() as u32).to_le_bytes());
     header[4..8].copy_from_slice(&(detail_size as u32).to_le_bytes());
-    header[8..SIZES].copy_from_slice(&MEMORY.to_le_bytes());
-    header[SIZES - 1] = flags;
+    header[8..CLAIM].copy_from_slice(&MEMORY.to_le_bytes());
+    header[FLAGS] = flags;
+    header[CLAIM..SIZES].copy_from_slice(&claim.to_le_bytes());
     header.resize(header.len().next_multiple_of(16), 0);
     header
 }
@@ -106,10 +115,14 @@ impl Call<'_> {
         meanwhile: impl FnMut(&mut Wire<'_>) -> Result<()>,
     ) -> Result<Settled<D>> {
         let flags = (u8::from(self.only_plain) * ONLY_PLAIN) | (u8::from(self.has_gpu()) * HAS_GPU);
-        let mut own = header(signature, &detail, flags);
+        let claim = self.device.early.as_ref().map_or(0, EarlyLaunch::claim);
+        let mut own = header(signature, &detail, flags, claim);
         if own.len() > MAX_HEADER {
             let problem = format!("describing them takes {} bytes; the limit is {MAX_HEADER}", own.len());
-            own = header::<D>(signature, &Err(problem), flags);
+            own = header::<D>(signature, &Err(problem), flags, claim);
+        }
+        if payload.iter().any(|part| !part.is_empty()) {
+            self.note_data_leaving();
         }
         let notes = gather_notes(&mut self.wire, &own, payload, MAX_HEADER + INLINE_BYTES, meanwhile)?;
 
@@ -120,6 +133,11 @@ impl Call<'_> {
             let (signature, detail, _) = parts(note).ok_or_else(|| self.wire.garbled(rank))?;
             headers.push((&note[signature], &note[detail]));
         }
+        if self.rounds == 0 {
+            let claim = |rank| u64::from_le(bytemuck::pod_read_unaligned(&notes.of(rank)[CLAIM..SIZES]));
+            self.device.claims = Claims::of((0..size).map(claim));
+        }
+        self.rounds += 1;
         if headers.iter().any(|(other, _)| *other != signature.as_bytes()) {
             return Err(self.mismatch(|rank| format!("called {}", String::from_utf8_lossy(headers[rank].0))));
         }

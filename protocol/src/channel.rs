@@ -14,8 +14,8 @@ use ring::rand::SecureRandom;
 use crate::{FrameError, Security, tls};
 
 /// The newest version of the wire protocol that this build speaks.
-pub const VERSION: u16 = 1;
-pub(crate) const OLDEST_VERSION: u16 = 1;
+pub const VERSION: u16 = 2;
+pub(crate) const OLDEST_VERSION: u16 = 2;
 const MAGIC: [u8; 4] = *b"RKNT";
 const OPENING: usize = 41;
 const PROOF: usize = 32;
@@ -255,7 +255,7 @@ mod tests {
                 let shows = |text: &[u8]| seen.windows(text.len()).any(|window| window == text);
                 assert_eq!(outcomes, [Ok(vec![]), Ok(b"message".into())]);
                 assert_eq!((shows(b"secret"), shows(b"message")), (false, tls == [false; 2]));
-                assert_eq!(seen[..8], *b"RKNT\x01\0\x01\0");
+                assert_eq!(seen[..8], *b"RKNT\x02\0\x02\0");
             }
         }
     }
@@ -293,5 +293,7 @@ mod tests {
         assert_eq!(hear(b"G"), Err(FrameError::Stranger));
         assert_eq!(hear(b"RKNT\x07\0\x09\0"), Err(FrameError::Version(7, 9)));
         assert_eq!(hear(b"RKNT\x01\0\x09\0"), Ok(()));
+        let refusal = hear(b"RKNT\x01\0\x01\0").unwrap_err().to_string();
+        assert!(refusal.contains("versions 1 to 1, and this one 2 to 2"), "{refusal}");
     }
 }

@@ -57,6 +57,8 @@ pub struct Plan {
     /// Where the job's program stands. Only a worker that fetches state needs to be told.
     pub position: Position,
     pub share: Share,
+    /// The rank and the number of parts of each member whose share is not one part, so that all know every share.
+    pub uneven_parts: Arc<Vec<(u32, u32)>>,
     pub transfer: Transfer,
     /// The rows of the shape table that this member has not been sent.
     pub shapes: Arc<Vec<ShapeRow>>,
@@ -66,6 +68,17 @@ pub struct Plan {
     pub watched: bool,
     /// The holder that writes checkpoints, if any member has a directory for them.
     pub scribe: Option<Incarnation>,
+}
+
+impl Plan {
+    /// The shares of the view's `members`, in rank order.
+    pub fn shares(&self, members: usize) -> impl Iterator<Item = Share> {
+        let (mut uneven, total) = (self.uneven_parts.iter().peekable(), self.share.total);
+        (0..members as u32).scan(0_u32, move |end, rank| {
+            let parts = uneven.next_if(|(other, _)| *other == rank).map_or(1, |&(_, parts)| parts);
+            Some(Share { start: std::mem::replace(end, end.saturating_add(parts)), end: *end, total })
+        })
+    }
 }
 
 /// Where a member's time has gone.

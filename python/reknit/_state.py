@@ -5,6 +5,7 @@ import json
 import os
 import random
 import re
+import sys
 import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from reknit import _native
+from reknit import _device, _native
 from reknit._arrays import assign, is_array, is_tensor, tensors, uses_torch
 from reknit._errors import UsageError
 from reknit._plain import Inner, Writer, is_stateful, read
@@ -73,9 +74,13 @@ def _is_live(value: object, depth: int = 0) -> bool:
 
 
 def _has_own_memory(array: Any) -> bool:
-    """Large arrays on the host arrive each in a block of its own."""
-    is_plain = not is_tensor(array) or (array.is_cpu and str(array.layout) == "torch.strided")
-    return is_plain and array.nbytes >= 1 << 20
+    """Tensors on a GPU, and large arrays on the host, arrive each in a block of its own."""
+    is_dense = not is_tensor(array) or str(array.layout) == "torch.strided"
+    return is_dense and (_device.is_on_gpu(array) or array.nbytes >= 1 << 20)
+
+
+def _is_plain_on_gpu(x: Any) -> bool:
+    return _device.is_on_gpu(x) and str(x.layout) == "torch.strided" and x.is_contiguous()
 
 
 def _copied(value: Any) -> Any:
@@ -190,6 +195,21 @@ class State:
         saved = [(name, x.detach()) for name, x in self.save() if is_tensor(x)]
         large = [(name, x) for name, x in saved if plain(x) and x.nbytes >= 1 << 16]
         return [(name, x) for name, x in large if x.untyped_storage().data_ptr() not in changing]
+
+    def homes(self) -> list[tuple[str, Any]]:
+        """The saved tensors on a GPU that a joiner can receive in place: those which loading would replace anyway."""
+        if not uses_torch():
+            return []
+        torch, replaced = sys.modules["torch"], list[Any]()
+        for _, value in self._parts():
+            if isinstance(value, torch.nn.Module):
+                replaced += [*value.parameters(), *value.buffers()]
+            elif isinstance(value, torch.optim.Optimizer):
+                replaced += [x for state in value.state.values() for _, x in _items(state)]
+            else:
+                replaced.append(value)
+        addresses = {x.data_ptr() for x in replaced if _is_plain_on_gpu(x)}
+        return [(name, x) for name, x in self.save() if _is_plain_on_gpu(x) and x.data_ptr() in addresses]
 
     def load(self, received: dict[str, Any]) -> None:
         description, arrays = _open(received)

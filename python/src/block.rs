@@ -7,7 +7,7 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use reknit_worker::{DType, Tensor};
 
-use crate::numpy;
+use crate::{allocator, numpy};
 
 /// Rust does not touch the tensor again, so Python may write it.
 #[pyclass(frozen, module = "reknit._native")]
@@ -75,6 +75,12 @@ impl Block {
     #[getter]
     fn shape(&self) -> &[usize] {
         self.tensor.shape()
+    }
+
+    /// The torch storage that a tensor on a GPU is in, unless its memory is the driver's.
+    #[getter]
+    fn storage(&self, py: Python<'_>) -> Option<Py<PyAny>> {
+        allocator::storage_of(&self.tensor.device_buffer()?).map(|storage| storage.clone_ref(py))
     }
 
     #[getter(__array_struct__)]

@@ -70,6 +70,11 @@ impl<T> Own<T> {
         self.value.as_ref().filter(|_| self.process == std::process::id())
     }
 
+    pub fn into_here(mut self) -> Option<T> {
+        self.here()?;
+        self.value.take()
+    }
+
     pub fn get(&self) -> PyResult<&T> {
         self.here().ok_or_else(|| usage("a forked process cannot use its parent's job or groups"))
     }

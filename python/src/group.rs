@@ -98,10 +98,11 @@ impl Group {
     fn start(&self, py: Python<'_>, call: &Call) -> PyResult<Handle> {
         let (group, request) = self.prepare(py, call)?;
         let peer = if let Kind::Pass(peer) = request.kind { Some(peer) } else { None };
+        let early = request.launch_ahead(&group);
         let work = move |group: &worker::Group| run(group, &request);
         let handle = match peer {
             Some(peer) => group.start_pass(peer, work),
-            None => group.start_call(work),
+            None => group.start_launched(early, work),
         };
         Ok(Handle(Own::new(Mutex::new(Some((handle, group))))))
     }

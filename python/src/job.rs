@@ -1,8 +1,6 @@
 //! The job, and its end when the process exits.
-#![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
-use std::ffi::{c_int, c_void};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -13,6 +11,7 @@ use reknit_worker::{self as worker, Config, Members};
 use crate::calls::{Own, blocking, to_python, usage};
 use crate::group::Group;
 use crate::steps::{Loop, State, Steps};
+use crate::{allocator, exit};
 
 /// `None` once the job has been finished or left.
 type Slot = Own<Mutex<Option<worker::Job>>>;
@@ -29,27 +28,10 @@ pub struct Job {
     alone: bool,
 }
 
-unsafe extern "C" {
-    /// Like `atexit`, but the function is told the exit status, which Python's own exit hooks are not.
-    fn on_exit(function: unsafe extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
-}
-
 /// An exit with status 0 finishes the job, and any other leaves it.
-unsafe extern "C" fn end_job(status: c_int, slot: *mut c_void) {
-    // SAFETY: the pointer is the reference that `join` gave up for this one call.
-    let slot = unsafe { Arc::from_raw(slot.cast::<Slot>()) };
+fn end_job(slot: &Slot, ended_well: bool) -> worker::Result<()> {
     let job = slot.here().and_then(|job| job.try_lock()?.take());
-    let Some(job) = job else { return };
-    // On a new thread, because this one's thread-locals have been destroyed by now.
-    let end = std::thread::spawn(move || if status & 0xff == 0 { job.finish() } else { Ok(()) });
-    if let Ok(Err(error)) = end.join() {
-        worker::print_error(&error);
-        // SAFETY: both calls are allowed in an exit handler. The status must not say that all went well.
-        unsafe {
-            libc::fflush(std::ptr::null_mut());
-            libc::_exit(1);
-        }
-    }
+    job.filter(|_| ended_well).map_or(Ok(()), worker::Job::finish)
 }
 
 impl Job {
@@ -74,10 +56,12 @@ impl Job {
         config.checkpoint_dir = checkpoint_dir.or(config.checkpoint_dir);
         config.checkpoint_every = checkpoint_every.or(config.checkpoint_every);
         let (name, worker, alone) = (config.job.clone(), config.name.clone(), config.coordinators.is_empty());
-        let slot = Arc::new(Own::new(Mutex::new(Some(blocking(py, || worker::Job::join_with(config))?))));
+        let job = blocking(py, || worker::Job::join_with(config))?;
+        job.gpu().into_iter().for_each(allocator::install);
+        let slot = Arc::new(Own::new(Mutex::new(Some(job))));
         if !alone {
-            // SAFETY: `end_job` takes back the reference, and Python never unloads an extension.
-            unsafe { on_exit(end_job, Arc::into_raw(slot.clone()).cast_mut().cast()) };
+            let slot = slot.clone();
+            exit::at_exit(move |ended_well| end_job(&slot, ended_well));
         }
         Ok(Job { slot, name, worker, alone })
     }
@@ -126,6 +110,10 @@ impl Job {
 
     fn shape_exchanges(&self) -> PyResult<u64> {
         self.with(|job| Ok(job.shape_exchanges()))
+    }
+
+    fn counters(&self) -> PyResult<BTreeMap<&'static str, u64>> {
+        self.with(|job| Ok(job.counters()))
     }
 
     fn drain(&self) -> PyResult<()> {

@@ -2,13 +2,15 @@
 //!
 //! Invariants:
 //! - Every wait releases the GIL, and on the main thread runs Python's signal handlers.
-//! - No thread of Reknit's own ever takes the GIL.
+//! - Only a lane's thread takes the GIL, to allocate memory on a GPU. Heartbeats and stopping a kernel never need it.
 //! - In a forked child, nothing of the parent's is used or dropped.
 
+mod allocator;
 mod arrays;
 mod block;
 mod calls;
 mod coco;
+mod exit;
 mod fixed;
 mod group;
 mod job;
@@ -30,6 +32,7 @@ fn main(py: Python<'_>, arguments: Vec<OsString>, own_command: Vec<OsString>) ->
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     let _ = reknit_worker::INTERRUPTED.set(calls::is_interrupted);
+    module.py().import("atexit")?.call_method1("register", (wrap_pyfunction!(exit::before_exit, module)?,))?;
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add("DTYPES", arrays::DTYPES.map(|dtype| dtype.to_string()))?;
     module.add_function(wrap_pyfunction!(main, module)?)?;

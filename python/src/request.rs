@@ -4,8 +4,8 @@
 use parking_lot::Mutex;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use reknit_collectives::{self as collectives, Gathering, Route, Shapes, Storage};
-use reknit_worker::{Nested, Op, Peer, Results, Tensor, TensorMut};
+use reknit_collectives::{self as collectives, EarlyLaunch, Gathering, Route, Shapes, Storage};
+use reknit_worker::{Group, Nested, Op, Peer, Results, Tensor, TensorMut};
 
 use crate::arrays::{Array, Placer, structure, to_value};
 use crate::calls::to_python;
@@ -134,6 +134,14 @@ impl Call {
 }
 
 impl Request {
+    /// Launches a call into one output on a GPU now, if the step's plan covers it.
+    pub fn launch_ahead(&self, group: &Group) -> Option<EarlyLaunch> {
+        let (Kind::Collective(operation), Some([out])) = (&self.kind, self.outputs.as_deref()) else { return None };
+        let out = TensorMut::on_gpu(out.placed.as_ref()?).ok()?;
+        let placed = |input: &Nested<Array>| input.tensor()?.placed.clone().map(Nested::from);
+        group.launch_ahead(operation, &self.inputs.iter().map(placed).collect::<Option<Vec<_>>>()?, &out)
+    }
+
     /// Gives `perform` the tensors. An input that overlaps an output is copied first, and an output that overlaps an
     /// earlier one is written last.
     pub fn run<E: From<collectives::Error>>(

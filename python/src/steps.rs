@@ -56,6 +56,19 @@ impl State {
         let stream = Placer::new(py, world.gpu())?.stream;
         Ok(State { world, stream, object, fingerprint, saved: OnceLock::new() })
     }
+
+    /// The named arrays that `method` gives.
+    fn arrays(&self, method: &str) -> Result<Vec<(String, Array)>> {
+        let arrays = Python::attach(|py| {
+            let mut placer = Placer::new(py, self.world.gpu())?;
+            let read = |pair: PyResult<Bound<'_, PyAny>>| {
+                let (name, array): (String, Bound<'_, PyAny>) = pair?.extract()?;
+                Array::of(&array).and_then(|mut array| placer.place(py, &mut array).map(|()| (name, array)))
+            };
+            self.object.bind(py).call_method0(method)?.try_iter()?.map(read).collect::<PyResult<_>>()
+        });
+        arrays.map_err(raise_later)
+    }
 }
 
 impl worker::State for State {
@@ -64,25 +77,17 @@ impl worker::State for State {
     }
 
     fn try_save(&self) -> Result<BTreeMap<String, Tensor<'_>>> {
-        let arrays = Python::attach(|py| {
-            let mut placer = Placer::new(py, self.world.gpu())?;
-            let read = |pair: PyResult<Bound<'_, PyAny>>| {
-                let (name, array): (String, Bound<'_, PyAny>) = pair?.extract()?;
-                Array::of(&array).and_then(|mut array| placer.place(py, &mut array).map(|()| (name, array)))
-            };
-            self.object.bind(py).call_method0("save")?.try_iter()?.map(read).collect::<PyResult<_>>()
-        });
-        let arrays = arrays.map_err(raise_later)?;
+        let arrays = self.arrays("save")?;
         self.saved.get_or_init(|| arrays).iter().map(|(name, array)| Ok((name.clone(), array.tensor()?))).collect()
+    }
+
+    fn homes(&self) -> Result<BTreeMap<String, Tensor<'static>>> {
+        Ok(self.arrays("homes")?.into_iter().filter_map(|(name, array)| Some((name, array.placed?))).collect())
     }
 
     fn lend(&self) -> Result<BTreeMap<String, Tensor<'static>>> {
         let mut tensors = BTreeMap::new();
-        let lent = Python::attach(|py| {
-            let pairs: Vec<(String, Bound<'_, PyAny>)> = self.object.bind(py).call_method0("lend")?.extract()?;
-            pairs.into_iter().map(|(name, array)| Ok((name, Array::of(&array)?))).collect::<PyResult<Vec<_>>>()
-        });
-        for (name, array) in lent.map_err(raise_later)? {
+        for (name, array) in self.arrays("lend")? {
             let descriptor = array.descriptor.clone();
             tensors.insert(name, Tensor::from_shared(Arc::new(array), descriptor)?);
         }

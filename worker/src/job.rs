@@ -1,5 +1,6 @@
 //! A worker's handle on its job.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -158,6 +159,16 @@ impl Job {
         self.station.shape_exchanges.load(SeqCst)
     }
 
+    /// What this worker's calls have cost so far.
+    #[doc(hidden)]
+    pub fn counters(&self) -> BTreeMap<&'static str, u64> {
+        BTreeMap::from([
+            ("rounds_before_launch", self.station.rounds_before_data.load(SeqCst)),
+            ("launches", self.station.launches()),
+            ("device_waits", self.gpu().map_or(0, Gpu::waits)),
+        ])
+    }
+
     /// Asks to leave at the next commit, with no abort. The step loop then ends with [`Error::Released`].
     pub fn drain(&self) {
         self.station.update(|state| state.core.drain());
@@ -191,6 +202,7 @@ impl Drop for Job {
         self.station.update(|state| state.uplink = Uplink::Down);
         self.station.system.stop();
         self.thread.take().map(JoinHandle::join);
+        self.station.gpu.iter().for_each(Gpu::close);
     }
 }
 

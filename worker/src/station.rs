@@ -18,6 +18,7 @@ use rustix::net::{SendFlags, send};
 use crate::checkpoint::Checkpoints;
 use crate::control::Solo;
 use crate::core::{Core, Roster, Wait};
+use crate::group::CallPlan;
 use crate::metrics::{Metrics, Stopwatch};
 use crate::steps::Upkeep;
 use crate::{Config, Error, Result};
@@ -58,6 +59,9 @@ pub(crate) struct Station {
     /// Whether a step has written a state that was being sent without a copy.
     pub spoils_loans: AtomicBool,
     pub shape_exchanges: AtomicU64,
+    /// How many rounds on the host all calls together have made before their data started to move.
+    pub rounds_before_data: AtomicU64,
+    pub call_plan: Mutex<CallPlan>,
     /// How many groups exist, and how many of each name this worker is in.
     pub groups: AtomicU32,
     pub subgroups: Mutex<BTreeMap<String, u32>>,
@@ -140,6 +144,8 @@ impl Station {
             in_batches: AtomicBool::new(false),
             spoils_loans: AtomicBool::new(false),
             shape_exchanges: AtomicU64::new(0),
+            rounds_before_data: AtomicU64::new(0),
+            call_plan: Mutex::default(),
             launched_on: Mutex::default(),
             program: OnceLock::new(),
             state: Mutex::new(state),

@@ -10,7 +10,7 @@ use crate::{Place, Region, Result};
 /// A root sends straight to everyone while that takes no more than this in all.
 const DIRECT_BYTES: usize = 1 << 20;
 
-/// How much of a root's buffer may leave before the call has settled. It leaves room in the link for other calls.
+/// How much of a buffer may leave before the call has settled. It leaves room in the link for other calls.
 const HEAD_START: usize = 512 << 10;
 
 /// Large buffers flow down a chain, piece by piece, so that every rank sends and receives each byte at most once.
@@ -35,18 +35,22 @@ impl Broadcast {
         Broadcast { source, held: if rank == root { len } else { 0 }, targets }
     }
 
-    /// A root's first pieces follow its header, while the others may still be busy. If the call turns out not to run
-    /// they are dropped unread. So this is only for shared memory, where a sender never waits for what it has sent.
+    /// A root's first pieces follow its header, while the others may still be busy.
     pub fn start_early(&mut self, wire: &mut Wire<'_>, buffer: &[u8]) -> Result<()> {
-        let are_near = self.targets.iter().all(|&(target, _)| wire.shares_memory(target));
-        self.send(wire, buffer, if are_near { self.held.min(HEAD_START) } else { 0 })
+        self.send(wire, buffer, self.held.min(HEAD_START), Wire::send_early)
     }
 
-    fn send(&mut self, wire: &mut Wire<'_>, buffer: &[u8], end: usize) -> Result<()> {
+    fn send<'w>(
+        &mut self,
+        wire: &mut Wire<'w>,
+        buffer: &[u8],
+        end: usize,
+        send: fn(&mut Wire<'w>, usize, &[&[u8]]) -> Result<bool>,
+    ) -> Result<()> {
         for (target, sent) in &mut self.targets {
             while *sent < end {
                 let piece = &buffer[*sent..end.min(*sent + wire.piece(*target, buffer.len()))];
-                if !wire.send(*target, &[piece])? {
+                if !send(wire, *target, &[piece])? {
                     break;
                 }
                 *sent += piece.len();
@@ -64,7 +68,7 @@ impl Broadcast {
                     place.map(|place| place.copy_from_slice(frame)).is_some()
                 })?;
             }
-            self.send(wire, buffer, self.held)?;
+            self.send(wire, buffer, self.held, Wire::send)?;
             Ok(self.held == buffer.len() && self.targets.iter().all(|&(_, sent)| sent == buffer.len()))
         })
     }
@@ -116,6 +120,19 @@ impl<'a> Cursor<'a> {
     }
 }
 
+/// Sends each peer the next piece of `bytes`, with which this rank's part in the coming [`exchange`] begins.
+pub(crate) fn send_first_bytes(wire: &mut Wire<'_>, bytes: &[u8]) -> Result<()> {
+    wire.head_start.resize(wire.team.size(), 0);
+    for peer in wire.peers() {
+        let sent = wire.head_start[peer];
+        let piece = &bytes[sent..bytes.len().min(HEAD_START).min(sent + wire.piece(peer, bytes.len()))];
+        if !piece.is_empty() && wire.send_early(peer, &[piece])? {
+            wire.head_start[peer] += piece.len();
+        }
+    }
+    Ok(())
+}
+
 /// Every pair of ranks streams directly. Small regions are packed together into frames.
 pub(super) fn exchange(
     wire: &mut Wire<'_>,
@@ -126,6 +143,12 @@ pub(super) fn exchange(
 ) -> Result<()> {
     let mut flows: Vec<_> =
         wire.peers().map(|peer| (peer, Cursor::new(sends[peer]), Cursor::new(receives[peer]))).collect();
+    let head_start = wire.take_head_start();
+    for (peer, sending, _) in &mut flows {
+        while sending.whole - sending.left < head_start[*peer] {
+            sending.next(head_start[*peer] - (sending.whole - sending.left));
+        }
+    }
     // A frame for each peer in turn, so that a piece that goes to all of them is read from memory once.
     wire.drive(|wire| {
         for (peer, sending, _) in flows.iter_mut().filter(|(_, sending, _)| sending.left > 0) {

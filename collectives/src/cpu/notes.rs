@@ -65,7 +65,7 @@ struct Hop {
 }
 
 /// Gathers every member's note: `head` followed by `parts`. A note of more than `limit` bytes is taken for garbage.
-/// `meanwhile` is called while this member waits for the last notes, and has no more to send.
+/// `meanwhile` is called while this member waits for notes, and has none to send.
 pub(crate) fn gather_notes(
     wire: &mut Wire<'_>,
     head: &[u8],
@@ -97,19 +97,20 @@ pub(crate) fn gather_notes(
                 received: Vec::new(),
             })
             .collect();
-        wire.drive(|wire| {
+        let pass = |wire: &mut Wire<'_>| {
             let mut done = true;
             for hop in &mut hops {
                 done &= hop.send(wire, notes.message(hop.count))?;
             }
-            if done && held * RADIX >= size {
+            if done {
                 meanwhile(wire)?;
             }
             for hop in &mut hops {
                 done &= hop.receive(wire, hop.count * (limit + 2 * PREFIX))?;
             }
             Ok(done)
-        })?;
+        };
+        wire.with_notes(|wire| wire.drive(pass))?;
         for hop in hops {
             notes.append(&hop.received, hop.count).ok_or_else(|| wire.garbled(hop.from))?;
         }

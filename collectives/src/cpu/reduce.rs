@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use super::transport::MAX_PAYLOAD;
 use super::{Wire, fold};
-use crate::{Reduction, Result, Storage};
+use crate::{Order, Reduction, Result, Storage};
 
 /// Chunks and pieces are multiples of this, which is a whole number of elements of any dtype that can be reduced.
 const GRAIN: usize = 64;
@@ -33,14 +33,40 @@ enum Item {
     Result(usize),
 }
 
-struct Pipeline<'a> {
-    terms: Terms<'a>,
-    output: &'a mut [u8],
-    reduction: Reduction<'a>,
+/// How a buffer is cut into chunks, and those into pieces.
+struct Cut {
     /// Each rank's chunk: a range of the output in an all-reduce, and otherwise just a size.
     chunks: Vec<Range<usize>>,
     piece: usize,
     pieces: usize,
+}
+
+impl Cut {
+    fn new(chunks: Vec<Range<usize>>, order: Option<&Order>) -> Cut {
+        let most_terms = order.and_then(|order| order.terms.iter().copied().max()).unwrap_or(1);
+        let piece = MAX_PAYLOAD / most_terms.max(1) / GRAIN * GRAIN;
+        let pieces = chunks.iter().map(|chunk| chunk.len().div_ceil(piece)).max().unwrap_or(0);
+        Cut { chunks, piece, pieces }
+    }
+
+    /// The cut of an all-reduce of `len` bytes among `size` ranks.
+    fn even(len: usize, size: usize, order: Option<&Order>) -> Cut {
+        let chunk = len.div_ceil(size).next_multiple_of(GRAIN);
+        Cut::new((0..size).map(|rank| len.min(rank * chunk)..len.min((rank + 1) * chunk)).collect(), order)
+    }
+
+    /// Piece `index` of `owner`'s chunk. It is empty past the chunk's end, and then no frame travels.
+    fn span(&self, owner: usize, index: usize) -> Range<usize> {
+        let Range { start, end } = self.chunks[owner];
+        end.min(start + index * self.piece)..end.min(start + (index + 1) * self.piece)
+    }
+}
+
+struct Pipeline<'a> {
+    terms: Terms<'a>,
+    output: &'a mut [u8],
+    reduction: Reduction<'a>,
+    cut: Cut,
     /// How many items have been sent to, and received from, each rank.
     sent: Vec<usize>,
     received: Vec<usize>,
@@ -49,16 +75,29 @@ struct Pipeline<'a> {
     scratch: Storage,
 }
 
+/// Sends each peer the next of the pieces with which the coming [`all_reduce`] of `terms` begins.
+pub(crate) fn send_first_terms(wire: &mut Wire<'_>, terms: &[&[u8]], order: Option<&Order>) -> Result<()> {
+    let Some(first) = terms.first() else { return Ok(()) };
+    let cut = Cut::even(first.len(), wire.team.size(), order);
+    wire.head_start.resize(wire.team.size(), 0);
+    for peer in wire.peers() {
+        let index = wire.head_start[peer];
+        let parts: Vec<_> = terms.iter().map(|term| &term[cut.span(peer, index)]).collect();
+        if index < LEAD.min(cut.pieces) && wire.send_early(peer, &parts)? {
+            wire.head_start[peer] += 1;
+        }
+    }
+    Ok(())
+}
+
 pub(super) fn all_reduce(
     wire: &mut Wire<'_>,
     terms: Option<&[&[u8]]>,
     output: &mut [u8],
     reduction: Reduction<'_>,
 ) -> Result<()> {
-    let (size, len) = (wire.team.size(), output.len());
-    let chunk = len.div_ceil(size).next_multiple_of(GRAIN);
-    let chunks = (0..size).map(|rank| len.min(rank * chunk)..len.min((rank + 1) * chunk)).collect();
-    Pipeline::new(terms.map_or(Terms::InPlace, Terms::Whole), output, reduction, chunks).run(wire)
+    let cut = Cut::even(output.len(), wire.team.size(), reduction.order);
+    Pipeline::new(terms.map_or(Terms::InPlace, Terms::Whole), output, reduction, cut, wire.take_head_start()).run(wire)
 }
 
 pub(super) fn reduce_scatter(
@@ -67,28 +106,14 @@ pub(super) fn reduce_scatter(
     output: &mut [u8],
     reduction: Reduction<'_>,
 ) -> Result<()> {
-    let sizes = chunks.iter().map(|chunk| 0..chunk.len()).collect();
-    Pipeline::new(Terms::Chunks(chunks), output, reduction, sizes).run(wire)
+    let cut = Cut::new(chunks.iter().map(|chunk| 0..chunk.len()).collect(), reduction.order);
+    Pipeline::new(Terms::Chunks(chunks), output, reduction, cut, vec![0; chunks.len()]).run(wire)
 }
 
 impl<'a> Pipeline<'a> {
-    fn new(terms: Terms<'a>, output: &'a mut [u8], reduction: Reduction<'a>, chunks: Vec<Range<usize>>) -> Self {
-        let most_terms = reduction.order.and_then(|order| order.terms.iter().copied().max()).unwrap_or(1);
-        let piece = MAX_PAYLOAD / most_terms.max(1) / GRAIN * GRAIN;
-        let pieces = chunks.iter().map(|chunk| chunk.len().div_ceil(piece)).max().unwrap_or(0);
-        let (sent, received) = (vec![0; chunks.len()], vec![0; chunks.len()]);
-        Pipeline {
-            terms,
-            output,
-            reduction,
-            chunks,
-            piece,
-            pieces,
-            sent,
-            received,
-            reduced: 0,
-            scratch: Storage::default(),
-        }
+    fn new(terms: Terms<'a>, output: &'a mut [u8], reduction: Reduction<'a>, cut: Cut, sent: Vec<usize>) -> Self {
+        let received = vec![0; sent.len()];
+        Pipeline { terms, output, reduction, cut, sent, received, reduced: 0, scratch: Storage::default() }
     }
 
     fn run(mut self, wire: &mut Wire<'_>) -> Result<()> {
@@ -101,26 +126,20 @@ impl<'a> Pipeline<'a> {
                 while self.receive_result(wire, peer)? {}
             }
             let through = |peer: usize| self.item(self.sent[peer]).or(self.item(self.received[peer])).is_none();
-            Ok(self.reduced == self.pieces && wire.peers().all(through))
+            Ok(self.reduced == self.cut.pieces && wire.peers().all(through))
         })
     }
 
     fn item(&self, index: usize) -> Option<Item> {
-        let lead = if matches!(self.terms, Terms::Chunks(_)) { usize::MAX } else { LEAD.min(self.pieces) };
+        let lead = if matches!(self.terms, Terms::Chunks(_)) { usize::MAX } else { LEAD.min(self.cut.pieces) };
         match index.checked_sub(lead) {
-            None => (index < self.pieces).then_some(Item::Terms(index)),
-            Some(after) if after >= 2 * (self.pieces - lead) => {
-                (index < 2 * self.pieces).then(|| Item::Result(index - self.pieces))
+            None => (index < self.cut.pieces).then_some(Item::Terms(index)),
+            Some(after) if after >= 2 * (self.cut.pieces - lead) => {
+                (index < 2 * self.cut.pieces).then(|| Item::Result(index - self.cut.pieces))
             }
             Some(after) if after % 2 == 0 => Some(Item::Result(after / 2)),
             Some(after) => Some(Item::Terms(lead + after / 2)),
         }
-    }
-
-    /// Piece `index` of `owner`'s chunk. It is empty past the chunk's end, and then no frame travels.
-    fn span(&self, owner: usize, index: usize) -> Range<usize> {
-        let Range { start, end } = self.chunks[owner];
-        end.min(start + index * self.piece)..end.min(start + (index + 1) * self.piece)
     }
 
     /// This rank's terms for `span` of `owner`'s chunk, unless they are in the output.
@@ -135,10 +154,12 @@ impl<'a> Pipeline<'a> {
     fn send(&mut self, wire: &mut Wire<'_>, peer: usize) -> Result<bool> {
         let parts = match self.item(self.sent[peer]) {
             Some(Item::Terms(index)) => {
-                let span = self.span(peer, index);
+                let span = self.cut.span(peer, index);
                 self.given(peer, span.clone()).unwrap_or_else(|| vec![&self.output[span]])
             }
-            Some(Item::Result(index)) if index < self.reduced => vec![&self.output[self.span(wire.team.rank(), index)]],
+            Some(Item::Result(index)) if index < self.reduced => {
+                vec![&self.output[self.cut.span(wire.team.rank(), index)]]
+            }
             _ => return Ok(false),
         };
         let sent = wire.send(peer, &parts)?;
@@ -149,11 +170,11 @@ impl<'a> Pipeline<'a> {
     /// Reduces the next piece of this rank's chunk, if every term for it has come.
     fn reduce(&mut self, wire: &mut Wire<'_>) -> Result<()> {
         let next = Some(Item::Terms(self.reduced));
-        if self.reduced == self.pieces || wire.peers().any(|peer| self.item(self.received[peer]) != next) {
+        if self.reduced == self.cut.pieces || wire.peers().any(|peer| self.item(self.received[peer]) != next) {
             return Ok(());
         }
         let (rank, reduction) = (wire.team.rank(), self.reduction);
-        let span = self.span(rank, self.reduced);
+        let span = self.cut.span(rank, self.reduced);
         let (len, own) = (span.len(), self.given(rank, span.clone()));
         let frame = |peer: usize| (peer, len * reduction.order.map_or(1, |order| order.terms[peer]));
         let senders: Vec<_> =
@@ -177,7 +198,7 @@ impl<'a> Pipeline<'a> {
 
     fn receive_result(&mut self, wire: &mut Wire<'_>, peer: usize) -> Result<bool> {
         let Some(Item::Result(index)) = self.item(self.received[peer]) else { return Ok(false) };
-        let span = self.span(peer, index);
+        let span = self.cut.span(peer, index);
         let arrived = wire.receive_exactly(peer, &mut self.output[span])?;
         self.received[peer] += usize::from(arrived);
         Ok(arrived)

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use super::link::{Link, LinkState};
-use super::transport::{Label, MAX_PAYLOAD, Need};
+use super::transport::{Content, Label, MAX_PAYLOAD, Need};
 use crate::{Error, Mesh, Result, Tag, Team, Transport, Watch};
 
 /// How long a call yields before it sleeps. Waking from a sleep costs about half of this.
@@ -36,6 +36,12 @@ pub(crate) struct Wire<'a> {
     links: Vec<Option<Arc<Link>>>,
     /// Peers whose last frame has not left entirely.
     unflushed: Vec<usize>,
+    /// The stream that `send` and `receive` use.
+    content: Content,
+    /// How far the bulk for each rank has come before the call settled, in the unit of the algorithm that goes on with it.
+    pub(super) head_start: Vec<usize>,
+    /// Peers whose last frame of that has not left entirely. They may never read it, so notes do not wait for it.
+    unflushed_early: Vec<usize>,
     /// What the algorithm found it had to wait for, in its latest pass.
     needs: Vec<(usize, Need)>,
     progressed: bool,
@@ -57,6 +63,9 @@ impl<'a> Wire<'a> {
             watch,
             links,
             unflushed,
+            content: Content::Bulk,
+            head_start: Vec::new(),
+            unflushed_early: Vec::new(),
             needs,
             progressed: false,
             begun: false,
@@ -86,7 +95,22 @@ impl<'a> Wire<'a> {
     }
 
     fn label(&self) -> Label {
-        Label { tag: self.tag, team: self.team.digest() }
+        Label { tag: self.tag, team: self.team.digest(), content: self.content }
+    }
+
+    /// Runs `exchange` on the stream of notes.
+    pub(super) fn with_notes<T>(&mut self, exchange: impl FnOnce(&mut Self) -> T) -> T {
+        self.content = Content::Notes;
+        let outcome = exchange(self);
+        self.content = Content::Bulk;
+        outcome
+    }
+
+    /// How far the bulk has come for each rank. An algorithm takes this once, as it begins.
+    pub(super) fn take_head_start(&mut self) -> Vec<usize> {
+        let mut sent = std::mem::take(&mut self.head_start);
+        sent.resize(self.team.size(), 0);
+        sent
     }
 
     fn failure(&self, peer: usize, cause: impl ToString) -> Error {
@@ -143,6 +167,29 @@ impl<'a> Wire<'a> {
         Ok(self.attempt(peer, Need::Room, sent))
     }
 
+    /// Sends a frame of bulk while the notes are being exchanged. If the call does not run, it is dropped unread. A peer
+    /// that has found a mismatch may have left already, and its note says more than a failed write would.
+    pub(super) fn send_early(&mut self, peer: usize, parts: &[&[u8]]) -> Result<bool> {
+        if parts.iter().all(|part| part.is_empty()) {
+            return self.send(peer, parts);
+        }
+        if let Some(at) = self.unflushed.iter().position(|&other| other == peer) {
+            if self.with_link(peer, |link| link.pipe.flush())? != Some(true) {
+                return Ok(false);
+            }
+            self.unflushed.swap_remove(at);
+        }
+        let label = Label { content: Content::Bulk, ..self.label() };
+        let sent = self.with_link(peer, |link| Ok(link.pipe.send(label, parts).ok()))?.flatten();
+        if sent == Some(true) {
+            self.sent += parts.iter().map(|part| part.len()).sum::<usize>();
+            if !self.unflushed_early.contains(&peer) {
+                self.unflushed_early.push(peer);
+            }
+        }
+        Ok(self.attempt(peer, Need::Room, sent))
+    }
+
     /// Hands the next frame from `peer` to `take`, if it has arrived. `take` says whether the frame made sense.
     pub(super) fn receive(&mut self, peer: usize, take: impl FnOnce(&[u8]) -> bool) -> Result<bool> {
         let label = self.label();
@@ -162,9 +209,9 @@ impl<'a> Wire<'a> {
         self.watch.check(stuck)
     }
 
-    /// Whether a frame of this call has come from `peer`. It stays where it is.
+    /// Whether a note of this call has come from `peer`. It stays where it is.
     pub fn has_frame(&mut self, peer: usize) -> Result<bool> {
-        let label = self.label();
+        let label = Label { content: Content::Notes, ..self.label() };
         let arrived = self.with_link(peer, |link| {
             // Only the socket tells of a peer that is gone, and this call does not sleep on it.
             if link.sleepers == 0 {
@@ -250,6 +297,14 @@ impl<'a> Wire<'a> {
         self.needs.clear();
         self.progressed = false;
         let done = pass(self)?;
+        for peer in std::mem::take(&mut self.unflushed_early) {
+            if self.content == Content::Bulk {
+                self.unflushed.push(peer);
+            } else if self.with_link(peer, |link| Ok(link.pipe.flush().unwrap_or(true)))? != Some(true) {
+                self.unflushed_early.push(peer);
+                self.needs.push((peer, Need::Room));
+            }
+        }
         for index in (0..self.unflushed.len()).rev() {
             let peer = self.unflushed[index];
             if self.with_link(peer, |link| link.pipe.flush())? == Some(true) {

@@ -57,6 +57,7 @@ constants! {
     NOT_READY = 600, "CUDA_ERROR_NOT_READY";
     STREAM_NON_BLOCKING = 1, "CU_STREAM_NON_BLOCKING";
     EVENT_DISABLE_TIMING = 2, "CU_EVENT_DISABLE_TIMING";
+    RELEASE_THRESHOLD = 4, "CU_MEMPOOL_ATTR_RELEASE_THRESHOLD";
     IN_PROGRESS = 7, "ncclInProgress";
     SUM = 0, "ncclSum";
     PROD = 1, "ncclProd";
@@ -69,10 +70,10 @@ constants! {
     UINT32 = 3, "ncclUint32";
     INT64 = 4, "ncclInt64";
     UINT64 = 5, "ncclUint64";
+    FLOAT16 = 6, "ncclFloat16";
     FLOAT32 = 7, "ncclFloat32";
     FLOAT64 = 8, "ncclFloat64";
-    SHRINK_DEFAULT = 0, "NCCL_SHRINK_DEFAULT";
-    SHRINK_ABORT = 1, "NCCL_SHRINK_ABORT";
+    BFLOAT16 = 9, "ncclBfloat16";
 }
 
 macro_rules! interface {
@@ -117,6 +118,8 @@ interface!(Driver {
     cuEventRecord(Handle, Handle);
     cuEventQuery(Handle);
     cuEventDestroy_v2(Handle);
+    cuDeviceGetDefaultMemPool(*mut Handle, c_int);
+    cuMemPoolSetAttribute(Handle, c_int, *mut c_void);
     cuMemAllocAsync(*mut Address, usize, Handle);
     cuMemFreeAsync(Address, Handle);
     cuMemcpyDtoDAsync_v2(Address, Address, usize, Handle);
@@ -147,10 +150,6 @@ interface!(Basic {
     ncclBroadcast(Address, Address, usize, c_int, c_int, Handle, Handle);
     ncclSend(Address, usize, c_int, c_int, Handle, Handle);
     ncclRecv(Address, usize, c_int, c_int, Handle, Handle);
-});
-
-interface!(Shrink {
-    ncclCommShrink(Handle, *mut c_int, c_int, *mut Handle, *mut Config, c_int);
 });
 
 interface!(Revoke {
@@ -198,7 +197,6 @@ impl Driver {
 pub(super) struct Nccl {
     pub version: c_int,
     pub api: Basic,
-    pub shrink: Option<Shrink>,
     pub revoke: Option<Revoke>,
 }
 
@@ -222,9 +220,8 @@ impl Nccl {
             if version < OLDEST_NCCL {
                 return Err(unusable(format!("its version is {}", nccl_version(version))));
             }
-            let shrink = Shrink::find(library).ok().filter(|_| version >= 22700);
             let revoke = Revoke::find(library).ok().filter(|_| version >= 22807);
-            Ok(Nccl { version, api: Basic::find(library).map_err(unusable)?, shrink, revoke })
+            Ok(Nccl { version, api: Basic::find(library).map_err(unusable)?, revoke })
         });
         NCCL.as_ref().map_err(Clone::clone)
     }
@@ -247,8 +244,7 @@ pub fn binding_conditions() -> Vec<String> {
         ($($field:ident),+) => { [$((stringify!($field), std::mem::offset_of!(Config, $field))),+] };
     }
     let offsets = offsets!(size, magic, version, blocking, cgaClusterSize, minCTAs, maxCTAs, netName, splitShare);
-    let functions =
-        [Driver::SIGNATURES, Versioned::SIGNATURES, Basic::SIGNATURES, Shrink::SIGNATURES, Revoke::SIGNATURES];
+    let functions = [Driver::SIGNATURES, Versioned::SIGNATURES, Basic::SIGNATURES, Revoke::SIGNATURES];
     let signature = |&(name, sizes): &(&str, &[usize])| {
         format!("sizes(decltype(&{name})()) == Sizes{{{}}}", format!("{sizes:?}").trim_matches(['[', ']']))
     };

@@ -1,17 +1,57 @@
-//! One non-blocking NCCL communicator. Only the engine's thread uses it.
+//! One non-blocking NCCL communicator, and the thread that waits to abort it.
+//!
+//! Stopping a communicator must work while the driver's lock is held by a thread that waits for its stuck kernel. So its
+//! *keeper* thread takes the GPU's context before the first kernel, and calls NCCL's abort with no CUDA call before it.
+//! With a context current, the abort also makes none on GPU 0. It may then block for long, and holds up nothing else.
 
 use std::ffi::c_int;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Acquire};
+use std::sync::mpsc::channel;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+use reknit_protocol::Seat;
 
 use super::api::{self, Config, Handle, Nccl, UniqueId};
+use super::cuda::Context;
 use super::program::{Native, Transfer};
-use crate::Stream;
+use crate::{Error, Result, Stream};
+
+/// A call that has not returned after this long is taken to be blocked in the driver.
+const STUCK_AFTER: Duration = Duration::from_millis(50);
+/// Older versions keep a call in progress with the thread that began it, and only that thread can abort it.
+const ABORTS_FROM_ANY_THREAD: c_int = 22600;
 
 pub(super) struct Communicator {
+    /// The same on all members that made it together.
+    pub id: u64,
+    pub seats: Vec<Seat>,
     nccl: &'static Nccl,
-    /// NCCL may write it from a thread of its own, after the call that makes the communicator has returned.
+    /// NCCL may write it from a thread of its own, after the call that makes the communicator has returned. The word is
+    /// never freed, because an abort that hangs may still write it.
     handle: &'static AtomicUsize,
-    pub revoked: bool,
+    /// Held during every call on the handle, since an abort frees it.
+    usage: Mutex<Usage>,
+    /// Whether a group call is open, and has not been handed to NCCL's own thread. Only then is a revoke safe.
+    grouping: Mutex<bool>,
+    life: Mutex<Life>,
+    life_changed: Condvar,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Usage {
+    Unmade,
+    Idle,
+    InProgress,
+    Aborted,
+}
+
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Life {
+    Live,
+    Stopped,
+    Gone,
 }
 
 /// A new id for a communicator. It starts a listener, at which the members meet.
@@ -22,65 +62,110 @@ pub(super) fn unique_id(nccl: &Nccl) -> Result<Vec<u8>, String> {
 }
 
 impl Communicator {
-    /// One that does not exist yet. Its word is never freed, because an abort that hangs may still write it.
-    pub fn new(nccl: &'static Nccl) -> Communicator {
-        Communicator { nccl, handle: Box::leak(Box::default()), revoked: false }
+    /// One that NCCL does not know yet.
+    pub fn new(nccl: &'static Nccl, id: u64, seats: Vec<Seat>) -> Arc<Communicator> {
+        Arc::new(Communicator {
+            id,
+            seats,
+            nccl,
+            handle: Box::leak(Box::default()),
+            usage: Mutex::new(Usage::Unmade),
+            grouping: Mutex::new(false),
+            life: Mutex::new(Life::Live),
+            life_changed: Condvar::new(),
+        })
     }
 
     fn handle(&self) -> Handle {
         self.handle.load(Acquire)
     }
 
-    pub fn begin_init(&self, id: &[u8], rank: usize, size: usize) -> Result<(), String> {
-        let (id, mut config) =
-            (UniqueId(id.try_into().map_err(|_| "a member sent a malformed NCCL id")?), Config::NON_BLOCKING);
-        // SAFETY: the handle's word lives for good, and NCCL copies the configuration.
-        self.nccl.check(unsafe {
-            (self.nccl.api.ncclCommInitRankConfig)(self.handle.as_ptr(), size as c_int, id, rank as c_int, &mut config)
-        })
-    }
-
-    /// Begins to make this one of `parent`'s ranks without `lost`. It exists once `parent` is ready again.
-    pub fn begin_shrink(&self, parent: &Communicator, lost: &[usize]) -> Result<(), String> {
-        let shrink = self.nccl.shrink.as_ref().ok_or("this NCCL cannot shrink a communicator")?.ncclCommShrink;
-        let (mut lost, mut config): (Vec<_>, _) =
-            (lost.iter().map(|&rank| rank as c_int).collect(), Config::NON_BLOCKING);
-        let flags = if parent.revoked { api::SHRINK_DEFAULT } else { api::SHRINK_ABORT };
-        // SAFETY: as in `begin_init`; NCCL copies the list as well.
-        self.nccl.check(unsafe {
-            shrink(parent.handle(), lost.as_mut_ptr(), lost.len() as c_int, self.handle.as_ptr(), &mut config, flags)
-        })
-    }
-
-    /// Whether the last call has been carried out, so that another may be made.
-    pub fn is_ready(&self) -> Result<bool, String> {
-        let mut state = api::IN_PROGRESS;
-        if self.handle() != 0 {
-            // SAFETY: the communicator has not been aborted, since that consumes `self`.
-            self.nccl.check(unsafe { (self.nccl.api.ncclCommGetAsyncError)(self.handle(), &mut state) })?;
+    fn move_on_to(&self, next: Life) {
+        let mut life = self.life.lock();
+        if *life < next {
+            *life = next;
         }
-        self.nccl.check(state).map(|()| state != api::IN_PROGRESS)
+        self.life_changed.notify_all();
     }
 
-    /// Begins to put `transfers` on `stream`. They are there once this is ready again.
-    pub fn begin(&self, transfers: &[Transfer], Stream(stream): Stream) -> Result<(), String> {
+    /// Has its keeper abort it. This does not block, and calls neither CUDA nor NCCL.
+    pub fn stop(&self) {
+        self.move_on_to(Life::Stopped);
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        *self.life.lock() != Life::Live
+    }
+
+    /// Waits until NCCL has freed a communicator that was stopped, and says whether it has.
+    pub fn wait_until_gone(&self, deadline: Instant) -> bool {
+        if self.usage.try_lock().is_some_and(|usage| *usage == Usage::Unmade) {
+            return true;
+        }
+        let mut life = self.life.lock();
+        self.life_changed.wait_while_until(&mut life, |life| *life != Life::Gone, deadline);
+        *life == Life::Gone
+    }
+
+    /// Makes a call that NCCL carries out in the background. The caller must then [`poll`](Self::poll) to its end.
+    fn begin(&self, call: impl FnOnce() -> Result<(), String>) -> Result<()> {
+        let mut usage = self.usage.lock();
+        if self.is_stopped() {
+            return Err(Error::Interrupted);
+        }
+        let outcome = call();
+        *usage = if outcome.is_ok() { Usage::InProgress } else { Usage::Idle };
+        outcome.map_err(Error::Device)
+    }
+
+    pub fn begin_init(self: &Arc<Self>, context: &Arc<Context>, id: &[u8], rank: usize) -> Result<()> {
+        let id = UniqueId(id.try_into().map_err(|_| Error::Device("a member sent a malformed NCCL id".into()))?);
+        let (this, context, (has_context, waits)) = (self.clone(), context.clone(), channel::<()>());
+        let keep = move || {
+            context.with(|_| {
+                drop(has_context);
+                this.keep();
+            });
+        };
+        let keeper = std::thread::Builder::new().name("reknit-keeper".into()).spawn(keep);
+        keeper.map_err(|error| Error::Device(format!("cannot start a thread: {error}")))?;
+        let _ = waits.recv();
+        let (size, mut config) = (self.seats.len() as c_int, Config::NON_BLOCKING);
+        self.begin(|| {
+            // SAFETY: the handle's word lives for good, and NCCL copies the configuration.
+            self.nccl.check(unsafe {
+                (self.nccl.api.ncclCommInitRankConfig)(self.handle.as_ptr(), size, id, rank as c_int, &mut config)
+            })
+        })
+    }
+
+    /// Begins to put `transfers` on `stream`.
+    pub fn begin_group(&self, transfers: &[Transfer], stream: Stream) -> Result<()> {
+        let nccl = self.nccl;
+        // SAFETY: the group is closed whatever happens inside it.
+        self.begin(|| unsafe {
+            *self.grouping.lock() = true;
+            let started = nccl.check((nccl.api.ncclGroupStart)());
+            let add = |transfer| nccl.check(self.add(transfer, stream));
+            let called = started.clone().and_then(|()| transfers.iter().try_for_each(add));
+            *self.grouping.lock() = false;
+            started?;
+            called.and(nccl.check((nccl.api.ncclGroupEnd)()))
+        })
+    }
+
+    fn add(&self, transfer: &Transfer, Stream(stream): Stream) -> c_int {
         let (nccl, this) = (&self.nccl.api, self.handle());
-        // SAFETY: each count is what its buffers hold, and the engine keeps those until the stream has passed them.
-        let call = |transfer: &Transfer| unsafe {
+        // SAFETY: each count is what its buffers hold, and the board keeps those until the stream has passed them.
+        unsafe {
             match *transfer {
                 Transfer::AllReduce(ref from, ref to, Native(kind, size, op)) => {
                     (nccl.ncclAllReduce)(from.address(), to.address(), to.len / size, kind, op, this, stream)
                 }
-                Transfer::Reduce(ref from, ref to, Native(kind, size, op), root) => (nccl.ncclReduce)(
-                    from.address(),
-                    to.address(),
-                    to.len / size,
-                    kind,
-                    op,
-                    root as c_int,
-                    this,
-                    stream,
-                ),
+                Transfer::Reduce(ref from, ref to, Native(kind, size, op), root) => {
+                    let count = to.len / size;
+                    (nccl.ncclReduce)(from.address(), to.address(), count, kind, op, root as c_int, this, stream)
+                }
                 Transfer::ReduceScatter(ref from, ref to, Native(kind, size, op)) => {
                     (nccl.ncclReduceScatter)(from.address(), to.address(), to.len / size, kind, op, this, stream)
                 }
@@ -97,33 +182,82 @@ impl Communicator {
                     (nccl.ncclRecv)(to.address(), to.len, api::UINT8, peer as c_int, this, stream)
                 }
             }
-        };
-        // SAFETY: the group is closed whatever happens inside it.
-        unsafe {
-            self.nccl.check((nccl.ncclGroupStart)())?;
-            let called = transfers.iter().try_for_each(|transfer| self.nccl.check(call(transfer)));
-            called.and(self.nccl.check((nccl.ncclGroupEnd)()))
         }
     }
 
-    /// Begins to stop its kernels in a way that leaves it fit to shrink. False if that cannot be done.
-    pub fn begin_revoke(&mut self) -> bool {
-        let Some(revoke) =
-            self.nccl.revoke.as_ref().filter(|_| self.nccl.shrink.is_some() && self.is_ready() == Ok(true))
-        else {
-            return false;
+    /// Whether NCCL has carried out the last call. `usage` must be locked.
+    fn is_ready(&self) -> Result<bool, String> {
+        let mut state = api::IN_PROGRESS;
+        if self.handle() != 0 {
+            // SAFETY: the callers have seen, under the lock, that it has not been aborted.
+            self.nccl.check(unsafe { (self.nccl.api.ncclCommGetAsyncError)(self.handle(), &mut state) })?;
+        }
+        self.nccl.check(state).map(|()| state != api::IN_PROGRESS)
+    }
+
+    /// Whether the call that this thread has begun has been carried out, so that another may be made.
+    pub fn poll(&self) -> Result<bool> {
+        let mut usage = self.usage.lock();
+        if self.is_stopped() {
+            return Err(Error::Interrupted);
+        }
+        let ready = self.is_ready().map_err(Error::Device)?;
+        if ready {
+            *usage = Usage::Idle;
+        }
+        Ok(ready)
+    }
+
+    /// The error that NCCL has met in the background, if any. `None` if another thread is in a call on it.
+    pub fn health(&self) -> Option<Result<(), String>> {
+        let usage = self.usage.try_lock()?;
+        Some(if *usage == Usage::Unmade || self.is_stopped() { Ok(()) } else { self.is_ready().map(drop) })
+    }
+
+    /// Whether its keeper can abort it while another thread's call is in progress.
+    pub fn is_aborted_by_keeper(&self) -> bool {
+        self.nccl.version >= ABORTS_FROM_ANY_THREAD
+    }
+
+    /// The thread that began a call gives it up, after the communicator has been stopped.
+    pub fn abandon_call(&self) {
+        if !self.is_aborted_by_keeper() {
+            let mut usage = self.usage.lock();
+            if *usage == Usage::InProgress {
+                self.abort(&mut usage);
+            }
+        }
+    }
+
+    fn keep(&self) {
+        self.life_changed.wait_while(&mut self.life.lock(), |life| *life == Life::Live);
+        let mut revoked = false;
+        let mut usage = loop {
+            match self.usage.try_lock_for(STUCK_AFTER) {
+                Some(usage) => break usage,
+                None => revoked = revoked || self.revoke(),
+            }
         };
-        // SAFETY: the communicator is ready, and has not been aborted.
-        self.revoked = self.nccl.check(unsafe { (revoke.ncclCommRevoke)(self.handle(), 0) }).is_ok();
-        self.revoked
+        if *usage != Usage::InProgress || self.is_aborted_by_keeper() {
+            self.abort(&mut usage);
+        }
+    }
+
+    /// Stops its kernels without freeing it, for the sake of a call on it that is blocked until they end.
+    fn revoke(&self) -> bool {
+        let grouping = self.grouping.lock();
+        let revoke = self.nccl.revoke.as_ref().filter(|_| *grouping);
+        // SAFETY: the call that is open keeps it from being aborted.
+        revoke.map(|revoke| unsafe { (revoke.ncclCommRevoke)(self.handle(), 0) }).is_some()
     }
 
     /// Stops its kernels and frees it. This blocks, and can hang.
-    pub fn abort(self) {
-        if self.handle() != 0 {
-            // SAFETY: nothing uses the communicator afterwards.
+    fn abort(&self, usage: &mut Usage) {
+        if std::mem::replace(usage, Usage::Aborted) != Usage::Aborted && self.handle() != 0 {
+            // SAFETY: it is stopped, so nothing uses it afterwards.
             let aborted = self.nccl.check(unsafe { (self.nccl.api.ncclCommAbort)(self.handle()) });
             aborted.unwrap_or_else(|problem| tracing::debug!("an abort has failed: {problem}"));
         }
+        self.move_on_to(Life::Gone);
     }
 }

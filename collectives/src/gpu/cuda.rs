@@ -1,16 +1,14 @@
-//! One GPU through the CUDA driver: its context, memory, events and kernels.
+//! One GPU through the CUDA driver: its context, events and kernels.
 
-use std::any::Any;
 use std::collections::HashMap;
 use std::ffi::{CString, c_int, c_void};
-use std::fmt;
-use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use super::api::{Address, Driver, EVENT_DISABLE_TIMING, Handle, NOT_READY, STREAM_NON_BLOCKING};
+use super::api::{Driver, EVENT_DISABLE_TIMING, Handle, NOT_READY, RELEASE_THRESHOLD, STREAM_NON_BLOCKING};
 use super::kernels::{ENTRY, Kernel, THREADS};
+use super::memory::{Allocator, DeviceBuffer};
 use crate::{Error, Result, Stream};
 
 pub(super) struct Context {
@@ -19,6 +17,9 @@ pub(super) struct Context {
     pub index: u32,
     /// The one stream that all collectives run on.
     pub stream: Stream,
+    pub allocator: OnceLock<Allocator>,
+    device: c_int,
+    pool: OnceLock<Result<()>>,
     kernels: Mutex<HashMap<Kernel, Handle>>,
 }
 
@@ -56,7 +57,8 @@ impl Context {
             driver.check("find the GPU", (driver.cuDeviceGet)(&mut device, index as c_int))?;
             driver.check("open the GPU", (driver.cuDevicePrimaryCtxRetain)(&mut handle, device))?;
         }
-        let context = Context { driver, handle, index, stream: Stream(0), kernels: Mutex::default() };
+        let (allocator, pool, kernels) = Default::default();
+        let context = Context { driver, handle, index, stream: Stream(0), allocator, device, pool, kernels };
         // A high priority lets a collective start while the backward pass still has work queued.
         // SAFETY: the pointer is to a local.
         let create = |driver: &Driver| unsafe {
@@ -76,10 +78,23 @@ impl Context {
         outcome
     }
 
-    fn call(&self, doing: &str, action: impl FnOnce(&Driver) -> c_int) -> Result<()> {
+    pub fn call(&self, doing: &str, action: impl FnOnce(&Driver) -> c_int) -> Result<()> {
         self.driver
             .check(doing, self.with(action))
             .map_err(|problem| Error::Device(format!("cuda:{}: {problem}", self.index)))
+    }
+
+    /// Has the driver's pool keep what is freed. By default it unmaps all of that at every wait for the device.
+    pub fn keep_pool_memory(&self) -> Result<()> {
+        let (mut pool, mut threshold) = (0, u64::MAX);
+        // SAFETY: the pointers are to locals, and that attribute is a 64-bit number.
+        let set = || unsafe {
+            self.call("find the memory pool", |driver| (driver.cuDeviceGetDefaultMemPool)(&mut pool, self.device))?;
+            self.call("set up the memory pool", |driver| {
+                (driver.cuMemPoolSetAttribute)(pool, RELEASE_THRESHOLD, (&raw mut threshold).cast())
+            })
+        };
+        self.pool.get_or_init(set).clone()
     }
 
     /// Blocks until `stream` has done its work.
@@ -176,118 +191,5 @@ impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: the driver keeps an event for as long as a stream refers to it.
         self.context.with(|driver| unsafe { (driver.cuEventDestroy_v2)(self.handle) });
-    }
-}
-
-struct Memory {
-    context: Arc<Context>,
-    address: Address,
-    /// The stream on which its owner uses it, and the one on which it was allocated.
-    stream: Stream,
-    first: Stream,
-    /// What keeps it alive, unless Reknit has allocated it.
-    owner: Option<Box<dyn Any + Send + Sync>>,
-}
-
-impl Drop for Memory {
-    fn drop(&mut self) {
-        if self.owner.is_none() {
-            if self.first != self.stream {
-                let _ = Event::record(&self.context, self.stream).and_then(|last_use| last_use.hold_back(self.first));
-            }
-            // SAFETY: this comes after its owner's work, and the collectives hold their buffers until they are done.
-            self.context.with(|driver| unsafe { (driver.cuMemFreeAsync)(self.address, self.first.0) });
-        }
-    }
-}
-
-/// Memory that the host cannot read. Clones share it.
-#[derive(Clone)]
-pub struct DeviceBuffer {
-    memory: Arc<Memory>,
-    offset: usize,
-    pub(crate) len: usize,
-}
-
-impl DeviceBuffer {
-    /// New memory that exists from now on in the order of `first`, and is then used on `stream`.
-    pub(super) fn allocate(context: &Arc<Context>, len: usize, first: Stream, stream: Stream) -> Result<DeviceBuffer> {
-        let mut address = 0;
-        // SAFETY: the pointer is to a local.
-        let allocate = |driver: &Driver| unsafe { (driver.cuMemAllocAsync)(&mut address, len.max(1), first.0) };
-        context.call(&format!("allocate {len} bytes"), allocate)?;
-        let memory = Memory { context: context.clone(), address, stream, first, owner: None };
-        Ok(DeviceBuffer { memory: Arc::new(memory), offset: 0, len })
-    }
-
-    pub(super) fn new(
-        context: &Arc<Context>,
-        address: Address,
-        len: usize,
-        stream: Stream,
-        owner: Box<dyn Any + Send + Sync>,
-    ) -> DeviceBuffer {
-        DeviceBuffer {
-            memory: Arc::new(Memory { context: context.clone(), address, stream, first: stream, owner: Some(owner) }),
-            offset: 0,
-            len,
-        }
-    }
-
-    pub fn address(&self) -> Address {
-        self.memory.address + self.offset as u64
-    }
-
-    /// The number of its GPU.
-    pub fn index(&self) -> u32 {
-        self.memory.context.index
-    }
-
-    pub fn slice(&self, range: Range<usize>) -> DeviceBuffer {
-        assert!(range.start <= range.end && range.end <= self.len);
-        DeviceBuffer { memory: self.memory.clone(), offset: self.offset + range.start, len: range.len() }
-    }
-
-    /// This buffer and `next` as one, if that follows it directly.
-    pub(super) fn joined(&self, next: &DeviceBuffer) -> Option<DeviceBuffer> {
-        let follows = Arc::ptr_eq(&self.memory, &next.memory) && self.offset + self.len == next.offset;
-        follows.then(|| DeviceBuffer { len: self.len + next.len, ..self.clone() })
-    }
-
-    /// Copies `from` here, after the work that is on this buffer's stream.
-    pub fn copy_from(&self, from: &DeviceBuffer) -> Result<()> {
-        self.memory.context.copy(self, from, self.memory.stream)
-    }
-
-    /// New memory on the same GPU and stream.
-    pub fn new_like(&self, len: usize) -> Result<DeviceBuffer> {
-        let Memory { context, stream, .. } = &*self.memory;
-        DeviceBuffer::allocate(context, len, *stream, *stream)
-    }
-
-    pub(super) fn upload(&self, bytes: &[u8]) -> Result<()> {
-        let Memory { context, stream, .. } = &*self.memory;
-        assert_eq!(bytes.len(), self.len);
-        // SAFETY: both have that length, and `bytes` stays borrowed until the copy is done.
-        context.call("upload", |driver| unsafe {
-            (driver.cuMemcpyHtoDAsync_v2)(self.address(), bytes.as_ptr(), self.len, stream.0)
-        })?;
-        context.synchronize(*stream)
-    }
-
-    pub(crate) fn download(&self, bytes: &mut [u8]) -> Result<()> {
-        let Memory { context, stream, .. } = &*self.memory;
-        assert_eq!(bytes.len(), self.len);
-        // SAFETY: both have that length, and `bytes` stays borrowed until the copy is done.
-        context.call("download", |driver| unsafe {
-            (driver.cuMemcpyDtoHAsync_v2)(bytes.as_mut_ptr(), self.address(), self.len, stream.0)
-        })?;
-        context.synchronize(*stream)
-    }
-}
-
-impl fmt::Debug for DeviceBuffer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} bytes on cuda:{}", self.len, self.index())
     }
 }

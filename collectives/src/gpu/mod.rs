@@ -1,34 +1,46 @@
 //! The GPU backend, on NCCL.
 //!
-//! A call that has settled on the host makes one more small exchange there, in which its members agree on a launch order
-//! and on a communicator. Then its work is put on the device's one stream for collectives, between two events, and the
-//! call returns. Whether the work has succeeded is known only after [`Gpu::wait`].
+//! A call's work is put on the device's one stream for collectives, between two events, and the call returns. Whether the
+//! work has succeeded is known only after [`Gpu::wait`]. [`arrange`] says how the members agree on it.
+//!
+//! The [`launcher`] thread makes the calls that put work on the stream, and may block in the driver. So stopping work is
+//! left to threads that make no CUDA call: the [`sentinel`], and each [`communicator`]'s keeper.
 #![allow(unsafe_code)]
 
 mod api;
+mod arrange;
+mod board;
 mod communicator;
+mod communicators;
 mod cuda;
-mod engine;
 mod kernels;
+mod launcher;
+mod memory;
 mod order;
 mod program;
+mod sentinel;
 
 use std::any::Any;
 use std::sync::Arc;
-use std::sync::mpsc::{Sender, channel, sync_channel};
 use std::time::{Duration, Instant};
 
 pub use api::binding_conditions;
 use api::{Driver, Nccl};
+pub(crate) use arrange::Claims;
+pub use arrange::EarlyLaunch;
+pub(crate) use board::Ticket;
+use board::{Board, Launch};
 use cuda::Context;
-pub use cuda::{DeviceBuffer, Event};
-use engine::{Board, Engine, Launch, Setup, Standing};
+pub use cuda::Event;
 pub use kernels::Kernel;
+use launcher::Launcher;
+pub(crate) use memory::ALIGNMENT;
+pub use memory::{Allocator, DeviceBuffer, Owner};
 use order::LaunchOrder;
+use parking_lot::Mutex;
 use program::Program;
-use reknit_protocol::{Descriptor, Member};
-use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use reknit_protocol::{Descriptor, Seat};
+use sentinel::Sentinel;
 
 use crate::{Backend, Buffer, BufferMut, Call, Error, Exchange, Place, Reduction, Result, Stream, Tensor};
 
@@ -44,17 +56,12 @@ pub struct Gpu {
     nccl: &'static Nccl,
     board: Arc<Board>,
     order: LaunchOrder,
-    mailbox: Sender<Launch>,
-    /// After the mailbox, whose end stops it.
-    _engine: Joined,
+    launcher: Mutex<Option<std::thread::JoinHandle<()>>>,
 }
 
-/// The engine must have left NCCL before the process runs CUDA's exit handlers.
-struct Joined(Option<std::thread::JoinHandle<()>>);
-
-impl Drop for Joined {
+impl Drop for Gpu {
     fn drop(&mut self) {
-        self.0.take().filter(|engine| engine.thread().id() != std::thread::current().id()).map(|engine| engine.join());
+        self.close();
     }
 }
 
@@ -79,13 +86,6 @@ pub struct Inventory {
     pub nccl: Result<(String, Vec<&'static str>), String>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Proposal {
-    time: u64,
-    standing: Option<Standing>,
-    can_shrink: bool,
-}
-
 impl Gpu {
     /// How many GPUs this process sees, or why the driver cannot say.
     pub fn count() -> Result<usize, String> {
@@ -94,13 +94,7 @@ impl Gpu {
 
     #[doc(hidden)]
     pub fn inventory() -> Inventory {
-        let features = |nccl: &Nccl| {
-            let optional = [("shrink", nccl.shrink.is_some()), ("revoke", nccl.revoke.is_some())];
-            (
-                api::nccl_version(nccl.version),
-                optional.into_iter().filter(|(_, has)| *has).map(|(name, _)| name).collect(),
-            )
-        };
+        let features = |nccl: &Nccl| (api::nccl_version(nccl.version), nccl.revoke.iter().map(|_| "revoke").collect());
         Inventory {
             driver: Driver::get().map(|(_, version)| format!("CUDA {}.{}", version / 1000, version % 1000 / 10)),
             devices: cuda::devices().unwrap_or_default(),
@@ -111,14 +105,51 @@ impl Gpu {
     pub fn open(index: u32) -> Result<Gpu> {
         let unusable = |problem: String| Error::Device(format!("cannot use cuda:{index}: {problem}"));
         let (context, nccl) = (Arc::new(Context::open(index).map_err(unusable)?), Nccl::get().map_err(unusable)?);
-        let (board, (mailbox, launches)) = (Arc::<Board>::default(), channel());
-        let (engine, shared) =
-            (std::thread::Builder::new().name("reknit-gpu".into()), (context.clone(), board.clone()));
-        let engine = engine.spawn(move || Engine::run(shared.0, nccl, shared.1, &launches));
-        let _engine = Joined(Some(engine.map_err(|error| unusable(error.to_string()))?));
-        let gpu = Gpu { context, nccl, board, order: LaunchOrder::default(), mailbox, _engine };
+        let board = Arc::<Board>::default();
+        let (launcher, sentinel) =
+            (Launcher { context: context.clone(), board: board.clone() }, Sentinel::new(&context, board.clone()));
+        let gpu = Gpu { context, nccl, board, order: LaunchOrder::default(), launcher: Mutex::new(None) };
         gpu.set_abort_patience(Duration::from_secs(10));
+        let thread = |name: &str| std::thread::Builder::new().name(name.into());
+        let no_thread = |error: std::io::Error| unusable(error.to_string());
+        *gpu.launcher.lock() = Some(thread("reknit-gpu").spawn(move || launcher.run()).map_err(no_thread)?);
+        thread("reknit-sentinel").spawn(|| sentinel.run()).map_err(no_thread)?;
         Ok(gpu)
+    }
+
+    /// Breaks off all work and frees the communicators. That must come before the exit handlers of NCCL and CUDA.
+    #[doc(hidden)]
+    pub fn close(&self) {
+        let Some(launcher) = self.launcher.lock().take() else { return };
+        let mut state = self.board.state.lock();
+        state.closed = true;
+        state.fatal.get_or_insert(Error::Device(format!("cuda:{} has been closed", self.index())));
+        state.communicators.all().iter().for_each(|communicator| state.stop(communicator));
+        let (stopping, deadline) = (state.communicators.stopping(), Instant::now() + state.abort_patience);
+        self.board.changed.notify_all();
+        drop(state);
+        // The sentinel may have dropped the last reference, and the launcher may need it in order to end.
+        if std::thread::current().name() != Some("reknit-sentinel") {
+            let _ = launcher.join();
+            // An abort can wait for the node's other ranks, and they may have work of their own left.
+            stopping.iter().for_each(|communicator| _ = communicator.wait_until_gone(deadline));
+        }
+    }
+
+    /// Stops every communicator, busy or idle, that has a member who is not alive. It makes no CUDA call.
+    #[doc(hidden)]
+    pub fn retain(&self, is_alive: impl Fn(&Seat) -> bool) {
+        let mut state = self.board.state.lock();
+        for communicator in state.communicators.all().iter().filter(|one| !one.seats.iter().all(&is_alive)) {
+            state.stop(communicator);
+            state.forgive();
+        }
+    }
+
+    /// Has results and scratch come from `allocator`. Only the first one counts.
+    #[doc(hidden)]
+    pub fn set_allocator(&self, allocator: Allocator) {
+        let _ = self.context.allocator.set(allocator);
     }
 
     pub fn index(&self) -> u32 {
@@ -172,32 +203,41 @@ impl Gpu {
     /// How many launches there have been.
     #[doc(hidden)]
     pub fn launches(&self) -> u64 {
-        self.board.state.lock().launched
+        self.board.state.lock().submitted
     }
 
-    /// The end of the work that is on the device, if there have been more launches than `since`.
+    /// How often a thread has had to wait for the device.
     #[doc(hidden)]
-    pub fn latest(&self, since: u64) -> Option<Arc<Event>> {
-        let board = self.board.state.lock();
-        board.latest.clone().filter(|_| board.launched > since)
+    pub fn waits(&self) -> u64 {
+        self.board.state.lock().waits
     }
 
     /// Blocks until the device has left all work launched so far, and fails if any after the first `since` launches was
     /// broken off. `meanwhile` is called now and then.
     #[doc(hidden)]
     pub fn wait(&self, since: u64, meanwhile: impl FnMut(Duration)) -> Result<()> {
-        self.wait_until(since, self.launches(), meanwhile)
+        let last = self.board.state.lock().pending.back().map(|work| work.ticket.clone());
+        if let Some(last) = last {
+            let has_passed = last.done().is_some_and(|done| done.has_passed() == Ok(true));
+            self.board.state.lock().waits += u64::from(!has_passed);
+            self.board.reap();
+            self.board.wait_for_device(last.number, meanwhile);
+        }
+        let state = self.board.state.lock();
+        state.outcome(state.broken > since)
     }
 
-    /// [`wait`](Self::wait), for the first `last` launches only.
-    pub(crate) fn wait_until(&self, since: u64, last: u64, mut meanwhile: impl FnMut(Duration)) -> Result<()> {
-        let (mut board, start) = (self.board.state.lock(), Instant::now());
-        while board.finished < last {
-            if self.board.changed.wait_for(&mut board, Duration::from_millis(10)).timed_out() {
-                parking_lot::MutexGuard::unlocked(&mut board, || meanwhile(start.elapsed()));
-            }
-        }
-        board.fatal.clone().or((board.broken > since && last > since).then_some(Error::Interrupted)).map_or(Ok(()), Err)
+    /// [`wait`](Self::wait) for these launches alone. A later one may be held up by a member that has to hear how these
+    /// ended first.
+    pub(crate) fn wait_for(&self, tickets: &[Arc<Ticket>], meanwhile: impl FnMut(Duration)) -> Result<()> {
+        self.board.state.lock().waits += 1;
+        self.board.wait_for_device(tickets.last().map_or(0, |ticket| ticket.number), meanwhile);
+        self.board.state.lock().outcome(tickets.iter().any(|ticket| ticket.is_broken()))
+    }
+
+    pub(crate) fn break_off(&self, tickets: &[Arc<Ticket>]) {
+        let mut state = self.board.state.lock();
+        tickets.iter().for_each(|ticket| state.break_off(ticket));
     }
 
     /// Memory for a result, which the collectives' stream writes first.
@@ -205,77 +245,45 @@ impl Gpu {
         DeviceBuffer::allocate(&self.context, len, self.context.stream, stream)
     }
 
-    fn run(&self, call: &mut Call<'_>, build: impl FnOnce(&mut Program) -> Result<()>) -> Result<()> {
-        let (team, tag, on) = (call.team(), call.wire.tag, call.on_gpu()?.clone());
-        self.board.state.lock().fatal.clone().map_or(Ok(()), Err)?;
+    fn prepare(&self, call: &Call<'_>, build: impl FnOnce(&mut Program) -> Result<()>) -> Result<Launch> {
+        let (team, on) = (call.team(), call.on_gpu()?.clone());
+        self.board.state.lock().outcome(false)?;
         let mut program = Program::new(self.context.clone(), team.rank(), team.size());
         build(&mut program)?;
-        let ready = on.ready.map_or_else(|| self.mark(on.stream), Ok)?;
+        let (lane, ready) = (call.wire.tag.call.lane, on.ready.map_or_else(|| self.mark(on.stream), Ok)?);
+        Ok(Launch { lane, ready, instructions: program.instructions, doom: on.doom, init: None })
+    }
 
-        let (group, seats) = (tag.call.lane.0, team.members().iter().map(Member::seat).collect::<Vec<_>>());
-        let name = postcard::to_stdvec(&(tag.call, tag.retry)).expect("a tag always serialises into a vector");
-        let name = xxh3_64_with_seed(&name, team.digest());
-        let (standing, before) = self.board.state.lock().standings.get(&group).cloned().unzip();
-        let has_shrunk =
-            |before: Vec<_>| before.len() > seats.len() && before.iter().filter(|seat| seats.contains(seat)).eq(&seats);
-        let mut place = self.order.propose(name);
-        let own = Proposal {
-            time: place.time(),
-            standing,
-            can_shrink: self.nccl.shrink.is_some() && before.is_some_and(has_shrunk),
-        };
-        let all = call.share("a launch on the GPU", Ok(own))?;
-        let time = all.iter().map(|proposal| proposal.time).max().unwrap_or(0);
-        let id = name ^ time;
-
-        let all_have = |test: &dyn Fn(&Proposal, &Standing) -> bool| {
-            all.iter().all(|one| one.standing.as_ref().is_some_and(|standing| test(one, standing)))
-        };
-        let setup = match &all[0].standing {
-            _ if team.size() == 1 => Setup::Alone,
-            Some(first)
-                if first.team == team.digest() && first.launches.is_some() && all_have(&|_, other| other == first) =>
-            {
-                Setup::Reuse(first.id)
-            }
-            Some(first) if all_have(&|one, other| one.can_shrink && other.id == first.id) => {
-                Setup::Shrink { parent: first.id, id }
-            }
-            _ => {
-                let unique = (team.rank() == 0).then(|| self.context.with(|_| communicator::unique_id(self.nccl)));
-                let unique = unique.transpose().map_err(Error::Device)?.unwrap_or_default();
-                Setup::Init { unique: call.share("an NCCL id", Ok(unique))?.swap_remove(0), id }
-            }
-        };
-
-        place.wait_at(time, || call.wire.check(Duration::ZERO))?;
-        let (reply, answer) = sync_channel(1);
-        let (rank, instructions) = (team.rank(), program.instructions);
-        call.has_launched = true;
-        let _ = self.mailbox.send(Launch {
-            group,
-            team: team.digest(),
-            seats,
-            rank,
-            setup,
-            ready,
-            instructions,
-            doom: on.doom,
-            reply,
-        });
-        drop(place);
-        let start = Instant::now();
-        loop {
-            match answer.recv_timeout(Duration::from_millis(10)) {
-                Ok((launches, outcome)) => {
-                    call.last_launch = launches;
-                    return outcome;
-                }
-                // The engine gives up by itself. This lets the caller's watch see signals and dead links meanwhile.
-                Err(std::sync::mpsc::RecvTimeoutError::Timeout) => call.look_around(start.elapsed()),
-                Err(_) => return Err(Error::Device("the GPU's thread has ended".into())),
-            }
+    fn run(&self, call: &mut Call<'_>, build: impl FnOnce(&mut Program) -> Result<()>) -> Result<()> {
+        let launch = self.prepare(call, build)?;
+        if let Some(unmatched) = call.device.launching_early.clone() {
+            call.device.early = self.launch_early(call, launch, unmatched);
+            Ok(())
+        } else if call.team().size() == 1 {
+            self.launch_alone(call, launch)
+        } else {
+            self.launch_late(call, launch)
         }
+    }
+
+    /// Copies each second buffer into the first, after the call's work so far.
+    pub(crate) fn copy(&self, call: &mut Call<'_>, pairs: Vec<(DeviceBuffer, DeviceBuffer)>) -> Result<()> {
+        let launch = self.prepare(call, |program| {
+            pairs.into_iter().for_each(|(to, from)| program.copy(to, from));
+            Ok(())
+        })?;
+        self.launch_alone(call, launch)
+    }
+
+    /// Sends each buffer to its ranks, and fills each from its rank.
+    pub(crate) fn pass(
+        &self,
+        call: &mut Call<'_>,
+        sends: &[(DeviceBuffer, &[usize])],
+        receives: &[(DeviceBuffer, usize)],
+    ) -> Result<()> {
+        call.wire.sent += sends.iter().map(|(buffer, ranks)| buffer.len * ranks.len()).sum::<usize>();
+        self.run(call, |program| program.pass(sends, receives))
     }
 }
 
@@ -294,7 +302,8 @@ impl Backend for Gpu {
         call.wire.sent += output.len();
         let output = output.as_buffer().device()?;
         let terms = terms.map_or_else(|| Ok(vec![output.clone()]), on_device)?;
-        self.run(call, |program| program.all_reduce(&terms, &output, reduction))
+        let rounds = call.plan.gradients;
+        self.run(call, |program| program.all_reduce(&terms, &output, reduction, rounds))
     }
 
     fn reduce_scatter(

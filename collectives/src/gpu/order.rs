@@ -32,6 +32,17 @@ impl LaunchOrder {
         queue.insert((*clock, call));
         Place { order: self, key: (*clock, call) }
     }
+
+    /// A call that has been launched already was given `time`. Later proposals come after it.
+    pub fn observe(&self, time: u64) {
+        let (clock, _) = &mut *self.state.lock();
+        *clock = time.max(*clock);
+    }
+
+    /// Whether no call waits for its place.
+    pub fn is_idle(&self) -> bool {
+        self.state.lock().1.is_empty()
+    }
 }
 
 impl Place<'_> {

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use reknit_protocol::DType;
 
 use super::api::{self, Handle};
-use super::cuda::{Context, DeviceBuffer};
+use super::cuda::Context;
 use super::kernels::Kernel;
+use super::memory::{ALIGNMENT, DeviceBuffer};
 use crate::{Op, Place, Reduction, Region, Result};
 
 /// NCCL's type, its size, and NCCL's op.
@@ -96,7 +97,7 @@ impl Program {
         DeviceBuffer::allocate(&self.context, len, self.context.stream, self.context.stream)
     }
 
-    fn copy(&mut self, to: DeviceBuffer, from: DeviceBuffer) {
+    pub fn copy(&mut self, to: DeviceBuffer, from: DeviceBuffer) {
         self.instructions.push(Instruction::Copy { to, from });
     }
 
@@ -116,8 +117,20 @@ impl Program {
         self.instructions.extend((!transfers.is_empty()).then_some(Instruction::Group(transfers)));
     }
 
-    pub fn all_reduce(&mut self, terms: &[DeviceBuffer], out: &DeviceBuffer, reduction: Reduction<'_>) -> Result<()> {
-        match native(reduction) {
+    /// With `rounds`, half-precision sums may be rounded at every hop.
+    pub fn all_reduce(
+        &mut self,
+        terms: &[DeviceBuffer],
+        out: &DeviceBuffer,
+        reduction: Reduction<'_>,
+        rounds: bool,
+    ) -> Result<()> {
+        let rounded = match (reduction.dtype, reduction.op) {
+            (DType::F16, Op::Sum) if rounds => Some(Native(api::FLOAT16, 2, api::SUM)),
+            (DType::BF16, Op::Sum) if rounds => Some(Native(api::BFLOAT16, 2, api::SUM)),
+            _ => None,
+        };
+        match native(reduction).or(rounded) {
             Some(_) if self.size == 1 => self.copy(out.clone(), terms[0].clone()),
             Some(native) => self.group(vec![Transfer::AllReduce(terms[0].clone(), out.clone(), native)]),
             None => {
@@ -165,8 +178,9 @@ impl Program {
         let counts = order.map_or(vec![1; self.size], |order| order.terms.clone());
         let merges =
             order.map_or_else(|| (0..self.size).map(|rank| u8::from(rank > 0)).collect(), |order| order.merges.clone());
-        let terms = self.scratch(merges.len() * out.len)?;
-        let (mut slots, mut transfers) = ((0..).map(|at| terms.slice(at * out.len..(at + 1) * out.len)), Vec::new());
+        let pitch = out.len.next_multiple_of(ALIGNMENT);
+        let terms = self.scratch(merges.len() * pitch)?;
+        let (mut slots, mut transfers) = ((0..).map(|at| terms.slice(at * pitch..at * pitch + out.len)), Vec::new());
         for (rank, count) in counts.into_iter().enumerate() {
             let slots = slots.by_ref().take(count);
             if rank == self.rank {
@@ -179,7 +193,7 @@ impl Program {
         self.group(transfers);
         if out.len > 0 {
             let (function, rest) =
-                (self.context.load(&Kernel::Fold { dtype, op, merges })?, [out.len / dtype.size(), out.len, 0, 0]);
+                (self.context.load(&Kernel::Fold { dtype, op, merges })?, [out.len / dtype.size(), pitch, 0, 0]);
             self.instructions.push(Instruction::Kernel { function, to: out.clone(), from: terms, rest });
         }
         Ok(())
@@ -197,7 +211,7 @@ impl Program {
         self.group(targets.iter().enumerate().map(broadcast).collect());
     }
 
-    /// What goes from one rank to another is one message. Regions that are not one run go through a packed copy.
+    /// What goes from one rank to another is one message. Regions that are not one aligned run go through a copy.
     pub fn exchange(
         &mut self,
         buffer: impl Fn(Place) -> Result<DeviceBuffer>,
@@ -221,9 +235,7 @@ impl Program {
         // With equal sizes NCCL's all-gather is faster, and needs one buffer for all ranks.
         if same_to_all && self.size > 1 && sizes.iter().all(|&size| size == sizes[0]) {
             let own = self.packed(rows(sends[self.rank])?)?;
-            return self.receiving(vec![receives.concat()], |this, all| {
-                this.group(vec![Transfer::AllGather(own, all[0].clone())]);
-            });
+            return self.all_gather(own, receives);
         }
         let sends = sends.iter().take(if same_to_all { 1 } else { self.size });
         let sends = sends.map(|regions| self.packed(rows(regions)?)).collect::<Result<Vec<_>>>()?;
@@ -244,10 +256,41 @@ impl Program {
         })
     }
 
-    /// One buffer with room for `parts`, and whether it is those parts themselves.
+    /// Gathers a buffer of the same size from each rank. NCCL lays them end to end, so each is padded to stay aligned.
+    fn all_gather(&mut self, own: DeviceBuffer, receives: Vec<Vec<Rows>>) -> Result<()> {
+        let (len, pitch) = (own.len, own.len.next_multiple_of(ALIGNMENT));
+        if len == pitch {
+            return self.receiving(vec![receives.concat()], |this, all| {
+                this.group(vec![Transfer::AllGather(own, all[0].clone())]);
+            });
+        }
+        let (all, start) = (self.scratch(self.size * pitch)?, self.rank * pitch);
+        self.copy(all.slice(start..start + len), own);
+        self.group(vec![Transfer::AllGather(all.slice(start..start + pitch), all.clone())]);
+        receives.into_iter().enumerate().try_for_each(|(rank, parts)| {
+            let received = all.slice(rank * pitch..rank * pitch + len);
+            Rows::within(&received, parts).try_for_each(|(packed, part)| self.copy_rows(part, packed))
+        })
+    }
+
+    /// Moves whole buffers, each as one message. It needs scratch only for those that are not aligned.
+    pub fn pass(&mut self, sends: &[(DeviceBuffer, &[usize])], receives: &[(DeviceBuffer, usize)]) -> Result<()> {
+        let mut transfers = Vec::new();
+        for (buffer, ranks) in sends {
+            let aligned = self.packed(vec![Rows::whole(buffer)])?;
+            transfers.extend(ranks.iter().map(|&rank| Transfer::Send(aligned.clone(), rank)));
+        }
+        self.receiving(receives.iter().map(|(buffer, _)| vec![Rows::whole(buffer)]).collect(), |this, targets| {
+            transfers
+                .extend(targets.iter().zip(receives).map(|(target, &(_, rank))| Transfer::Recv(target.clone(), rank)));
+            this.group(transfers);
+        })
+    }
+
+    /// One aligned buffer with room for `parts`, and whether it is those parts themselves.
     fn room_for(&self, parts: &[Rows]) -> Result<(DeviceBuffer, bool)> {
         let runs: Option<Vec<_>> = parts.iter().map(|part| (part.count == 1).then(|| part.buffer.clone())).collect();
-        match runs.as_deref().and_then(as_one) {
+        match runs.as_deref().and_then(as_one).filter(DeviceBuffer::is_aligned) {
             Some(whole) => Ok((whole, true)),
             None => Ok((self.scratch(parts.iter().map(Rows::len).sum())?, false)),
         }

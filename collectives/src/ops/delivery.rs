@@ -5,6 +5,7 @@ use std::ops::Range;
 use reknit_protocol::Descriptor;
 
 use crate::cpu::Cursor;
+use crate::gpu::ALIGNMENT;
 use crate::nested::{Outline, is_on_gpu};
 use crate::{Buffer, BufferMut, Call, Exchange, Nested, Place, Region, Result, Tensor, TensorMut};
 
@@ -34,9 +35,10 @@ impl Packing {
         (descriptor.clone(), start..*len, mark)
     }
 
-    /// Places a whole structure, and says where each of its tensors goes.
+    /// Places a whole structure, aligned for NCCL, and says where each of its tensors goes.
     pub fn place_all(&mut self, outline: &Outline) -> (Nested<Slot>, Vec<Region>) {
         let mut regions = Vec::new();
+        self.lens[1] = self.lens[1].checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX);
         let slots = outline.build(|descriptor, mark| {
             let slot = self.place(descriptor, mark);
             regions.push(Region::run(Packing::output(mark), slot.1.clone()));

@@ -2,12 +2,16 @@
 //!
 //! Each header has a digest of the shapes that its member expects of everyone, and the member's own outline unless it is
 //! the expected one. If the digests are equal, that tells every member every shape. If not, a second exchange does.
+//!
+//! With pushed shapes, the data does not wait for the headers. On a GPU that is a guess at everyone's shapes. A member whose
+//! shape has changed then takes part with a stand-in, so that the others' kernels end, and the real gather follows.
 
 use reknit_protocol::Descriptor;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::delivery::{Delivery, Packing};
+use super::delivery::{Delivery, Item, Packing};
+use crate::cpu::send_first_bytes;
 use crate::nested::{Clash, Outline, check_dtypes, concatenate};
 use crate::settle::Settled;
 use crate::{Call, Error, Nested, Place, Region, Result, Tensor, TensorMut};
@@ -76,6 +80,14 @@ impl Expectation {
         self.descriptors.get(rank)?.as_ref()
     }
 
+    /// Each rank's outline, if the plan has pushed all of them and they can be gathered.
+    fn planned(&self, shapes: &Shapes) -> Option<Vec<Outline>> {
+        let outline = |descriptor: &Option<Descriptor>| Some(Outline::tensor(descriptor.clone()?, self.on_gpu));
+        let outlines: Vec<_> = self.descriptors.iter().map(outline).collect::<Option<_>>()?;
+        let is_pushed = matches!(shapes, Shapes::Pushed(pushed) if *pushed == self.descriptors);
+        (is_pushed && check_dtypes(outlines.iter()).is_ok()).then_some(outlines)
+    }
+
     fn digest(&self) -> u64 {
         xxh3_64(
             &postcard::to_stdvec(&(&self.descriptors, self.strict, self.on_gpu))
@@ -114,7 +126,17 @@ impl Call<'_> {
         let known = own.as_tensor().is_some_and(|own| expectation.of(rank) == Some(own));
         let offer = Offer { expected: expectation.digest(), outline: (!known).then(|| own.clone()) };
         let inline = self.inline(&items)?;
-        let mut settled = self.settle(&signature, Ok(offer), &inline.iter().map(Tensor::packed).collect::<Vec<_>>())?;
+        let planned = expectation.planned(&gathering.shapes);
+        let on_gpu = planned.as_ref().filter(|_| expectation.on_gpu);
+        let early = on_gpu.filter(|_| known).and_then(|outlines| {
+            self.launch_early(|call| call.gather_planned(&signature, &items, outlines, gathering.concat))
+        });
+        let first = x.tensor().filter(|x| planned.is_some() && !x.is_on_gpu() && inline.is_empty());
+        let first = first.map(Tensor::contiguous).transpose()?.inspect(|_| self.note_data_leaving());
+        let payload: Vec<_> = inline.iter().map(Tensor::packed).collect();
+        let mut settled = self.settle_with(&signature, Ok(offer), &payload, |wire| {
+            first.as_ref().map_or(Ok(()), |first| send_first_bytes(wire, first.packed()))
+        })?;
         let offers = std::mem::take(&mut settled.details);
         let agreed = offers.iter().all(|offer| offer.expected == offers[0].expected);
         self.exchanged_shapes = !agreed || offers.iter().any(|offer| offer.outline.is_some());
@@ -130,14 +152,28 @@ impl Call<'_> {
         };
 
         let sizes = self.check_outlines(&signature, &settled, outlines.iter().map(std::slice::from_ref))?;
-        let clash = |call: &Self, clash: Clash| call.clash(&signature, &clash);
-        check_dtypes(outlines.iter()).map_err(|found| clash(self, found))?;
+        check_dtypes(outlines.iter()).map_err(|found| self.clash(&signature, &found))?;
         if !agreed {
             let verdict = (0..size).try_for_each(|rank| self.meets(&expectation, rank, &outlines[rank]));
             self.share(&signature, verdict)?;
         }
         let total = sizes.iter().fold(0_usize, |total, sizes| total.saturating_add(sizes[0]));
         self.check_room(&signature, &settled, |_| total)?;
+
+        if self.any_launched_early() {
+            let planned = on_gpu.filter(|_| agreed).ok_or(Error::Interrupted)?;
+            let results = match early {
+                Some(results) => self.verify_early_launch().map(|_| results)?,
+                None if known => self.gather_planned(&signature, &items, planned, gathering.concat)?,
+                None => {
+                    let stand_in = self.allocate(planned[rank].check().map_err(Error::Invalid)?, true)?.into_bytes()?;
+                    self.gather_planned(&signature, &[vec![&stand_in]], planned, gathering.concat)?
+                }
+            };
+            if !self.exchanged_shapes {
+                return self.hand_over(results, outputs);
+            }
+        }
 
         let inline = |rank: usize| {
             self.came_inline(&outlines[rank..=rank], sizes[rank][0])
@@ -151,7 +187,45 @@ impl Call<'_> {
             uses_gpu: outlines.iter().any(Outline::uses_gpu),
             same_to_all: true,
         };
-        let Some(dim) = gathering.concat else {
+        self.deliver_gathered(&signature, delivery, &outlines, gathering.concat, outputs)
+    }
+
+    /// Gathers one tensor on a GPU from each rank into new memory, as the plan describes them.
+    fn gather_planned(
+        &mut self,
+        signature: &str,
+        items: &[Item<'_, '_>],
+        outlines: &[Outline],
+        concat: Option<isize>,
+    ) -> Result<Vec<Nested<Tensor<'static>>>> {
+        let (sends, inline) = (vec![Some(0); outlines.len()], vec![None; outlines.len()]);
+        let delivery = Delivery { items, sends, inline, uses_gpu: true, same_to_all: true };
+        self.deliver_gathered(signature, delivery, outlines, concat, None)
+    }
+
+    /// `results`, which are on a GPU, or nothing once they have been copied to `outputs`.
+    fn hand_over(
+        &mut self,
+        results: Vec<Nested<Tensor<'static>>>,
+        outputs: Option<&mut [TensorMut<'_>]>,
+    ) -> Result<Vec<Nested<Tensor<'static>>>> {
+        let Some(outputs) = outputs else { return Ok(results) };
+        let pair = |(out, result): (&TensorMut<'_>, &Nested<Tensor<'_>>)| {
+            out.as_tensor().device_buffer().zip(result.tensor()?.device_buffer())
+        };
+        let pairs = outputs.iter().zip(&results).map(pair).collect::<Option<_>>();
+        self.on_gpu()?.gpu.copy(self, pairs.expect("the expectation has all of them on the GPU")).map(|()| Vec::new())
+    }
+
+    fn deliver_gathered(
+        &mut self,
+        signature: &str,
+        delivery: Delivery<'_, '_>,
+        outlines: &[Outline],
+        concat: Option<isize>,
+        outputs: Option<&mut [TensorMut<'_>]>,
+    ) -> Result<Vec<Nested<Tensor<'static>>>> {
+        let Some(dim) = concat else {
             return self.deliver_each(delivery, &outlines.iter().map(Some).collect::<Vec<_>>(), outputs);
         };
 
@@ -169,7 +243,7 @@ impl Call<'_> {
             }
             slot
         });
-        let joined = joined.map_err(|found| clash(self, found))?;
+        let joined = joined.map_err(|found| self.clash(signature, &found))?;
         packing.fill(self, vec![joined], |call, outputs| call.deliver(delivery, &receives, outputs))
     }
 

@@ -5,12 +5,14 @@ mod delivery;
 mod encoded;
 mod gather;
 mod operation;
+mod planned;
 mod reduce;
 mod route;
 mod scatter_reduce;
 
 pub use gather::{Gathering, Shapes};
 pub use operation::Operation;
+pub use planned::{BegunSum, Planned};
 pub use route::Route;
 use serde::Serialize;
 use serde::de::DeserializeOwned;

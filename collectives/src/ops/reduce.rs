@@ -30,6 +30,9 @@ impl Call<'_> {
     pub fn all_reduce_into(&mut self, x: Option<&Tensor<'_>>, op: Op, out: &mut TensorMut<'_>) -> Result<()> {
         self.check_own_room("all_reduce", x.map_or(0, Tensor::byte_len))?;
         let x = x.map(Tensor::contiguous).transpose()?;
+        if x.is_none() {
+            self.launch_all_reduce_early(op, out);
+        }
         let settled = match &x {
             Some(x) => self.settle_all_reduce(x, op, out.check_fits(x))?,
             None => self.settle_all_reduce(&out.as_tensor(), op, Ok(()))?,
@@ -42,7 +45,11 @@ impl Call<'_> {
         let inline = self.goes_inline(x, x.byte_len()).then(|| x.contiguous()).transpose()?;
         let payload = inline.as_ref().map_or(&[][..], Tensor::packed);
         let signature = all_reduce_signature(&x.describe(), op);
-        let settled = self.settle(&signature, usable.and(op.check(x.dtype())).map(|()| None), &[payload])?;
+        let detail = usable.and(op.check(x.dtype())).map(|()| None);
+        let settled = match x.as_bytes().filter(|_| self.plan.gradients && inline.is_none()) {
+            Some(bytes) => self.settle_before_sum(&signature, detail, &[bytes], None)?,
+            None => self.settle(&signature, detail, &[payload])?,
+        };
         if settled.details.iter().all(Layout::is_none) {
             return Ok(settled);
         }
@@ -54,26 +61,29 @@ impl Call<'_> {
     /// which. This member holds the `run` of them, and its `terms` are the sums of that run's [blocks](Order::blocks),
     /// each with the dtype (`f32` or `f64`) and the shape of `out`.
     pub fn sum_in_order(&mut self, terms: &[Tensor<'_>], run: Range<u64>, out: &mut TensorMut<'_>) -> Result<()> {
-        let descriptor = out.descriptor();
-        let usable = match descriptor.dtype {
-            _ if Order::blocks(run.clone()).count() != terms.len() => {
-                Err("its run has another number of blocks".into())
-            }
-            DType::F32 | DType::F64 => terms.iter().try_for_each(|term| out.check_fits(term)),
-            dtype => Err(format!("{dtype} cannot be summed in a fixed order")),
-        };
+        let (usable, dtype) = (check_terms(terms, &run, out), out.descriptor().dtype);
         let signature = format!("sum_in_order({})", out.as_tensor().describe());
-        let settled = self.settle(&signature, usable.map(|()| run), &[])?;
+        let terms = terms.iter().filter(|_| usable.is_ok()).map(Tensor::contiguous).collect::<Result<Vec<_>>>()?;
+        self.launch_sum_early(&terms, &run, out);
+        let planned = self.planned_order(&run);
+        let first: Vec<_> = terms.iter().filter(|_| planned.is_some()).filter_map(Tensor::as_bytes).collect();
+        let settled = self.settle_before_sum(&signature, usable.map(|()| run), &first, planned.as_ref())?;
         let runs = &settled.details;
         let end =
             runs.iter().filter(|run| !run.is_empty()).try_fold(0, |end, run| (run.start == end).then_some(run.end));
         if end.unwrap_or(0) == 0 {
             return Err(self.mismatch(|rank| format!("called {signature} with the leaves {:?}", runs[rank])));
         }
+        // A member whose run is the planned one may have begun in the planned order.
+        let plan = if self.plan.gradients { &self.plan.runs[..] } else { &[] };
+        if plan.len() == runs.len() && plan != runs {
+            return Err(self.mismatch(|rank| {
+                format!("called {signature} with the leaves {:?}, and its share is {:?}", runs[rank], plan[rank])
+            }));
+        }
         let order = &Order::tree(runs);
-        let terms = terms.iter().map(Tensor::contiguous).collect::<Result<Vec<_>>>()?;
         let terms: Vec<_> = terms.iter().map(Tensor::data).collect();
-        let reduction = Reduction { dtype: descriptor.dtype, op: Op::Sum, order: Some(order) };
+        let reduction = Reduction { dtype, op: Op::Sum, order: Some(order) };
         out.write(false, |out| self.reduce_all(&settled, Some(&terms), out, reduction))
     }
 
@@ -87,7 +97,19 @@ impl Call<'_> {
         if reduction.order.is_none() && !out.is_on_gpu() && self.fits_inline(out.len()) {
             return self.fold_payloads(settled, out.len(), 0..out.len(), out.host()?, reduction);
         }
+        if self.verify_early_launch()? {
+            return Ok(());
+        }
         self.backend(out.is_on_gpu())?.all_reduce(self, terms, out, reduction)
+    }
+}
+
+/// Fails unless `terms` can be the sums of the blocks of `run`, for a sum into `out`.
+pub(super) fn check_terms(terms: &[Tensor<'_>], run: &Range<u64>, out: &TensorMut<'_>) -> Result<(), String> {
+    match out.descriptor().dtype {
+        _ if Order::blocks(run.clone()).count() != terms.len() => Err("its run has another number of blocks".into()),
+        DType::F32 | DType::F64 => terms.iter().try_for_each(|term| out.check_fits(term)),
+        dtype => Err(format!("{dtype} cannot be summed in a fixed order")),
     }
 }
 

@@ -97,12 +97,21 @@ impl JobCore {
         let (view, last_commit, position) = (self.record.view.id, self.last_commit, self.position);
         let (audit, watched) = (transfer == Transfer::None && self.last_tick >= self.audits.due, self.casualties.any());
         let rows = self.take_rows(&members);
+        let uneven_parts = Arc::new((0..).zip(parts.iter().copied()).filter(|&(_, parts)| parts != 1).collect());
+        let common = Plan {
+            attempt,
+            view,
+            last_commit,
+            position,
+            uneven_parts,
+            transfer,
+            audit,
+            watched,
+            scribe,
+            ..Plan::default()
+        };
         for (id, share) in members.iter().zip(shares(&parts)) {
-            let (transfer, shapes) = (transfer.clone(), rows.for_member(*id));
-            self.tell(
-                *id,
-                wrap(Plan { attempt, view, last_commit, position, share, transfer, shapes, audit, watched, scribe }),
-            );
+            self.tell(*id, wrap(Plan { share, shapes: rows.for_member(*id), ..common.clone() }));
             if let Some(worker) = self.workers.get_mut(id) {
                 (worker.entry, worker.blocked, worker.asked) = (None, None, false);
                 worker.task = Some(if watched { Task::Watched(None) } else { Task::Unwatched(share) });

@@ -251,11 +251,16 @@ impl Control {
         }
         let (dropped, view_changes) =
             (message == ToWorker::Candidate, matches!(message, ToWorker::View(_) | ToWorker::Seated { .. }));
+        let may_lose = dropped || view_changes || matches!(message, ToWorker::Lost(_));
         let (was, view) = self.station.update(|state| {
             let was = state.core.view().cloned();
             state.core.handle_message(message);
             (was, state.core.view().cloned())
         });
+        if let Some(gpu) = self.station.gpu.as_ref().filter(|_| may_lose) {
+            let live = self.station.with(|core| core.live_seats());
+            gpu.retain(|seat| live.contains(seat));
+        }
         if let Some(was) = was.filter(|_| dropped) {
             tracing::warn!("{}: was dropped from the job, and will join it again", self.station.config.name);
             self.station.mesh.retain(&View { id: was.id, members: Vec::new() });

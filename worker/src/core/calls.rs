@@ -136,6 +136,10 @@ impl Core {
         self.calls.base()
     }
 
+    pub fn scope(&self) -> Scope {
+        self.calls.scope
+    }
+
     pub fn in_step(&self) -> bool {
         !self.calls.scope.after
     }

@@ -447,6 +447,17 @@ impl Core {
         self.standing != Standing::Unknown
     }
 
+    /// Whether this worker has had a part in a commit since it took its seat.
+    pub fn has_committed(&self) -> bool {
+        self.last_commit.is_some()
+    }
+
+    /// The members of the latest view that are not known to be lost; none if this worker is not one.
+    pub fn live_seats(&self) -> BTreeSet<Seat> {
+        let members = self.view().into_iter().flat_map(|view| &view.members);
+        members.map(|member| member.seat()).filter(|seat| !self.lost.contains(seat)).collect()
+    }
+
     /// The latest view, if this worker is in it.
     pub fn view(&self) -> Option<&Arc<View>> {
         matches!(self.standing, Standing::Member { .. }).then_some(&self.view)

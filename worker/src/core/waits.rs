@@ -41,6 +41,10 @@ impl Core {
         self.review_wait();
     }
 
+    pub fn is_waiting(&self) -> bool {
+        self.waits.current.is_some()
+    }
+
     /// The wait for the coordinator has lasted long enough to report.
     pub fn wait_has_lasted(&mut self) {
         self.waits.lasted = true;

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use reknit_collectives::{self as collectives, Call, OnGpu, Tag, Team};
+use reknit_collectives::{self as collectives, Call, Event, Tag, Team};
 use reknit_protocol::{Ballot, CallId, Holding, Incarnation, Lane, Retry, Ruling};
 
 use super::{Group, Outcome};
@@ -95,6 +95,8 @@ struct Open<'a> {
     /// The team that the caller's ranks refer to, and the one that makes the first try.
     bound: Arc<Team>,
     first: Arc<Team>,
+    /// The end of what the call has left running on a GPU.
+    done: Cell<Option<Arc<Event>>>,
 }
 
 impl Drop for Open<'_> {
@@ -153,13 +155,10 @@ impl Group {
         let _waiting = held.is_none().then(|| station.waiting(Wait::Lane(lane)));
         let _turn = (held != Some(lane)).then(|| Turn::wait(station, lane, station.with(|core| core.take_turn(lane))));
         let (call, first) = station.with(|core| core.open_call(roster, verb, held));
-        let open = Open { station, group: self, call, verb, bound, first };
+        let open = Open { station, group: self, call, verb, bound, first, done: Cell::new(None) };
         if !call.scope.after {
-            let launches = station.launches();
             let outcome = open.contribute(op)?;
-            if let Some(done) = self.gpu().and_then(|gpu| gpu.latest(launches)).filter(|_| held.is_none()) {
-                done.hold_back(self.stream)?;
-            }
+            open.done.take().map(|done| self.order_after(done)).transpose()?;
             return Ok(Some(outcome));
         }
         let reply = open.agree(op);
@@ -232,6 +231,27 @@ impl Open<'_> {
         self.station.block(poll, |core| core.set_stuck(self.call, true))
     }
 
+    /// Inside a step, the commit waits for the device, and the call does not. It passes on `outcome`.
+    fn leave_running<T>(
+        &self,
+        wire: &mut Call<'_>,
+        team: &Arc<Team>,
+        outcome: collectives::Result<T>,
+    ) -> collectives::Result<T> {
+        if wire.has_launched() {
+            self.station.launched_on.lock().insert(self.call.lane, Roster { lane: self.call.lane, team: team.clone() });
+            self.done.set(wire.done());
+        }
+        if wire.any_launched_early() {
+            self.station.call_plan.lock().note_early_launch();
+        }
+        // The first member to act on a mismatch aborts the attempt, which must not keep the others from seeing it.
+        if matches!(outcome, Err(collectives::Error::Mismatch(_))) {
+            let _ = wire.barrier();
+        }
+        outcome.map_err(|error| wire.explain(error))
+    }
+
     fn try_once<T>(
         &self,
         team: &Arc<Team>,
@@ -254,26 +274,15 @@ impl Open<'_> {
         };
         let binding = Binding { bound: &self.bound, left: team, in_step: !call.scope.after, lost: Cell::new(None) };
         let mut wire = Call::new(&station.mesh, team, Tag { call, retry }, &watch);
-        if let Some(gpu) = &station.gpu {
-            let (owner, team, limit) =
-                (Arc::downgrade(&self.group.shared.station), team.clone(), 3 * station.timeouts().step);
-            let doom = move |age| {
-                age > limit || owner.upgrade().is_none_or(|station| station.with(|core| core.dooms(call, &team)))
-            };
-            wire.use_gpu(OnGpu {
-                gpu,
-                stream: self.group.stream,
-                ready: self.group.ready.clone(),
-                doom: Arc::new(doom),
-            });
+        self.group.on_gpu(call, team).into_iter().for_each(|on| wire.use_gpu(on));
+        if binding.in_step {
+            wire.follow(self.group.planned(Some(call.lane)), self.group.take_early_launch());
         }
         let start = station.metrics.as_ref().map(|metrics| (metrics, Instant::now()));
         let outcome = op(&mut wire, &binding);
-        // Inside a step, the vote waits for the device.
-        if !call.scope.after && wire.has_launched() {
-            station.launched_on.lock().insert(call.lane, Roster { lane: call.lane, team: team.clone() });
-        }
-        let outcome = if call.scope.after { wire.complete(outcome) } else { outcome };
+        let outcome =
+            if binding.in_step { self.leave_running(&mut wire, team, outcome) } else { wire.complete(outcome) };
+        station.rounds_before_data.fetch_add(wire.rounds_before_data(), Relaxed);
         let place = || format!("{verb} #{} of group {:?}", call.sequence, team.name());
         let outcome = match (outcome, binding.lost.get(), overdue.get()) {
             (Ok(value), ..) => Ok(value),

@@ -8,10 +8,11 @@ use std::sync::Arc;
 
 use actix::prelude::*;
 use parking_lot::Mutex;
-use reknit_collectives::{Event, Stream, Team};
+use reknit_collectives::{EarlyLaunch, Event, Stream, Team};
 use reknit_protocol::Lane;
 
 use super::agreement::Turn;
+use super::planned::Unlaunched;
 use super::{Group, Peer};
 use crate::core::{Narrowed, Roster, Wait};
 use crate::station::Station;
@@ -46,9 +47,19 @@ impl Handler<Work> for LaneActor {
     }
 }
 
+/// The work that a lane's thread is running.
+struct Working {
+    /// The lane whose turn it holds, and the group that it was given.
+    lane: Lane,
+    group: Group,
+    /// What has been launched for its call already.
+    early: Option<EarlyLaunch>,
+    /// The end of what it has left running on a GPU.
+    done: Option<Arc<Event>>,
+}
+
 thread_local! {
-    /// On a lane's thread, while it runs work: the lane, whose turn that work holds, and the group that it was given.
-    static WORKING: RefCell<Option<(Lane, Group)>> = const { RefCell::new(None) };
+    static WORKING: RefCell<Option<Working>> = const { RefCell::new(None) };
 }
 
 /// How work ended, what retries had left of its team by then, and the end of what it put on a GPU.
@@ -110,6 +121,8 @@ struct Queued<T> {
     lane: Lane,
     turn: u64,
     open_ended: bool,
+    early: Option<EarlyLaunch>,
+    unlaunched: Option<Unlaunched>,
     slot: Option<Arc<Slot<T>>>,
 }
 
@@ -118,15 +131,15 @@ impl<T> Queued<T> {
         let Some(slot) = self.slot.take() else { return };
         let station = self.group.station();
         let _turn = Turn::wait(station, self.lane, self.turn);
-        let launches = station.launches();
-        WORKING.set(Some((self.lane, self.group.clone())));
+        WORKING.set(Some(Working { lane: self.lane, group: self.group.clone(), early: self.early.take(), done: None }));
         let outcome = catch_unwind(AssertUnwindSafe(|| work(&self.group)));
-        WORKING.set(None);
+        let done = WORKING.take().and_then(|working| working.done);
+        self.unlaunched = None;
         let narrowed = station.with(|core| {
             self.open_ended.then(|| core.end_open_ended(self.lane));
             core.narrowed(self.lane)
         });
-        *slot.0.lock() = Some((outcome, narrowed, station.gpu.as_ref().and_then(|gpu| gpu.latest(launches))));
+        *slot.0.lock() = Some((outcome, narrowed, done));
     }
 }
 
@@ -154,30 +167,56 @@ impl Group {
     /// # Ok::<(), reknit_worker::Error>(())
     /// ```
     pub fn start<T: Send + 'static>(&self, work: impl FnOnce(&Group) -> Result<T> + Send + 'static) -> Handle<T> {
-        self.pinned().start_on(Queue::Collectives, true, self.roster_to_call("start"), work)
+        self.pinned().start_on(Queue::Collectives, true, None, self.roster_to_call("start"), work)
     }
 
     /// [`start`](Self::start) for `work` that calls no other group, and neither sends nor receives.
     #[doc(hidden)]
     pub fn start_call<T: Send + 'static>(&self, work: impl FnOnce(&Group) -> Result<T> + Send + 'static) -> Handle<T> {
-        self.pinned().start_on(Queue::Collectives, false, self.roster_to_call("start"), work)
+        self.start_launched(None, work)
+    }
+
+    /// [`start_call`](Self::start_call) for the one call for which [`launch_ahead`](Self::launch_ahead) gave `early`.
+    #[doc(hidden)]
+    pub fn start_launched<T: Send + 'static>(
+        &self,
+        early: Option<EarlyLaunch>,
+        work: impl FnOnce(&Group) -> Result<T> + Send + 'static,
+    ) -> Handle<T> {
+        self.pinned().start_on(Queue::Collectives, false, early, self.roster_to_call("start"), work)
+    }
+
+    pub(super) fn take_early_launch(&self) -> Option<EarlyLaunch> {
+        WORKING.with_borrow_mut(|working| working.as_mut()?.early.take())
+    }
+
+    /// Has the caller's stream wait for `done`: now, or in the background when the handle is waited for.
+    pub(super) fn order_after(&self, done: Arc<Event>) -> Result<()> {
+        WORKING.with_borrow_mut(|working| {
+            match working {
+                Some(working) => working.done = Some(done),
+                None => done.hold_back(self.stream)?,
+            }
+            Ok(())
+        })
     }
 
     /// The lane whose turn this thread holds, if it is running work in the background.
     pub(super) fn lane_held(&self) -> Option<Lane> {
-        WORKING.with_borrow(|working| working.as_ref().map(|(lane, _)| *lane))
+        WORKING.with_borrow(|working| working.as_ref().map(|working| working.lane))
     }
 
     /// The team that this group was pinned to, if this thread is running work that was started on it.
     pub(super) fn team_of_work(&self) -> Option<Arc<Team>> {
         let same = |group: &&Group| group.shared.lane == self.shared.lane;
-        WORKING.with_borrow(|working| working.as_ref().map(|(_, group)| group).filter(same)?.pinned.clone())
+        WORKING.with_borrow(|working| working.as_ref().map(|working| &working.group).filter(same)?.pinned.clone())
     }
 
     pub(super) fn start_on<T: Send + 'static>(
         &self,
         queue: Queue,
         open_ended: bool,
+        early: Option<EarlyLaunch>,
         roster: Result<Option<Roster>>,
         work: impl FnOnce(&Group) -> Result<T> + Send + 'static,
     ) -> Handle<T> {
@@ -208,8 +247,10 @@ impl Group {
             core.take_turn(lane)
         });
         // What the program puts on its stream from now on must not hold the work up. A failure here shows at the launch.
-        let group = Group { ready: self.gpu().and_then(|gpu| gpu.mark(self.stream).ok()), ..self.clone() };
-        let mut queued = Queued { group, lane, turn, open_ended, slot: Some(slot.clone()) };
+        let gpu = self.gpu().filter(|_| early.is_none());
+        let group = Group { ready: gpu.and_then(|gpu| gpu.mark(self.stream).ok()), ..self.clone() };
+        let unlaunched = gpu.map(|_| Unlaunched::new(station.clone(), lane));
+        let mut queued = Queued { group, lane, turn, open_ended, early, unlaunched, slot: Some(slot.clone()) };
         actor.do_send(Work(Box::new(move || queued.run(work))));
         Handle { station, lane, stream: self.stream, slot }
     }

@@ -3,6 +3,7 @@
 mod agreement;
 mod background;
 mod perform;
+mod planned;
 mod verbs;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,6 +15,7 @@ pub(crate) use agreement::Binding;
 pub use background::Handle;
 use parking_lot::Mutex;
 pub use perform::{Peer, Results};
+pub(crate) use planned::CallPlan;
 use reknit_collectives::{Event, Gpu, Stream, Team, Transport};
 use reknit_protocol::{Labels, Lane, Member, View};
 use serde::Serialize;
@@ -253,7 +255,8 @@ impl Group {
         self.station().gpu.as_ref()
     }
 
-    /// A copy that may be called inside the micro-batch loop, by code that makes the same calls on every member.
+    /// A copy for gradients, whose sums the plan covers. It may be called inside the micro-batch loop, by code that
+    /// makes the same calls on every member.
     #[doc(hidden)]
     pub fn usable_in_batches(&self) -> Group {
         Group { in_batches: true, ..self.clone() }

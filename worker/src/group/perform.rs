@@ -70,7 +70,7 @@ impl Group {
         work: impl FnOnce(&Group) -> Result<T> + Send + 'static,
     ) -> Handle<T> {
         let pinned = self.pinned();
-        pinned.start_on(Queue::Pair(peer), false, pinned.pair(peer).map(|pair| Some(pair?.0)), work)
+        pinned.start_on(Queue::Pair(peer), false, None, pinned.pair(peer).map(|pair| Some(pair?.0)), work)
     }
 
     /// The team of this worker and `peer`, with a lane for that direction alone, and the sender's rank in it.
@@ -108,7 +108,12 @@ impl Group {
         let outcome = self.run_on(roster, bound, verb, |call, binding| {
             call.take_only_plain(self.plain);
             let operation = self.rebind(operation, inputs, binding, call)?;
+            let (key, call_plan) = (self.key_on_gpu(&operation), &self.station().call_plan);
+            if key.as_ref().is_some_and(|key| call_plan.lock().is_changing(key)) {
+                call.forgo_early_launch();
+            }
             let outcome = run_bound(call, binding, &operation, inputs, outputs.as_deref_mut());
+            key.into_iter().for_each(|key| call_plan.lock().note_gather(key, call));
             exchanged_shapes |= call.exchanged_shapes();
             outcome
         })?;
@@ -123,6 +128,12 @@ impl Group {
             metrics.count_lookup(!exchanged_shapes);
         }
         Ok(Some(outcome.map(|(results, _)| results)))
+    }
+
+    /// What the shape table knows the tensor of a named gather by, on a worker that has a GPU.
+    fn key_on_gpu(&self, operation: &Operation) -> Option<ShapeKey> {
+        let Operation::AllGather(Gathering { name: Some(name), .. }) = operation else { return None };
+        self.gpu().map(|_| ShapeKey { group: self.name().into(), name: name.clone() })
     }
 
     /// `operation` in the ranks of this try, with what the shape table has for them.

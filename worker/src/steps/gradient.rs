@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use reknit_collectives::{self as collectives, Call, Op, Order, Tensor, TensorMut};
+use reknit_collectives::{self as collectives, Call, Order};
 use serde::{Deserialize, Serialize};
 
 /// Gradient buffers that are not in use, so that a step allocates none.
@@ -97,7 +97,9 @@ impl Accumulator {
 
     /// Reduces the parts of all members. Together they must be the step's `total` micro-batches.
     pub fn reduce(&mut self, call: &mut Call<'_>, total: u64) -> collectives::Result<Reduced> {
-        let parts = call.share(&format!("commit({total} micro-batches)"), Ok(self.tallies.clone()))?;
+        let signature = format!("commit({total} micro-batches{})", if self.exact { ", exact" } else { "" });
+        let sum = call.begin_sum(&signature, self.tallies.clone(), &self.sums, self.exact)?;
+        let parts = sum.notes();
         let tallies = || parts.iter().flatten();
         let len = tallies().next().and_then(|tally| tally.gradient);
         if tallies().count() as u64 != total || tallies().any(|tally| tally.gradient != len) {
@@ -120,22 +122,12 @@ impl Accumulator {
         let weight = tallies().map(|tally| tally.weight).sum();
         let Some(len) = len else { return Ok(Reduced { gradient: Vec::new(), metrics, weight }) };
 
-        let mut gradient;
-        if self.exact {
-            let terms: Vec<_> = self.sums.iter().map(|sum| Tensor::from(&sum[..])).collect();
-            gradient = self.pool.take(len);
-            call.sum_in_order(
-                &terms,
-                self.first..self.first + self.tallies.len() as u64,
-                &mut TensorMut::from(&mut gradient[..]),
-            )?;
-        } else {
-            gradient = self.sums.pop().unwrap_or_else(|| self.pool.take(len));
-            if self.tallies.is_empty() {
-                gradient.fill(0.0);
-            }
-            call.all_reduce_into(None, Op::Sum, &mut TensorMut::from(&mut gradient[..]))?;
+        let own = if self.exact { None } else { self.sums.pop() };
+        let mut gradient = own.unwrap_or_else(|| self.pool.take(len));
+        if self.tallies.is_empty() {
+            gradient.fill(0.0);
         }
+        call.finish_sum(sum, &self.sums, &mut gradient)?;
         if weight > 0.0 {
             gradient.iter_mut().for_each(|sum| *sum /= weight as f32);
         }

@@ -1,6 +1,7 @@
 //! Loops of agreed steps.
 
 mod gradient;
+mod pieces;
 mod schedule;
 mod shuffle;
 mod step;
@@ -180,7 +181,7 @@ impl Steps {
             }
             checkpoints.claim(station.with(|core| core.run()), false);
         }
-        match self.transfer(plan, &step, state) {
+        match self.transfer(plan, state) {
             Ok(sending) => step.sending = sending,
             // Without the state a joiner has no business in the step's body.
             Err(Error::StepAborted) if fetches => step.give_up(),
@@ -200,7 +201,7 @@ impl Steps {
         self.keep_up(plan, &mut step, state).map(|()| Some(step))
     }
 
-    fn transfer(&self, plan: &Plan, step: &Step, state: &mut dyn State) -> Result<Option<Handle<()>>> {
+    fn transfer(&self, plan: &Plan, state: &mut dyn State) -> Result<Option<Handle<()>>> {
         if plan.transfer == Transfer::None {
             return Ok(None);
         }
@@ -217,10 +218,13 @@ impl Steps {
             _ => vec![0],
         };
         match senders.binary_search(&team.rank()) {
-            Ok(index) => transfer::send(transfers, senders, index, state).map(Some),
+            Ok(index) => transfer::send(transfers, senders, index, state),
             Err(_) => {
-                let tensors = transfer::fetch(transfers, &senders)?;
-                step.wait_for_gpu().and_then(|()| state.load(tensors)).map(|()| None)
+                // A transfer that fails leaves garbage, so only a state that nobody could need is overwritten by it.
+                let has_committed = self.shared.station.with(|core| core.has_committed());
+                let in_place = transfers.gpu().is_some() && plan.transfer != Transfer::Founding && !has_committed;
+                let homes = if in_place { state.homes()? } else { Default::default() };
+                state.load(transfer::fetch(transfers, &senders, &homes)?).map(|()| None)
             }
         }
     }

@@ -91,7 +91,7 @@ impl Drop for Commit {
 
 impl Step {
     /// Blocks until the GPU has done this attempt's collectives so far, and fails if one was broken off.
-    pub(super) fn wait_for_gpu(&self) -> Result<()> {
+    fn wait_for_gpu(&self) -> Result<()> {
         self.shared.station.wait_for_gpu(self.launches)
     }
 
@@ -101,6 +101,8 @@ impl Step {
             if matches!(plan.transfer, Transfer::Restore(_)) { 0 } else { shared.schedule.micro_batches(index) };
         let batches = plan.share.of(total);
         let accumulator = Accumulator::new(shared.schedule.exact, batches.start, shared.pool.clone());
+        let members = shared.station.with(|core| core.base().map_or(0, |view| view.members.len()));
+        shared.station.call_plan.lock().begin_attempt(plan, plan.shares(members).map(|one| one.of(total)).collect());
         shared.station.launched_on.lock().clear();
         shared.station.stopwatch.lock().start(Instant::now());
         let (view, launches) = (plan.view.0, shared.station.launches());
@@ -244,10 +246,7 @@ impl Step {
         if self.in_batch && self.batches.is_empty() {
             self.next_batch();
         }
-        let reduced = self.reduce().and_then(|reduced| {
-            station.join_lanes();
-            self.wait_for_gpu().and_then(|()| shared.world.confirm_launches()).map(|()| reduced)
-        });
+        let reduced = self.reduce().inspect(|_| station.join_lanes());
         let position = Position { loop_number: shared.loop_number, index: self.index };
         let ballot = if reduced.is_ok() {
             self.effort.spent = station.stopwatch.lock().lap(Instant::now());
@@ -289,8 +288,13 @@ impl Step {
             });
         }
         self.sending.take().map(Handle::wait).transpose()?;
+        // A member comes to the round below only once its kernels have ended well, so that round confirms them all.
+        if station.gpu.is_some() {
+            station.join_lanes();
+            self.wait_for_gpu()?;
+        }
         match self.total {
-            0 => Ok(Reduced::default()),
+            0 => world.confirm_launches().map(|()| Reduced::default()),
             total => Ok(world
                 .run("commit", |call, _| self.accumulator.reduce(call, total))?
                 .ok_or(Error::StepAborted)?

@@ -1,8 +1,8 @@
 //! The training state, and its copy to workers that do not have it.
 //!
 //! The state's tensors are laid end to end, and each sender sends one stripe of that to every receiver. A sender takes
-//! its stripe at the start of the step and sends it in the background, while it computes. Tensors on the host and on a
-//! GPU are laid out apart, and each stay where they are.
+//! its stripe at the start of the step and sends it in the background, while it computes. Tensors on a GPU stay there, and
+//! travel as [`Pieces`].
 //!
 //! Copying a stripe first stalls the job, so a state may lend tensors instead. The sender then hashes its stripe before
 //! the step begins, and receivers check that. If the step has written it, the attempt fails, and the next one copies.
@@ -13,11 +13,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use reknit_collectives::{
-    self as collectives, Block, Call, DType, Descriptor, Element, Exchange, Place, Region, Stream, Tensor, TensorMut,
+    self as collectives, Block, Call, Descriptor, Element, Exchange, Place, Region, Stream, Tensor,
 };
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
+use super::pieces::Pieces;
 use crate::{Error, Group, Handle, Result, digest};
 
 /// A received tensor of this many bytes shares its memory with no other. The Python package relies on it.
@@ -38,6 +39,13 @@ pub trait State {
     /// Some of the saved tensors again, shared, to be sent from where they are though a step may write them.
     #[doc(hidden)]
     fn lend(&self) -> Result<BTreeMap<String, Tensor<'static>>> {
+        Ok(BTreeMap::new())
+    }
+
+    /// Tensors on a GPU, under their saved names, into which a joiner may receive the job's. [`load`](State::load) is
+    /// then given these same tensors, and the joiner needs no room for a second copy. If the transfer fails they hold
+    /// garbage until the next one.
+    fn homes(&self) -> Result<BTreeMap<String, Tensor<'static>>> {
         Ok(BTreeMap::new())
     }
 
@@ -82,7 +90,7 @@ impl<T: Element> State for Vec<T> {
 }
 
 /// Each tensor's name and descriptor, and whether it is on a GPU.
-type Manifest = Vec<(String, Descriptor, bool)>;
+pub(super) type Manifest = Vec<(String, Descriptor, bool)>;
 
 fn manifest(tensors: &BTreeMap<String, Tensor<'_>>) -> Manifest {
     tensors.iter().map(|(name, tensor)| (name.clone(), tensor.descriptor().clone(), tensor.is_on_gpu())).collect()
@@ -108,7 +116,7 @@ fn all_intact(call: &mut Call<'_>, lent: &[Option<u64>], here: bool) -> collecti
     Ok(lent.iter().all(Option::is_none) || call.share("the check of the state", Ok(here))?.into_iter().all(|one| one))
 }
 
-/// Where the tensors that are on the host, or those on a GPU, lie in a receiver's buffer.
+/// The tensors that are on the host, end to end.
 struct Layout {
     /// Each one's number in the manifest, and its bytes.
     places: Vec<(usize, Range<usize>)>,
@@ -116,9 +124,9 @@ struct Layout {
 }
 
 impl Layout {
-    fn new(manifest: &Manifest, on_gpu: bool) -> collectives::Result<Layout> {
+    fn new(manifest: &Manifest) -> collectives::Result<Layout> {
         let mut layout = Layout { places: Vec::new(), len: 0 };
-        for (number, (_, descriptor, _)) in manifest.iter().enumerate().filter(|(_, tensor)| tensor.2 == on_gpu) {
+        for (number, (_, descriptor, _)) in manifest.iter().enumerate().filter(|(_, tensor)| !tensor.2) {
             let start = layout.len.next_multiple_of(16);
             layout.len = start + descriptor.checked_bytes().map_err(collectives::Error::Invalid)?;
             layout.places.push((number, start..layout.len));
@@ -157,54 +165,41 @@ fn agree(call: &mut Call<'_>, own: Option<Offer>) -> collectives::Result<(Manife
     }
 }
 
-/// Starts to send this worker's stripe. `senders` are ranks in `group`, and all other members receive.
-pub(super) fn send(group: &Group, senders: Vec<usize>, index: usize, state: &dyn State) -> Result<Handle<()>> {
+/// Sends this worker's part: in the background, unless its share on a GPU is too large to copy. `senders` are ranks in
+/// `group`, and all other members receive.
+pub(super) fn send(group: &Group, senders: Vec<usize>, index: usize, state: &dyn State) -> Result<Option<Handle<()>>> {
     let mut tensors = state.try_save()?;
     let lent = if group.shared_station().spoils_loans.load(Relaxed) { BTreeMap::new() } else { state.lend()? };
     let lends = !lent.is_empty();
     tensors.extend(lent);
     let manifest = manifest(&tensors);
     let tensors: Vec<_> = tensors.into_values().collect();
-    let (on_host, on_gpu) = (Layout::new(&manifest, false)?, Layout::new(&manifest, true)?);
-    let parts = on_host.parts(on_host.stripe(index, senders.len()));
+    let layout = Layout::new(&manifest)?;
+    let parts = layout.parts(layout.stripe(index, senders.len()));
     let parts = parts.map(|(number, part, _)| tensors[number].byte_range(part)?.into_owned());
-    let mut stripes = vec![(parts.collect::<Result<Vec<_>, _>>()?, false)];
-    let lent = lends.then(|| checksum(stripes[0].0.iter().filter_map(Tensor::as_bytes)));
-    if !on_gpu.places.is_empty() {
-        // One piece with the gaps in it, so that a receiver takes it straight into place.
-        let stripe = on_gpu.stripe(index, senders.len());
-        let gpu =
-            group.gpu().ok_or_else(|| Error::Invalid("the state is on a GPU that this worker was not given".into()))?;
-        let whole = Descriptor { dtype: DType::U8, shape: vec![stripe.len()] };
-        let copy = Tensor::on_gpu(gpu.allocate(stripe.len(), state.stream())?, whole)?;
-        for (number, part, place) in on_gpu.parts(stripe.clone()) {
-            let place = copy.byte_range(place.start - stripe.start..place.end - stripe.start)?;
-            TensorMut::on_gpu(&place)?.copy_from(&tensors[number].byte_range(part)?)?;
-        }
-        stripes.push((vec![copy], true));
-    }
+    let stripe = parts.collect::<Result<Vec<_>, _>>()?;
+    let lent = lends.then(|| checksum(stripe.iter().filter_map(Tensor::as_bytes)));
+    let share = Pieces::new(&manifest, senders.len())?.share(index, &tensors);
+    let (in_background, share) = share.copied(group.gpu(), state.stream()).map_or((false, share), |copy| (true, copy));
 
-    Ok(group.start_call(move |group| {
+    let work = move |group: &Group| {
         let (start, mut bytes) = (Instant::now(), 0);
         let sent = group.run("state transfer", |call, _| {
             let offer = Offer { digest: digest(&manifest), manifest: (index == 0).then(|| manifest.clone()), lent };
             let (_, checksums) = agree(call, Some(offer))?;
-            stripes.iter().try_for_each(|(parts, on_gpu)| {
-                let regions: Vec<_> =
-                    (0..).zip(parts).map(|(at, part)| Region::run(Place::Input(at), 0..part.byte_len())).collect();
-                let ranks = 0..call.team().size();
-                let exchange = Exchange {
-                    inputs: parts.iter().map(Tensor::data).collect(),
-                    outputs: Vec::new(),
-                    sends: ranks
-                        .clone()
-                        .map(|rank| if senders.binary_search(&rank).is_ok() { &[] } else { &regions[..] })
-                        .collect(),
-                    receives: ranks.map(|_| &[][..]).collect(),
-                    same_to_all: false,
-                };
-                call.exchange(exchange, *on_gpu).map(|()| bytes = call.bytes_sent())
-            })?;
+            let (ranks, receives) = (0..call.team().size(), |rank: &usize| senders.binary_search(rank).is_err());
+            let regions: Vec<_> =
+                (0..).zip(&stripe).map(|(at, part)| Region::run(Place::Input(at), 0..part.byte_len())).collect();
+            let exchange = Exchange {
+                inputs: stripe.iter().map(Tensor::data).collect(),
+                outputs: Vec::new(),
+                sends: ranks.clone().map(|rank| if receives(&rank) { &regions[..] } else { &[] }).collect(),
+                receives: vec![&[]; ranks.len()],
+                same_to_all: false,
+            };
+            call.exchange(exchange, false)?;
+            share.send(call, &ranks.filter(receives).collect::<Vec<_>>())?;
+            bytes = call.bytes_sent();
             all_intact(call, &checksums, true)
         });
         if sent?.is_some_and(|intact| !intact.value) {
@@ -215,55 +210,20 @@ pub(super) fn send(group: &Group, senders: Vec<usize>, index: usize, state: &dyn
         }
         count(group, "sent", start, bytes);
         Ok(())
-    }))
+    };
+    if in_background { Ok(Some(group.start_call(work))) } else { work(group).map(|()| None) }
 }
 
-/// Fetches every stripe. Those on a GPU have only been launched.
-pub(super) fn fetch(group: &Group, senders: &[usize]) -> Result<BTreeMap<String, Tensor<'static>>> {
+type Tensors = BTreeMap<String, Tensor<'static>>;
+
+/// Fetches the whole state. Tensors on a GPU go into their `homes`, if they have any.
+pub(super) fn fetch(group: &Group, senders: &[usize], homes: &Tensors) -> Result<Tensors> {
     let start = Instant::now();
     let fetched = group.run("state transfer", |call, _| {
-        let ((manifest, checksums), mut tensors) = (agree(call, None)?, BTreeMap::new());
-        for on_gpu in [false, true] {
-            let layout = Layout::new(&manifest, on_gpu)?;
-            if layout.places.is_empty() {
-                continue;
-            }
-            // A large tensor on the host gets a block of its own, so that the program can keep it without a copy.
-            let (mut lens, mut homes) = (vec![0], BTreeMap::new());
-            for (number, place) in &layout.places {
-                let block = if !on_gpu && place.len() >= OWN_BLOCK { lens.len() } else { 0 };
-                lens.resize(lens.len().max(block + 1), 0_usize);
-                let start = lens[block].next_multiple_of(16);
-                lens[block] = start + place.len();
-                homes.insert(*number, (block, start));
-            }
-            let mut regions = vec![Vec::new(); call.team().size()];
-            for (index, &rank) in senders.iter().enumerate() {
-                let stripe = layout.stripe(index, senders.len());
-                let at_home = |(number, part, _): (usize, Range<usize>, _)| {
-                    let (block, start) = homes[&number];
-                    Region::run(Place::Output(block), start + part.start..start + part.end)
-                };
-                regions[rank] = match on_gpu {
-                    true => vec![Region::run(Place::Output(0), stripe)],
-                    false => layout.parts(stripe).map(at_home).collect(),
-                };
-            }
-            let mut blocks = lens.iter().map(|&len| call.allocate(len, on_gpu)).collect::<Result<Vec<_>, _>>()?;
-            let exchange = Exchange {
-                inputs: Vec::new(),
-                outputs: blocks.iter_mut().map(Block::buffer).collect(),
-                sends: vec![&[]; regions.len()],
-                receives: regions.iter().map(Vec::as_slice).collect(),
-                same_to_all: false,
-            };
-            call.exchange(exchange, on_gpu)?;
-            let blocks = blocks.into_iter().map(Block::into_bytes).collect::<Result<Vec<_>, _>>()?;
-            for (number, (block, start)) in homes {
-                tensors.insert(manifest[number].0.clone(), blocks[block].part(start, manifest[number].1.clone())?);
-            }
-        }
-        let layout = Layout::new(&manifest, false)?;
+        let (manifest, checksums) = agree(call, None)?;
+        let layout = Layout::new(&manifest)?;
+        let mut tensors = fetch_stripes(call, &manifest, &layout, senders)?;
+        tensors.extend(Pieces::new(&manifest, senders.len())?.fetch(call, &manifest, senders, homes)?);
         let bytes = |(number, part, _): (usize, Range<usize>, _)| tensors[&manifest[number].0].as_bytes()?.get(part);
         let received = |index| checksum(layout.parts(layout.stripe(index, senders.len())).filter_map(bytes));
         let intact =
@@ -273,6 +233,46 @@ pub(super) fn fetch(group: &Group, senders: &[usize]) -> Result<BTreeMap<String,
     let tensors = fetched.and_then(|fetched| fetched.value).ok_or(Error::StepAborted)?;
     count(group, "received", start, tensors.values().map(Tensor::byte_len).sum());
     Ok(tensors)
+}
+
+/// The tensors that are on the host.
+fn fetch_stripes(
+    call: &mut Call<'_>,
+    manifest: &Manifest,
+    layout: &Layout,
+    senders: &[usize],
+) -> collectives::Result<Tensors> {
+    // A large tensor gets a block of its own, so that the program can keep it without a copy.
+    let (mut lens, mut places) = (vec![0], BTreeMap::new());
+    for (number, place) in &layout.places {
+        let block = if place.len() >= OWN_BLOCK { lens.len() } else { 0 };
+        lens.resize(lens.len().max(block + 1), 0_usize);
+        let start = lens[block].next_multiple_of(16);
+        lens[block] = start + place.len();
+        places.insert(*number, (block, start));
+    }
+    let in_block = |(number, part, _): (usize, Range<usize>, _)| {
+        let (block, start) = places[&number];
+        Region::run(Place::Output(block), start + part.start..start + part.end)
+    };
+    let mut regions = vec![Vec::new(); call.team().size()];
+    for (index, &rank) in senders.iter().enumerate() {
+        regions[rank] = layout.parts(layout.stripe(index, senders.len())).map(in_block).collect();
+    }
+    let mut blocks = lens.iter().map(|&len| call.allocate(len, false)).collect::<Result<Vec<_>, _>>()?;
+    let exchange = Exchange {
+        inputs: Vec::new(),
+        outputs: blocks.iter_mut().map(Block::buffer).collect(),
+        sends: vec![&[]; regions.len()],
+        receives: regions.iter().map(Vec::as_slice).collect(),
+        same_to_all: false,
+    };
+    call.exchange(exchange, false)?;
+    let blocks = blocks.into_iter().map(Block::into_bytes).collect::<Result<Vec<_>, _>>()?;
+    let tensor = |(number, (block, start)): (usize, (usize, usize))| {
+        Ok((manifest[number].0.clone(), blocks[block].part(start, manifest[number].1.clone())?))
+    };
+    places.into_iter().map(tensor).collect()
 }
 
 fn count(group: &Group, direction: &'static str, start: Instant, bytes: usize) {

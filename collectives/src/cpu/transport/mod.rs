@@ -26,11 +26,19 @@ pub(super) const MAX_PAYLOAD: usize = (128 << 10) - 256;
 /// The most slices that one payload may be gathered from; the kernel takes 1024 in a write.
 pub(super) const MAX_PARTS: usize = 1000;
 
-/// What a frame is part of: the call, and the sender's idea of who is in it.
+/// A call's two streams of frames. They are read apart, so bulk data may leave before the notes have been exchanged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Content {
+    Notes,
+    Bulk,
+}
+
+/// What a frame is part of: the call, the sender's idea of who is in it, and one of the call's streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Label {
     pub tag: Tag,
     pub team: u64,
+    pub content: Content,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -52,11 +60,11 @@ impl Header {
     }
 
     fn encode(&self) -> [u8; HEADER] {
-        let Label { tag: Tag { call, retry }, team } = self.label;
+        let Label { tag: Tag { call, retry }, team, content } = self.label;
         let CallId { scope: Scope { attempt, after }, lane, sequence } = call;
         let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
         let numbers = pair(attempt.number, retry.number);
-        let size = pair(self.len as u32, after.into());
+        let size = pair(self.len as u32, u32::from(after) | u32::from(content == Content::Bulk) << 1);
         let words = [attempt.term.0, attempt.step.0, lane.0, sequence, retry.term.0, team, numbers, size];
         bytemuck::cast(words.map(u64::to_le))
     }
@@ -66,10 +74,11 @@ impl Header {
         let [term, step, lane, sequence, retry_term, team, numbers, size] = words;
         let attempt = Attempt { term: Term(term), step: Step(step), number: numbers as u32 };
         let retry = Retry { term: Term(retry_term), number: (numbers >> 32) as u32 };
-        let scope = Scope { attempt, after: size >> 32 != 0 };
+        let scope = Scope { attempt, after: size >> 32 & 1 != 0 };
+        let content = if size >> 33 & 1 != 0 { Content::Bulk } else { Content::Notes };
         let tag = Tag { call: CallId { scope, lane: Lane(lane), sequence }, retry };
         match size as u32 as usize {
-            len @ ..=MAX_PAYLOAD => Ok(Header { label: Label { tag, team }, len }),
+            len @ ..=MAX_PAYLOAD => Ok(Header { label: Label { tag, team, content }, len }),
             len => Err(io::Error::new(io::ErrorKind::InvalidData, format!("a frame claims {len} bytes"))),
         }
     }

@@ -3,6 +3,7 @@
 mod cases;
 mod churn;
 mod layouts;
+mod planned;
 mod properties;
 mod shapes;
 

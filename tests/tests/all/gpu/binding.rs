@@ -27,9 +27,7 @@ fn succeed(command: &mut Command) {
 
 #[test]
 fn the_real_libraries_load_with_every_symbol() {
-    for (wheel, expected) in
-        [("oldest", "2.18.1; a lost member costs an abort"), ("nccl", "2.28.9, with shrink and revoke")]
-    {
+    for (wheel, expected) in [("oldest", "2.18.1"), ("nccl", "2.28.9, with revoke")] {
         let mut doctor = Process::command(REKNIT, "doctor");
         let doctor = Process::spawn(doctor.env("LD_LIBRARY_PATH", nvidia(&format!("{wheel}/nvidia/nccl/lib"))));
         doctor.wait();

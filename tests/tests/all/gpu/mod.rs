@@ -87,11 +87,7 @@ fn a_death_in_the_middle_of_a_subgroup_gather_is_retried_among_the_survivors() {
             [&history[1], &history[2], &history[7]],
             ["round 1 of w1,w2,w3,w4", "round 2 of w1,w3,w4", "round 7 of w1,w3"]
         );
-        let (shrunk, made) = (lines_with(&workers[1], "shrank a").len(), lines_with(&workers[1], "made a").len());
-        assert!(
-            shrunk + made == 3 && (version != "22809" || shrunk == 2) && (version != "21801" || shrunk == 0),
-            "{version}: {shrunk}, {made}"
-        );
+        assert_eq!(lines_with(&workers[1], "made a").len(), 3, "{version}");
     }
 }
 
@@ -199,7 +195,7 @@ fn the_doctor_reports_and_tests_what_there_is() {
     let report = doctor.succeed().stdout().join("\n");
     for part in [
         "CUDA 12.8",
-        "2.28.9, with shrink and revoke",
+        "2.28.9, with revoke",
         "Test double, 4 GiB",
         "-n 2 --device cuda)",
         "transport shm",

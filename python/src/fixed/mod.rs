@@ -3,15 +3,19 @@
 //! Nothing is tried again. A member that meets a dead link or a timeout hangs up on all the others, so that every one of
 //! them fails promptly, and not only those that were talking to the dead one.
 
+mod gpu;
+
 use std::borrow::Cow;
 use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
 use std::net::IpAddr;
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use reknit_collectives::{self as collectives, Call, Gpu, Mesh, OnGpu, Operation, Route, Tag, Team};
+use reknit_collectives::{self as collectives, Call, Mesh, Operation, Route, Tag, Team};
 use reknit_protocol::{CallId, Incarnation, Lane, Member, Profile, Security, Token, VERSION, ViewId, WorkerId};
 use reknit_worker::{Descriptor, Error, Nested, Peer, Result, Tensor, TensorMut};
 
@@ -22,28 +26,27 @@ use crate::request::{self, Kind};
 /// Up to this many members open all their links at the start, so that each of them sees any death for itself.
 const FULL_MESH: usize = 64;
 
-/// The one GPU of this process. All groups share it, so that they have one launch order.
-static GPU: Mutex<Option<&'static Gpu>> = Mutex::new(None);
-
-fn open_gpu(index: u32) -> Result<&'static Gpu> {
-    let mut gpu = GPU.lock();
-    if gpu.is_none() {
-        *gpu = Some(Box::leak(Box::new(Gpu::open(index)?)));
-    }
-    Ok(gpu.expect("it has just been opened"))
+/// What a rank of this process is known by. Groups in which the same processes have the same ranks share a communicator.
+fn incarnation(rank: usize) -> Incarnation {
+    static RANDOM: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    Incarnation(RANDOM.hash_one((std::process::id(), rank)))
 }
 
 #[pyclass(frozen, module = "reknit._native")]
-pub struct FixedGroup(Own<Inner>);
+pub struct FixedGroup(Own<Arc<Inner>>);
 
 struct Inner {
     mesh: Mesh,
     rank: usize,
+    own: Incarnation,
     team: OnceLock<Team>,
     timeout: Mutex<Duration>,
     /// Each lane's count of calls. It is locked while one runs.
     lanes: Mutex<HashMap<Lane, Arc<Mutex<u64>>>>,
+    unconfirmed: gpu::Unconfirmed,
     broken: OnceLock<Error>,
+    /// Whether the program has closed the group itself.
+    destroyed: AtomicBool,
 }
 
 type Plain = (usize, u64, Vec<usize>);
@@ -69,11 +72,11 @@ impl Inner {
         let (from, to) = if peer == Peer::To(other) { (self.rank, other) } else { (other, self.rank) };
         let members = [from.min(to), from.max(to)].map(|rank| all.members()[rank].clone());
         let name = format!("{}: {from} to {to}, tag {tag}", all.name());
-        let team = Team::new(&name, members.into(), Incarnation(self.rank as u64)).expect("this rank is in the pair");
+        let team = Team::new(&name, members.into(), self.own).expect("this rank is in the pair");
         Ok(Party { lane: Lane(team.digest()), team, from: usize::from(from > to) })
     }
 
-    /// The lane of the collectives. A GPU tells its communicators apart by their lanes.
+    /// The lane of the collectives. Groups that share a communicator have different ones.
     fn lane(&self) -> Result<Lane> {
         Ok(Lane(self.team()?.digest()))
     }
@@ -121,6 +124,7 @@ impl Inner {
             )),
             other => other.into(),
         };
+        self.team.get().filter(|_| !self.destroyed.load(SeqCst)).into_iter().for_each(gpu::stop_communicators);
         self.close(error)
     }
 
@@ -159,33 +163,46 @@ impl FixedGroup {
     #[new]
     fn new(rank: usize, transport: &str, timeout: Duration, token: &[u8], tls: bool) -> PyResult<FixedGroup> {
         let transport = transport.parse().map_err(|error| usage(format!("REKNIT_TRANSPORT={transport:?}: {error}")))?;
-        let (mesh, timeout) = (Mesh::new(Incarnation(rank as u64), transport), Mutex::new(timeout));
+        let own = incarnation(rank);
+        let (mesh, timeout) = (Mesh::new(own, transport), Mutex::new(timeout));
         let security = Security { token: Token::new(token), tls, insecure: false };
         mesh.set_rules(collectives::LinkRules { security, ..Default::default() });
-        let (team, lanes, broken) = Default::default();
-        Ok(FixedGroup(Own::new(Inner { mesh, rank, team, timeout, lanes, broken })))
+        let (team, lanes, unconfirmed, broken, destroyed) = Default::default();
+        Ok(FixedGroup(Own::new(Arc::new(Inner {
+            mesh,
+            rank,
+            own,
+            team,
+            timeout,
+            lanes,
+            unconfirmed,
+            broken,
+            destroyed,
+        }))))
     }
 
     /// What the other members need in order to reach this one.
     fn listen(&self, ip: IpAddr) -> PyResult<Vec<u8>> {
-        let endpoint =
-            self.0.get()?.mesh.listen(ip).map_err(|error| usage(format!("cannot listen on {ip}: {error}")))?;
-        Ok(postcard::to_stdvec(&(VERSION, endpoint)).expect("an endpoint always serialises into a vector"))
+        let inner = self.0.get()?;
+        let endpoint = inner.mesh.listen(ip).map_err(|error| usage(format!("cannot listen on {ip}: {error}")))?;
+        Ok(postcard::to_stdvec(&(VERSION, inner.own, endpoint)).expect("an endpoint always serialises into a vector"))
     }
 
     /// `members` are each rank's name, and what its `listen` gave.
     fn connect(&self, py: Python<'_>, name: &str, members: Vec<(String, Vec<u8>)>) -> PyResult<()> {
-        let member = |(rank, (name, bytes)): (u64, (String, Vec<u8>))| {
-            let Ok((VERSION, endpoint)) = postcard::from_bytes(&bytes) else {
-                return Err(usage(format!("{name} runs another version of Reknit")));
+        let member = |(name, bytes): (String, Vec<u8>)| {
+            let Ok((VERSION, incarnation, endpoint)) = postcard::from_bytes(&bytes) else {
+                let other: u16 = postcard::from_bytes(&bytes).unwrap_or_default();
+                return Err(usage(format!(
+                    "{name} speaks version {other} of Reknit's protocol, and this rank version {VERSION}; install the \
+                     same release on all"
+                )));
             };
-            let profile =
-                Profile { id: WorkerId { name, incarnation: Incarnation(rank) }, labels: Default::default(), endpoint };
+            let profile = Profile { id: WorkerId { name, incarnation }, labels: Default::default(), endpoint };
             Ok(Member { profile: Arc::new(profile), since: ViewId(0) })
         };
-        let (inner, members) = (self.0.get()?, (0..).zip(members).map(member).collect::<PyResult<_>>()?);
-        let team =
-            Team::new(name, members, Incarnation(inner.rank as u64)).ok_or_else(|| usage("the rank is too high"))?;
+        let (inner, members) = (self.0.get()?, members.into_iter().map(member).collect::<PyResult<_>>()?);
+        let team = Team::new(name, members, inner.own).ok_or_else(|| usage("the rank is too high"))?;
         let team = inner.team.get_or_init(|| team);
         let greeting = reknit_worker::Tensor::from(vec![0_u8; 64 << 10]).into();
         let greetings = vec![greeting; if team.size() <= FULL_MESH { team.size() } else { 0 }];
@@ -196,9 +213,9 @@ impl FixedGroup {
     }
 
     fn perform<'py>(&self, py: Python<'py>, call: &request::Call, tag: i64) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        let gpu = call.gpu().map(|index| blocking(py, || open_gpu(index))).transpose()?;
+        let gpu = call.gpu().map(|index| blocking(py, || gpu::open(index))).transpose()?;
         let (inner, mut placer) = (self.0.get()?, Placer::new(py, gpu)?);
-        let (request, stream, limit) = (call.take(py, &mut placer)?, placer.stream, *inner.timeout.lock());
+        let (request, stream) = (call.take(py, &mut placer)?, placer.stream);
         let (team, lane, operation) = match &request.kind {
             Kind::Collective(operation) => {
                 inner.team().and_then(|team| Ok((Cow::Borrowed(team), inner.lane()?, operation.clone())))
@@ -210,13 +227,11 @@ impl FixedGroup {
         .map_err(to_python)?;
         let answer = blocking(py, || {
             request.run(|inputs, outputs| {
-                inner.call(&team, lane, operation.verb(), |call| {
-                    let Some(gpu) = gpu else { return call.perform(&operation, inputs, outputs) };
-                    call.use_gpu(OnGpu { gpu, stream, ready: None, doom: Arc::new(move |age| age > limit) });
-                    let outcome = call.perform(&operation, inputs, outputs);
-                    // A rank that left before the others' kernels had finished would look dead to them.
-                    call.complete(outcome).and_then(|results| call.barrier().map(|()| results))
-                })
+                let op = |call: &mut Call<'_>| call.perform(&operation, inputs, outputs);
+                match gpu {
+                    Some(gpu) => inner.launch((gpu, stream), (&team, lane), operation.verb(), op),
+                    None => inner.call(&team, lane, operation.verb(), op),
+                }
             })
         })?;
         answer.into_values(py)
@@ -277,7 +292,16 @@ impl FixedGroup {
         Ok(())
     }
 
+    /// Returns when all calls on a GPU are known to have ended well on every rank.
+    fn flush(&self, py: Python<'_>) -> PyResult<()> {
+        let inner = self.0.here();
+        blocking(py, || Ok(inner.map(|inner| inner.unconfirmed.flush()))).map(drop)
+    }
+
     fn close(&self) {
-        self.0.here().map(|inner| inner.close(Error::Invalid("this process group has been destroyed".into())));
+        if let Some(inner) = self.0.here() {
+            inner.destroyed.store(true, SeqCst);
+            inner.close(Error::Invalid("this process group has been destroyed".into()));
+        }
     }
 }

@@ -1,0 +1,222 @@
+//! How the members of a call come to launch its work on the same communicator, and in the same order.
+//!
+//! A *late* launch follows the call's headers and one more round on the host, which fixes its place in the
+//! [order](super::order) and its communicator.
+//!
+//! An *early* launch comes before any round. Its header carries a *claim*: the communicator's history with that launch.
+//! If the calls fit together and all claims are equal, all members have launched the same work at the same place, and the
+//! launch is *verified*. Members without a claim follow, with a late launch at the claimed place. In any other case the
+//! early launch is broken off, so that its step cannot commit.
+//!
+//! Two rules keep one order on all GPUs. Nothing is launched early while a late launch has been proposed. And while an
+//! early launch is not verified, only other early launches on the same communicator may come after it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use reknit_protocol::{Member, Seat};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::board::{Board, Launch, State, Ticket};
+use super::communicator::{self, Communicator};
+use super::{Doom, Gpu};
+use crate::{Call, Error, Result};
+
+/// What the members' first headers say of their early launches.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Claims {
+    #[default]
+    None,
+    /// All have made this launch at the same place.
+    All,
+    /// Some have made it, with this claim, and the others have made none.
+    Some(u64),
+    Conflicting,
+}
+
+impl Claims {
+    /// A claim of 0 is none.
+    pub fn of(claims: impl Iterator<Item = u64> + Clone) -> Claims {
+        let mut made = claims.clone().filter(|&claim| claim != 0);
+        match made.next() {
+            None => Claims::None,
+            Some(first) if made.any(|other| other != first) => Claims::Conflicting,
+            Some(first) if claims.into_iter().any(|claim| claim == 0) => Claims::Some(first),
+            Some(_) => Claims::All,
+        }
+    }
+}
+
+/// Work that was launched before its call had settled. If it is dropped before it is verified, it is broken off.
+pub struct EarlyLaunch {
+    board: Arc<Board>,
+    ticket: Arc<Ticket>,
+    communicator: u64,
+    claim: u64,
+    verified: Arc<AtomicBool>,
+}
+
+impl EarlyLaunch {
+    pub(crate) fn claim(&self) -> u64 {
+        self.claim
+    }
+}
+
+impl Drop for EarlyLaunch {
+    fn drop(&mut self) {
+        let mut state = self.board.state.lock();
+        if !self.verified.load(Relaxed) {
+            state.break_off(&self.ticket);
+        }
+        state.unverified.iter().position(|&id| id == self.communicator).map(|at| state.unverified.swap_remove(at));
+        self.board.changed.notify_all();
+    }
+}
+
+fn seats(call: &Call<'_>) -> Vec<Seat> {
+    call.team().members().iter().map(Member::seat).collect()
+}
+
+/// The same on all members, and different for any other call.
+fn name(call: &Call<'_>) -> u64 {
+    let tag = call.wire.tag;
+    let name = postcard::to_stdvec(&(tag.call, tag.retry)).expect("a tag always serialises into a vector");
+    xxh3_64_with_seed(&name, call.team().digest())
+}
+
+impl Gpu {
+    /// The communicator on which `call` could launch early now.
+    fn early_communicator(&self, state: &State, call: &Call<'_>) -> Option<Arc<Communicator>> {
+        let communicator = state.communicators.of(&seats(call))?;
+        (self.order.is_idle() && state.unverified.iter().all(|&id| id == communicator.id)).then_some(communicator)
+    }
+
+    pub(crate) fn could_launch_early(&self, call: &Call<'_>) -> bool {
+        self.early_communicator(&self.board.state.lock(), call).is_some()
+    }
+
+    /// `None` if that cannot be done now. It does not wait for the launcher, which may have to wait for the others.
+    /// `unmatched` dooms the work for as long as it is not verified.
+    pub(super) fn launch_early(&self, call: &Call<'_>, mut launch: Launch, unmatched: Doom) -> Option<EarlyLaunch> {
+        let verified = Arc::new(AtomicBool::new(false));
+        let (is_verified, doom) = (verified.clone(), launch.doom);
+        launch.doom = Arc::new(move |age| doom(age) || !is_verified.load(Relaxed) && unmatched(age));
+        let launch = Arc::new(launch);
+        let mut state = self.board.state.lock();
+        let communicator = self.early_communicator(&state, call)?;
+        let claim = state.communicators.claim(&communicator.seats, launch.lane)?;
+        let ticket = self.board.submit(&mut state, Some(communicator.clone()), launch.clone()).ok()?;
+        state.unverified.push(communicator.id);
+        Some(EarlyLaunch { board: self.board.clone(), ticket, communicator: communicator.id, claim, verified })
+    }
+
+    /// The call has settled, and is the one that `early` was made for.
+    pub(crate) fn verify(&self, call: &mut Call<'_>, early: EarlyLaunch) -> Result<()> {
+        match call.device.claims {
+            Claims::All => {}
+            Claims::Some(_) => {
+                let own = (self.order.propose(name(call)).time(), Some(early.communicator));
+                self.order.observe(Self::share_proposals(call, own)?.0);
+            }
+            Claims::None | Claims::Conflicting => return Err(Error::Interrupted),
+        }
+        early.verified.store(true, Relaxed);
+        let ticket = early.ticket.clone();
+        drop(early);
+        self.wait_for_launcher(call, ticket)
+    }
+
+    /// The highest time, and the communicator if all members have the same.
+    fn share_proposals(call: &mut Call<'_>, own: (u64, Option<u64>)) -> Result<(u64, Option<u64>)> {
+        let all = call.share("a launch on the GPU", Ok(own))?;
+        let time = all.iter().map(|&(time, _)| time).max().unwrap_or(0);
+        Ok((time, own.1.filter(|_| all.iter().all(|&(_, other)| other == own.1))))
+    }
+
+    /// Launches work that needs no other member.
+    pub(super) fn launch_alone(&self, call: &mut Call<'_>, launch: Launch) -> Result<()> {
+        let launch = Arc::new(launch);
+        let ticket = self.board.submit(&mut self.board.state.lock(), None, launch.clone())?;
+        self.wait_for_launcher(call, ticket)
+    }
+
+    /// Launches the work of a call that has settled.
+    pub(super) fn launch_late(&self, call: &mut Call<'_>, launch: Launch) -> Result<()> {
+        let (seats, lane) = (seats(call), launch.lane);
+        // Only a call's first launch can be early.
+        let claim = match call.device.claims {
+            _ if call.has_launched() => None,
+            Claims::None => None,
+            Claims::Some(claim) => Some(claim),
+            Claims::All | Claims::Conflicting => return Err(Error::Interrupted),
+        };
+        // What this waits for may in turn wait for this call, if members make their calls in different orders.
+        let patience = self.board.state.lock().abort_patience / 2;
+        let look = |stuck| if stuck > patience { Err(Error::Interrupted) } else { call.wire.check(stuck) };
+        let mut place = self.board.wait_for(
+            |state| match (claim, state.communicators.claim(&seats, lane)) {
+                (Some(_), None) => Some(Err(Error::Interrupted)),
+                (Some(claim), Some(own)) if claim != own => None,
+                _ => state.unverified.is_empty().then(|| Ok(self.order.propose(name(call)))),
+            },
+            look,
+        )?;
+        let submitted = self.submit_in_order(call, &mut place, claim, launch);
+        // Others may have launched it, and would pair it with this member's next launch.
+        if submitted.is_err() {
+            let mut state = self.board.state.lock();
+            state.communicators.of(&seats).iter().for_each(|communicator| state.stop(communicator));
+        }
+        drop(place);
+        call.note_data_leaving();
+        self.wait_for_launcher(call, submitted?)
+    }
+
+    fn submit_in_order(
+        &self,
+        call: &mut Call<'_>,
+        place: &mut super::order::Place<'_>,
+        claim: Option<u64>,
+        mut launch: Launch,
+    ) -> Result<Arc<Ticket>> {
+        let (seats, rank) = (seats(call), call.team().rank());
+        let own = || self.board.state.lock().communicators.of(&seats).map(|communicator| communicator.id);
+        let (time, mut shared) = Self::share_proposals(call, (place.time(), own()))?;
+        place.wait_at(time, || call.wire.check(Duration::ZERO))?;
+        if shared.is_none() && claim.is_none() {
+            // A call that came before this one in the order may have made it meanwhile.
+            shared = Self::share_proposals(call, (time, own()))?.1;
+            if shared.is_none() {
+                let unique = (rank == 0).then(|| self.context.with(|_| communicator::unique_id(self.nccl)));
+                let unique = unique.transpose().map_err(Error::Device)?.unwrap_or_default();
+                launch.init = Some((call.share("an NCCL id", Ok(unique))?.swap_remove(0), rank));
+            }
+        }
+
+        let launch = Arc::new(launch);
+        let mut state = self.board.state.lock();
+        state.outcome(false)?;
+        let held = state.communicators.of(&seats);
+        let communicator = if let Some((unique, _)) = &launch.init {
+            held.iter().for_each(|old| state.stop(old));
+            let new = Communicator::new(self.nccl, xxh3_64_with_seed(unique, name(call) ^ time), seats);
+            state.communicators.add(new.clone());
+            new
+        } else {
+            let is_in_place = claim.is_none() || claim == state.communicators.claim(&seats, launch.lane);
+            held.filter(|held| Some(held.id) == shared && is_in_place).ok_or(Error::Interrupted)?
+        };
+        self.board.submit(&mut state, Some(communicator), launch.clone())
+    }
+
+    /// Returns once the work is on the stream, or has been given up.
+    fn wait_for_launcher(&self, call: &mut Call<'_>, ticket: Arc<Ticket>) -> Result<()> {
+        call.device.tickets.push(ticket.clone());
+        let launched = |state: &mut State| ticket.done.get().map(|_| state.outcome(ticket.is_broken()));
+        self.board.wait_for(launched, |stuck| {
+            call.look_around(stuck);
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,93 @@
+"""A state on the fake GPU, on its way to a joiner."""
+
+import pytest
+import torch
+from harness import assert_same, eventually, outcomes
+
+import reknit
+
+MIB = 1 << 20
+
+
+def weights(mebibytes, seed):
+    """Frozen parameters of odd sizes, of which one is not aligned."""
+    generator = torch.Generator().manual_seed(seed)
+    large = torch.arange(mebibytes * MIB // 4 + 1, dtype=torch.int32).add_(seed)
+    tensors = {"large": large, "odd": torch.randn(1002, generator=generator).half()[1:], "none": torch.ones(0)}
+    return torch.nn.ParameterDict({name: torch.nn.Parameter(x, requires_grad=False) for name, x in tensors.items()})
+
+
+def allocated(cuda):
+    return sum(storage.nbytes() for storage, _ in cuda.allocations)
+
+
+def until_joined(job, size):
+    for step in job.steps(steps=10**9):
+        is_last = job.world.size == size
+        if step.commit() and is_last:
+            return
+
+
+@pytest.mark.parametrize(("mebibytes", "staged"), [(70, range(27 * MIB, 44 * MIB)), (400, range(MIB))])
+def test_a_joiner_receives_in_place_and_a_sender_copies_only_a_small_share(cluster, double, mebibytes, staged):
+    def program(rank):
+        cuda, model = double.install(rank), weights(mebibytes, rank)
+        job = reknit.join(state={"model": model})
+        for step in job.steps(steps=1):
+            step.commit()
+        before = allocated(cuda)
+        until_joined(job, 3)
+        assert all(torch.equal(model[name], x) for name, x in weights(mebibytes, 0).items())
+        return allocated(cuda) - before
+
+    founders = cluster.founders(2, program)
+    eventually(lambda: cluster.job().get("step", 0) > 2)
+    *sent, received = outcomes([*founders, cluster.fork(2, program)])
+    assert all(one in staged for one in sent) and received < MIB, (sent, received)
+
+
+def test_a_joiner_keeps_the_optimizer_state_that_it_receives_without_a_copy(cluster, double):
+    def program(rank):
+        cuda, model = double.install(rank), torch.nn.Linear(30, 20)
+        optimizer = torch.optim.Adam(model.parameters())
+        if rank == 0:
+            model(torch.ones(30)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        until_joined(reknit.join(state={"model": model, "optimizer": optimizer}), 2)
+        moments = [x for state in optimizer.state.values() for x in state.values()]
+        if rank == 1:
+            assert [storage.data_ptr() for storage, _ in cuda.allocations if storage.nbytes() >= 80] == [
+                x.data_ptr() for name in ("weight", "bias") for x in sorted_moments(optimizer, getattr(model, name))
+            ]
+        return [x.detach().clone() for x in (*model.parameters(), *moments)]
+
+    def sorted_moments(optimizer, parameter):
+        return [optimizer.state[parameter][name] for name in ("exp_avg", "exp_avg_sq")]
+
+    founder = cluster.fork(0, program)
+    eventually(lambda: cluster.job().get("step", 0) > 2)
+    assert_same(*outcomes([founder, cluster.fork(1, program)]))
+
+
+def test_a_joiner_that_runs_out_of_memory_fails_alone(cluster, double):
+    def program(rank):
+        cuda, kept = double.install(rank), {"x": torch.arange(5.0)} if rank < 2 else {}
+
+        def refuse(gpu, nbytes):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+        if rank == 2:
+            cuda.new_storage = refuse
+        job = reknit.join(state={"kept": kept})
+        for step in job.steps(steps=10**9):
+            with step:
+                members = job.world.members
+                total = job.world.all_reduce(kept["x"])
+            if step.commit() and "w3" in members:
+                return members, total.clone()
+
+    founders = cluster.founders(2, program)
+    eventually(lambda: cluster.job().get("step", 0) > 2)
+    assert "cannot allocate 20 bytes: OutOfMemoryError: CUDA out of memory" in cluster.fork(2, program).outcome(1)
+    assert_same(outcomes([*founders, cluster.fork(3, program)]), [(["w0", "w1", "w3"], torch.arange(5.0) * 3)] * 3)
