@@ -25,8 +25,8 @@ def in_turns(commands: dict[str, list[object]]) -> dict[str, Times]:
     return times
 
 
-def own(workers: int, collectives: list[str], *options: str) -> list[object]:
-    sizes = options or ["-b256K", "-e64M", "-f4"]
+def own(workers: int, collectives: list[str]) -> list[object]:
+    sizes = ["-b256K", "-e64M", "-f4"]
     return [*REKNIT, "bench", "--json", f"-n{workers}", f"--collectives={','.join(collectives)}", *sizes]
 
 
@@ -87,22 +87,9 @@ def over_tcp() -> Section:
     return Section({"tcp": table(["workers", "size", "Reknit, µs", "Open MPI", "Gloo", "ratio"], rows)}, [target])
 
 
-def by_shapes() -> str:
-    rows = []
-    for workers in WORKERS:
-        options = ["-b256", "-e1M", "-f64"]
-        times = in_turns(
-            {how: own(workers, ["all_gather"], *options, f"--shapes={how}") for how in ("pushed", "discovered")}
-        )
-        for cell, pushed in times["pushed"].items():
-            found = times["discovered"][cell]
-            rows.append([workers, size_name(cell[1]), spread(pushed), spread(found), spread(ratios(pushed, found))])
-    return table(["workers", "size", "pushed, µs", "discovered", "ratio"], rows)
-
-
 def measure() -> Section:
     shared, tcp = through_shared_memory(), over_tcp()
-    return Section(shared.tables | tcp.tables | {"shapes": by_shapes()}, shared.targets + tcp.targets)
+    return Section(shared.tables | tcp.tables, shared.targets + tcp.targets)
 
 
 def gloo_rank() -> None:
