@@ -27,7 +27,8 @@ fn succeed(command: &mut Command) {
 
 #[test]
 fn the_real_libraries_load_with_every_symbol() {
-    for (wheel, expected) in [("oldest", "2.18.1"), ("nccl", "2.28.9, with revoke")] {
+    for (wheel, expected) in [("oldest", "2.18.1"), ("nccl", "2.28.9, with revoke"), ("newest", "2.32.7, with revoke")]
+    {
         let mut doctor = Process::command(REKNIT, "doctor");
         let doctor = Process::spawn(doctor.env("LD_LIBRARY_PATH", nvidia(&format!("{wheel}/nvidia/nccl/lib"))));
         doctor.wait();
@@ -42,7 +43,7 @@ fn signatures_layouts_and_constants_are_those_of_the_headers() {
         template <class R, class... A> Sizes sizes(R (*)(A...)) { return {sizeof(R), sizeof(A)...}; }\n\
         #define CHECK(...) if (!(__VA_ARGS__)) { puts(#__VA_ARGS__); failed = 1; }\n\
         int main() { int failed = 0; ncclConfig_t config = NCCL_CONFIG_INITIALIZER;\n";
-    for (wheel, lacks) in [("oldest", &["Shrink", "SHRINK", "Revoke"][..]), ("nccl", &[])] {
+    for (wheel, lacks) in [("oldest", &["Revoke"][..]), ("nccl", &[]), ("newest", &[])] {
         let conditions = binding_conditions().into_iter().filter(|one| !lacks.iter().any(|newer| one.contains(newer)));
         let checks: Vec<_> = conditions.map(|condition| format!("CHECK({condition})\n")).collect();
         assert!(checks.len() > 60);
