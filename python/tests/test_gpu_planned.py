@@ -1,5 +1,6 @@
 """Calls that a step's plan covers, on the fake GPU: they are launched before their members have met."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -121,6 +122,8 @@ def test_a_launch_that_nobody_matches_is_given_up_while_its_program_waits_for_th
     freed = tmp_path / "freed"
 
     def program(rank):
+        # On one host, rank 0's abort would not return before rank 1 has disconnected.
+        os.environ["NCCL_HOSTID"] = str(rank)
         double.install(rank)
         job, attempts = reknit.join(), []
         for step in job.steps(steps=4):

@@ -1,139 +1,85 @@
-//! The driver: memory, streams, events and kernels.
+//! The driver's entry points.
 
-use std::cell::Cell;
-use std::collections::HashMap;
 use std::ffi::{CStr, c_char};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
-use std::sync::mpsc::{Sender, channel};
-use std::sync::{Arc, LazyLock};
-use std::time::Duration;
+use std::sync::Once;
 
-use parking_lot::Mutex;
-
-use crate::memory::{Block, is_host_memory, read, release, with_memory, write};
+use crate::context::{self, load_kernel, needs_context, wait_for_lock};
+use crate::memory::{read, release, write};
+use crate::pool::{POOL, capacity};
 use crate::ptx::Kernel;
-use crate::{rule, setting};
+use crate::report::count;
+use crate::streams::{self, enqueue, has_passed, new_handle};
+use crate::{export, rule, setting, wait_until};
 
-type Work = Box<dyn FnOnce() + Send>;
-
-/// The null handle names the same stream.
-const LEGACY_STREAM: usize = 1;
+const OUT_OF_MEMORY: i32 = 2;
+const NO_DEVICE: i32 = 100;
+const INVALID_DEVICE: i32 = 101;
+const INVALID_CONTEXT: i32 = 201;
+const NOT_READY: i32 = 600;
 const RELEASE_THRESHOLD: i32 = 4;
 
-static NEXT: AtomicU64 = AtomicU64::new(1 << 56);
-static STREAMS: LazyLock<Mutex<HashMap<usize, Sender<Work>>>> = LazyLock::new(Mutex::default);
-static EVENTS: LazyLock<Mutex<HashMap<usize, Arc<AtomicBool>>>> = LazyLock::new(Mutex::default);
-
-thread_local! {
-    static CONTEXTS: Cell<usize> = const { Cell::new(0) };
+/// A module's one kernel. Its code reaches the GPU at its first launch.
+pub struct Function {
+    kernel: Kernel,
+    loaded: Once,
 }
 
-pub fn handle() -> usize {
-    NEXT.fetch_add(512, SeqCst) as usize
+fn gpus() -> i32 {
+    setting("DOUBLE_GPUS").unwrap_or(8) as i32
 }
 
-pub fn needs_context(call: &str) {
-    rule!(CONTEXTS.get() > 0, "{call} without a current context");
-}
-
-pub fn enqueue(stream: usize, work: impl FnOnce() + Send + 'static) {
-    if is_host_memory() && stream <= LEGACY_STREAM {
-        return work();
-    }
-    let start = || {
-        let (sender, queue) = channel::<Work>();
-        std::thread::spawn(move || {
-            // Work that is launched is never done at once, so code that forgets to wait is found out.
-            while let Ok(first) = queue.recv() {
-                std::thread::sleep(Duration::from_micros(100));
-                std::iter::once(first).chain(queue.try_iter()).for_each(|work| work());
-            }
-        });
-        sender
-    };
-    STREAMS.lock().entry(stream).or_insert_with(start).send(Box::new(work)).unwrap();
-}
-
-/// Exports functions that return 0 unless they say otherwise.
-#[macro_export]
-macro_rules! export {
-    ($($name:ident($($argument:ident: $type:ty),*) $body:block)+) => {
-        $(#[unsafe(no_mangle)]
-        #[allow(unused_unsafe, unreachable_code)]
-        pub unsafe extern "C" fn $name($($argument: $type),*) -> i32 {
-            unsafe { $body };
-            0
-        })+
-    };
-}
-
+// These need neither a context nor its lock.
 export! {
+    first |_| ();
     cuInit(_flags: u32) {
-        return if setting("DOUBLE_GPUS") == Some(0) { 100 } else { 0 };
+        return if gpus() == 0 { NO_DEVICE } else { 0 };
     }
     cuDriverGetVersion(version: *mut i32) { *version = 12080 }
-    cuGetErrorString(_code: i32, text: *mut *const c_char) { *text = c"no CUDA-capable device is detected".as_ptr() }
-    cuDeviceGetCount(count: *mut i32) { *count = setting("DOUBLE_GPUS").unwrap_or(8) }
-    cuDeviceGet(device: *mut i32, index: i32) { *device = index }
+    cuGetErrorString(code: i32, text: *mut *const c_char) {
+        *text = match code {
+            OUT_OF_MEMORY => c"out of memory",
+            NO_DEVICE => c"no CUDA-capable device is detected",
+            INVALID_DEVICE => c"invalid device ordinal",
+            _ => c"unknown error",
+        }
+        .as_ptr();
+    }
+    cuDeviceGetCount(count: *mut i32) { *count = gpus() }
+    cuDeviceGet(device: *mut i32, index: i32) {
+        *device = index;
+        return if (0..gpus()).contains(&index) { 0 } else { INVALID_DEVICE };
+    }
     cuDeviceGetName(name: *mut c_char, _len: i32, _device: i32) { name.copy_from(c"Test double".as_ptr(), 12) }
-    cuDeviceTotalMem_v2(bytes: *mut usize, _device: i32) { *bytes = 4 << 30 }
-    cuDevicePrimaryCtxRetain(context: *mut usize, _device: i32) { *context = 1 }
-    cuCtxPushCurrent_v2(_context: usize) { CONTEXTS.set(CONTEXTS.get() + 1) }
-    cuCtxPopCurrent_v2(_context: *mut usize) { CONTEXTS.set(CONTEXTS.get() - 1) }
-    cuCtxSetCurrent(context: usize) {
-        CONTEXTS.set(if context == 0 { CONTEXTS.get().saturating_sub(1) } else { CONTEXTS.get().max(1) });
+    cuDeviceTotalMem_v2(bytes: *mut usize, _device: i32) { *bytes = capacity() as usize }
+    cuDevicePrimaryCtxRetain(handle: *mut usize, device: i32) {
+        *handle = context::retain(device as usize, "cuDevicePrimaryCtxRetain");
     }
-    cuDeviceGetDefaultMemPool(pool: *mut usize, _device: i32) { *pool = 1 }
-    cuMemPoolSetAttribute(_pool: usize, attribute: i32, _value: *const u64) {
+    cuCtxPushCurrent_v2(handle: usize) { context::push(handle) }
+    cuCtxPopCurrent_v2(handle: Option<&mut usize>) {
+        let Some(popped) = context::pop() else { return INVALID_CONTEXT };
+        handle.into_iter().for_each(|handle| *handle = popped);
+    }
+    cuDeviceGetDefaultMemPool(pool: *mut usize, device: i32) { *pool = 1 + device as usize }
+}
+
+// These wait for the context's lock.
+export! {
+    first |_| wait_for_lock();
+    cuMemPoolSetAttribute(pool: usize, attribute: i32, value: &u64) {
         rule!(attribute == RELEASE_THRESHOLD, "the double does not know the pool attribute {attribute}");
-    }
-    cuMemsetD8Async(to: u64, value: u8, len: usize, stream: usize) {
-        needs_context("cuMemsetD8Async");
-        enqueue(stream, move || with_memory(to, len, |bytes| bytes.fill(value)));
-    }
-    cuStreamCreateWithPriority(stream: *mut usize, _flags: u32, _priority: i32) {
-        needs_context("cuStreamCreateWithPriority");
-        *stream = handle();
-    }
-    cuStreamWaitEvent(stream: usize, event: usize, _flags: u32) {
-        needs_context("cuStreamWaitEvent");
-        let passed = EVENTS.lock()[&event].clone();
-        enqueue(stream, move || while !passed.load(SeqCst) {
-            std::thread::sleep(Duration::from_micros(50));
-        });
+        rule!(context::own_gpu().is_none_or(|gpu| pool == 1 + gpu), "a change to the pool of another GPU");
+        POOL.lock().release_threshold = *value;
     }
     cuStreamSynchronize(stream: usize) {
-        let (done, wait) = channel();
-        enqueue(stream, move || done.send(()).unwrap());
-        wait.recv().unwrap();
+        count("host_waits");
+        streams::synchronize(stream);
+        POOL.lock().trim();
     }
-    cuEventCreate(event: *mut usize, _flags: u32) {
-        needs_context("cuEventCreate");
-        *event = handle();
-    }
-    cuEventRecord(event: usize, stream: usize) {
-        let passed = Arc::new(AtomicBool::new(false));
-        EVENTS.lock().insert(event, passed.clone());
-        enqueue(stream, move || passed.store(true, SeqCst));
-    }
+    cuEventRecord(event: usize, stream: usize) { streams::record(event, stream) }
     cuEventQuery(event: usize) {
-        return if EVENTS.lock()[&event].load(SeqCst) { 0 } else { 600 };
+        return if has_passed(event)() { 0 } else { NOT_READY };
     }
-    cuEventDestroy_v2(event: usize) { EVENTS.lock().remove(&event) }
-    cuMemAllocAsync(address: *mut u64, len: usize, stream: usize) {
-        needs_context("cuMemAllocAsync");
-        let block = Block::new(len);
-        *address = block.address;
-        enqueue(stream, move || block.make_usable());
-    }
-    cuMemFreeAsync(address: u64, stream: usize) {
-        needs_context("cuMemFreeAsync");
-        enqueue(stream, move || release(address));
-    }
-    cuMemcpyDtoDAsync_v2(to: u64, from: u64, len: usize, stream: usize) {
-        needs_context("cuMemcpyDtoDAsync");
-        enqueue(stream, move || write(to, &read(from, len)));
-    }
+    cuEventDestroy_v2(event: usize) { streams::destroy_event(event) }
     cuMemcpyHtoDAsync_v2(to: u64, from: *const u8, len: usize, stream: usize) {
         let bytes = std::slice::from_raw_parts(from, len).to_vec();
         enqueue(stream, move || write(to, &bytes));
@@ -141,18 +87,42 @@ export! {
     cuMemcpyDtoHAsync_v2(to: usize, from: u64, len: usize, stream: usize) {
         enqueue(stream, move || (to as *mut u8).copy_from(read(from, len).as_ptr(), len));
     }
-    cuModuleLoadData(module: *mut *const Kernel, source: *const c_char) {
-        needs_context("cuModuleLoadData");
-        *module = Box::leak(Box::new(Kernel::parse(CStr::from_ptr(source).to_str().unwrap())));
-    }
     cuModuleGetFunction(function: *mut usize, module: usize, _name: *const c_char) { *function = module }
+}
+
+// These also need the worker's context to be current.
+export! {
+    first |call| (needs_context(call), wait_for_lock());
+    cuStreamCreateWithPriority(stream: *mut usize, _flags: u32, _priority: i32) { *stream = new_handle() }
+    cuStreamWaitEvent(stream: usize, event: usize, _flags: u32) {
+        let passed = has_passed(event);
+        enqueue(stream, move || wait_until(passed));
+    }
+    cuEventCreate(event: *mut usize, _flags: u32) { *event = streams::create_event() }
+    cuMemAllocAsync(address: *mut u64, len: usize, stream: usize) {
+        let Some(block) = POOL.lock().allocate(len) else { return OUT_OF_MEMORY };
+        *address = block.address;
+        enqueue(stream, move || block.make_usable());
+    }
+    cuMemFreeAsync(address: u64, stream: usize) {
+        POOL.lock().free(address);
+        enqueue(stream, move || release(address));
+    }
+    cuMemcpyDtoDAsync_v2(to: u64, from: u64, len: usize, stream: usize) {
+        enqueue(stream, move || write(to, &read(from, len)));
+    }
+    cuModuleLoadData(module: *mut *const Function, source: *const c_char) {
+        load_kernel(|| ());
+        let kernel = Kernel::parse(CStr::from_ptr(source).to_str().unwrap());
+        *module = Box::leak(Box::new(Function { kernel, loaded: Once::new() }));
+    }
     cuLaunchKernel(
-        function: &'static Kernel, blocks: u32, _y: u32, _z: u32, threads: u32, _ty: u32, _tz: u32, _shared: u32,
+        function: &'static Function, blocks: u32, _y: u32, _z: u32, threads: u32, _ty: u32, _tz: u32, _shared: u32,
         stream: usize, arguments: *const [&u64; 6], _extra: usize
     ) {
-        needs_context("cuLaunchKernel");
         rule!(blocks > 0, "a kernel with no blocks");
+        function.loaded.call_once(|| load_kernel(|| ()));
         let arguments = (*arguments).map(|argument| *argument);
-        enqueue(stream, move || function.run(blocks, threads, arguments));
+        enqueue(stream, move || function.kernel.run(blocks, threads, arguments));
     }
 }

@@ -1,34 +1,17 @@
-//! NCCL's communicators, in non-blocking mode, and the rules for using them.
+//! NCCL's entry points, each thread's open group, and the exit handler.
 
 use std::cell::RefCell;
 use std::ffi::c_char;
-use std::io::{Read, Write};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, Ordering::SeqCst};
-use std::thread::{sleep, spawn};
-use std::time::Duration;
+use std::sync::Once;
 
-use crate::cuda::{enqueue, handle, needs_context};
-use crate::transfers::{Links, Transfer, Verb};
-use crate::{export, rule, setting};
-
-const IN_PROGRESS: i32 = 7;
-const MOMENT: Duration = Duration::from_micros(200);
-
-#[derive(Default)]
-pub struct Communicator {
-    name: String,
-    rank: usize,
-    size: usize,
-    state: AtomicI32,
-    links: OnceLock<Links>,
-    /// How many of its kernels are on a stream.
-    kernels: AtomicUsize,
-    revoked: AtomicBool,
-    aborted: AtomicBool,
-}
+use crate::communicator::{Communicator, INVALID_USAGE, version};
+use crate::context::{needs_context, wait_for_lock};
+use crate::links::REMOTE_ERROR;
+use crate::log::log;
+use crate::report::{count, counter};
+use crate::streams::new_handle;
+use crate::transfers::{Transfer, Verb};
+use crate::{export, rule, violation};
 
 type Handle = &'static Communicator;
 
@@ -43,78 +26,69 @@ pub struct Config {
     blocking: i32,
 }
 
+/// The calls since `ncclGroupStart`.
+#[derive(Default)]
+struct Group {
+    /// Their communicator and stream.
+    target: Option<(Handle, usize)>,
+    transfers: Vec<Transfer>,
+    /// The first error that one of them has returned, or 0.
+    error: i32,
+}
+
 thread_local! {
-    static GROUP: RefCell<Option<Vec<(Handle, usize, Transfer)>>> = const { RefCell::new(None) };
+    static GROUP: RefCell<Option<Group>> = const { RefCell::new(None) };
 }
 
-fn version() -> i32 {
-    setting("DOUBLE_NCCL").unwrap_or(22809)
-}
-
-fn hang_if_asked() {
-    if std::env::var("DOUBLE_HANG_ONCE").is_ok_and(|path| std::fs::remove_file(path).is_ok()) {
-        sleep(Duration::MAX);
-    }
-}
-
-impl Communicator {
-    fn new(name: String, rank: usize, size: usize, config: &Config) -> Handle {
-        rule!((config.magic, config.blocking) == (0xcafe_beef, 0), "a communicator that blocks cannot be aborted");
-        Box::leak(Box::new(Communicator { name, rank, size, state: IN_PROGRESS.into(), ..Communicator::default() }))
-    }
-
-    /// Waits for all ranks, or for an abort of this or of `parent`.
-    fn connect(&self, parent: &Communicator) -> Option<()> {
-        let address = |rank| SocketAddr::from_abstract_name(format!("{}/{rank}", self.name)).unwrap();
-        let listener = UnixListener::bind_addr(&address(self.rank)).unwrap();
-        listener.set_nonblocking(true).unwrap();
-        let mut sockets: Vec<_> = (0..self.size).map(|_| None).collect();
-        for other in (0..self.size).filter(|&other| other != self.rank) {
-            let open = || match other < self.rank {
-                true => UnixStream::connect_addr(&address(other))
-                    .and_then(|mut to| to.write(&[self.rank as u8]).map(|_| (other, to))),
-                false => listener.accept().and_then(|(mut from, _)| {
-                    let mut rank = [0];
-                    from.read_exact(&mut rank).map(|()| (rank[0].into(), from))
-                }),
-            };
-            let mut tries = std::iter::repeat_with(|| open().inspect_err(|_| sleep(MOMENT)));
-            let (rank, socket) = tries
-                .find(|opened| opened.is_ok() || self.aborted.load(SeqCst) || parent.aborted.load(SeqCst))?
-                .ok()?;
-            socket.set_read_timeout(Some(5 * MOMENT)).and(socket.set_write_timeout(Some(5 * MOMENT))).unwrap();
-            sockets[rank] = Some(socket);
+impl Group {
+    fn add(&mut self, this: Handle, stream: usize, transfer: Transfer) -> i32 {
+        let (first, on) = *self.target.get_or_insert((this, stream));
+        rule!(std::ptr::eq(first, this) && on == stream, "the double takes one communicator and stream in a group");
+        self.transfers.push(transfer);
+        if self.error == 0 {
+            self.error = this.admit(&transfer);
         }
-        self.links.get_or_init(|| Links { rank: self.rank, sockets, stopped: false.into() });
-        self.state.store(0, SeqCst);
-        Some(())
+        self.error
     }
 
-    fn check_usable(&self, call: &str) {
-        rule!(!self.aborted.load(SeqCst), "{call} after an abort");
-        rule!(self.state.load(SeqCst) == 0, "{call} before the last call has succeeded");
-    }
-
-    /// Returns once none of its kernels is on a stream.
-    fn stop(&self) {
-        while self.kernels.load(SeqCst) > 0 {
-            self.links.get().inspect(|links| links.stopped.store(true, SeqCst));
-            sleep(MOMENT);
+    fn end(self) -> i32 {
+        needs_context("ncclGroupEnd");
+        match self.target {
+            Some((this, stream)) if self.error == 0 => this.launch(stream, self.transfers),
+            _ => self.error,
         }
     }
+}
 
-    fn call(&'static self, stream: usize, transfer: Transfer) {
-        self.check_usable("a collective");
-        rule!(!self.revoked.load(SeqCst), "a collective after a revoke");
-        rule!(transfer.other < self.size, "there is no rank {}", transfer.other);
-        let queued = GROUP.with_borrow_mut(|group| group.as_mut().map(|group| group.push((self, stream, transfer))));
-        rule!(queued.is_some(), "the double takes calls only in a group");
+fn call(this: Handle, stream: usize, transfer: Transfer) -> i32 {
+    let added = GROUP.with_borrow_mut(|open| open.as_mut().map(|group| group.add(this, stream, transfer)));
+    added.unwrap_or_else(|| violation("the double takes calls only in a group"))
+}
+
+/// What happens at a process's first communicator. Exit handlers that were registered earlier run after NCCL's.
+fn start() {
+    extern "C" fn at_exit() {
+        count("exit_handlers");
     }
+    static STARTED: Once = Once::new();
+    STARTED.call_once(|| {
+        log(&format!("version {}, a test double", version()));
+        unsafe { libc::atexit(at_exit) };
+    });
+}
+
+fn check_not_exited(call: &str) {
+    rule!(counter("exit_handlers") == 0, "{call} after NCCL's exit handler has run");
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn ncclGetErrorString(_code: i32) -> *const c_char {
-    c"unhandled system error".as_ptr()
+pub extern "C" fn ncclGetErrorString(code: i32) -> *const c_char {
+    match code {
+        INVALID_USAGE => c"invalid usage",
+        REMOTE_ERROR => c"a peer or the network has failed",
+        _ => c"unhandled system error",
+    }
+    .as_ptr()
 }
 
 #[unsafe(no_mangle)]
@@ -123,96 +97,51 @@ pub extern "C" fn ncclGetLastError(_communicator: usize) -> *const c_char {
 }
 
 export! {
-    ncclGetVersion(code: *mut i32) { *code = version() }
+    first check_not_exited;
+    ncclGetVersion(code: *mut i32) { *code = version() as i32 }
     ncclGetUniqueId(id: &mut UniqueId) {
-        let name = format!("double-{}-{}-{:?}", std::process::id(), handle(), std::time::SystemTime::UNIX_EPOCH.elapsed());
+        let name = format!("double-{}-{}-{:?}", std::process::id(), new_handle(), std::time::SystemTime::UNIX_EPOCH.elapsed());
         id.0 = [b' '; 128];
         id.0[..name.len()].copy_from_slice(name.as_bytes());
     }
     ncclCommInitRankConfig(new: *mut Handle, size: i32, id: UniqueId, rank: i32, config: &Config) {
         needs_context("ncclCommInitRankConfig");
-        let this = Communicator::new(String::from_utf8_lossy(&id.0).trim().into(), rank as usize, size as usize, config);
-        *new = this;
-        spawn(move || if setting("DOUBLE_FAIL_INIT").is_some() { this.state.store(2, SeqCst) } else { _ = this.connect(this) });
-        return IN_PROGRESS;
+        rule!(config.magic == 0xcafe_beef, "a configuration that has not been initialised");
+        rule!(config.blocking == 0, "a communicator that blocks cannot be aborted");
+        start();
+        wait_for_lock();
+        let this = Communicator::new(rank as usize, size as usize);
+        new.write_volatile(this);
+        return this.init(String::from_utf8_lossy(&id.0).trim().into());
     }
-    ncclCommShrink(parent: Handle, lost: *const i32, count: i32, new: &'static AtomicUsize, config: &Config, flags: i32) {
-        rule!(version() >= 22700, "this version cannot shrink");
-        parent.check_usable("a shrink");
-        rule!(flags == 1 || parent.kernels.load(SeqCst) == 0, "a shrink that does not abort, while kernels run");
-        let lost = std::slice::from_raw_parts(lost, count as usize);
-        rule!(count > 0 && !lost.contains(&(parent.rank as i32)), "a shrink must exclude ranks, and not its own");
-        let rank = parent.rank - lost.iter().filter(|&&lost| (lost as usize) < parent.rank).count();
-        let mask = lost.iter().fold(0, |mask, rank| mask | 1 << rank);
-        let this = Communicator::new(format!("{}-{mask}", parent.name), rank, parent.size - lost.len(), config);
-        parent.state.store(IN_PROGRESS, SeqCst);
-        spawn(move || {
-            parent.stop();
-            this.connect(parent)?;
-            new.store(std::ptr::from_ref(this) as usize, SeqCst);
-            parent.state.store(0, SeqCst);
-            Some(())
-        });
-        return IN_PROGRESS;
-    }
-    ncclCommGetAsyncError(this: Handle, state: *mut i32) {
-        rule!(!this.aborted.load(SeqCst), "ncclCommGetAsyncError after an abort");
-        *state = this.state.load(SeqCst);
-    }
+    ncclCommGetAsyncError(this: Handle, state: *mut i32) { *state = this.async_result() }
     ncclCommRevoke(this: Handle, _flags: i32) {
-        rule!(version() >= 22807 && !this.revoked.swap(true, SeqCst), "a revoke twice, or in a version without it");
-        this.check_usable("a revoke");
-        this.state.store(IN_PROGRESS, SeqCst);
-        spawn(move || {
-            hang_if_asked();
-            this.stop();
-            this.state.store(0, SeqCst);
-        });
-        return IN_PROGRESS;
+        return this.revoke();
     }
-    ncclCommAbort(this: Handle) {
-        rule!(!this.aborted.swap(true, SeqCst), "an abort twice");
-        hang_if_asked();
-        this.stop();
-        this.links.get().iter().flat_map(|links| links.sockets.iter().flatten()).for_each(|socket| _ = socket.shutdown(std::net::Shutdown::Both));
-    }
-    ncclGroupStart() { rule!(GROUP.replace(Some(Vec::new())).is_none(), "a group inside a group") }
+    ncclCommAbort(this: Handle) { this.abort() }
+    ncclGroupStart() { rule!(GROUP.replace(Some(Group::default())).is_none(), "a group inside a group") }
     ncclGroupEnd() {
-        needs_context("ncclGroupEnd");
-        let calls = GROUP.take().unwrap();
-        let (this, stream, _) = calls[0];
-        this.state.store(IN_PROGRESS, SeqCst);
-        this.kernels.fetch_add(1, SeqCst);
-        // As in the real one, the kernel is on the stream only once the communicator is ready again.
-        spawn(move || {
-            sleep(MOMENT);
-            enqueue(stream, move || {
-                this.links.get().unwrap().run(&calls.iter().map(|call| call.2).collect::<Vec<_>>());
-                this.kernels.fetch_sub(1, SeqCst);
-            });
-            this.state.store(0, SeqCst);
-        });
-        return IN_PROGRESS;
+        return GROUP.take().map_or(INVALID_USAGE, Group::end);
     }
     ncclAllReduce(from: u64, to: u64, count: usize, kind: i32, op: i32, this: Handle, stream: usize) {
-        this.call(stream, Transfer { verb: Verb::AllReduce, from, to, count, kind, op, other: 0 })
+        return call(this, stream, Transfer { verb: Verb::AllReduce, from, to, count, kind, op, other: 0 });
     }
     ncclReduce(from: u64, to: u64, count: usize, kind: i32, op: i32, root: i32, this: Handle, stream: usize) {
-        this.call(stream, Transfer { verb: Verb::Reduce, from, to, count, kind, op, other: root as usize })
+        return call(this, stream, Transfer { verb: Verb::Reduce, from, to, count, kind, op, other: root as usize });
     }
     ncclReduceScatter(from: u64, to: u64, count: usize, kind: i32, op: i32, this: Handle, stream: usize) {
-        this.call(stream, Transfer { verb: Verb::ReduceScatter, from, to, count, kind, op, other: 0 })
+        return call(this, stream, Transfer { verb: Verb::ReduceScatter, from, to, count, kind, op, other: 0 });
     }
     ncclAllGather(from: u64, to: u64, count: usize, kind: i32, this: Handle, stream: usize) {
-        this.call(stream, Transfer { verb: Verb::AllGather, from, to, count, kind, op: 0, other: 0 })
+        return call(this, stream, Transfer { verb: Verb::AllGather, from, to, count, kind, op: 0, other: 0 });
     }
     ncclBroadcast(from: u64, to: u64, count: usize, kind: i32, root: i32, this: Handle, stream: usize) {
-        this.call(stream, Transfer { verb: Verb::Broadcast, from, to, count, kind, op: 0, other: root as usize })
+        return call(this, stream, Transfer { verb: Verb::Broadcast, from, to, count, kind, op: 0, other: root as usize });
     }
     ncclSend(from: u64, count: usize, kind: i32, peer: i32, this: Handle, stream: usize) {
-        this.call(stream, Transfer { verb: Verb::Send, from, to: 0, count, kind, op: 0, other: peer as usize })
+        return call(this, stream, Transfer { verb: Verb::Send, from, to: 0, count, kind, op: 0, other: peer as usize });
     }
     ncclRecv(to: u64, count: usize, kind: i32, peer: i32, this: Handle, stream: usize) {
-        this.call(stream, Transfer { verb: Verb::Recv, from: 0, to, count, kind, op: 0, other: peer as usize })
+        return call(this, stream, Transfer { verb: Verb::Recv, from: 0, to, count, kind, op: 0, other: peer as usize });
     }
 }

@@ -1,14 +1,6 @@
-//! NCCL's kernels: every rank tells its peers what it has called, and sends them its data, over UNIX sockets.
-
-use std::io::{ErrorKind, Read, Write};
-use std::os::unix::net::UnixStream;
-use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
-use std::time::Duration;
+//! One NCCL call: what it sends, what it receives, and its result.
 
 use half::{bf16, f16};
-
-use crate::memory::{read, write};
-use crate::{rule, setting};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Verb {
@@ -33,107 +25,65 @@ pub struct Transfer {
     pub other: usize,
 }
 
-pub struct Links {
-    pub rank: usize,
-    /// By rank; `None` for this one.
-    pub sockets: Vec<Option<UnixStream>>,
-    pub stopped: AtomicBool,
-}
-
-impl Links {
-    /// Like the real one, a kernel whose peer is gone spins until it is stopped.
-    fn pump(&self, len: usize, mut step: impl FnMut(usize) -> std::io::Result<usize>) -> Option<()> {
-        let mut done = 0;
-        while done < len {
-            match step(done) {
-                _ if self.stopped.load(SeqCst) => return None,
-                Ok(moved @ 1..) => done += moved,
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                _ => std::thread::sleep(Duration::from_millis(1)),
-            }
-        }
-        Some(())
-    }
-
-    fn send(&self, peer: usize, bytes: &[u8]) -> Option<()> {
-        self.pump(bytes.len(), |done| self.sockets[peer].as_ref().unwrap().write(&bytes[done..]))
-    }
-
-    fn receive(&self, peer: usize, len: usize) -> Option<Vec<u8>> {
-        let mut bytes = vec![0; len];
-        self.pump(len, |done| self.sockets[peer].as_ref().unwrap().read(&mut bytes[done..])).map(|()| bytes)
-    }
-
-    /// Runs a group of calls. If it is stopped, it leaves garbage in their outputs.
-    pub fn run(&self, transfers: &[Transfer]) {
-        static KERNELS: AtomicI32 = AtomicI32::new(0);
-        let dies = setting("DOUBLE_DIE_IN_KERNEL") == Some(KERNELS.fetch_add(1, SeqCst) + 1);
-        let ranks = 0..self.sockets.len();
-        let message = |transfer: &Transfer, to: usize| {
-            let Transfer { verb, from, other, .. } = *transfer;
-            let len = transfer.len(self.rank, to)?;
-            let start = from + if verb == Verb::ReduceScatter { (to * len) as u64 } else { 0 };
-            let involved = verb != Verb::Recv && (verb != Verb::Send || other == to);
-            involved.then(|| [transfer.header(), if len > 0 { read(start, len) } else { Vec::new() }].concat())
-        };
-        let messages: Vec<Vec<_>> =
-            ranks.clone().map(|to| transfers.iter().filter_map(|one| message(one, to)).collect()).collect();
-        std::thread::scope(|scope| {
-            for peer in ranks.clone().filter(|&peer| peer != self.rank) {
-                let bytes = messages[peer].concat();
-                // A rank that dies has served only one peer, so the survivors are not all stuck.
-                if !dies || peer == (self.rank + 1) % ranks.len() {
-                    scope.spawn(move || self.send(peer, &bytes));
-                }
-            }
-            let mut own = messages[self.rank].iter();
-            for transfer in transfers.iter().filter(|transfer| transfer.verb != Verb::Send) {
-                let own = (transfer.verb != Verb::Recv).then(|| own.next().unwrap());
-                let part = |from: usize| {
-                    let header = transfer.header();
-                    let got = if from == self.rank { header.clone() } else { self.receive(from, header.len())? };
-                    rule!(got == header, "rank {from} has made another call than {transfer:?}");
-                    match own.filter(|_| from == self.rank) {
-                        Some(own) => Some(own[header.len()..].to_vec()),
-                        None => self.receive(from, transfer.len(from, self.rank)?),
-                    }
-                };
-                let sources = ranks.clone().filter(|&from| transfer.verb != Verb::Recv || from == transfer.other);
-                let result = match sources.map(part).collect::<Option<Vec<_>>>() {
-                    Some(parts) if matches!(transfer.verb, Verb::AllGather | Verb::Broadcast | Verb::Recv) => {
-                        parts.concat()
-                    }
-                    Some(parts) => transfer.reduce(&parts),
-                    None => vec![0xee; transfer.len(transfer.other, self.rank).unwrap_or(0)],
-                };
-                if !result.is_empty() {
-                    write(transfer.to, &result);
-                }
-            }
-        });
-        if dies {
-            unsafe { libc::raise(libc::SIGKILL) };
-        }
-    }
-}
-
 impl Transfer {
     fn size(&self) -> usize {
         [1, 1, 4, 4, 8, 8, 2, 4, 8, 2][self.kind as usize]
     }
 
-    /// What must be the same at both ends.
-    fn header(&self) -> Vec<u8> {
-        let (verb, root) =
-            if matches!(self.verb, Verb::Send | Verb::Recv) { (Verb::Send, 0) } else { (self.verb, self.other) };
-        [verb as usize, root, self.count, self.kind as usize, self.op as usize].map(usize::to_le_bytes).concat()
+    fn bytes(&self) -> usize {
+        self.count * self.size()
+    }
+
+    pub fn is_collective(&self) -> bool {
+        !matches!(self.verb, Verb::Send | Verb::Recv)
+    }
+
+    pub fn sends_to(&self, rank: usize) -> bool {
+        self.is_collective() || (self.verb, self.other) == (Verb::Send, rank)
+    }
+
+    pub fn receives_from(&self, rank: usize) -> bool {
+        self.is_collective() || (self.verb, self.other) == (Verb::Recv, rank)
+    }
+
+    /// What must be the same at both ends. The first three words say which bytes move.
+    pub fn header(&self) -> Vec<u8> {
+        let (verb, root) = if self.is_collective() { (self.verb, self.other) } else { (Verb::Send, 0) };
+        [verb as usize, root, self.bytes(), self.kind as usize, self.op as usize].map(usize::to_le_bytes).concat()
+    }
+
+    pub fn moves_the_same_bytes_as(&self, header: &[u8]) -> bool {
+        header.starts_with(&self.header()[..3 * size_of::<usize>()])
     }
 
     /// The bytes that go from one rank to another.
-    fn len(&self, from: usize, to: usize) -> Option<usize> {
+    pub fn len(&self, from: usize, to: usize) -> usize {
         let silent =
             self.verb == Verb::Broadcast && from != self.other || self.verb == Verb::Reduce && to != self.other;
-        Some(if silent { 0 } else { self.count * self.size() })
+        if silent { 0 } else { self.bytes() }
+    }
+
+    pub fn output_len(&self, rank: usize, ranks: usize) -> usize {
+        match self.verb {
+            Verb::Send => 0,
+            Verb::AllGather => ranks * self.bytes(),
+            _ => self.len(self.other, rank),
+        }
+    }
+
+    /// Whether the buffers that `rank` uses are aligned to 16 bytes. NCCL copies any others byte by byte.
+    pub fn is_aligned(&self, rank: usize) -> bool {
+        let reads = self.verb != Verb::Recv && self.len(rank, self.other) > 0;
+        let writes = self.output_len(rank, 1) > 0;
+        (!reads || self.from.is_multiple_of(16)) && (!writes || self.to.is_multiple_of(16))
+    }
+
+    /// The output, from the data of each rank that it receives from.
+    pub fn result(&self, parts: &[Vec<u8>]) -> Vec<u8> {
+        match self.verb {
+            Verb::AllReduce | Verb::Reduce | Verb::ReduceScatter => self.reduce(parts),
+            _ => parts.concat(),
+        }
     }
 
     fn reduce(&self, parts: &[Vec<u8>]) -> Vec<u8> {

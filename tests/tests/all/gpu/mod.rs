@@ -1,56 +1,14 @@
 //! The NCCL backend, against the test double. `binding` compares its declarations with NVIDIA's own files.
 
 mod binding;
+mod double;
+mod recovery;
+mod resources;
 
-use std::os::unix::fs::symlink;
-use std::process::Command;
-
+use double::{Double, ON_GPU, VERSIONS};
 use reknit_tests::{Cluster, Etcd, Process};
-use tempfile::TempDir;
 
 use crate::REKNIT;
-
-const ON_GPU: &str = env!("CARGO_BIN_EXE_on_gpu");
-/// One that can only abort, one that can shrink an idle communicator, and one that can revoke a busy one too.
-const VERSIONS: [&str; 3] = ["21801", "22700", "22809"];
-
-/// A folder in which the double has the names of both libraries.
-struct Double(TempDir);
-
-impl Double {
-    fn new() -> Double {
-        let (folder, built) =
-            (tempfile::tempdir().unwrap(), std::env::current_exe().unwrap().with_file_name("libreknit_double.so"));
-        assert!(built.exists(), "{built:?} has not been built");
-        ["libcuda.so.1", "libnccl.so.2"].iter().for_each(|name| symlink(&built, folder.path().join(name)).unwrap());
-        Double(folder)
-    }
-
-    fn command(&self, arguments: &str) -> Command {
-        let mut command = Process::command(REKNIT, arguments);
-        command.env("LD_LIBRARY_PATH", self.0.path());
-        command
-    }
-
-    fn start(&self, arguments: &str, settings: &[(&str, &str)]) -> Process {
-        Process::spawn(self.command(arguments).envs(settings.iter().copied()))
-    }
-
-    fn worker(
-        &self,
-        cluster: &Cluster,
-        number: usize,
-        options: &str,
-        program: &str,
-        settings: &[(&str, &str)],
-    ) -> Process {
-        let worker = format!("worker --coordinator {} --name w{number} --device cuda:{number}", cluster.listen);
-        self.start(
-            &format!("{worker} {options} -- {ON_GPU} {program}"),
-            &[settings, &[("REKNIT_LOG", "debug")]].concat(),
-        )
-    }
-}
 
 fn lines_with(process: &Process, text: &str) -> Vec<String> {
     process.stdout().into_iter().chain(process.stderr()).filter(|line| line.contains(text)).collect()
@@ -87,7 +45,7 @@ fn a_death_in_the_middle_of_a_subgroup_gather_is_retried_among_the_survivors() {
             [&history[1], &history[2], &history[7]],
             ["round 1 of w1,w2,w3,w4", "round 2 of w1,w3,w4", "round 7 of w1,w3"]
         );
-        assert_eq!(lines_with(&workers[1], "made a").len(), 3, "{version}");
+        double.report(1).expect("communicators_made", 3);
     }
 }
 
@@ -120,7 +78,7 @@ fn exact_training_through_deaths_in_each_kind_of_kernel_and_a_join_equals_one_wo
 fn a_worker_whose_abort_hangs_ends_itself_and_comes_back_as_a_joiner() {
     for version in ["21801", "22809"] {
         let (double, cluster) = (Double::new(), Cluster::start(REKNIT, None, "--timeout 2s"));
-        let hang = double.0.path().join("hang");
+        let hang = double.path("hang");
         std::fs::write(&hang, "").unwrap();
         let start = |number, setting| {
             double.worker(
@@ -131,7 +89,7 @@ fn a_worker_whose_abort_hangs_ends_itself_and_comes_back_as_a_joiner() {
                 &[("DOUBLE_NCCL", version), setting],
             )
         };
-        // w0 serves w1 before it dies, so it is w2 that has a stuck kernel.
+        // w0 does not serve w2 before it dies, and in w2 the abort leaves the stuck kernel running.
         let workers = [
             start(0, ("DOUBLE_DIE_IN_KERNEL", "7")),
             start(1, ("DOUBLE_GPUS", "8")),
@@ -145,6 +103,7 @@ fn a_worker_whose_abort_hangs_ends_itself_and_comes_back_as_a_joiner() {
             (lines_with(&workers[2], "abort has hung").len(), lines_with(&workers[2], "starting it again").len()),
             (1, 1)
         );
+        workers[2].wait_for_log("exited with status 117");
     }
 }
 
