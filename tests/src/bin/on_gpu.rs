@@ -1,11 +1,15 @@
-//! A worker with a GPU: `on_gpu compare|crossed|gather|train`. It checks its own results.
+//! A worker with a GPU: `on_gpu PROGRAM`, for a program that `main` names. It checks its own results.
 
 use std::collections::BTreeMap;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use fastrand::Rng;
 use reknit_collectives::{Gathering, Operation, Order, Route};
-use reknit_worker::{DType, Descriptor, Error, Gpu, Job, Loop, Members, Nested, Op, Result, State, Tensor, TensorMut};
+use reknit_worker::{
+    DType, Descriptor, Error, Gpu, Group, Job, Loop, Members, Nested, Op, Outcome, Result, State, Step, Tensor,
+    TensorMut,
+};
 
 fn upload(gpu: &Gpu, x: &Nested<Tensor<'static>>) -> Nested<Tensor<'static>> {
     // Opaque tensors stay on the host, so that structures are mixed.
@@ -117,7 +121,7 @@ fn crossed(job: &Job) -> Result<()> {
     for _ in 0..4 {
         Rng::new().shuffle(&mut groups);
         let sending = world.start_send(gpu.upload(&vec![rank as i32].into())?, (rank + 1) % size);
-        let start = |group: &reknit_worker::Group| {
+        let start = |group: &Group| {
             let x = gpu.upload(&vec![group.name().parse::<i32>().unwrap_or(0)].into())?;
             Ok(group.start(move |group| group.all_reduce(&x, Op::Sum)))
         };
@@ -197,11 +201,214 @@ fn train(job: &Job) -> Result<()> {
     Ok(())
 }
 
+/// A sum in a group that this worker is a member of. Inside a step it has only been launched.
+fn launch_sum(group: &Group, x: &Tensor<'_>) -> Result<Outcome<Tensor<'static>>> {
+    group.all_reduce(x, Op::Sum)?.ok_or(Error::StepAborted)
+}
+
+fn full_of(job: &Job, value: i32) -> Result<Tensor<'static>> {
+    Ok(job.gpu().expect("this worker has a GPU").upload(&vec![value; 1000].into())?)
+}
+
+fn check_sum(sum: &Outcome<Tensor<'static>>, value: i32) -> Result<()> {
+    let expected = value * sum.members().len() as i32;
+    assert!(sum.to_vec::<i32>()?.iter().all(|&got| got == expected), "a sum that counts is wrong");
+    Ok(())
+}
+
+/// Commits a step, and gives what its body has made if that counts.
+fn committed<T>(made: Result<T>, step: Step) -> Result<Option<T>> {
+    match (made, step.commit()?) {
+        (Ok(made), commit) => Ok(commit.map(|_| made)),
+        (Err(Error::StepAborted), _) => Ok(None),
+        (Err(error), _) => Err(error),
+    }
+}
+
+/// Six steps with two all-reduces each. The second is launched without a wait for the first.
+fn sums(job: &Job) -> Result<()> {
+    let (world, mut steps) = (job.world(), job.steps(Loop::plain(6))?);
+    while let Some(step) = steps.next(&mut ())? {
+        let index = step.index() as i32;
+        let inputs = [full_of(job, index + 1)?, full_of(job, -index)?];
+        let launched = inputs.iter().map(|x| launch_sum(world, x)).collect::<Result<Vec<_>>>();
+        println!("launched step {index}");
+        if let Some(sums) = committed(launched, step)? {
+            check_sum(&sums[0], index + 1).and(check_sum(&sums[1], -index))?;
+            println!("step {index} of {}", sums[0].members().join(","));
+        }
+    }
+    Ok(())
+}
+
+/// Sums in each of the groups that this worker is a member of, outside any step.
+fn sum_in_each(job: &Job, groups: &[&Group]) -> Result<()> {
+    let mut own = groups.iter().filter(|group| group.is_member());
+    own.try_for_each(|group| check_sum(&launch_sum(group, &full_of(job, 3)?)?, 3))
+}
+
+/// Three groups that have the same members.
+fn twins(job: &Job) -> Result<()> {
+    let (all, named) = (job.group("all", Members::All)?, job.group("named", Members::named(["w2", "w1", "w0"]))?);
+    sum_in_each(job, &[job.world(), &all, &named])
+}
+
+/// Whether the test has made the file that tells programs to end.
+fn may_end() -> bool {
+    std::fs::exists(std::env::var_os("ON_GPU_END").expect("the test names a file")).unwrap_or(false)
+}
+
+/// Uses a group with w3 and one without, leaves the GPU idle until w3 is lost, and then uses all but the first again.
+fn idle(job: &Job) -> Result<()> {
+    let (world, with) = (job.world(), job.group("with", Members::named(["w0", "w1", "w3"]))?);
+    let without = job.group("without", Members::named(["w1", "w2"]))?;
+    sum_in_each(job, &[world, &with, &without])?;
+    world.barrier()?;
+    let mut steps = job.steps(Loop::plain(1 << 40))?;
+    while let Some(step) = steps.next(&mut ())? {
+        let index = step.index();
+        match committed(Ok(world.size()), step)? {
+            Some(3) => break,
+            Some(_) if index == 0 => println!("every group has been used"),
+            _ => std::thread::sleep(Duration::from_millis(5)),
+        }
+    }
+    drop(steps);
+    sum_in_each(job, &[world, &without])?;
+    println!("{} has recovered", job.worker());
+    reknit_tests::eventually("the file that ends the program", || may_end().then_some(()));
+    Ok(())
+}
+
+/// Gathers of bytes whose counts are odd: ragged, ragged and joined, and equal.
+fn odd_gathers(job: &Job) -> Result<()> {
+    let (world, gpu) = (job.world(), job.gpu().expect("this worker has a GPU"));
+    let (rank, size) = (world.rank().unwrap_or(0), world.size());
+    for growth in [1002, 0] {
+        let part = |rank: usize| vec![rank as u8; 4099 + growth * rank];
+        let own = gpu.upload(&part(rank).into())?;
+        let all = world.all_gather(&own)?.ok_or(Error::StepAborted)?;
+        assert!((0..size).all(|rank| all[rank] == part(rank).into()));
+        let joined = world.all_gather_concat(&own.into(), 0)?.ok_or(Error::StepAborted)?;
+        assert_eq!(joined.tensor(), Some(&(0..size).flat_map(part).collect::<Vec<_>>().into()));
+    }
+    Ok(())
+}
+
+/// Tensors of bytes on the GPU, by name. Their lengths are odd.
+struct OddState(BTreeMap<String, Tensor<'static>>);
+
+impl State for OddState {
+    fn save(&self) -> BTreeMap<String, Tensor<'_>> {
+        self.0.clone()
+    }
+
+    fn load(&mut self, tensors: BTreeMap<String, Tensor<'static>>) -> Result<()> {
+        self.0 = tensors;
+        Ok(())
+    }
+}
+
+impl OddState {
+    /// What the state is after a number of steps.
+    fn after(gpu: &Gpu, steps: u64) -> Result<OddState> {
+        let tensor = |len: u64| Ok((len.to_string(), gpu.upload(&OddState::bytes(len, steps).into())?));
+        [1001, 3, 77_777, 13, 222_223].into_iter().map(tensor).collect::<Result<_>>().map(OddState)
+    }
+
+    fn bytes(len: u64, steps: u64) -> Vec<u8> {
+        (0..len).map(|at| ((at + len + steps) % 251) as u8).collect()
+    }
+
+    fn check(&self, steps: u64) -> Result<()> {
+        for tensor in self.0.values() {
+            assert!(tensor.is_on_gpu() && tensor.to_vec::<u8>()? == OddState::bytes(tensor.byte_len() as u64, steps));
+        }
+        Ok(())
+    }
+}
+
+/// Takes steps with an [`OddState`] until the test lets it end.
+fn odd_state(job: &Job) -> Result<()> {
+    let (world, gpu) = (job.world(), job.gpu().expect("this worker has a GPU"));
+    let (mut state, mut steps, mut size) = (OddState::after(gpu, 0)?, job.steps(Loop::plain(1 << 40))?, 0);
+    println!("{} has its own state", job.worker());
+    while let Some(step) = steps.next(&mut state)? {
+        let index = step.index();
+        state.check(index)?;
+        let launched = launch_sum(world, &full_of(job, 7)?)
+            .and_then(|sum| Ok((sum, launch_sum(world, &vec![i32::from(may_end())].into())?)));
+        let Some((sum, ending)) = committed(launched, step)? else { continue };
+        check_sum(&sum, 7)?;
+        state = OddState::after(gpu, index + 1)?;
+        if std::mem::replace(&mut size, sum.members().len()) != size {
+            println!("stepped among {size}");
+        }
+        if ending.to_vec::<i32>()? != [0] {
+            println!("{} steps left the right state", index + 1);
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// Tensors on the GPU into which a joiner receives, so that all else that it allocates is staging.
+struct LargeState(BTreeMap<String, Tensor<'static>>);
+
+impl State for LargeState {
+    fn save(&self) -> BTreeMap<String, Tensor<'_>> {
+        self.0.clone()
+    }
+
+    fn homes(&self) -> Result<BTreeMap<String, Tensor<'static>>> {
+        Ok(self.0.clone())
+    }
+
+    fn load(&mut self, tensors: BTreeMap<String, Tensor<'static>>) -> Result<()> {
+        self.0 = tensors;
+        Ok(())
+    }
+}
+
+/// Takes steps with a state of 384 MiB, most of it in one tensor, until there are two members. Both must then have w0's.
+fn large_state(job: &Job) -> Result<()> {
+    let gpu = job.gpu().expect("this worker has a GPU");
+    let lengths = [("large", 300 << 20), ("small", 84 << 20)];
+    // The pattern's length is odd, so a piece in the wrong place shows.
+    let bytes = |worker: &str, len: usize| {
+        let mut bytes = format!("{worker}'s own bytes.").into_bytes().repeat(len / 15 + 1);
+        bytes.truncate(len);
+        bytes
+    };
+    let own = lengths.map(|(name, len)| Ok((name.into(), gpu.upload(&bytes(job.worker(), len).into())?)));
+    let (mut state, mut steps) =
+        (LargeState(own.into_iter().collect::<Result<_>>()?), job.steps(Loop::plain(1 << 40))?);
+    while let Some(step) = steps.next(&mut state)? {
+        let index = step.index();
+        match committed(Ok(job.world().size()), step)? {
+            Some(2) => break,
+            Some(_) if index == 0 => println!("stepped among 1"),
+            _ => std::thread::sleep(Duration::from_millis(5)),
+        }
+    }
+    drop(steps);
+    for (name, len) in lengths {
+        assert!(state.0[name].to_vec::<u8>()? == bytes("w0", len), "the {name} tensor is wrong");
+    }
+    Ok(())
+}
+
 fn main() -> ExitCode {
     let program = match std::env::args().nth(1).as_deref() {
         Some("compare") => compare,
         Some("crossed") => crossed,
         Some("gather") => gather,
+        Some("sums") => sums,
+        Some("twins") => twins,
+        Some("idle") => idle,
+        Some("odd-gathers") => odd_gathers,
+        Some("odd-state") => odd_state,
+        Some("large-state") => large_state,
         _ => train,
     };
     reknit_worker::run(|job| Ok(program(job).map(|()| println!("{} is done", job.worker()))?))
