@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Acquire};
 use std::sync::mpsc::channel;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use reknit_protocol::Seat;
 
 use super::api::{self, Config, Handle, Nccl, UniqueId};
@@ -31,7 +31,7 @@ pub(super) struct Communicator {
     /// NCCL may write it from a thread of its own, after the call that makes the communicator has returned. The word is
     /// never freed, because an abort that hangs may still write it.
     handle: &'static AtomicUsize,
-    /// Held during every call on the handle, since an abort frees it.
+    /// Held during every call on the handle but the abort, which frees it and so waits for this first.
     usage: Mutex<Usage>,
     /// Whether a group call is open, and has not been handed to NCCL's own thread. Only then is a revoke safe.
     grouping: Mutex<bool>,
@@ -222,9 +222,9 @@ impl Communicator {
     /// The thread that began a call gives it up, after the communicator has been stopped.
     pub fn abandon_call(&self) {
         if !self.is_aborted_by_keeper() {
-            let mut usage = self.usage.lock();
+            let usage = self.usage.lock();
             if *usage == Usage::InProgress {
-                self.abort(&mut usage);
+                self.abort(usage);
             }
         }
     }
@@ -232,14 +232,14 @@ impl Communicator {
     fn keep(&self) {
         self.life_changed.wait_while(&mut self.life.lock(), |life| *life == Life::Live);
         let mut revoked = false;
-        let mut usage = loop {
+        let usage = loop {
             match self.usage.try_lock_for(STUCK_AFTER) {
                 Some(usage) => break usage,
                 None => revoked = revoked || self.revoke(),
             }
         };
         if *usage != Usage::InProgress || self.is_aborted_by_keeper() {
-            self.abort(&mut usage);
+            self.abort(usage);
         }
     }
 
@@ -251,9 +251,14 @@ impl Communicator {
         revoke.map(|revoke| unsafe { (revoke.ncclCommRevoke)(self.handle(), 0) }).is_some()
     }
 
-    /// Stops its kernels and frees it. This blocks, and can hang.
-    fn abort(&self, usage: &mut Usage) {
-        if std::mem::replace(usage, Usage::Aborted) != Usage::Aborted && self.handle() != 0 {
+    /// Stops its kernels and frees it. This blocks and can hang, so it first releases `usage`, which the launcher may
+    /// need in order to learn of the stop.
+    fn abort(&self, mut usage: MutexGuard<'_, Usage>) {
+        if std::mem::replace(&mut *usage, Usage::Aborted) == Usage::Aborted {
+            return;
+        }
+        drop(usage);
+        if self.handle() != 0 {
             // SAFETY: it is stopped, so nothing uses it afterwards.
             let aborted = self.nccl.check(unsafe { (self.nccl.api.ncclCommAbort)(self.handle()) });
             aborted.unwrap_or_else(|problem| tracing::debug!("an abort has failed: {problem}"));

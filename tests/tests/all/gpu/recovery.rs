@@ -116,6 +116,17 @@ fn the_new_communicator_is_made_before_the_old_ones_abort_has_returned() {
 }
 
 #[test]
+fn an_abort_does_not_hold_up_the_thread_whose_call_it_has_broken_off() {
+    let mut trio =
+        Trio::start("22809", Hosts::One, &[("DOUBLE_HOLD_ABORTS_UNTIL", "1")], &[("DOUBLE_STALL_INIT", "1")]);
+    trio.kill_after("communicators_alive");
+    for (number, worker) in trio.others.iter().enumerate() {
+        worker.succeed();
+        trio.double.report(number).expect("communicators_made", 1).expect("communicators_aborted", 2);
+    }
+}
+
+#[test]
 fn an_abort_that_has_stopped_its_kernels_may_take_longer_than_the_watchdog_waits() {
     // The watchdog waits for twice the timeout.
     let (cluster, slow) = (Cluster::start(REKNIT, None, "--timeout 2s"), [("DOUBLE_PROXY_MS", "5000")]);
