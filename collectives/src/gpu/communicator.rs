@@ -20,6 +20,8 @@ use crate::{Error, Result, Stream};
 
 /// A call that has not returned after this long is taken to be blocked in the driver.
 const STUCK_AFTER: Duration = Duration::from_millis(50);
+/// A group call that NCCL has not carried out this long after a stop is taken to wait for a lost member or the driver.
+const GROUP_STUCK_AFTER: Duration = Duration::from_millis(500);
 /// Older versions keep a call in progress with the thread that began it, and only that thread can abort it.
 const ABORTS_FROM_ANY_THREAD: c_int = 22600;
 
@@ -31,7 +33,7 @@ pub(super) struct Communicator {
     /// NCCL may write it from a thread of its own, after the call that makes the communicator has returned. The word is
     /// never freed, because an abort that hangs may still write it.
     handle: &'static AtomicUsize,
-    /// Held during every call on the handle but the abort, which frees it and so waits for this first.
+    /// Held during every call on the handle. An abort frees the handle, so it takes this before it begins.
     usage: Mutex<Usage>,
     /// Whether a group call is open, and has not been handed to NCCL's own thread. Only then is a revoke safe.
     grouping: Mutex<bool>,
@@ -43,7 +45,10 @@ pub(super) struct Communicator {
 enum Usage {
     Unmade,
     Idle,
-    InProgress,
+    /// NCCL is making it in the background.
+    Starting,
+    /// NCCL is carrying out a group call in the background, and may put a kernel on the stream at any time.
+    Launching,
     Aborted,
 }
 
@@ -108,13 +113,13 @@ impl Communicator {
     }
 
     /// Makes a call that NCCL carries out in the background. The caller must then [`poll`](Self::poll) to its end.
-    fn begin(&self, call: impl FnOnce() -> Result<(), String>) -> Result<()> {
+    fn begin(&self, in_progress: Usage, call: impl FnOnce() -> Result<(), String>) -> Result<()> {
         let mut usage = self.usage.lock();
         if self.is_stopped() {
             return Err(Error::Interrupted);
         }
         let outcome = call();
-        *usage = if outcome.is_ok() { Usage::InProgress } else { Usage::Idle };
+        *usage = if outcome.is_ok() { in_progress } else { Usage::Idle };
         outcome.map_err(Error::Device)
     }
 
@@ -131,7 +136,7 @@ impl Communicator {
         keeper.map_err(|error| Error::Device(format!("cannot start a thread: {error}")))?;
         let _ = waits.recv();
         let (size, mut config) = (self.seats.len() as c_int, Config::NON_BLOCKING);
-        self.begin(|| {
+        self.begin(Usage::Starting, || {
             // SAFETY: the handle's word lives for good, and NCCL copies the configuration.
             self.nccl.check(unsafe {
                 (self.nccl.api.ncclCommInitRankConfig)(self.handle.as_ptr(), size, id, rank as c_int, &mut config)
@@ -143,7 +148,7 @@ impl Communicator {
     pub fn begin_group(&self, transfers: &[Transfer], stream: Stream) -> Result<()> {
         let nccl = self.nccl;
         // SAFETY: the group is closed whatever happens inside it.
-        self.begin(|| unsafe {
+        self.begin(Usage::Launching, || unsafe {
             *self.grouping.lock() = true;
             let started = nccl.check((nccl.api.ncclGroupStart)());
             let add = |transfer| nccl.check(self.add(transfer, stream));
@@ -219,12 +224,23 @@ impl Communicator {
         self.nccl.version >= ABORTS_FROM_ANY_THREAD
     }
 
-    /// The thread that began a call gives it up, after the communicator has been stopped.
+    /// The thread that began a call gives it up, after the communicator has been stopped. Once this has returned, the
+    /// call puts nothing more on the stream.
     pub fn abandon_call(&self) {
-        if !self.is_aborted_by_keeper() {
-            let usage = self.usage.lock();
-            if *usage == Usage::InProgress {
-                self.abort(usage);
+        let mut usage = self.usage.lock();
+        self.let_group_end(&mut usage);
+        if *usage == Usage::Launching || *usage == Usage::Starting && !self.is_aborted_by_keeper() {
+            self.abort(usage);
+        }
+    }
+
+    /// Gives a group call time to be carried out. If it is aborted instead, the launcher has to wait for that abort.
+    fn let_group_end(&self, usage: &mut Usage) {
+        let start = Instant::now();
+        while *usage == Usage::Launching && start.elapsed() < GROUP_STUCK_AFTER {
+            match self.is_ready() {
+                Ok(false) => std::thread::sleep(Duration::from_micros(100)),
+                _ => *usage = Usage::Idle,
             }
         }
     }
@@ -232,13 +248,14 @@ impl Communicator {
     fn keep(&self) {
         self.life_changed.wait_while(&mut self.life.lock(), |life| *life == Life::Live);
         let mut revoked = false;
-        let usage = loop {
+        let mut usage = loop {
             match self.usage.try_lock_for(STUCK_AFTER) {
                 Some(usage) => break usage,
                 None => revoked = revoked || self.revoke(),
             }
         };
-        if *usage != Usage::InProgress || self.is_aborted_by_keeper() {
+        self.let_group_end(&mut usage);
+        if !matches!(*usage, Usage::Starting | Usage::Launching) || self.is_aborted_by_keeper() {
             self.abort(usage);
         }
     }
@@ -251,13 +268,13 @@ impl Communicator {
         revoke.map(|revoke| unsafe { (revoke.ncclCommRevoke)(self.handle(), 0) }).is_some()
     }
 
-    /// Stops its kernels and frees it. This blocks and can hang, so it first releases `usage`, which the launcher may
-    /// need in order to learn of the stop.
+    /// Stops its kernels and frees it. This blocks and can hang, so it first releases `usage` for the launcher. It keeps
+    /// that only during a group call, since nothing but the abort's return shows that such a call is over.
     fn abort(&self, mut usage: MutexGuard<'_, Usage>) {
-        if std::mem::replace(&mut *usage, Usage::Aborted) == Usage::Aborted {
-            return;
-        }
-        drop(usage);
+        let _held = match std::mem::replace(&mut *usage, Usage::Aborted) {
+            Usage::Aborted => return,
+            before => (before == Usage::Launching).then_some(usage),
+        };
         if self.handle() != 0 {
             // SAFETY: it is stopped, so nothing uses it afterwards.
             let aborted = self.nccl.check(unsafe { (self.nccl.api.ncclCommAbort)(self.handle()) });

@@ -164,6 +164,11 @@ impl Communicator {
         let number = count("group_calls");
         self.kernels.fetch_add(1, SeqCst);
         self.carry_out(status, move || {
+            if setting("DOUBLE_STALL_BEFORE_KERNEL") == Some(number) {
+                count("groups_stalled");
+                wait_until(|| self.flags.is_aborted());
+                sleep(Duration::from_millis(100));
+            }
             wait_for_lock();
             enqueue(stream, move || {
                 kernel::run(&links.unwrap(), &transfers, number);

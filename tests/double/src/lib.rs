@@ -37,6 +37,7 @@
 //! | variable | effect |
 //! | --- | --- |
 //! | `DOUBLE_DIE_IN_KERNEL` | the process is killed in it, having served every peer but the rank before its own |
+//! | `DOUBLE_STALL_BEFORE_KERNEL` | its call stays in progress until an abort has begun, and then still launches it |
 //! | `DOUBLE_STALL_IN_KERNEL` | it sends nothing until it is broken off |
 //! | `DOUBLE_GARBAGE_IN_KERNEL` | it sends garbage, and then runs until it is broken off |
 //! | `DOUBLE_FAIL_IN_KERNEL` | it meets a network error: it sends garbage, sets the async error, and ends |
@@ -54,7 +55,7 @@
 //! | `torch_loads` | loads that stand for torch's, once they have the context's lock |
 //! | `bytes_allocated`, `peak_bytes`, `allocations_refused` | the memory pool's use |
 //! | `pool_remaps` | allocations that had to map memory which the pool had given back |
-//! | `group_calls` | groups of NCCL calls. Each starts a thread |
+//! | `group_calls`, `groups_stalled` | groups of NCCL calls, each of which starts a thread, and those that a setting has stalled |
 //! | `unaligned_calls` | NCCL calls with a buffer that is not aligned to 16 bytes |
 //! | `communicators_made`, `aborts_begun`, `communicators_aborted`, `revokes` | each also by its workers, as in `communicators_made:w0,w2` |
 //! | `communicators_alive` | those that have been begun, and whose abort has not returned |

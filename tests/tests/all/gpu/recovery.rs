@@ -92,6 +92,15 @@ fn a_death_while_the_first_communicator_is_being_made_is_survived() {
 }
 
 #[test]
+fn a_kernel_that_nccl_launches_during_an_abort_still_has_its_buffers() {
+    for version in VERSIONS {
+        let mut trio = Trio::start(version, Hosts::One, &[("DOUBLE_STALL_BEFORE_KERNEL", "4")], &[]);
+        trio.kill_after("groups_stalled");
+        trio.finish_among("w0,w1");
+    }
+}
+
+#[test]
 fn no_worker_makes_a_context_on_another_gpu() {
     for version in VERSIONS {
         let trio = Trio::start(version, Hosts::One, &[], &[("DOUBLE_DIE_IN_KERNEL", "4")]);
@@ -106,8 +115,7 @@ fn the_new_communicator_is_made_before_the_old_ones_abort_has_returned() {
     for version in VERSIONS {
         let hold = [("DOUBLE_HOLD_ABORTS_UNTIL", "2")];
         let mut trio = Trio::start(version, Hosts::One, &hold, &[("DOUBLE_STALL_IN_KERNEL", "4")]);
-        // The loss comes between NCCL calls. Before 2.26, a call in progress is aborted by the thread that makes
-        // communicators, so the new one has to wait for that abort.
+        // The loss comes between NCCL calls. If it catches a group call that is stuck, recovery waits for the abort.
         trio.others.iter().for_each(|worker| _ = worker.wait_for_line("launched step 1"));
         trio.victim = None;
         trio.finish_among("w0,w1");
