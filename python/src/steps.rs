@@ -187,6 +187,10 @@ impl Step {
         self.with(|step| step.weight(weight))
     }
 
+    fn weight_at(&self, position: usize, weight: f64) -> PyResult<()> {
+        self.with(|step| step.weight_at(position, weight))
+    }
+
     /// Each value has the position of its micro-batch among this worker's, and a name.
     fn record(&self, values: Vec<(usize, String, f64)>) -> PyResult<()> {
         self.with(|step| {

@@ -210,7 +210,15 @@ impl Step {
 
     /// Weights the current micro-batch by `weight` (its tokens, say) instead of by its number of samples.
     pub fn weight(&mut self, weight: f64) -> Result<()> {
-        let tally = self.tally("weight()")?;
+        self.tally("weight()")?;
+        self.weight_at(self.accumulator.tallies.len() - 1, weight)
+    }
+
+    /// [`weight`](Self::weight) for the micro-batch that this worker took at `position`, whenever its value is known.
+    #[doc(hidden)]
+    pub fn weight_at(&mut self, position: usize, weight: f64) -> Result<()> {
+        let tally = self.accumulator.tallies.get_mut(position);
+        let tally = tally.ok_or_else(|| Error::Invalid(format!("no micro-batch was taken at position {position}")))?;
         if tally.gradient.is_some() || !(0.0..=f64::from(f32::MAX)).contains(&weight) {
             return Err(Error::Invalid(format!(
                 "weight({weight}) must be finite, at least 0, and before add_gradient()"
