@@ -1,14 +1,18 @@
 """Flat buffers in which gradients are weighted, summed and reduced. Importing this imports torch."""
 
 from collections.abc import Sequence
+from itertools import accumulate, starmap
+from operator import mul
 
 import torch
-from torch._utils import _unflatten_dense_tensors
 
+from reknit._device import is_on_gpu
+from reknit._flat import ALIGNMENT, offsets
 from reknit._native import Call, Operation
+from reknit._readback import Number, Reading
 
 BUCKET_BYTES = 16 << 20
-#: From this many elements on, one pass over a gradient saves more time than a call for it alone costs.
+#: From this many elements on, one pass over a gradient saves a CPU more time than a call for it alone costs.
 _LARGE = 1 << 15
 
 _SUM = Operation("all_reduce")
@@ -19,7 +23,7 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def divide(parameters: Sequence[torch.Tensor]) -> list["Layout"]:
+def divide(parameters: Sequence[torch.Tensor], keep_strides: bool) -> list["Layout"]:
     """The parameters in buckets, the last ones first, which is about the order in which their gradients come."""
     buckets: list[list[torch.Tensor]] = []
     filling: dict[object, tuple[list[torch.Tensor], int]] = {}
@@ -31,19 +35,46 @@ def divide(parameters: Sequence[torch.Tensor]) -> list["Layout"]:
             buckets.append(bucket)
         bucket.append(parameter)
         filling[kind] = bucket, filled + size
-    return [Layout(bucket) for bucket in buckets]
+    scratch = _Scratch()
+    return [Layout(bucket, keep_strides, scratch) for bucket in buckets]
+
+
+def _contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(accumulate((max(size, 1) for size in reversed(shape)), mul, initial=1))[-2::-1]
+
+
+class Factor:
+    """What a micro-batch's gradients are multiplied by: its weight, over the samples of the step."""
+
+    def __init__(self, weight: Number, samples: int) -> None:
+        self.weight, self._samples = weight, samples
+        self._on_device: dict[torch.dtype, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def __float__(self) -> float:
+        """This waits for the GPU if the weight is there."""
+        return float(self.weight) / self._samples
+
+    def scale(self, flat: "Flat") -> None:
+        """Gives the bits that the same weight on the host would give."""
+        assert isinstance(self.weight, Reading)
+        dtype, weight = flat.real.dtype, self.weight.tensor
+        if dtype not in self._on_device:
+            # A GPU divides by a number on the host by multiplying with its reciprocal, which rounds differently.
+            factor = weight / torch.full_like(weight, self._samples)
+            self._on_device[dtype] = factor.to(dtype), factor == 0
+        factor, is_zero = self._on_device[dtype]
+        flat.whole.mul_(factor).masked_fill_(is_zero, 0)
 
 
 class Flat:
     """A buffer with room for the gradients of a bucket."""
 
-    def __init__(self, parameters: list[torch.Tensor]) -> None:
-        size, first = sum(parameter.numel() for parameter in parameters), parameters[0]
+    def __init__(self, layout: "Layout", whole: torch.Tensor) -> None:
+        self.whole = whole
         with torch.inference_mode(False):
-            self.whole = torch.empty(size, dtype=wide(first.dtype), device=first.device)
-            self.parts: list[torch.Tensor] = _unflatten_dense_tensors(self.whole, parameters)
-        self.real = torch.view_as_real(self.whole) if self.whole.is_complex() else self.whole
-        self._storage = self.whole.untyped_storage()
+            self.parts = layout.views(whole)
+            self.real = torch.view_as_real(whole) if whole.is_complex() else whole
+        self._storage = whole.untyped_storage()
         self._own_users = self._users()
         self.taken = False
 
@@ -55,25 +86,65 @@ class Flat:
         return not self.taken and self._users() == self._own_users
 
 
-class Layout:
-    """Parameters whose gradients are reduced together. It keeps their buffers, since new ones cost page faults."""
+class _Scratch:
+    """Room for one bucket at a time, which all buckets share."""
 
-    def __init__(self, parameters: list[torch.Tensor]) -> None:
+    def __init__(self) -> None:
+        self._room: dict[torch.dtype, torch.Tensor] = {}
+        self.sizes: dict[torch.dtype, int] = {}
+
+    def take(self, size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        with torch.inference_mode(False):
+            if dtype not in self._room:
+                self._room[dtype] = torch.zeros(self.sizes[dtype], dtype=dtype, device=device)
+            return self._room[dtype][:size]
+
+
+class Layout:
+    """Parameters whose gradients are reduced together. It keeps their buffers, since new ones cost page faults.
+
+    With `keep_strides` a part is laid out as its parameter is, channels last say, and so needs no kernel of its own.
+    """
+
+    def __init__(self, parameters: list[torch.Tensor], keep_strides: bool, scratch: _Scratch) -> None:
         self.parameters = parameters
-        self.dtype = parameters[0].dtype
-        self.all_contiguous = all(parameter.is_contiguous() for parameter in parameters)
-        self.is_large = sum(one.numel() for one in parameters) >= _LARGE * len(parameters)
+        self.dtype, self._device, self.on_gpu = parameters[0].dtype, parameters[0].device, is_on_gpu(parameters[0])
+        *starts, self._size = offsets((one.numel() for one in parameters), ALIGNMENT // self.dtype.itemsize)
+        unusual = {at: one for at, one in enumerate(parameters) if not one.is_contiguous()}
+        #: The strides of the parts that are not contiguous, by position.
+        self.strides = {at: torch.empty_like(one).stride() for at, one in unusual.items() if keep_strides}
+        #: The positions of the parts that lack their parameters' strides.
+        self.rearranged = [] if keep_strides else list(unusual)
+        self._places = [
+            (one.shape, self.strides.get(at) or _contiguous_strides(one.shape), start)
+            for at, (one, start) in enumerate(zip(parameters, starts, strict=True))
+        ]
+        self.one_by_one = not self.on_gpu and self.dtype is wide(self.dtype) and self._size >= _LARGE * len(parameters)
         self._flats: list[Flat] = []
+        self._scratch = scratch
+        self._spare: Flat | None = None
+        if self.on_gpu:
+            scratch.sizes[wide(self.dtype)] = max(self._size, scratch.sizes.get(wide(self.dtype), 0))
+
+    def views(self, whole: torch.Tensor) -> list[torch.Tensor]:
+        return list(starmap(whole.as_strided, self._places))
 
     def take(self) -> Flat:
         flat = next((flat for flat in self._flats if flat.is_free()), None)
         if flat is None:
-            flat = Flat(self.parameters)
+            with torch.inference_mode(False):
+                flat = Flat(self, torch.zeros(self._size, dtype=wide(self.dtype), device=self._device))
             # Those that the program holds on to are its own from now on, all but the latest.
             held = [flat for flat in self._flats if not flat.taken]
             self._flats = [*(flat for flat in self._flats if flat.taken), *held[-1:], flat]
         flat.taken = True
         return flat
+
+    def spare(self) -> Flat:
+        """A buffer on the GPU that lasts until another bucket asks for one. Its padding holds any numbers."""
+        if self._spare is None:
+            self._spare = Flat(self, self._scratch.take(self._size, wide(self.dtype), self._device))
+        return self._spare
 
     def release(self) -> None:
         """An attempt is over, and no call uses its buffers any more."""
@@ -89,33 +160,44 @@ class Bucket:
 
     def __init__(self, layout: Layout, exact: bool) -> None:
         layout.release()
-        self.parameters = layout.parameters
+        self.parameters, self.dtype = layout.parameters, layout.dtype
         self._layout, self._exact = layout, exact
         self._sums: list[Flat] = []
         self._blocks: list[range] = []
         self._result: Flat | None = None
+        #: The sum in half precision and what it was multiplied by, if it was sent like that.
+        self._narrow: tuple[torch.Tensor, float] | None = None
 
-    def _flat(self, gradients: dict[int, torch.Tensor], factor: float) -> Flat:
-        flat = self._layout.take()
+    def _fill(self, flat: Flat, gradients: dict[int, torch.Tensor], factor: Factor | float) -> Flat:
         if len(gradients) < len(flat.parts):
             flat.whole.zero_()
-        if self._layout.is_large and flat.whole.dtype is self._layout.dtype:
+        if self._layout.one_by_one and isinstance(factor, float):
             for at, gradient in gradients.items():
                 torch.mul(gradient, factor, out=flat.parts[at])
         elif gradients:
             torch._foreach_copy_([flat.parts[at] for at in gradients], list(gradients.values()))
-            flat.whole.mul_(factor)
+            if isinstance(factor, Factor):
+                factor.scale(flat)
+            else:
+                flat.whole.mul_(factor)
         return flat
 
-    def add(self, number: int, factor: float) -> None:
+    def add(self, number: int, given: Factor) -> None:
         """Adds the gradients that the parameters have now, which are those of the micro-batch `number`."""
+        layout = self._layout
+        factor = given if layout.on_gpu and isinstance(given.weight, Reading) else float(given)
         # The mean over nothing is NaN, and must still count for nothing.
-        present = enumerate([parameter.grad for parameter in self.parameters] if factor else [])
+        present = enumerate([parameter.grad for parameter in self.parameters] if factor != 0 else [])
         gradients = {at: one.to_dense() if one.is_sparse else one for at, one in present if one is not None}
         with torch.no_grad():
             if self._exact or not self._sums:
-                self._push(self._flat(gradients, factor), range(number, number + 1))
-            elif gradients:
+                self._push(self._fill(layout.take(), gradients, factor), range(number, number + 1))
+            elif not gradients:
+                return
+            # On a GPU a foreach sum of two dtypes is one kernel for each tensor.
+            elif isinstance(factor, Factor) or (layout.on_gpu and self.dtype is not wide(self.dtype)):
+                self._sums[0].whole.add_(self._fill(layout.spare(), gradients, factor).whole)
+            else:
                 parts = self._sums[0].parts
                 torch._foreach_add_([parts[at] for at in gradients], list(gradients.values()), alpha=factor)
 
@@ -127,19 +209,35 @@ class Bucket:
         self._sums.append(flat)
         self._blocks.append(block)
 
-    def reduction(self, run: tuple[int, int]) -> Call:
-        """The call that sums the bucket over all members. This one has added the micro-batches in `run`."""
-        if not self._exact:
-            self._result = self._sums[0] if self._sums else self._flat({}, 0)
+    def reduction(self, run: tuple[int, int], narrow_scale: float | None = None) -> Call:
+        """The call that sums the bucket over all members. This one has added the micro-batches in `run`.
+
+        With `narrow_scale`, what is sent is a copy in the parameters' dtype, multiplied by that.
+        """
+        self._narrow = None
+        if self._exact:
+            self._result = self._layout.take()
+            return Call(Operation("sum_in_order", run=run), [flat.real for flat in self._sums], [self._result.real])
+        self._result = self._sums[0] if self._sums else self._fill(self._layout.take(), {}, 0.0)
+        if narrow_scale is None:
             return Call(_SUM, [], [self._result.real])
-        self._result = self._layout.take()
-        return Call(Operation("sum_in_order", run=run), [flat.real for flat in self._sums], [self._result.real])
+        whole = self._result.whole
+        with torch.inference_mode(False):
+            narrow = torch.empty_like(whole, dtype=self.dtype)
+        self._narrow = torch.mul(whole, narrow_scale, out=narrow), narrow_scale
+        return Call(_SUM, [], [narrow])
 
     def gradients(self, scale: float) -> list[torch.Tensor]:
         """Each parameter's reduced gradient, with its dtype and strides."""
         assert self._result is not None
-        whole = (self._result.whole if scale == 1 else self._result.whole.mul_(scale)).to(self._layout.dtype)
-        views: list[torch.Tensor] = _unflatten_dense_tensors(whole, self.parameters)
-        if self._layout.all_contiguous:
-            return views
-        return [torch.empty_like(one).copy_(view) for one, view in zip(self.parameters, views, strict=True)]
+        whole, scaled = self._narrow or (self._result.whole, 1.0)
+        if scale != scaled:
+            whole.mul_(scale / scaled)
+        if self.dtype is wide(self.dtype):
+            # New tensor objects, because the program may give a gradient other memory or another shape.
+            views = list(map(torch.Tensor.detach, self._result.parts))
+        else:
+            views = self._layout.views(whole.to(self.dtype))
+        for at in self._layout.rearranged:
+            views[at] = torch.empty_like(self.parameters[at]).copy_(views[at])
+        return views

@@ -126,6 +126,7 @@ class Job:
         steps: int | None = None,
         seed: int = 0,
         exact: bool = False,
+        reduce_in_float32: bool = True,
         shuffle: bool = True,
         drop_last: bool = False,
         collate_fn: Callable[[list[Any]], Any] | None = None,
@@ -142,6 +143,7 @@ class Job:
         `dataset` is a map-style data set, or a length; then a micro-batch is a list of indices. Without one, the steps
         have no data. Each step takes `global_batch` samples, which the workers share out in micro-batches of at most
         `micro_batch` (32 by default). With `exact=True` the result is the same, bit for bit, with any workers.
+        With `reduce_in_float32=False`, half-precision gradients travel and are summed over the members as they are.
 
         The options from `shuffle` on are a DataLoader's. Loader processes always last as long as the loop.
         """
@@ -151,6 +153,8 @@ class Job:
         numbers |= {"seed": seed, "exact": bool(exact), "shuffle": bool(shuffle), "drop_last": bool(drop_last)}
         if dataset is None and (steps is None or global_batch or micro_batch or epochs):
             raise UsageError("steps() needs a data set or its length; or steps=N alone, for a loop without data")
+        if exact and not reduce_in_float32:
+            raise UsageError("exact=True needs sums in float32; leave out reduce_in_float32=False")
         required = {"number of threads": str(sys.modules["torch"].get_num_threads())} if exact and uses_torch() else {}
         settings = _native.Loop({key: _count(key, n) for key, n in numbers.items() if n is not None}, required)
         options = {
@@ -167,7 +171,7 @@ class Job:
             batches = Batches(dataset, collate_fn)
             return AheadLoader(batches, pin_memory, dict(options)) if num_workers else Loader(batches, pin_memory)
 
-        return Loop(self, settings, None if dataset is None else make_loader, exact)
+        return Loop(self, settings, None if dataset is None else make_loader, exact, bool(reduce_in_float32))
 
     def map(
         self,

@@ -8,11 +8,12 @@ from reknit._arrays import uses_torch
 from reknit._errors import UsageError
 from reknit._loader import Loader
 from reknit._map import maps
+from reknit._readback import Readback
 from reknit._step import Step
 
 if TYPE_CHECKING:
     from reknit._job import Job
-    from reknit._training import Trainer
+    from reknit._trainer import Trainer
 
 FORGOTTEN = (
     "a step was left without commit(); end every step with `if step.commit(): optimizer.step()`, "
@@ -23,8 +24,16 @@ FORGOTTEN = (
 class Loop:
     """What `job.steps` returns. Each iteration over it is a new loop of the job, with a new shuffle."""
 
-    def __init__(self, job: "Job", settings: _native.Loop, make_loader: Callable[[], Loader] | None, exact: bool):
-        self._job, self._settings, self._make_loader, self._exact = job, settings, make_loader, exact
+    def __init__(
+        self,
+        job: "Job",
+        settings: _native.Loop,
+        make_loader: Callable[[], Loader] | None,
+        exact: bool,
+        reduce_in_float32: bool,
+    ):
+        self._job, self._settings, self._make_loader = job, settings, make_loader
+        self._exact, self._reduce_in_float32 = exact, reduce_in_float32
         self._total = settings.total()
 
     def __len__(self) -> int:
@@ -48,17 +57,17 @@ class Loop:
             loader = None if self._make_loader is None else self._make_loader()
             fingerprint, commits = state.fingerprint(), 0
             while (native := steps.next(state, fingerprint)) is not None:
-                share, attempt = native.share(), None
+                share, attempt, readback = native.share(), None, Readback()
                 if (model := state.model(afresh=False)) is not None:
                     if trainer is None:
-                        from reknit import _training
+                        from reknit import _trainer, _training
 
-                        trainer = _training.Trainer(job._gradients, self._exact)
-                    attempt = _training.Attempt(
-                        trainer, model, None if loader is None else share.of(native.index), native.samples
-                    )
+                        has_gpu = job._device != "cpu"
+                        trainer = _trainer.Trainer(job._gradients, self._exact, self._reduce_in_float32, has_gpu)
+                    run = None if loader is None else share.of(native.index)
+                    attempt = _training.Attempt(trainer, model, native, run, readback)
                 maps.move(native.index)
-                step = Step(native, share, loader, attempt)
+                step = Step(native, share, loader, attempt, readback)
                 yield step
                 forgotten = step._is_forgotten()
                 step._abandon()

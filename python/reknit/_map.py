@@ -128,17 +128,19 @@ def run(
     if maps.updates is not None:
         raise UsageError("maps do not nest; call job.map outside the function of another")
     batches = None if isinstance(dataset, int | np.integer) else Batches(dataset, collate_fn)
-    uses_gpu = _device.current_gpu() is not None
+    uses_gpu, buffers = _device.current_gpu() is not None, None
+    if state.model(afresh=False) is not None:
+        from reknit._snapshot import Snapshot
+
+        buffers = Snapshot()
 
     def work(start: int, end: int) -> Any:
         samples, own_seed = list(range(start, end)), ((seed + 1) * _ODD + start) * _ODD % 2**64
         batch = samples if batches is None else batches[samples, own_seed]
         seed_all(own_seed)
-        maps.updates, buffers = [], None
-        if (model := state.model(afresh=False)) is not None and model.slots:
-            from reknit._model import Snapshot
-
-            buffers = Snapshot(model.slots)
+        maps.updates = []
+        if buffers is not None and (model := state.model(afresh=False)) is not None:
+            buffers.take(model.slots)
         try:
             result = fn(batch)
             return _on_host(result) if uses_gpu else result, maps.updates

@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 
-from reknit._device import is_on_gpu
 from reknit._errors import UsageError
 from reknit._tensors import assign
 
 #: Where a buffer is kept: a dict or a list, and its key there. A bare tensor has a dict of its own.
-_Slot = tuple[Any, Any]
+Slot = tuple[Any, Any]
 
 
 class Model:
@@ -20,10 +19,10 @@ class Model:
 
     def __init__(self, parts: Iterable[tuple[str, Any]]) -> None:
         found: list[Any] = []
-        self.slots: list[_Slot] = []
+        self.slots: list[Slot] = []
         #: The parameters whose gradients are sparse, by id.
         self.sparse: set[int] = set()
-        self._transient: list[_Slot] = []
+        self._transient: list[Slot] = []
         self._scalers: list[Any] = []
         seen: set[int] = set()
         #: The dicts and lists that all this was found in, and what they held.
@@ -118,8 +117,8 @@ class Model:
             module.training = training
 
 
-def _tensors_in(containers: Iterable[Any], depth: int = 0) -> list[_Slot]:
-    slots: list[_Slot] = []
+def _tensors_in(containers: Iterable[Any], depth: int = 0) -> list[Slot]:
+    slots: list[Slot] = []
     for container in containers:
         for key, item in container.items() if isinstance(container, dict) else enumerate(container):
             if isinstance(item, torch.Tensor):
@@ -132,7 +131,7 @@ def _tensors_in(containers: Iterable[Any], depth: int = 0) -> list[_Slot]:
     return slots
 
 
-def put(slot: _Slot, value: torch.Tensor | None) -> None:
+def put(slot: Slot, value: torch.Tensor | None) -> None:
     """Gives a buffer a copy of `value`; in place if that fits."""
     table, name = slot
     own = table[name]
@@ -141,40 +140,3 @@ def put(slot: _Slot, value: torch.Tensor | None) -> None:
         assign(own, value)
     else:
         table[name] = None if value is None else value.to(value.device if own is None else own.device, copy=True)
-
-
-class Snapshot:
-    """The buffers' values at one moment. Kernels such as BatchNorm's leave no other sign that they have written one."""
-
-    def __init__(self, slots: list[_Slot]) -> None:
-        self._slots = slots
-        self._tensors: list[Any] = [table[name] for table, name in slots]
-        self._values: list[Any] = [None if tensor is None else tensor.detach().clone() for tensor in self._tensors]
-
-    def changes(self) -> dict[int, torch.Tensor | None]:
-        """The buffers that may differ by now, by their numbers. They are not copies."""
-        now = enumerate(table[name] for table, name in self._slots)
-        return {number: tensor for number, tensor in now if not _equal(tensor, self._values[number])}
-
-    def restore(self) -> None:
-        for number in self.changes():
-            table, name = self._slots[number]
-            tensor, value = self._tensors[number], self._values[number]
-            table[name] = tensor
-            if tensor is not None and tensor.layout is not torch.strided:
-                table[name] = value.clone()
-            elif tensor is not None:
-                # Through `data`, so that a graph which has saved the buffer can still run backward.
-                fits = tensor.shape == value.shape and 0 not in tensor.stride()
-                tensor.data = tensor.data.copy_(value) if fits else value.clone()
-
-
-def _equal(a: torch.Tensor | None, b: torch.Tensor | None) -> bool:
-    if a is None or b is None:
-        return a is b
-    # Comparing would wait for the GPU, and copying does not.
-    if is_on_gpu(a) or is_on_gpu(b):
-        return False
-    if a.layout is not torch.strided:
-        return a.layout is b.layout and torch.equal(a.to_dense(), b.to_dense())
-    return a.dtype == b.dtype and torch.equal(a, b)

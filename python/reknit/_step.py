@@ -8,17 +8,17 @@ from reknit import _native
 from reknit._device import is_on_gpu
 from reknit._errors import StepAborted, UsageError
 from reknit._loader import Loader
+from reknit._readback import Number, Readback, Reading
 from reknit._seeds import AFTER_BATCHES, seed_all
 
 if TYPE_CHECKING:
     from reknit._training import Attempt
 
 
-def _number(what: str, value: Any) -> float:
-    try:
-        return float(value.detach() if hasattr(value, "detach") else value)
-    except (TypeError, ValueError, RuntimeError) as problem:
-        raise UsageError(f"{what} must be one number: {problem}") from None
+def _valid(weight: float) -> float:
+    if not 0 <= weight < math.inf:
+        raise UsageError(f"step.weight({weight}) must be finite, and at least 0")
+    return weight
 
 
 class Step:
@@ -34,16 +34,24 @@ class Step:
     #: After the commit: the weighted mean, over the whole global batch, of each value that was recorded.
     metrics: dict[str, float]
 
-    def __init__(self, native: _native.Step, share: _native.Share, loader: Loader | None, attempt: "Attempt | None"):
+    def __init__(
+        self,
+        native: _native.Step,
+        share: _native.Share,
+        loader: Loader | None,
+        attempt: "Attempt | None",
+        readback: Readback,
+    ):
         self.index, self.epoch, self.metrics = native.index, native.epoch, {}
         self._native, self._share, self._loader, self._attempt = native, share, loader, attempt
         self._open = True
         self._begun = self._in_batch = self._exhausted = False
         self._left = len(range(*share.of(self.index)))
-        self._weight = 0.0
+        self._readback = readback
+        #: The weights of this worker's micro-batches so far.
+        self._weights: list[Number] = []
         #: By the position of the micro-batch among this worker's, and the name.
-        self._recorded: dict[tuple[int, str], Any] = {}
-        self._position = -1
+        self._recorded: dict[tuple[int, str], Number] = {}
         if loader is not None:
             seed_all(native.seed)
 
@@ -70,44 +78,55 @@ class Step:
         batch = self._native.next_batch()
         if batch is None:
             self._exhausted = True
+            if self._attempt is not None and not self._left:
+                self._attempt.end_batches()
             seed_all(self._native.seed ^ AFTER_BATCHES)
             raise StopIteration
         number, samples, seed = batch
         self._left -= 1
         data = self._loader.load(self._share, self.index, number, (samples, seed))
-        self._in_batch, self._weight, self._position = True, len(samples), self._position + 1
+        self._in_batch, weights = True, self._weights
+        weights.append(float(len(samples)))
         if self._attempt is not None:
-            self._attempt.begin_batch(number, lambda: self._weight)
+            self._attempt.begin_batch(number, lambda: weights[-1])
         seed_all(seed)
         return data
 
     def _end_batch(self) -> None:
         if self._in_batch:
             self._in_batch = False
-            self._native.weight(self._weight)
+            if not isinstance(weight := self._weights[-1], Reading):
+                self._native.weight(weight)
             if self._attempt is not None:
-                self._attempt.end_batch(self._weight)
+                self._attempt.end_batch()
 
     def _check_in_batch(self, verb: str) -> None:
         if not self._in_batch:
             raise UsageError(f"step.{verb}() belongs inside the micro-batch loop, `for batch in step:`")
 
+    def _number(self, what: str, value: Any) -> Number:
+        # Reading a value that is on a GPU would wait for it, so that is left to the commit.
+        if is_on_gpu(value) and value.numel() == 1 and not value.is_complex():
+            return self._readback.keep(value)
+        try:
+            return float(value.detach() if hasattr(value, "detach") else value)
+        except (TypeError, ValueError, RuntimeError) as problem:
+            raise UsageError(f"{what} must be one number: {problem}") from None
+
     def weight(self, n: Any) -> None:
-        """Weights the current micro-batch by `n`, its tokens say, instead of by its number of samples."""
+        """Weights the current micro-batch by `n`, its tokens say, instead of by its number of samples.
+
+        A tensor on a GPU is not waited for, so a bad value in one is reported by `commit`.
+        """
         self._check_in_batch("weight")
-        weight = _number("step.weight()", n)
-        if not 0 <= weight < math.inf:
-            raise UsageError(f"step.weight({weight}) must be finite, and at least 0")
-        self._weight = weight
+        weight = self._number("step.weight()", n)
+        self._weights[-1] = weight if isinstance(weight, Reading) else _valid(weight)
 
     def record(self, **means: Any) -> None:
         """Records the current micro-batch's mean of something, such as `loss=loss`, for `metrics`."""
         self._check_in_batch("record")
         for name, mean in means.items():
-            # Reading a value that is on a GPU would wait for it, so that is left to the commit.
-            later = is_on_gpu(mean) and mean.numel() == 1
-            value = mean.detach().clone() if later else _number(f"step.record({name}=)", mean)
-            self._recorded[self._position, name] = value
+            self._recorded[len(self._weights) - 1, name] = self._number(f"step.record({name}=)", mean)
 
     def commit(self) -> bool:
         """Reduces the gradients and votes. All members get the same answer.
@@ -146,6 +165,11 @@ class Step:
             if self._attempt.spoilt:
                 return None
             self._attempt.reduce()
+            if self._attempt.spoilt:
+                return None
+        for position, weight in enumerate(self._weights):
+            if isinstance(weight, Reading):
+                self._native.weight_at(position, _valid(float(weight)))
         if self._recorded:
             self._native.record([(*key, float(value)) for key, value in self._recorded.items()])
         return self._native.commit()

@@ -1,120 +1,64 @@
 """What a step does to a torch model: its gradients and its buffers. Importing this imports torch.
 
-Every member makes the same calls in an attempt, whatever its share of the data: one for each bucket, one that
-says who has which gradients, and one for buffers and sparse gradients if any member has some.
+Every member makes the same calls in an attempt, whatever its share of the data: one for each bucket, one for the
+buffers that are expected to change, the summary, and one for whatever is left if the summary shows that there is any.
+All that the host needs from a GPU is read in one wait, just before the summary.
 """
 
 import math
-import struct
 import sys
-import zlib
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from reknit import _native
-from reknit._buckets import Bucket, Layout, divide, wide
-from reknit._errors import MismatchError, StepAborted, UsageError
-from reknit._model import Model, Snapshot, put
+from reknit._buckets import Bucket, Factor
+from reknit._errors import Error, MismatchError, StepAborted
+from reknit._loose_gradients import LooseGradients
+from reknit._model import Model
+from reknit._readback import Number, Readback
+from reknit._snapshot import Changes, put_all
+from reknit._stamps import Stamp, stamp, watch
+from reknit._summary import Note, Summary
+from reknit._trainer import Forecast, Trainer
 
 _GATHER = _native.Operation("all_gather")
-
-
-class Trainer:
-    """What lasts from step to step in one loop."""
-
-    def __init__(self, group: _native.Group, exact: bool) -> None:
-        self.group = group
-        self.exact = exact
-        self.trainable: list[torch.Tensor] = []
-        #: The other parameters. A micro-batch may thaw one and freeze it again.
-        self.frozen: list[torch.Tensor] = []
-        self.buckets: list[Layout] = []
-        self.sparse: list[int] = []
-        #: A digest of which parameters are trainable.
-        self.digest = b""
-        #: Whether a gradient is final when backward has produced it. None until a micro-batch has shown that.
-        self.overlap: bool | None = None
-        self.on_gradient: Callable[[int, torch.Tensor], None] | None = None
-        self._key: object = None
-        self._hooks: list[Any] = []
-
-    def follow(self, model: Model) -> None:
-        """Takes up the parameters that are trainable now."""
-        trainable = [parameter for parameter in model.parameters if parameter.requires_grad]
-        self.frozen = [parameter for parameter in model.parameters if not parameter.requires_grad]
-        key = [(id(parameter), parameter.dtype, parameter.data_ptr()) for parameter in trainable]
-        if key == self._key:
-            return
-        self.close()
-        self._key, self.trainable = key, trainable
-        self.sparse = [number for number, parameter in enumerate(trainable) if id(parameter) in model.sparse]
-        self.buckets = divide([parameter for parameter in trainable if id(parameter) not in model.sparse])
-        self.digest = zlib.crc32(bytes(parameter.requires_grad for parameter in model.parameters)).to_bytes(4, "little")
-        # The last bucket is complete only when backward is, so there is nothing for it to overlap.
-        for number, bucket in enumerate(self.buckets[:-1]):
-            hook = partial(self._notify, number)
-            self._hooks += [parameter.register_post_accumulate_grad_hook(hook) for parameter in bucket.parameters]
-
-    def _notify(self, bucket: int, parameter: torch.Tensor) -> None:
-        if self.on_gradient is not None:
-            self.on_gradient(bucket, parameter)
-
-    def close(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
-        self._key = self.on_gradient = None
-
-
-class _Watched(torch.Tensor):
-    """A gradient whose version also counts the writes through `data`, which torch does not."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @property
-    def data(self) -> torch.Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, value: torch.Tensor) -> None:
-        torch.autograd.graph.increment_version(self)
-        torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
-
-
-def _stamp(parameter: torch.Tensor) -> tuple[int, int] | None:
-    """Changes whenever the parameter's gradient is replaced or written."""
-    return None if parameter.grad is None else (id(parameter.grad), parameter.grad._version)
+#: A sum in float16 is kept if the scale that it was sent with is within this factor of the true one.
+_SCALE_TOLERANCE = 4
 
 
 class Attempt:
     """One try at one step. In a loop without data, the whole body counts as each member's one micro-batch."""
 
-    def __init__(self, trainer: Trainer, model: Model, run: tuple[int, int] | None, samples: int) -> None:
-        self._trainer, self._model, self._run, self._samples = trainer, model, run, samples
-        self._at_start = Snapshot(model.slots)
-        self._old_gradients = {id(one): (one.grad, _stamp(one)) for one in model.parameters if one.grad is not None}
-        self._before_batches: Snapshot | None = None
+    def __init__(
+        self, trainer: Trainer, model: Model, step: _native.Step, run: tuple[int, int] | None, readback: Readback
+    ) -> None:
+        """`run` has the numbers of this worker's micro-batches, in a loop with data."""
+        self._trainer, self._model, self._run, self._readback = trainer, model, run, readback
+        self._samples = max(trainer.group.size(), 1) if run is None else step.samples
+        self._step = trainer.group.seats(), step.index
+        self._forecast = trainer.forecast if trainer.forecast.step == self._step else Forecast()
+        trainer.at_start.take(model.slots)
+        self._loose = LooseGradients(trainer, model)
         self._buckets: list[Bucket] = []
+        #: How many buckets have left, and the calls that have been started and not waited for.
+        self._sent = 0
         self._launched: list[_native.Handle] = []
-        #: A byte for each trainable parameter, in one integer: 1 if it has had a gradient.
-        self._used = 0
-        #: Gradients from outside the micro-batches, sparse ones from inside, and the buffers of micro-batch 0.
-        self._outside: dict[int, torch.Tensor] = {}
-        self._sparse: dict[int, list[torch.Tensor]] = {}
-        self._buffers: dict[int, torch.Tensor | None] = {}
-        #: The frozen parameters' gradients from outside the micro-batches, and those from inside.
-        self._frozen_outside: dict[int, torch.Tensor] = {}
-        self._thawed: dict[int, list[torch.Tensor]] = {}
-        #: The norm of the gradients that came after the micro-batches, on a member that has had some of those.
-        self._late = math.nan
-        self._summaries: list[Any] = []
-        #: Set if a gradient changed after it had left, so that this attempt must not commit.
+        #: Why a call could not be started. It is raised at the commit, and not in the program's backward pass.
+        self._failure: Error | None = None
+        #: For each micro-batch: its factor, and a byte for each trainable parameter that is 1 if it had a gradient.
+        self._batches: list[tuple[Factor, bytes]] = []
+        #: What micro-batch 0 did to the buffers, on the member that had it.
+        self._changes = Changes()
+        self._summary: Summary | None = None
+        self._extras: list[Any] = []
+        #: Set if this attempt must not commit, though no member was lost.
         self.spoilt = False
         self._number = 0
-        self._weight: Callable[[], float] = float
-        self._arrivals: dict[int, tuple[torch.Tensor, object, float]] = {}
+        self._weight: Callable[[], Number] = float
+        self._last_factor: Factor | None = None
+        self._arrivals: dict[int, tuple[torch.Tensor, Stamp, Number]] = {}
         self._missing: list[int] = []
         self._regular = True
         model.start_scalers()
@@ -125,20 +69,10 @@ class Attempt:
         exact = trainer.exact and self._run is not None
         self._buckets = [Bucket(layout, exact) for layout in trainer.buckets]
         if self._run is not None:
-            self._before_batches = Snapshot(self._model.slots)
-            self._take_outside()
+            trainer.before_batches.take(self._model.slots)
+            self._loose.take_outside()
 
-    def _take_outside(self) -> list[torch.Tensor]:
-        taken = []
-        for parameters, kept in (self._trainer.trainable, self._outside), (self._trainer.frozen, self._frozen_outside):
-            for number, parameter in enumerate(parameters):
-                if (gradient := parameter.grad) is not None:
-                    earlier, parameter.grad = kept.get(number), None
-                    kept[number] = gradient if earlier is None else earlier + gradient
-                    taken.append(gradient)
-        return taken
-
-    def begin_batch(self, number: int, weight: Callable[[], float]) -> None:
+    def begin_batch(self, number: int, weight: Callable[[], Number]) -> None:
         """`weight` gives the micro-batch's weight as it stands."""
         assert self._run is not None
         self._number, self._weight, self._arrivals, self._regular = number, weight, {}, True
@@ -146,166 +80,200 @@ class Attempt:
         self._missing = [len(bucket.parameters) for bucket in self._buckets] if overlaps else []
         self._trainer.on_gradient = self._on_gradient if overlaps or self._trainer.overlap is None else None
 
+    def _factor(self) -> Factor:
+        if self._last_factor is None or self._last_factor.weight != self._weight():
+            self._last_factor = Factor(self._weight(), self._samples)
+        return self._last_factor
+
     def _on_gradient(self, bucket: int, parameter: torch.Tensor) -> None:
         self._regular &= id(parameter) not in self._arrivals
-        if type(parameter.grad) is torch.Tensor:
-            parameter.grad.__class__ = _Watched
-        self._arrivals[id(parameter)] = parameter, _stamp(parameter), self._weight()
+        watch(parameter)
+        self._arrivals[id(parameter)] = parameter, stamp(parameter), self._weight()
         if self._missing and self._regular:
             self._missing[bucket] -= 1
-            while not self._missing[len(self._launched)]:
-                ready = self._buckets[len(self._launched)]
-                ready.add(self._number, self._weight() / self._samples)
-                self._launched.append(self._trainer.group.start(ready.reduction(self._run or (0, 0))))
+            while not self._missing[self._sent]:
+                self._buckets[self._sent].add(self._number, self._factor())
+                self._start(self._reduction(self._buckets[self._sent]))
+                self._sent += 1
 
-    def end_batch(self, weight: float) -> None:
-        trainer = self._trainer
+    def end_batch(self) -> None:
+        trainer, weight = self._trainer, self._weight()
         trainer.on_gradient = None
         if self._arrivals:
-            changed = any((_stamp(one), weight) != (stamp, then) for one, stamp, then in self._arrivals.values())
+            changed = any((stamp(one), weight) != (mark, then) for one, mark, then in self._arrivals.values())
             trainer.overlap = self._regular and not changed
-            if self._launched and not trainer.overlap:
-                self.spoilt = True
-                print(
-                    "reknit: a gradient or its weight changed after backward() had produced it, so this step is tried "
-                    "again, and from now on gradients are reduced only after the last micro-batch",
-                    file=sys.stderr,
+            if self._sent and not trainer.overlap:
+                self._spoil(
+                    "a gradient or its weight changed after backward() had produced it",
+                    "gradients are reduced only after the last micro-batch",
                 )
-        self._collect(self._number, weight / self._samples)
-        self._collect_thawed(weight / self._samples)
-        assert self._before_batches is not None
+        self._collect(self._number, self._factor())
         if self._number == 0:
-            changes = self._before_batches.changes().items()
-            self._buffers = {number: None if one is None else one.detach().clone() for number, one in changes}
-        self._before_batches.restore()
+            self._changes = trainer.before_batches.changes(self._readback)
+        trainer.before_batches.restore()
 
-    def _collect(self, number: int, factor: float) -> None:
+    def _spoil(self, cause: str, remedy: str) -> None:
+        self.spoilt = True
+        print(f"reknit: {cause}, so this step is tried again, and from now on {remedy}", file=sys.stderr)
+
+    def _collect(self, number: int, factor: Factor) -> None:
         """Moves the parameters' gradients into the sums."""
         trainable = self._trainer.trainable
-        for bucket in self._buckets[len(self._launched) :]:
-            bucket.add(number, factor)
-        for at in self._trainer.sparse:
-            if (gradient := trainable[at].grad) is not None and factor:
-                self._sparse.setdefault(at, []).append(gradient.detach().to(wide(gradient.dtype)) * factor)
-        if factor:
-            self._used |= int.from_bytes(bytes([parameter.grad is not None for parameter in trainable]), "little")
+        present = bytes([parameter.grad is not None for parameter in trainable])
+        if self._run is not None or any(present):
+            for bucket in self._buckets[self._sent :]:
+                bucket.add(number, factor)
+        self._loose.take_inside(factor)
+        self._batches.append((factor, present))
         for parameter in trainable:
             parameter.grad = None
 
-    def _collect_thawed(self, factor: float) -> None:
-        for at, parameter in enumerate(self._trainer.frozen):
-            gradient = parameter.grad
-            if gradient is None or self._old_gradients.get(id(parameter), (None, None))[1] == _stamp(parameter):
-                continue
-            parameter.grad = None
-            if factor:
-                terms = [*self._thawed.get(at, []), gradient.detach().to(wide(gradient.dtype)) * factor]
-                self._thawed[at] = terms if self._trainer.exact else [_add_up(terms)]
+    def end_batches(self) -> None:
+        """All members launch on a GPU in one order, so nothing that the program calls next may come between these."""
+        if self._trainer.has_gpu:
+            self._send_planned()
+
+    def _send_planned(self) -> None:
+        self._send_buckets()
+        self._send_buffers()
+
+    def _send_buckets(self) -> None:
+        remaining, self._sent = self._buckets[self._sent :], len(self._buckets)
+        self._send(map(self._reduction, remaining))
+
+    def _send_buffers(self) -> None:
+        if plan := self._forecast.buffers:
+            self._send(plan.calls(self._changes.possible()))
+
+    def _narrow_scale(self, bucket: Bucket) -> float | None:
+        """What to multiply the bucket by if it is sent in half precision. Float16 has room only for a mean."""
+        if self._trainer.reduce_in_float32:
+            return None
+        return {torch.bfloat16: 1.0, torch.float16: self._forecast.scale}.get(bucket.dtype)
+
+    def _reduction(self, bucket: Bucket) -> _native.Call:
+        return bucket.reduction(self._run or (0, 0), self._narrow_scale(bucket))
+
+    def _start(self, call: _native.Call) -> None:
+        if self._failure is None:
+            try:
+                self._launched.append(self._trainer.group.start(call))
+            except Error as error:
+                self._failure = error
+
+    def _send(self, calls: Iterable[_native.Call]) -> None:
+        """A GPU is given all calls at once. A CPU makes them on this thread, which saves handing them to another."""
+        for call in calls:
+            if self._trainer.has_gpu:
+                self._start(call)
+            else:
+                self._wait()
+                self._trainer.group.perform(call)
+
+    def _wait(self) -> None:
+        """On a GPU this only orders the current stream after the calls."""
+        while self._launched:
+            self._launched.pop(0).wait()
+        if self._failure is not None:
+            raise self._failure
 
     def reduce(self) -> None:
-        """Makes this attempt's calls. Raises `StepAborted` if a member is lost."""
-        group = self._trainer.group
-        if self._run is None:
-            self.begin_batches()
-            if not self._model.parameters and not self._model.slots:
-                return
-            self._samples = group.size()
-            self._buffers = self._at_start.changes() if group.rank() == 0 else {}
-            if any(parameter.grad is not None for parameter in self._trainer.trainable):
-                self._collect(0, 1 / max(self._samples, 1))
-            self._collect_thawed(1 / max(self._samples, 1))
-            # Such a step often has no gradients at all, so the summary comes first.
-            self._share_summaries()
-            if not self._used:
-                self._buckets = []
-        else:
-            late = [one.coalesce().values() if one.is_sparse else one for one in self._take_outside()]
-            if self._run[0] < self._run[1]:
-                self._late = math.hypot(*(float(one.to(wide(one.dtype)).norm()) for one in late))
+        """Makes the rest of this attempt's calls. Raises `StepAborted` if a member is lost."""
         try:
-            for handle in self._launched:
-                handle.wait()
-            for bucket in self._buckets[len(self._launched) :]:
-                group.perform(bucket.reduction(self._run or (0, 0)))
-            if self._run is not None:
-                self._share_summaries()
+            summary = self._reduce_without_data() if self._run is None else self._reduce_batches(self._run)
+            self._wait()
         except MismatchError as error:
             raise MismatchError(f"workers must train the same parameters in a step: {error}") from None
+        self._summary = summary
 
-    def _share_summaries(self) -> None:
-        # The holder of micro-batch 0 speaks for all. Gradients that were only zeroed need not travel.
-        speaks = self._run is not None and self._run[0] == 0 < self._run[1]
-        outside = {at: one if one.is_sparse or one.any() else None for at, one in self._outside.items() if speaks}
-        parts = {"outside": outside, "sparse": self._sparse, "thawed": self._thawed, "buffers": self._buffers}
-        extras, trainer = {kind: part for kind, part in parts.items() if part}, self._trainer
-        used = self._used.to_bytes(len(trainer.trainable), "little")
-        notes = trainer.group.share(trainer.digest + struct.pack("<?d", bool(extras), self._late) + used)
-        if odd := [name for name, note in notes if not note.startswith(trainer.digest)]:
-            raise MismatchError(f"{', '.join(odd)} set requires_grad on other parameters than this worker")
-        norms = [(name, norm) for name, note in notes if math.isfinite(norm := struct.unpack_from("<d", note, 5)[0])]
-        if odd := [name for name, norm in norms if not math.isclose(norm, norms[0][1], rel_tol=1e-3)]:
-            raise UsageError(
-                f"after their micro-batch loops, {', '.join(odd)} made other gradients than {norms[0][0]}. Call "
-                "backward() inside `for batch in step:`, before the next batch is taken: not on list(step)"
-            )
-        for _, note in notes:
-            self._used |= int.from_bytes(note[13:], "little")
-        if any(note[4] for _, note in notes):
+    def _reduce_batches(self, run: tuple[int, int]) -> Summary:
+        self._loose.measure(self._readback, speaks=run[0] == 0 < run[1])
+        if not self._trainer.has_gpu:
+            self._send_planned()
+        summary = self._summarise()
+        expected = self._forecast.scale
+        if expected is not None and not self._trainer.reduce_in_float32 and summary.weight > 0:
+            error = summary.weight * expected / self._samples
+            if not 1 / _SCALE_TOLERANCE <= error <= _SCALE_TOLERANCE:
+                # Those sums may have overflowed or underflowed. This member's terms are still there in float32.
+                self._send(bucket.reduction(run) for bucket in self._buckets if bucket.dtype is torch.float16)
+        return summary
+
+    def _reduce_without_data(self) -> Summary | None:
+        self.begin_batches()
+        if not self._model.parameters and not self._model.slots:
+            return None
+        if self._trainer.group.rank() == 0:
+            self._changes = self._trainer.at_start.changes(self._readback)
+        self._collect(0, Factor(1.0, self._samples))
+        # Such a loop often has no gradients at all, so the buckets wait for the summary unless the last step had some.
+        if self._forecast.has_gradients:
+            self._send_buckets()
+        self._send_buffers()
+        summary = self._summarise()
+        if any(summary.used):
+            self._send_buckets()
+        else:
+            self._buckets = []
+        return summary
+
+    def _summarise(self) -> Summary:
+        self._wait()
+        trainer, used = self._trainer, 0
+        zeroed, extras = self._loose.report()
+        for factor, present in self._batches:
+            used |= int.from_bytes(present, "little") if float(factor) else 0
+        # A bucket gives such a parameter zeros if no micro-batch had a gradient for it.
+        if zeroed:
+            used |= int.from_bytes(bytes(map(zeroed.__contains__, range(len(trainer.trainable)))), "little")
+        flags, extras["buffers"] = self._forecast.buffers.split(self._changes.confirmed())
+        extras = {kind: part for kind, part in extras.items() if part}
+        own = Note(
+            trainer.trainable_digest,
+            trainer.strides_digest,
+            has_extras=bool(extras),
+            late_norm=self._loose.late_norm() if self._run is not None and self._batches else math.nan,
+            weight=sum(float(factor.weight) for factor, _ in self._batches),
+            used=used.to_bytes(len(trainer.trainable), "little"),
+            buffers=flags,
+        )
+        summary = Summary(trainer.group, own)
+        if summary.strides_differ:
+            trainer.keep_strides = False
+            self._spoil("members keep a parameter in different memory formats", "its gradient is rearranged")
+        elif summary.has_extras:
             reply = trainer.group.perform(_native.Call(_GATHER, [extras]))
             if reply is None:
                 raise StepAborted("this worker was dropped from the job")
-            self._summaries = reply[0]
+            self._extras = reply[0]
+        return summary
 
     @torch.no_grad()
     def apply(self, total_weight: float) -> None:
         """The step has committed: gives the model its gradients and buffers."""
-        trainable = self._trainer.trainable
+        trainer, summary, plan = self._trainer, self._summary, self._forecast.buffers
+        if summary is None:
+            return
         scale = self._samples / total_weight if total_weight else 1.0
         for bucket in self._buckets:
             for parameter, gradient in zip(bucket.parameters, bucket.gradients(scale), strict=True):
                 parameter.grad = gradient
-        for parameter, is_used in zip(trainable, self._used.to_bytes(len(trainable), "little"), strict=True):
-            if not is_used:
-                parameter.grad = None
-        for at in self._trainer.sparse:
-            if terms := [term for summary in self._summaries for term in summary.get("sparse", {}).get(at, [])]:
-                trainable[at].grad = (_add_up(terms) * scale).to(trainable[at].dtype)
-        for at, gradient in self._frozen_outside.items():
-            self._trainer.frozen[at].grad = gradient
-        for at in {at for summary in self._summaries for at in summary.get("thawed", {})}:
-            parameter = self._trainer.frozen[at]
-            terms = [term for summary in self._summaries for term in summary.get("thawed", {}).get(at, [])]
-            total = (_add_up(terms) * scale).to(parameter.dtype)
-            parameter.grad = total if parameter.grad is None else _add_up([parameter.grad, total])
-        for summary in self._summaries:
-            for at, gradient in summary.get("outside", {}).items():
-                parameter = trainable[at]
-                if gradient is not None:
-                    parameter.grad = gradient.clone() if parameter.grad is None else _add_up([gradient, parameter.grad])
-                elif parameter.grad is None:
-                    parameter.grad = torch.zeros_like(parameter)
-        if self._run is None and self._trainer.group.rank() != 0:
-            self._at_start.restore()
-        for summary in self._summaries:
-            for number, value in summary.get("buffers", {}).items():
-                put(self._model.slots[number], value)
+        if not all(summary.used):
+            for parameter, is_used in zip(trainer.trainable, summary.used, strict=True):
+                if not is_used:
+                    parameter.grad = None
+        self._loose.apply(self._extras, scale)
+        if self._run is None and trainer.group.rank() != 0:
+            trainer.at_start.restore()
+        adopted = plan.received(summary.buffers)
+        for extras in self._extras:
+            adopted |= extras.get("buffers", {})
+        put_all(self._model.slots, adopted)
+        seats, index = self._step
+        trainer.forecast = Forecast((seats, index + 1), any(summary.used), scale, plan.following(adopted))
 
     def undo(self) -> None:
         """The step has not committed: takes back what it did to the buffers and the gradients."""
         self._trainer.on_gradient = None
-        self._at_start.restore()
-        kept = {id(self._trainer.trainable[at]): gradient for at, gradient in self._outside.items()}
-        kept |= {id(self._trainer.frozen[at]): gradient for at, gradient in self._frozen_outside.items()}
-        for parameter in self._model.parameters:
-            # What an earlier step left, and the program has not touched, belongs to that step.
-            old, stamp = self._old_gradients.get(id(parameter), (None, None))
-            is_there = old is not None and kept.get(id(parameter), parameter.grad) is old
-            parameter.grad = old if is_there and stamp == (id(old), old._version) else None  # type: ignore[union-attr]
-
-
-def _add_up(terms: list[torch.Tensor]) -> torch.Tensor:
-    """The sum from left to right. It is sparse if all terms are."""
-    if not all(term.is_sparse for term in terms):
-        return sum((term.to_dense() for term in terms[1:]), terms[0].to_dense())
-    indices, values = torch.cat([term._indices() for term in terms], 1), torch.cat([term._values() for term in terms])
-    return torch.sparse_coo_tensor(indices, values, terms[0].shape, check_invariants=False).coalesce()
+        self._trainer.at_start.restore()
+        self._loose.undo()

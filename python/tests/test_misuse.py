@@ -36,6 +36,7 @@ def test_mistakes_in_the_loop():
         ([8], {"global_batch": 2, "epochs": 1.5}, "epochs must be a whole number"),
         ([8], {"global_batch": -2, "epochs": 1}, "global_batch must be a whole number"),
         ([], {"epochs": 1}, "needs a data set"),
+        ([8], {"global_batch": 2, "epochs": 1, "exact": True, "reduce_in_float32": False}, "needs sums in float32"),
     ],
 )
 def test_bad_settings(arguments, options, message):

@@ -1,0 +1,120 @@
+"""The gradients that no bucket carries. Importing this imports torch.
+
+They are those from outside the micro-batch loop, sparse ones, and those of parameters that a micro-batch thaws.
+"""
+
+import math
+from typing import Any
+
+import torch
+
+from reknit._buckets import Factor, wide
+from reknit._flat import norms
+from reknit._model import Model
+from reknit._readback import Readback, Reading
+from reknit._stamps import stamp
+from reknit._trainer import Trainer
+
+
+class LooseGradients:
+    """One attempt's. Parameters are known by their positions in the trainer's `trainable` or `frozen`."""
+
+    def __init__(self, trainer: Trainer, model: Model) -> None:
+        self._trainer, self._model = trainer, model
+        self._old = {id(one): (one.grad, stamp(one)) for one in model.parameters if one.grad is not None}
+        #: Gradients from outside the micro-batches: the trainable parameters', and the frozen ones'.
+        self._outside: dict[int, torch.Tensor] = {}
+        self._frozen_outside: dict[int, torch.Tensor] = {}
+        #: The weighted terms from inside.
+        self._terms: dict[str, dict[int, list[torch.Tensor]]] = {"sparse": {}, "thawed": {}}
+        #: Terms that wait for a weight which is still on the GPU: their kind, position, gradient and factor.
+        self._unweighted: list[tuple[str, int, torch.Tensor, Factor]] = []
+        self._late_norms: list[Reading] = []
+        self._outside_norms: list[tuple[list[int], Reading]] = []
+        self._speaks = False
+
+    def take_outside(self) -> list[torch.Tensor]:
+        """Takes the gradients that the parameters have now, which no micro-batch has made."""
+        taken = []
+        for parameters, kept in (self._trainer.trainable, self._outside), (self._trainer.frozen, self._frozen_outside):
+            for number, parameter in enumerate(parameters):
+                if (gradient := parameter.grad) is not None:
+                    earlier, parameter.grad = kept.get(number), None
+                    kept[number] = gradient if earlier is None else earlier + gradient
+                    taken.append(gradient)
+        return taken
+
+    def take_inside(self, factor: Factor) -> None:
+        """Takes a micro-batch's. The caller clears the trainable parameters' gradients."""
+        for at in self._trainer.sparse:
+            if (gradient := self._trainer.trainable[at].grad) is not None:
+                self._unweighted.append(("sparse", at, gradient.detach(), factor))
+        for at, parameter in enumerate(self._trainer.frozen):
+            gradient = parameter.grad
+            if gradient is not None and self._old.get(id(parameter), (None, None))[1] != stamp(parameter):
+                parameter.grad = None
+                self._unweighted.append(("thawed", at, gradient.detach(), factor))
+        if not any(isinstance(factor.weight, Reading) for *_, factor in self._unweighted):
+            self._weigh()
+
+    def _weigh(self) -> None:
+        for kind, at, gradient, factor in self._unweighted:
+            if float(factor):
+                terms = [*self._terms[kind].get(at, []), gradient.to(wide(gradient.dtype)) * float(factor)]
+                self._terms[kind][at] = terms if kind == "sparse" or self._trainer.exact else [_add_up(terms)]
+        self._unweighted = []
+
+    def measure(self, readback: Readback, speaks: bool) -> None:
+        """Takes the gradients that came after the micro-batches. One member `speaks` for all those from outside."""
+        late = [one.coalesce().values() if one.is_sparse else one for one in self.take_outside()]
+        self._late_norms = [readback.add(each) for _, each in norms(late, 2)]
+        self._speaks = speaks
+        if speaks:
+            dense = [at for at, one in self._outside.items() if not one.is_sparse and at not in self._trainer.sparse]
+            for group, each in norms([self._outside[at] for at in dense], 1):
+                self._outside_norms.append(([dense[at] for at in group], readback.add(each)))
+
+    def late_norm(self) -> float:
+        return math.hypot(*(norm for each in self._late_norms for norm in each.values()))
+
+    def report(self) -> tuple[set[int], dict[str, Any]]:
+        """The parameters whose gradients from outside were only zeroed and need not travel, and all that must."""
+        self._weigh()
+        measured = (zip(positions, each.values(), strict=True) for positions, each in self._outside_norms)
+        zeroed = {at for pairs in measured for at, norm in pairs if norm == 0}
+        outside = {at: one for at, one in self._outside.items() if at not in zeroed} if self._speaks else {}
+        return zeroed, {"outside": outside, **self._terms}
+
+    def apply(self, extras: list[Any], scale: float) -> None:
+        """Adds what all members have reported to the gradients from the buckets."""
+        trainable, frozen = self._trainer.trainable, self._trainer.frozen
+        for at in self._trainer.sparse:
+            if terms := [term for one in extras for term in one.get("sparse", {}).get(at, [])]:
+                trainable[at].grad = (_add_up(terms) * scale).to(trainable[at].dtype)
+        for at, gradient in self._frozen_outside.items():
+            frozen[at].grad = gradient
+        for at in {at for one in extras for at in one.get("thawed", {})}:
+            terms = [term for one in extras for term in one.get("thawed", {}).get(at, [])]
+            total, earlier = (_add_up(terms) * scale).to(frozen[at].dtype), frozen[at].grad
+            frozen[at].grad = total if earlier is None else _add_up([earlier, total])
+        for one in extras:
+            for at, gradient in one.get("outside", {}).items():
+                inside = trainable[at].grad
+                trainable[at].grad = gradient.clone() if inside is None else _add_up([gradient, inside])
+
+    def undo(self) -> None:
+        """Leaves the parameters only those gradients that an earlier step left, and the program has not touched."""
+        kept = {id(self._trainer.trainable[at]): gradient for at, gradient in self._outside.items()}
+        kept |= {id(self._trainer.frozen[at]): gradient for at, gradient in self._frozen_outside.items()}
+        for parameter in self._model.parameters:
+            old, then = self._old.get(id(parameter), (None, None))
+            is_there = old is not None and kept.get(id(parameter), parameter.grad) is old
+            parameter.grad = old if is_there and then == (id(old), old._version) else None  # type: ignore[union-attr]
+
+
+def _add_up(terms: list[torch.Tensor]) -> torch.Tensor:
+    """The sum from left to right. It is sparse if all terms are."""
+    if not all(term.is_sparse for term in terms):
+        return sum((term.to_dense() for term in terms[1:]), terms[0].to_dense())
+    indices, values = torch.cat([term._indices() for term in terms], 1), torch.cat([term._values() for term in terms])
+    return torch.sparse_coo_tensor(indices, values, terms[0].shape, check_invariants=False).coalesce()
