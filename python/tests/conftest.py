@@ -1,4 +1,5 @@
 import os
+from datetime import timedelta
 
 # Workers are forks of this process, and OpenMP's threads do not survive a fork.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -10,9 +11,11 @@ import pytest  # noqa: E402
 pytest.register_assert_rewrite("harness", "fake_gpu")
 
 # Optimizers import this at their first use, which would cost every fork a second or two.
-import torch._dynamo  # noqa: E402, F401
+import torch._dynamo  # noqa: E402
 from fake_gpu import Double  # noqa: E402
-from harness import Cluster  # noqa: E402
+from harness import Cluster, Fork  # noqa: E402
+
+import reknit.torch  # noqa: E402, F401
 
 
 @pytest.fixture
@@ -24,3 +27,30 @@ def cluster():
 @pytest.fixture(scope="session")
 def double(tmp_path_factory):
     return Double(tmp_path_factory.mktemp("double"))
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def start_device(request):
+    """Runs a test on a CPU and on the fake GPU. Each worker calls this with its number, before it joins."""
+    return request.getfixturevalue("double").install if request.param == "gpu" else lambda _: None
+
+
+@pytest.fixture
+def small_buckets(monkeypatch):
+    """Makes small models span several buckets, so that their reduction overlaps the backward pass."""
+    monkeypatch.setattr("reknit._buckets.BUCKET_BYTES", 200)
+
+
+@pytest.fixture
+def ranks(tmp_path):
+    """Starts the ranks of a process group."""
+
+    def start(count, program, seconds=200):
+        def main(rank):
+            timeout = timedelta(seconds=seconds)
+            torch.distributed.init_process_group("reknit", f"file://{tmp_path}/store", timeout, count, rank)
+            return program(rank)
+
+        return [Fork(lambda rank=rank: main(rank)) for rank in range(count)]
+
+    return start

@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from harness import REKNIT, Command, Fork, assert_same, die, outcomes
+from harness import REKNIT, Command, assert_same, die, outcomes
 from torch import nn
 
 import reknit
@@ -15,19 +15,6 @@ import reknit.torch
 
 TORCHRUN = "-m torch.distributed.run --nproc-per-node=2"
 TORCHRUN += " --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
-
-
-@pytest.fixture
-def ranks(tmp_path):
-    def start(count, program, seconds=200):
-        def main(rank):
-            timeout = timedelta(seconds=seconds)
-            dist.init_process_group("reknit", f"file://{tmp_path}/store", timeout, count, rank)
-            return program(rank)
-
-        return [Fork(lambda rank=rank: main(rank)) for rank in range(count)]
-
-    return start
 
 
 def model():

@@ -13,12 +13,6 @@ from torch.utils.checkpoint import checkpoint
 import reknit
 
 
-@pytest.fixture
-def small_buckets(monkeypatch):
-    """Makes small models span several buckets, so that their reduction overlaps the backward pass."""
-    monkeypatch.setattr("reknit._buckets.BUCKET_BYTES", 200)
-
-
 class Awkward(nn.Module):
     """Tied, frozen, unused, sometimes used, sparse, complex and channels-last parameters."""
 
@@ -67,27 +61,32 @@ def train_awkward(exact, batches=None):
 
 
 @pytest.mark.parametrize("exact", [False, True])
-def test_any_number_of_workers_equals_a_plain_pytorch_loop(exact, small_buckets):
+def test_any_number_of_workers_equals_a_plain_pytorch_loop(exact, small_buckets, start_device):
+    def program(rank):
+        start_device(rank)
+        return train_awkward(exact)
+
     expected, batches = alone(lambda: train_awkward(exact))
     assert [len(batch) for batch in batches] == [14, 14, 14, 3] * 2
     assert sorted(sample for batch in batches[:4] for sample in batch) == list(range(45))
     assert_same(expected, alone(lambda: train_awkward(exact, batches)), 1e-5)
     for count in (2, 3, 7):
-        results = run(count, lambda _: train_awkward(exact))
+        results = run(count, program)
         assert_same(results, [results[0]] * count)
         assert_same(results[0], (expected, batches), 0 if exact else 1e-5)
 
 
 @pytest.mark.parametrize("exact", [False, True])
-def test_gradients_and_metrics_are_weighted(exact):
-    def program(_):
+def test_gradients_and_metrics_are_weighted(exact, start_device):
+    def program(rank):
+        start_device(rank)
         weight, log = torch.zeros((), requires_grad=True), []
         job = reknit.join(state={"weight": weight})
         # One sample with gradient 4, and three with gradient 0. A mean over no tokens is NaN, and counts for nothing.
         for step in job.steps(3, global_batch=3, micro_batch=1, steps=1, shuffle=False, exact=exact):
             for (sample,) in step:
                 (weight * [4.0, 0.0, torch.nan][sample]).backward()
-                step.weight([1, 3, 0][sample])
+                step.weight(torch.tensor([1, 3, 0])[sample])
                 step.record(value=[4.0, 0.0, torch.nan][sample])
             step.commit()
             log += [weight.grad.item(), step.metrics["value"]]
@@ -136,7 +135,7 @@ HABITS += ["clamping data", "replacing data", "thawing"]
 
 
 @pytest.mark.parametrize("habit", HABITS)
-def test_habits_that_could_upset_the_overlap(habit, small_buckets):
+def test_habits_that_could_upset_the_overlap(habit, small_buckets, start_device):
     """Each starts in the middle of the loop, when gradients are already leaving early."""
 
     def micro_batch(model, samples, index, weigh):
@@ -153,7 +152,7 @@ def test_habits_that_could_upset_the_overlap(habit, small_buckets):
         elif habit == "two backward passes" and index > 1:
             model(x).mean().backward()
         elif habit == "late weight" and index > 1:
-            weigh(1 + samples[0])
+            weigh(torch.tensor(1 + samples[0]))
         elif habit == "clipping" and index > 1:
             nn.utils.clip_grad_norm_(model.parameters(), 0.01)
 
@@ -169,7 +168,8 @@ def test_habits_that_could_upset_the_overlap(habit, small_buckets):
             if habit != "zeroing":
                 optimizer.zero_grad()
 
-    def program(_):
+    def program(rank):
+        start_device(rank)
         model = mlp()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         for step in reknit.join(state={"model": model}).steps(8, 8, 2, steps=4, shuffle=False):
@@ -197,16 +197,19 @@ def test_habits_that_could_upset_the_overlap(habit, small_buckets):
     assert_same(run(2, program), [model.state_dict()] * 2, 1e-5)
 
 
-def test_a_loop_without_data_averages_gradients_over_the_members():
+def test_a_loop_without_data_averages_gradients_over_the_members(start_device):
     def program(rank):
-        weight, unused = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
-        for step in reknit.join(state={"weights": [weight, unused]}).steps(steps=1):
-            if rank:
+        start_device(rank)
+        weight, unused, log = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True), []
+        for step in reknit.join(state={"weights": [weight, unused]}).steps(steps=5):
+            if rank and step.index not in (2, 3):
                 (weight * rank).sum().backward()
             assert list(step) == [] and step.commit()
-        return weight.grad.tolist(), unused.grad
+            log.append(None if weight.grad is None else weight.grad.tolist())
+            weight.grad = None
+        return log, unused.grad
 
-    assert run(3, program) == [([1.0, 1.0], None)] * 3
+    assert run(3, program) == [([[1, 1], [1, 1], None, None, [1, 1]], None)] * 3
 
 
 class Counting(nn.Module):
@@ -313,15 +316,3 @@ def test_a_joiner_gets_adams_moments_the_warm_up_and_the_scale(cluster):
     expected = alone(lambda: program(None))
     assert_same(outcomes([workers[0], cluster.fork(2, program)]), [expected] * 2)
     assert expected["scaler"]["scale"] < 2.0**20 and 0 < expected["optimizer"]["state"][0]["step"] < 14
-
-
-def test_half_precision_gradients_are_summed_in_float32():
-    def program(_):
-        weight = torch.zeros(2, dtype=torch.bfloat16, requires_grad=True)
-        for step in reknit.join(state={"weight": weight}).steps(1024, global_batch=1024, micro_batch=1, steps=1):
-            for _ in step:
-                weight.sum().backward()
-            step.commit()
-        return weight.grad
-
-    assert_same(run(2, program), [torch.ones(2, dtype=torch.bfloat16)] * 2)

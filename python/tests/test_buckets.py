@@ -1,0 +1,115 @@
+"""How gradients are laid out, rounded and summed, on a CPU and on the fake GPU."""
+
+import pytest
+import torch
+from harness import assert_same, run
+
+import reknit
+
+
+def test_half_precision_gradients_are_summed_in_float32(start_device):
+    def program(rank):
+        start_device(rank)
+        weight = torch.zeros(2, dtype=torch.bfloat16, requires_grad=True)
+        for step in reknit.join(state={"weight": weight}).steps(1024, global_batch=1024, micro_batch=1, steps=1):
+            for _ in step:
+                weight.sum().backward()
+            step.commit()
+        return weight.grad
+
+    assert_same(run(2, program), [torch.ones(2, dtype=torch.bfloat16)] * 2)
+
+
+@pytest.mark.parametrize("reduce_in_float32", [True, False])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_members_sums_are_rounded_only_if_they_are_sent_as_they_are(dtype, reduce_in_float32, start_device):
+    # The first member's sum needs more digits than half precision has, and the second's cancels the rest of it.
+    terms = [1.0, 2.0**-12, -1.0, 0.0]
+
+    def program(rank):
+        start_device(rank)
+        weight = torch.zeros(3, dtype=dtype, requires_grad=True)
+        job = reknit.join(state={"weight": weight})
+        for step in job.steps(4, 4, 1, steps=2, shuffle=False, reduce_in_float32=reduce_in_float32):
+            weight.grad = None
+            for (sample,) in step:
+                (weight * terms[sample]).sum().backward()
+            assert step.commit()
+        return weight.grad
+
+    assert_same(run(2, program), [torch.full((3,), 2.0**-14 if reduce_in_float32 else 0.0, dtype=dtype)] * 2)
+
+
+def test_float16_that_is_sent_as_it_is_neither_overflows_nor_underflows_whatever_the_weights(start_device):
+    def program(rank):
+        start_device(rank)
+        weight, log = torch.zeros(2, dtype=torch.float16, requires_grad=True), []
+        for step in reknit.join(state={"weight": weight}).steps(4, 4, 1, steps=7, reduce_in_float32=False):
+            for _ in step:
+                step.weight(torch.tensor(2.0 ** [20, 20, 21, 0, 0, -20, 20][step.index]))
+                (weight * torch.tensor([1024, 2.0**-10])).sum().backward()
+            assert step.commit()
+            log.append(weight.grad.tolist())
+            weight.grad = None
+        return log
+
+    assert run(2, program) == [[[1024, 2.0**-10]] * 7] * 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_exact_mode_sums_the_weighted_gradients_in_a_fixed_tree(dtype, start_device):
+    """These bits are what checkpoints of earlier releases continue from."""
+    shapes, weights = [(3,), (40_000,), (5, 7)], [3, 1, 7, 0, 11, 2, 5]
+    torch.manual_seed(0)
+    given = [[torch.randn(shape).to(dtype) for shape in shapes] for _ in weights]
+
+    def program(rank):
+        start_device(rank)
+        parameters = [torch.zeros(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+        for step in reknit.join(state={"parameters": parameters}).steps(7, 7, 1, steps=1, shuffle=False, exact=True):
+            for (sample,) in step:
+                step.weight(torch.tensor(weights[sample]))
+                torch.autograd.backward(parameters, given[sample])
+            assert step.commit()
+        return [parameter.grad.clone() for parameter in parameters]
+
+    def mean(gradients):
+        wide = torch.promote_types(dtype, torch.float32)
+        a, b, c, d, e, f, g = (x.to(wide) * (weight / 7) for x, weight in zip(gradients, weights, strict=True))
+        return ((((a + b) + (c + d)) + ((e + f) + g)) * (7 / sum(weights))).to(dtype)
+
+    assert_same(run(3, program), [[mean(gradients) for gradients in zip(*given, strict=True)]] * 3)
+
+
+def test_members_may_keep_a_parameter_in_different_memory_formats(start_device):
+    gradient = torch.arange(24.0).view(2, 3, 2, 2)
+
+    def program(rank):
+        start_device(rank)
+        weight, verdicts = torch.zeros_like(gradient), []
+        weight = (weight.to(memory_format=torch.channels_last) if rank else weight).requires_grad_()
+        for step in reknit.join(state={"weight": weight}).steps(2, 2, 1, steps=2):
+            for _ in step:
+                (weight * gradient).sum().backward()
+            verdicts.append(step.commit())
+            if verdicts[-1]:
+                assert torch.equal(weight.grad, gradient) and weight.grad.stride() == weight.stride()
+            weight.grad = None
+        return verdicts
+
+    assert run(2, program) == [[False, True, True]] * 2
+
+
+def test_a_gradient_that_the_program_keeps_is_not_written_by_later_steps(start_device):
+    def program(rank):
+        start_device(rank)
+        weight, kept = torch.zeros(3, requires_grad=True), []
+        for step in reknit.join(state={"weight": weight}).steps(4, 4, 1, steps=5):
+            for _ in step:
+                (weight * step.index).sum().backward()
+            assert step.commit()
+            kept.append(weight.grad)
+            weight.grad = None
+        return [gradient.tolist() for gradient in kept]
+
+    assert run(2, program) == [[[index] * 3 for index in range(5)]] * 2
