@@ -70,6 +70,23 @@ class Stream:
     def wait_event(self, event):
         self.awaited.append(event)
 
+    def synchronize(self):
+        self.cuda.synchronized.append(self)
+
+
+class Future(torch.futures.Future):
+    """Like one that knows its GPU, it gives each callback a new stream."""
+
+    def then(self, callback):
+        cuda = _device.cuda
+
+        def on_new_stream(future):
+            cuda.callback_streams.append(stream := Stream(cuda))
+            with cuda.using(stream):
+                return callback(future)
+
+        return super().then(on_new_stream)
+
 
 class FakeCuda(_device.Cuda):
     def __init__(self, gpu):
@@ -82,7 +99,8 @@ class FakeCuda(_device.Cuda):
         self.allocations = []
         #: The address of each storage that was recorded for a stream, with that stream.
         self.recorded = []
-        self.futures = 0
+        #: The streams that the host has waited for, and those that futures have given to their callbacks.
+        self.synchronized, self.callback_streams = [], []
         self._default, self._generator, self._thread = Stream(self), torch.Generator(), threading.local()
 
     def is_available(self):
@@ -145,8 +163,8 @@ class FakeCuda(_device.Cuda):
         return on_host(x.clone())
 
     def new_future(self, gpu):
-        self.futures += 1
-        return torch.futures.Future()
+        assert gpu == self.gpu
+        return Future()
 
 
 def on_host(x):

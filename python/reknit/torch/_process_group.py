@@ -5,7 +5,7 @@ import functools
 import os
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from reknit import _tensors
+from reknit import _device, _tensors
 from reknit._arrays import Output
 from reknit._errors import UsageError
 from reknit._native import Call, Operation
@@ -45,6 +45,10 @@ def _finish_collectives() -> None:
         group._flush()
 
 
+def _blocks(opts: Any) -> bool:
+    return not getattr(opts, "asyncOp", True)
+
+
 def _kind(opts: Any) -> Any:
     return _Op.SUM if opts is None else opts.reduceOp.op
 
@@ -64,6 +68,15 @@ def _only(tensors: Sequence[Any]) -> Any:
     return tensors[0]
 
 
+def _gpu_of(tensors: Iterable[Any]) -> int | None:
+    """The GPU of the first tensor that is on one, in lists of any depth."""
+    for x in tensors:
+        gpu = _device.gpu_of(x) if isinstance(x, Tensor) else _gpu_of(x) if isinstance(x, list | tuple) else None
+        if gpu is not None:
+            return gpu
+    return None
+
+
 # Its methods have the overloads that torch's own code calls, which are fewer than its stubs declare.
 class ProcessGroup(_Base):  # type: ignore[misc]
     """Each method prepares its tasks at once, on the caller's thread. A lane then runs them in order."""
@@ -79,6 +92,8 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         self._native = connect(options.store, self._name, self._rank, names, options.timeout)
         self._collectives = Lane()
         self._pairs: defaultdict[tuple[str, int, int], Lane] = defaultdict(Lane)
+        #: The GPU of the latest call that had one.
+        self._gpu: int | None = None
         _groups.add(self)
 
     def getBackendName(self) -> str:
@@ -115,6 +130,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     def _flush(self) -> None:
         if self._process == os.getpid():
             self._collectives.flush()
+            self._native.flush()
 
     def shutdown(self) -> None:
         self._flush()
@@ -137,19 +153,25 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 
         return task
 
-    def _submit(self, verb: str, opts: Any, result: list[Any], prepare: Callable[[], Sequence[_Task]]) -> Work:
-        try:
-            tasks = prepare()
-        except (TypeError, ValueError) as problem:
-            # The other ranks are waiting in this call, and have to learn why it cannot run.
-            tasks, opts = [functools.partial(self._native.refuse, verb, str(problem))], None
-
+    def _work(self, tasks: Sequence[_Task], result: list[Any], gpu: int | None) -> Work:
         def run() -> list[Any]:
             for task in tasks:
                 task()
             return result
 
-        return self._collectives.submit(Work(run), not getattr(opts, "asyncOp", True))
+        if gpu is not None:
+            self._gpu = gpu
+        return Work(run, gpu)
+
+    def _submit(
+        self, verb: str, opts: Any, inputs: Any, result: list[Any], prepare: Callable[[], Sequence[_Task]]
+    ) -> Work:
+        try:
+            tasks = prepare()
+        except (TypeError, ValueError) as problem:
+            # The other ranks are waiting in this call, and have to learn why it cannot run.
+            tasks, opts = [functools.partial(self._native.refuse, verb, str(problem))], None
+        return self._collectives.submit(self._work(tasks, result, _gpu_of([result, inputs])), _blocks(opts))
 
     def _parts(self, x: Tensor, sizes: Sequence[int] = ()) -> list[Tensor]:
         """A contiguous tensor's elements in a flat part for each rank: equal ones, or of so many rows each."""
@@ -192,7 +214,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 
     def _is_quick(self, opts: Any) -> bool:
         """Whether a call blocks, and has nothing ahead of it. With everyday tensors it then needs no `Work`."""
-        return not getattr(opts, "asyncOp", True) and self._collectives.is_idle()
+        return _blocks(opts) and self._collectives.is_idle()
 
     def _in_place(self, operation: Operation | None, tensors: Sequence[Tensor]) -> bool:
         """Makes such a call if it can, and says whether it has."""
@@ -218,7 +240,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
         if self._is_quick(opts) and self._in_place(_ALL_REDUCE.get(opts.reduceOp.op), tensors):
             return None
-        return self._submit("all_reduce", opts, tensors, lambda: [self._all_reduce(x, opts) for x in tensors])
+        return self._submit("all_reduce", opts, [], tensors, lambda: [self._all_reduce(x, opts) for x in tensors])
 
     allreduce_coalesced = allreduce
 
@@ -231,7 +253,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             operation = _operation("reduce", op=_OPS[_kind(opts)], rank=root)
             return [self._task(operation, [_tensors.dense(_term(x, opts))], None if out is None else [out])]
 
-        return self._submit("reduce", opts, tensors, prepare)
+        return self._submit("reduce", opts, [], tensors, prepare)
 
     def broadcast(self, tensors: Any, opts: Any = None) -> Work | None:
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
@@ -239,7 +261,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         operation = _operation("broadcast", rank=root)
         if self._is_quick(opts) and self._in_place(operation, tensors):
             return None
-        return self._submit("broadcast", opts, tensors, lambda: [self._task(operation, [], [x]) for x in tensors])
+        return self._submit("broadcast", opts, [], tensors, lambda: [self._task(operation, [], [x]) for x in tensors])
 
     def _all_gather(self, outputs: Sequence[Tensor], x: Tensor) -> _Task:
         own = outputs[self._rank] if len(outputs) == self._size else x
@@ -248,7 +270,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         outputs, inputs = ([outputs], [inputs]) if isinstance(inputs, Tensor) else (outputs, inputs)
         flat = [out for each in outputs for out in each]
-        return self._submit("all_gather", opts, flat, lambda: [self._all_gather(_only(outputs), _only(inputs))])
+        return self._submit("all_gather", opts, inputs, flat, lambda: [self._all_gather(_only(outputs), _only(inputs))])
 
     def allgather_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         def prepare() -> list[_Task]:
@@ -256,13 +278,15 @@ class ProcessGroup(_Base):  # type: ignore[misc]
                 raise ValueError("each rank's outputs must be as many as the inputs")
             return [self._all_gather([each[at] for each in outputs], x) for at, x in enumerate(inputs)]
 
-        return self._submit("all_gather", opts, [out for each in outputs for out in each], prepare)
+        return self._submit("all_gather", opts, inputs, [out for each in outputs for out in each], prepare)
 
     def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         def one(out: Tensor, x: Tensor) -> list[_Task]:
             return self._into(out, lambda target: [self._all_gather(self._parts(target), x)])
 
-        return self._submit("all_gather", opts, outputs, lambda: [t for ts in map(one, outputs, inputs) for t in ts])
+        return self._submit(
+            "all_gather", opts, inputs, outputs, lambda: [t for ts in map(one, outputs, inputs) for t in ts]
+        )
 
     def all_gather_single(self, output: Any, input: Any, opts: Any = None) -> Work | None:
         if self._is_quick(opts) and self._between(_operation("all_gather"), input, output, True):
@@ -276,7 +300,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 
     def gather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         flat = [out for each in outputs for out in each]
-        return self._submit("gather", opts, flat, lambda: [self._gather(flat, _only(inputs), opts.rootRank)])
+        return self._submit("gather", opts, inputs, flat, lambda: [self._gather(flat, _only(inputs), opts.rootRank)])
 
     def gather_single(self, output: Any, input: Any, opts: Any = None) -> Work:
         def prepare() -> list[_Task]:
@@ -285,11 +309,11 @@ class ProcessGroup(_Base):  # type: ignore[misc]
                 return [self._gather([], x, root)]
             return self._into(output, lambda target: [self._gather(self._parts(target), x, root)])
 
-        return self._submit("gather", opts, [output], prepare)
+        return self._submit("gather", opts, input, [output], prepare)
 
     def scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         operation, parts = _operation("scatter", rank=opts.rootRank), [x for each in inputs for x in each]
-        return self._submit("scatter", opts, outputs, lambda: [self._task(operation, parts, outputs)])
+        return self._submit("scatter", opts, inputs, outputs, lambda: [self._task(operation, parts, outputs)])
 
     def _reduce_scatter(self, out: Tensor, chunks: Sequence[Tensor], opts: Any) -> list[_Task]:
         def prepare(target: Tensor) -> list[_Task]:
@@ -302,7 +326,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         return self._submit(
-            "reduce_scatter", opts, outputs, lambda: self._reduce_scatter(_only(outputs), _only(inputs), opts)
+            "reduce_scatter", opts, inputs, outputs, lambda: self._reduce_scatter(_only(outputs), _only(inputs), opts)
         )
 
     def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
@@ -310,7 +334,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             return self._reduce_scatter(out, self._parts(x), opts)
 
         return self._submit(
-            "reduce_scatter", opts, outputs, lambda: [t for ts in map(one, outputs, inputs) for t in ts]
+            "reduce_scatter", opts, inputs, outputs, lambda: [t for ts in map(one, outputs, inputs) for t in ts]
         )
 
     def reduce_scatter_single(self, output: Any, input: Any, opts: Any = None) -> Work | None:
@@ -320,7 +344,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 
     def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         return self._submit(
-            "all_to_all", opts, outputs, lambda: [self._task(_operation("all_to_all"), inputs, outputs)]
+            "all_to_all", opts, inputs, outputs, lambda: [self._task(_operation("all_to_all"), inputs, outputs)]
         )
 
     def all_to_all_single(self, output: Any, input: Any, output_sizes: Any, input_sizes: Any, opts: Any = None) -> Work:
@@ -328,7 +352,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             parts, outputs = self._parts(input, input_sizes), self._parts(target, output_sizes)
             return [self._task(_operation("all_to_all"), parts, outputs)]
 
-        return self._submit("all_to_all", opts, [output], lambda: self._into(output, prepare))
+        return self._submit("all_to_all", opts, input, [output], lambda: self._into(output, prepare))
 
     # The names of these before torch 2.14.
     _allgather_base = all_gather_single
@@ -338,7 +362,12 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     alltoall_base = all_to_all_single
 
     def barrier(self, opts: Any = None) -> Work:
-        return self._submit("barrier", opts, [], lambda: [self._task(_operation("barrier"), [], None)])
+        """As with NCCL, it ends when every rank's GPU has done what that rank had given its stream."""
+        gpu = _device.current_gpu() if self._gpu is None else self._gpu
+        tasks = [self._task(_operation("barrier"), [], None)]
+        if gpu is not None:
+            tasks = [lambda: _device.cuda.current_stream(gpu).synchronize(), self._native.flush, *tasks]
+        return self._collectives.submit(self._work(tasks, [], gpu), _blocks(opts))
 
     def _receiving(self, out: Tensor, source: int, tag: int) -> list[_Task]:
         return self._into(out, lambda target: [self._task(_operation("recv", rank=source), [], [target.view(-1)], tag)])
@@ -348,13 +377,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             tasks = prepare(_only(tensors))
         except (TypeError, ValueError) as problem:
             raise UsageError(f"{key[0]}: {problem}") from problem
-
-        def run() -> list[Any]:
-            for task in tasks:
-                task()
-            return list(tensors)
-
-        work = Work(run)
+        work = self._work(tasks, list(tensors), _gpu_of(tensors))
         work.source = key[1]
         return self._pairs[key].submit(work, False)
 
@@ -372,7 +395,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             work.source = self._native.wait_for_sender(tag)
             return self.recv(tensors, work.source, tag).result()
 
-        work = Work(run)
+        work = Work(run, _gpu_of(tensors))
         return self._pairs["recv", -1, tag].submit(work, False)
 
     recvAnysource = recv_anysource

@@ -1,9 +1,12 @@
 """Running a process group's calls in order, in the foreground or in the background."""
 
+import functools
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -12,20 +15,23 @@ import torch.distributed as dist
 
 from reknit import _device
 from reknit._errors import Error
+from reknit.torch._streams import DeviceWork, SideStream
 
 #: A future's callbacks may start collectives and wait for them, so they cannot run on the thread of a lane.
 _callbacks = ThreadPoolExecutor(64, "reknit-callbacks")
+#: How often a wait with a timeout looks at the device.
+_POLL_SECONDS = 0.001
 
 
 class Work(dist.Work):
-    """One call. `task` makes it, and returns its result."""
+    """One call. `task` makes it, and returns its result. If its tensors are on a `gpu`, the task only launches it."""
 
-    def __init__(self, task: Callable[[], list[Any]]) -> None:
+    def __init__(self, task: Callable[[], list[Any]], gpu: int | None = None) -> None:
         super().__init__()
         self.source = -1
         self._task: Callable[[], list[Any]] | None = task
-        gpu = _device.current_gpu()
-        self._stream = None if gpu is None else _device.cuda.current_stream(gpu)
+        self._gpu = gpu
+        self._on_device: DeviceWork | None = None
         self._result: list[Any] = []
         self._error: BaseException | None = None
         self._done = False
@@ -33,17 +39,17 @@ class Work(dist.Work):
         self._running.acquire()
         self._futures: deque[Any] = deque()
 
+    def place(self, side_stream: Callable[[int], SideStream] | None) -> None:
+        """Orders the call after this thread's stream: on that stream, or on the one that `side_stream` gives."""
+        if self._gpu is not None:
+            self._on_device = DeviceWork(self._gpu, side_stream and side_stream(self._gpu), self._task)
+
     def run(self) -> None:
         task, self._task = self._task, None
         assert task is not None
         try:
-            if self._stream is None:
+            with nullcontext() if self._on_device is None else self._on_device.launching():
                 self._result = task()
-            else:
-                with _device.cuda.using(self._stream):
-                    self._result = task()
-                    # A task may end with a copy on this stream, and whoever waits may be on another.
-                    self._stream.synchronize()
         except BaseException as error:
             self._error = error
         self._done = True
@@ -52,24 +58,36 @@ class Work(dist.Work):
             _callbacks.submit(self._complete_futures)
 
     def _complete_futures(self) -> None:
-        while True:
-            try:
-                self._futures.popleft().set_result(None)
-            except IndexError:
-                return
+        # A future runs its callbacks on the GPU that is current when it completes, and a new thread's is GPU 0.
+        with nullcontext() if self._on_device is None else self._on_device.on_its_stream():
+            while True:
+                try:
+                    self._futures.popleft().set_result(None)
+                except IndexError:
+                    return
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if not self._done:
-            if not self._running.acquire(timeout=timeout.total_seconds() if timeout else -1):
-                raise Error(f"a collective has not finished within {timeout}")
+        """On a GPU it waits for the launch, and orders the current stream. Only a `timeout` makes it wait for more."""
+        deadline = time.monotonic() + timeout.total_seconds() if timeout else None
+        if not self._done and self._running.acquire(timeout=timeout.total_seconds() if timeout else -1):
             self._running.release()
+        while deadline is not None and not self.is_completed():
+            if time.monotonic() >= deadline:
+                raise Error(f"a collective has not finished within {timeout}")
+            time.sleep(_POLL_SECONDS)
         if self._error is not None:
             raise self._error
+        if self._on_device is not None:
+            self._on_device.order_current_stream()
         return True
+
+    def synchronize(self) -> None:
+        self.wait()
 
     def get_future(self) -> Any:
         # An error that a callback raises reaches C++ callers as an error. One that is set as a value does not.
-        finished: Any = torch.futures.Future()
+        # A future that knows its GPU gives each callback a stream, and orders its users' streams after that one.
+        finished: Any = torch.futures.Future() if self._gpu is None else _device.cuda.new_future(self._gpu)
         future = finished.then(lambda _: self.result())
         self._futures.append(finished)
         if self._done:
@@ -81,7 +99,7 @@ class Work(dist.Work):
         return self._result
 
     def is_completed(self) -> bool:
-        return self._done
+        return self._done and (self._on_device is None or self._on_device.has_ended())
 
     def is_success(self) -> bool:
         return self._done and self._error is None
@@ -102,12 +120,14 @@ class Lane:
         self._changed = threading.Condition(threading.Lock())
         self._queue: deque[Work] = deque()
         self._busy = self._has_thread = False
+        self._side_stream = functools.cache(SideStream)
 
     def is_idle(self) -> bool:
         return not self._queue and not self._busy
 
     def submit(self, work: Work, blocking: bool) -> Work:
         """Blocking work runs on the caller's thread if nothing is ahead of it, and raises there."""
+        work.place(None if blocking else self._side_stream)
         with self._changed:
             here = blocking and not self._busy and not self._queue
             self._busy |= here
