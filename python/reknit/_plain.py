@@ -102,10 +102,11 @@ class Writer:
         except (TypeError, ValueError, RuntimeError) as problem:
             raise UsageError(f"{path} cannot be sent to a worker that joins: {problem}") from None
         if len(exported) != 4:
-            _, address, dtype, shape, strides, *_ = exported
-            # A copy that was made for the export is gone by now, and its address may come again.
-            is_own = tensor.layout is sys.modules["torch"].strided and address == tensor.data_ptr()
-            identity = (address, dtype, tuple(shape), strides) if is_own and tensor.numel() else None
+            dtype, identity = exported[2], None
+            # Not by what was exported. That may be a copy, as of a strided tensor on a GPU, whose address comes again.
+            if tensor.layout is sys.modules["torch"].strided and tensor.numel() and (address := tensor.data_ptr()):
+                strides = None if tensor.is_contiguous() else tensor.stride()
+                identity = address, dtype, tuple(tensor.shape), strides, tensor.is_conj(), tensor.is_neg()
             return ["tensor", self._add(path, tensor, identity), dtype, exported[5]]
         sparse = tensor.detach().to_sparse_coo()
         parts = [self._write_tensor(part, path) for part in (sparse._indices(), sparse._values())]

@@ -11,6 +11,7 @@ from torch._subclasses import FakeTensorMode
 
 import reknit
 from reknit import _arrays, _device
+from reknit._state import State
 
 
 def test_only_the_seam_uses_torch_cuda_and_the_fake_replaces_all_of_that():
@@ -54,3 +55,31 @@ def test_collectives_on_a_gpu(double):
         return total.clone(), [{key: x.clone() for key, x in one.items()} for one in world.all_gather(given(rank))]
 
     assert_same(run(3, program), [(torch.arange(6.0).view(2, 3).t() * 6, [given(rank) for rank in range(3)])] * 3)
+
+
+def test_results_come_from_torchs_allocator_and_obey_record_stream(double):
+    def program(rank):
+        cuda, world = double.install(rank), reknit.join().world
+        with cuda.using(caller := cuda.new_stream(rank)):
+            results = [world.all_reduce(torch.ones(5)), *world.all_gather(torch.ones(rank + 1, dtype=torch.int16))]
+            handle = world.broadcast(torch.ones(7), async_op=True)
+        with cuda.using(waiter := cuda.new_stream(rank)):
+            results.append(handle.wait())
+        # `record_stream` finds a block of the caching allocator by the tensor's storage.
+        allocated = [storage for storage, _ in cuda.allocations]
+        for x, stream in zip(results, [caller, caller, caller, waiter], strict=True):
+            assert any(x.untyped_storage() is storage for storage in allocated)
+            assert (x.untyped_storage().data_ptr(), stream) in cuda.recorded
+        return [x.tolist() for x in results]
+
+    assert run(2, program) == [[[2] * 5, [1], [1, 1], [1] * 7]] * 2
+
+
+def test_a_strided_parameter_on_a_gpu_is_in_the_state_once(double):
+    def program():
+        double.install(0)
+        model = torch.nn.Sequential(torch.nn.Conv2d(2, 2, 2, bias=False), torch.nn.Conv2d(2, 2, 2, bias=False))
+        state = State({"model": model.to(memory_format=torch.channels_last)})
+        return [name for name, _ in state.save()]
+
+    assert alone(program) == ["__reknit__", "model.0.weight", "model.1.weight"]
