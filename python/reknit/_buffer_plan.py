@@ -6,11 +6,9 @@ import torch
 
 from reknit._device import is_on_gpu
 from reknit._native import Call, Operation
-from reknit._snapshot import LARGE_BYTES, Pack, form, is_regular
+from reknit._snapshot import LARGE_BYTES, Pack, Values, are_same, form, is_regular
 
 _SUM = Operation("all_reduce")
-
-_Buffers = Mapping[int, torch.Tensor | None]
 
 
 class BufferPlan:
@@ -27,23 +25,29 @@ class BufferPlan:
         self._packs = [(numbers, Pack([like[number] for number in numbers])) for numbers in by_place if numbers]
         self._parts = {n: part for numbers, pack in self._packs for n, part in zip(numbers, pack.parts, strict=True)}
         self._forms = {number: form(part) for number, part in self._parts.items()}
-        self._carried: set[int] = set()
+        self._sort({})
+
+    def _sort(self, copies: Values) -> None:
+        """Finds the copies that fit. A steady step has the same tensors again, and skips this."""
+        fitting = {n: x for n, x in copies.items() if x is not None and form(x) == self._forms.get(n) and is_regular(x)}
+        self._copies, self._carried = copies, set(fitting)
+        self._sources = [[fitting.get(n, self._parts[n]) for n in numbers] for numbers, _ in self._packs]
 
     def __len__(self) -> int:
         return len(self._parts)
 
-    def calls(self, copies: _Buffers) -> list[Call]:
+    def calls(self, copies: Values) -> list[Call]:
         """Gives all members the `copies` of the one member that has any, as a sum of integers with others' zeros."""
-        fitting = {n: x for n, x in copies.items() if x is not None and form(x) == self._forms.get(n) and is_regular(x)}
-        self._carried = set(fitting)
-        for numbers, pack in self._packs:
-            if fitting:
-                pack.fill([fitting.get(number, self._parts[number]) for number in numbers])
+        if not are_same(copies, self._copies):
+            self._sort(copies)
+        for (_, pack), sources in zip(self._packs, self._sources, strict=True):
+            if self._carried:
+                pack.fill(sources)
             else:
                 pack.words.zero_()
         return [Call(_SUM, [], [pack.words]) for _, pack in self._packs]
 
-    def split(self, changed: _Buffers) -> tuple[bytes, dict[int, torch.Tensor | None]]:
+    def split(self, changed: Values) -> tuple[bytes, dict[int, torch.Tensor | None]]:
         """A byte for each planned buffer that is 1 if the calls have carried a change of it, and the other changes."""
         carried = self._carried.intersection(changed)
         rest = {number: value for number, value in changed.items() if number not in carried}
@@ -52,7 +56,7 @@ class BufferPlan:
     def received(self, flags: bytes) -> dict[int, torch.Tensor | None]:
         return {number: part for (number, part), flag in zip(self._parts.items(), flags, strict=True) if flag}
 
-    def following(self, adopted: _Buffers) -> "BufferPlan":
+    def following(self, adopted: Values) -> "BufferPlan":
         """The plan for the next step. A small buffer stays in it for as long as steps change any buffer."""
         like = {n: part for n, part in self._parts.items() if n in adopted or (adopted and part.nbytes < LARGE_BYTES)}
         resized = set(self._resized)

@@ -24,6 +24,14 @@ _DTYPES = {
 
 form = attrgetter("shape", "dtype", "device")
 
+#: Buffers' values, by the buffers' numbers.
+Values = Mapping[int, torch.Tensor | None]
+
+
+def are_same(a: Values, b: Values) -> bool:
+    """Whether they have the same objects under the same numbers, in the same order."""
+    return list(a) == list(b) and all(map(is_, a.values(), b.values()))
+
 
 def is_regular(x: Any) -> bool:
     """Whether `x` is a dense tensor that can be a part of a `Pack`, and be written from one."""
@@ -113,6 +121,18 @@ class Changes:
         return copies | self.single
 
 
+class _Adoption:
+    """Sorts values into those that fit their `regular` buffers, which are copied together, and the others."""
+
+    def __init__(self, values: Values, regular: Mapping[int, torch.Tensor]) -> None:
+        self.values = values
+        present = {n: x for n, x in values.items() if x is not None and n in regular}
+        fitting = {n: x for n, x in present.items() if is_regular(x) and form(x) == form(regular[n])}
+        self.targets, self.sources = [regular[number] for number in fitting], list(fitting.values())
+        self.groups = by_kind(self.targets)
+        self.others = [number for number in values if number not in fitting]
+
+
 def _mark(tensors: Sequence[torch.Tensor]) -> tuple[list[Any], ...]:
     """Changes when one of the tensors is given other memory or another form."""
     tensor = torch.Tensor
@@ -135,6 +155,8 @@ class Snapshot:
         self._marks = _mark([])
         #: The other buffers' saved values.
         self._single: dict[int, Any] = {}
+        #: How `adopt` last copied its values. A steady step has the same tensors again.
+        self._adoption: _Adoption | None = None
 
     def _now(self) -> list[Any]:
         return [table[name] for table, name in self._slots]
@@ -159,7 +181,7 @@ class Snapshot:
         for number, x in enumerate(now):
             if is_regular(x) and (is_on_gpu(x) or x.nbytes < LARGE_BYTES):
                 devices.setdefault((x.device, is_on_gpu(x)), []).append(number)
-        self._tensors = now
+        self._tensors, self._adoption = now, None
         each = zip(devices.values(), chain(self._packed, repeat(None)), strict=False)
         self._packed = [_Packed(numbers, [now[number] for number in numbers], earlier) for numbers, earlier in each]
         self._parts = {n: part for one in self._packed for n, part in zip(one.numbers, one.saved.parts, strict=True)}
@@ -207,18 +229,18 @@ class Snapshot:
                     fits = form(tensor) == form(value) and 0 not in tensor.stride()
                     tensor.data = tensor.data.copy_(value) if fits else value.clone()
 
-
-def put_all(slots: list[Slot], values: Mapping[int, torch.Tensor | None]) -> None:
-    """Gives the buffers with these numbers copies of the values."""
-    targets, sources = [], []
-    for number, value in values.items():
-        table, name = slots[number]
-        if value is not None and is_regular(own := table[name]) and form(own) == form(value) and is_regular(value):
-            targets.append(own)
-            sources.append(value)
-        else:
-            put(slots[number], value)
-    copy_all(targets, sources)
+    def adopt(self, values: Values) -> None:
+        """Gives the buffers with these numbers copies of the values."""
+        if not values:
+            return
+        disturbed = self._disturbed(self._now())
+        adoption = self._adoption
+        if disturbed or adoption is None or not are_same(values, adoption.values):
+            adoption = _Adoption(values, {n: self._tensors[n] for n in self._parts if n not in disturbed})
+        self._adoption = None if disturbed or adoption.others else adoption
+        copy_all(adoption.targets, adoption.sources, adoption.groups)
+        for number in adoption.others:
+            put(self._slots[number], values[number])
 
 
 def _clone(x: torch.Tensor | None) -> torch.Tensor | None:

@@ -18,7 +18,7 @@ from reknit._errors import Error, MismatchError, StepAborted
 from reknit._loose_gradients import LooseGradients
 from reknit._model import Model
 from reknit._readback import Number, Readback
-from reknit._snapshot import Changes, put_all
+from reknit._snapshot import Changes
 from reknit._stamps import Stamp, stamp, watch
 from reknit._summary import Note, Summary
 from reknit._trainer import Forecast, Trainer
@@ -268,7 +268,7 @@ class Attempt:
         adopted = plan.received(summary.buffers)
         for extras in self._extras:
             adopted |= extras.get("buffers", {})
-        put_all(self._model.slots, adopted)
+        trainer.at_start.adopt(adopted)
         seats, index = self._step
         trainer.forecast = Forecast((seats, index + 1), any(summary.used), scale, plan.following(adopted))
 

@@ -113,3 +113,21 @@ def test_a_gradient_that_the_program_keeps_is_not_written_by_later_steps(start_d
         return [gradient.tolist() for gradient in kept]
 
     assert run(2, program) == [[[index] * 3 for index in range(5)]] * 2
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_steady_step_on_a_cpu_has_no_round_before_its_data_leaves(exact):
+    def program(_):
+        weight, mean, rounds = torch.zeros(100_000, requires_grad=True), torch.zeros(100_000), []
+        job = reknit.join(state={"weight": weight, "mean": mean})
+        for step in job.steps(4, 4, 1, steps=5, exact=exact):
+            before = job._native.counters()["rounds_before_launch"]
+            for _ in step:
+                weight.sum().backward()
+                mean += 1
+            assert step.commit()
+            rounds.append(job._native.counters()["rounds_before_launch"] - before)
+            weight.grad = None
+        return rounds[2:]
+
+    assert run(3, program) == [[0, 0, 0]] * 3
