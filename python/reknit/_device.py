@@ -77,6 +77,9 @@ class Cuda:
     def to_host(self, x: "Tensor") -> "Tensor":
         return x.cpu()
 
+    def pin(self, batch: Any) -> Any:
+        return importlib.import_module("torch.utils.data._utils.pin_memory").pin_memory(batch)
+
     def new_future(self, gpu: int) -> Any:
         return _torch().futures.Future(devices=[self.device(gpu)])
 
@@ -152,6 +155,11 @@ def generators() -> list[Any]:
 def to_host(x: "Tensor") -> "Tensor":
     """This waits for the device, if `x` is on one."""
     return x if cuda.gpu_of(x) is None else cuda.to_host(x)
+
+
+def pinned(batch: Any) -> Any:
+    """`batch` with its tensors in page-locked memory, if there is a GPU to copy them to."""
+    return cuda.pin(batch) if _torch() is not None and cuda.is_available() else batch
 
 
 def current_stream(gpu: int) -> int:

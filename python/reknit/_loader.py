@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from reknit import _native
+from reknit import _device, _native
 from reknit._arrays import uses_torch
 from reknit._seeds import LOADING, seed_all
 
@@ -60,12 +60,7 @@ class Loader:
         if self._batches is None:
             return key[0]
         batch = self._batches[key]
-        if self._pin_memory:
-            import torch
-            from torch.utils.data._utils.pin_memory import pin_memory
-
-            return pin_memory(batch) if torch.accelerator.is_available() else batch
-        return batch
+        return _device.pinned(batch) if self._pin_memory else batch
 
     def close(self) -> None:
         pass

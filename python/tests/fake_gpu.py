@@ -99,6 +99,8 @@ class FakeCuda(_device.Cuda):
         self.allocations = []
         #: The address of each storage that was recorded for a stream, with that stream.
         self.recorded = []
+        #: The batches that were put in page-locked memory.
+        self.pinned = []
         #: The streams that the host has waited for, and those that futures have given to their callbacks.
         self.synchronized, self.callback_streams = [], []
         self._default, self._generator, self._thread = Stream(self), torch.Generator(), threading.local()
@@ -161,6 +163,10 @@ class FakeCuda(_device.Cuda):
     def to_host(self, x):
         self.downloads += 1
         return on_host(x.clone())
+
+    def pin(self, batch):
+        self.pinned.append(batch)
+        return batch
 
     def new_future(self, gpu):
         assert gpu == self.gpu

@@ -1,11 +1,13 @@
 """The seam between a CPU and a GPU, and collectives on the fake GPU."""
 
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 import torch
-from fake_gpu import FakeCuda
+from fake_gpu import FakeCuda, on_host
 from harness import alone, assert_same, run
 from torch._subclasses import FakeTensorMode
 
@@ -16,7 +18,7 @@ from reknit._state import State
 
 def test_only_the_seam_uses_torch_cuda_and_the_fake_replaces_all_of_that():
     package = Path(reknit.__file__).parent
-    uses = re.compile(r"torch(\(\))?\.cuda\b|\"\]\.cuda\b|\bis_cuda\b")
+    uses = re.compile(r"torch(\(\))?\.cuda\b|\"\]\.cuda\b|\bis_cuda\b|\.accelerator\b")
     files = [path for path in package.rglob("*.py") if "gpu_check" not in str(path.relative_to(package))]
     assert [path.name for path in files if uses.search(path.read_text())] == ["_device.py"]
     assert not uses.search((package / "_device.py").read_text().partition("\ncuda = Cuda()\n")[2])
@@ -83,3 +85,47 @@ def test_a_strided_parameter_on_a_gpu_is_in_the_state_once(double):
         return [name for name, _ in state.save()]
 
     assert alone(program) == ["__reknit__", "model.0.weight", "model.1.weight"]
+
+
+def test_a_result_in_the_drivers_memory_is_borrowed(double, monkeypatch):
+    def program(rank):
+        cuda = double.install(rank)
+        # As in a program that imports torch only when a tensor arrives.
+        monkeypatch.setattr(_arrays, "uses_torch", lambda: False)
+        return reknit.join().world.all_reduce(torch.ones(2)).tolist(), cuda.allocations
+
+    assert run(2, program) == [([2, 2], [])] * 2
+
+
+def test_the_choice_of_a_device(double):
+    def program():
+        cuda = double.install(2)
+        with pytest.raises(reknit.UsageError, match="state is on cuda:2 while it was given cuda:1"):
+            os.environ["REKNIT_DEVICE"] = "cuda:1"
+            _device.choose([torch.ones(1)])
+        del os.environ["REKNIT_DEVICE"]
+        chosen = [_device.choose([torch.ones(1)]), _device.choose([])]
+        os.environ["REKNIT_OFFERED_GPU"] = "3"
+        chosen.append(_device.choose([on_host(torch.ones(1))]))
+        cuda.is_available, os.environ["REKNIT_DEVICE"] = lambda: False, "cuda:2"
+        with pytest.raises(reknit.UsageError, match="torch sees no GPU"):
+            _device.choose([])
+        return chosen
+
+    assert alone(program) == ["cuda:2", "cuda:2", "cuda:3"]
+
+
+def test_batches_are_pinned_and_a_maps_results_are_brought_to_the_host(double):
+    def program(rank):
+        cuda, norm = double.install(rank), torch.nn.BatchNorm1d(1)
+        job = reknit.join({"norm": norm})
+        for step in job.steps(torch.arange(4.0), 4, 2, steps=1, pin_memory=True):
+            assert list(map(id, step)) == list(map(id, cuda.pinned)) != []
+            assert step.commit()
+        downloads = cuda.downloads
+        results = job.map(torch.arange(4.0)[:, None], lambda x: {"sums": [norm(x).detach().sum() + x.sum()]}, 2)
+        assert norm.num_batches_tracked == 0 and job.device == torch.device("cpu")
+        return [round(one["sums"][0].item()) for one in results], cuda.downloads - downloads
+
+    results, downloads = zip(*run(2, program), strict=True)
+    assert results == ([1, 5], [1, 5]) and sum(downloads) >= 2
