@@ -103,4 +103,5 @@ def bf16_gradients(**options: Any) -> Finding:
 
 BF16 = [
     Part(bf16_gradients, "in float32"),
+    Part(bf16_gradients, "as they are", {"reduce_in_float32": False}),
 ]
