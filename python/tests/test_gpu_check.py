@@ -49,7 +49,9 @@ def hangs():
     Path(os.environ["NCCL_DEBUG_FILE"].replace("%h", "host").replace("%p", str(os.getpid()))).touch()
     print("out of", job().worker)
     print("error of", job().worker, file=sys.stderr)
-    threading.Thread(target=waits_in_a_thread, daemon=True).start()
+    reported = threading.Event()
+    threading.Thread(target=waits_in_a_thread, args=[reported], daemon=True).start()
+    reported.wait()
     if job().worker == "w0":
         job().world.barrier()
     # A native call that keeps the interpreter's lock.
@@ -57,8 +59,9 @@ def hangs():
         ctypes.PyDLL(None).pause()
 
 
-def waits_in_a_thread():
+def waits_in_a_thread(reported):
     report(hanging=True)
+    reported.set()
     threading.Event().wait()
 
 
