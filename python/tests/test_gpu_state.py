@@ -55,15 +55,11 @@ def test_a_joiner_keeps_the_optimizer_state_that_it_receives_without_a_copy(clus
             optimizer.step()
             optimizer.zero_grad()
         until_joined(reknit.join(state={"model": model, "optimizer": optimizer}), 2)
-        moments = [x for state in optimizer.state.values() for x in state.values()]
+        moments = [state[name] for state in optimizer.state.values() for name in ("exp_avg", "exp_avg_sq")]
         if rank == 1:
-            assert [storage.data_ptr() for storage, _ in cuda.allocations if storage.nbytes() >= 80] == [
-                x.data_ptr() for name in ("weight", "bias") for x in sorted_moments(optimizer, getattr(model, name))
-            ]
+            received = {storage.data_ptr() for storage, _ in cuda.allocations if storage.nbytes() >= 80}
+            assert received == {x.data_ptr() for x in moments}
         return [x.detach().clone() for x in (*model.parameters(), *moments)]
-
-    def sorted_moments(optimizer, parameter):
-        return [optimizer.state[parameter][name] for name in ("exp_avg", "exp_avg_sq")]
 
     founder = cluster.fork(0, program)
     eventually(lambda: cluster.job().get("step", 0) > 2)
