@@ -62,7 +62,8 @@ class Pack:
         if self._last_words is None:
             last_words = [start // _WORD.itemsize - 1 for start in self._starts]
             self._last_words = torch.as_tensor(last_words).to(self.words.device, non_blocking=True)
-        return (self.words != other.words).cumsum(0, dtype=_WORD).index_select(0, self._last_words).diff()
+        differing = torch.ne(self.words, other.words, out=torch.empty_like(self.words))
+        return differing.cumsum_(0).index_select(0, self._last_words).diff()
 
 
 class _Packed:

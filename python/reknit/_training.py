@@ -7,6 +7,7 @@ All that the host needs from a GPU is read in one wait, just before the summary.
 
 import math
 import sys
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -61,6 +62,8 @@ class Attempt:
         self._arrivals: dict[int, tuple[torch.Tensor, Stamp, Number]] = {}
         self._missing: list[int] = []
         self._regular = True
+        #: Autograd runs the hooks of a CPU's parameters and of a GPU's on different threads.
+        self._hook_lock = threading.Lock()
         model.start_scalers()
 
     def begin_batches(self) -> None:
@@ -86,6 +89,10 @@ class Attempt:
         return self._last_factor
 
     def _on_gradient(self, bucket: int, parameter: torch.Tensor) -> None:
+        with self._hook_lock:
+            self._note_gradient(bucket, parameter)
+
+    def _note_gradient(self, bucket: int, parameter: torch.Tensor) -> None:
         self._regular &= id(parameter) not in self._arrivals
         watch(parameter)
         self._arrivals[id(parameter)] = parameter, stamp(parameter), self._weight()
@@ -183,7 +190,9 @@ class Attempt:
             summary = self._reduce_without_data() if self._run is None else self._reduce_batches(self._run)
             self._wait()
         except MismatchError as error:
-            raise MismatchError(f"workers must train the same parameters in a step: {error}") from None
+            raise MismatchError(
+                f"workers must train the same parameters in a step, and make the same calls: {error}"
+            ) from None
         self._summary = summary
 
     def _reduce_batches(self, run: tuple[int, int]) -> Summary:

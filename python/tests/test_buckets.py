@@ -1,5 +1,7 @@
 """How gradients are laid out, rounded and summed, on a CPU and on the fake GPU."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from harness import assert_same, run
@@ -131,3 +133,21 @@ def test_a_steady_step_on_a_cpu_has_no_round_before_its_data_leaves(exact):
         return rounds[2:]
 
     assert run(3, program) == [[0, 0, 0]] * 3
+
+
+def test_backward_passes_on_two_threads_send_each_bucket_once(start_device, monkeypatch):
+    monkeypatch.setattr("reknit._buckets.BUCKET_BYTES", 4 << 18)
+
+    def program(rank):
+        start_device(rank)
+        parameters = torch.nn.ParameterList(torch.zeros(1 << 18) for _ in range(7))
+        for step in reknit.join(state={"model": parameters}).steps(2, global_batch=2, micro_batch=1, steps=60):
+            for _ in step:
+                # Autograd does this by itself for a model with one branch on the CPU and one on a GPU.
+                with ThreadPoolExecutor() as threads:
+                    losses = [sum((one * 1).sum() for one in list(parameters)[first::2]) for first in (0, 1)]
+                    list(threads.map(torch.Tensor.backward, losses))
+            assert step.commit() and all(torch.equal(one.grad, torch.ones(1 << 18)) for one in parameters)
+            parameters.zero_grad()
+
+    run(2, program)

@@ -142,3 +142,27 @@ def test_a_launch_that_nobody_matches_is_given_up_while_its_program_waits_for_th
     with Cluster("--timeout=2s") as cluster:
         expected = ([0, 1, 2, 3, 3], torch.cat([rows(0, 4), rows(1, 4)]))
         assert_same(outcomes(cluster.founders(2, program)), [expected] * 2)
+
+
+def test_a_subgroups_call_after_buckets_that_only_some_members_launched_early_loses_no_attempt(
+    cluster, double, small_buckets
+):
+    def program(rank):
+        double.install(rank)
+        model = torch.nn.Sequential(*(torch.nn.Linear(16, 16) for _ in range(6)))
+        job = reknit.join(state={"model": model})
+        pair = job.group("pair", ["w1", "w2"])
+        for step in job.steps(3, global_batch=3, micro_batch=1, steps=8):
+            # Work in the background makes w2 launch its buckets late. This ends only after w1 has launched its own.
+            handle = pair.barrier(async_op=True) if rank == 2 else None
+            for _ in step:
+                model(torch.ones(16)).sum().backward()
+            handle = pair.barrier(async_op=True) if rank == 1 else handle
+            total = pair.all_reduce(rows(rank, 1))
+            if rank:
+                handle.wait()
+                assert_same(total, rows(1, 1) + rows(2, 1))
+            assert step.commit()
+            model.zero_grad()
+
+    outcomes(cluster.founders(3, program))

@@ -9,7 +9,8 @@
 //! early launch is broken off, so that its step cannot commit.
 //!
 //! Two rules keep one order on all GPUs. Nothing is launched early while a late launch has been proposed. And while an
-//! early launch is not verified, only other early launches on the same communicator may come after it.
+//! early launch is not verified, only other early launches on the same communicator may come after it. A member that
+//! cannot propose yet says so, and the others withdraw their proposals, which might hold up what it waits for.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -20,6 +21,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::board::{Board, Launch, State, Ticket};
 use super::communicator::{self, Communicator};
+use super::order::Place;
 use super::{Doom, Gpu};
 use crate::{Call, Error, Result};
 
@@ -74,6 +76,14 @@ impl Drop for EarlyLaunch {
     }
 }
 
+/// What the members' proposals for a launch come to.
+struct Agreed<'a> {
+    place: Place<'a>,
+    /// The highest time, and the communicator if all members have the same.
+    time: u64,
+    communicator: Option<u64>,
+}
+
 fn seats(call: &Call<'_>) -> Vec<Seat> {
     call.team().members().iter().map(Member::seat).collect()
 }
@@ -83,6 +93,11 @@ fn name(call: &Call<'_>) -> u64 {
     let tag = call.wire.tag;
     let name = postcard::to_stdvec(&(tag.call, tag.retry)).expect("a tag always serialises into a vector");
     xxh3_64_with_seed(&name, call.team().digest())
+}
+
+/// The communicator that all members have, if they have the same.
+fn common(mut communicators: impl Iterator<Item = Option<u64>>) -> Option<u64> {
+    communicators.next()?.filter(|&first| communicators.all(|other| other == Some(first)))
 }
 
 impl Gpu {
@@ -116,8 +131,8 @@ impl Gpu {
         match call.device.claims {
             Claims::All => {}
             Claims::Some(_) => {
-                let own = (self.order.propose(name(call)).time(), Some(early.communicator));
-                self.order.observe(Self::share_proposals(call, own)?.0);
+                let agreed = self.agree(call, |_| Ok(true), || Some(early.communicator))?;
+                self.order.observe(agreed.time);
             }
             Claims::None | Claims::Conflicting => return Err(Error::Interrupted),
         }
@@ -127,11 +142,43 @@ impl Gpu {
         self.wait_for_launcher(call, ticket)
     }
 
-    /// The highest time, and the communicator if all members have the same.
-    fn share_proposals(call: &mut Call<'_>, own: (u64, Option<u64>)) -> Result<(u64, Option<u64>)> {
-        let all = call.share("a launch on the GPU", Ok(own))?;
-        let time = all.iter().map(|&(time, _)| time).max().unwrap_or(0);
-        Ok((time, own.1.filter(|_| all.iter().all(|&(_, other)| other == own.1))))
+    /// Proposes a place for the call, at a moment at which every member `is_ready` to.
+    fn agree(
+        &self,
+        call: &mut Call<'_>,
+        is_ready: impl Fn(&State) -> Result<bool>,
+        communicator: impl Fn() -> Option<u64>,
+    ) -> Result<Agreed<'_>> {
+        loop {
+            let state = self.board.state.lock();
+            let place = is_ready(&state)?.then(|| self.order.propose(name(call)));
+            drop(state);
+            let all = call.share("a launch on the GPU", Ok((place.as_ref().map(Place::time), communicator())))?;
+            let times: Option<Vec<_>> = all.iter().map(|&(time, _)| time).collect();
+            if let Some((place, time)) = place.zip(times.into_iter().flatten().max()) {
+                return Ok(Agreed { place, time, communicator: common(all.iter().map(|&(_, other)| other)) });
+            }
+            self.wait_until_ready(call, &is_ready)?;
+            call.barrier()?;
+        }
+    }
+
+    /// What this waits for may in turn wait for this call, if members make their calls in different orders.
+    fn wait_until_ready(&self, call: &Call<'_>, is_ready: impl Fn(&State) -> Result<bool>) -> Result<()> {
+        let patience = self.board.state.lock().abort_patience / 2;
+        let look = |stuck| {
+            if stuck <= patience {
+                return call.wire.check(stuck);
+            }
+            tracing::warn!(
+                "cuda:{}: a call of group {:?} has waited {patience:?} for an earlier one that another member has not \
+                 made, so the step is tried again; make calls in the same order on all members",
+                self.index(),
+                call.team().name()
+            );
+            Err(Error::Interrupted)
+        };
+        self.board.wait_for(|state| is_ready(state).map(|ready| ready.then_some(())).transpose(), look)
     }
 
     /// Launches work that needs no other member.
@@ -143,7 +190,6 @@ impl Gpu {
 
     /// Launches the work of a call that has settled.
     pub(super) fn launch_late(&self, call: &mut Call<'_>, launch: Launch) -> Result<()> {
-        let (seats, lane) = (seats(call), launch.lane);
         // Only a call's first launch can be early.
         let claim = match call.device.claims {
             _ if call.has_launched() => None,
@@ -151,24 +197,22 @@ impl Gpu {
             Claims::Some(claim) => Some(claim),
             Claims::All | Claims::Conflicting => return Err(Error::Interrupted),
         };
-        // What this waits for may in turn wait for this call, if members make their calls in different orders.
-        let patience = self.board.state.lock().abort_patience / 2;
-        let look = |stuck| if stuck > patience { Err(Error::Interrupted) } else { call.wire.check(stuck) };
-        let mut place = self.board.wait_for(
-            |state| match (claim, state.communicators.claim(&seats, lane)) {
-                (Some(_), None) => Some(Err(Error::Interrupted)),
-                (Some(claim), Some(own)) if claim != own => None,
-                _ => state.unverified.is_empty().then(|| Ok(self.order.propose(name(call)))),
-            },
-            look,
-        )?;
-        let submitted = self.submit_in_order(call, &mut place, claim, launch);
+        let (seats, lane) = (seats(call), launch.lane);
+        let is_ready = |state: &State| match (claim, state.communicators.claim(&seats, lane)) {
+            (Some(_), None) => Err(Error::Interrupted),
+            (Some(claim), Some(own)) if claim != own => Ok(false),
+            _ => Ok(state.unverified.is_empty()),
+        };
+        let own = || self.board.state.lock().communicators.of(&seats).map(|communicator| communicator.id);
+        let mut agreed = self.agree(call, is_ready, own);
+        let submitted = agreed.as_mut().map_err(|error| error.clone());
+        let submitted = submitted.and_then(|agreed| self.submit_in_order(call, agreed, claim, launch));
         // Others may have launched it, and would pair it with this member's next launch.
         if submitted.is_err() {
             let mut state = self.board.state.lock();
             state.communicators.of(&seats).iter().for_each(|communicator| state.stop(communicator));
         }
-        drop(place);
+        drop(agreed);
         call.note_data_leaving();
         self.wait_for_launcher(call, submitted?)
     }
@@ -176,17 +220,16 @@ impl Gpu {
     fn submit_in_order(
         &self,
         call: &mut Call<'_>,
-        place: &mut super::order::Place<'_>,
+        agreed: &mut Agreed<'_>,
         claim: Option<u64>,
         mut launch: Launch,
     ) -> Result<Arc<Ticket>> {
-        let (seats, rank) = (seats(call), call.team().rank());
-        let own = || self.board.state.lock().communicators.of(&seats).map(|communicator| communicator.id);
-        let (time, mut shared) = Self::share_proposals(call, (place.time(), own()))?;
-        place.wait_at(time, || call.wire.check(Duration::ZERO))?;
+        let (seats, rank, time, mut shared) = (seats(call), call.team().rank(), agreed.time, agreed.communicator);
+        agreed.place.wait_at(time, || call.wire.check(Duration::ZERO))?;
         if shared.is_none() && claim.is_none() {
             // A call that came before this one in the order may have made it meanwhile.
-            shared = Self::share_proposals(call, (time, own()))?.1;
+            let own = self.board.state.lock().communicators.of(&seats).map(|communicator| communicator.id);
+            shared = common(call.share("a communicator", Ok(own))?.into_iter());
             if shared.is_none() {
                 let unique = (rank == 0).then(|| self.context.with(|_| communicator::unique_id(self.nccl)));
                 let unique = unique.transpose().map_err(Error::Device)?.unwrap_or_default();

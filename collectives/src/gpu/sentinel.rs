@@ -63,6 +63,8 @@ impl Sentinel {
                 self.fail(number, Error::Device(problem));
             } else if doom(since.elapsed()) && self.doomed.entry(number).or_insert_with(Instant::now).elapsed() > GRACE
             {
+                let (index, age) = (self.index, since.elapsed());
+                tracing::warn!("cuda:{index}: a collective has waited {age:.0?} for other members, and is broken off");
                 self.fail(number, Error::Interrupted);
             }
         }
