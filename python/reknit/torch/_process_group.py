@@ -85,7 +85,11 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     supports_splitting = False
 
     def __init__(self, options: Any) -> None:
-        super().__init__(options.store, options.group_rank, options.group_size)
+        try:
+            super().__init__(options.store, options.group_rank, options.group_size)
+        except TypeError:
+            # In torch 2.11, a subclass cannot be given a store.
+            super().__init__(options.group_rank, options.group_size)
         self._rank, self._size = options.group_rank, options.group_size
         self._name, self._description, self._process = str(options.group_id), "", os.getpid()
         names = [f"rank {rank}" for rank in options.global_ranks_in_group or range(self._size)]
