@@ -36,7 +36,7 @@ LEFT_OUT = {
         "new_subgroups_by_enumeration",
     ],
 }
-NEEDS_A_GPU = re.compile("cuda|nccl", re.IGNORECASE)
+NEEDS_A_GPU = re.compile("cuda|nccl|accelerator", re.IGNORECASE)
 
 
 def test_every_cpu_test_that_applies_passes(tmp_path):

@@ -13,7 +13,8 @@ import sys
 import unittest
 from pathlib import Path
 
-os.environ |= {"BACKEND": "reknit", "WORLD_SIZE": "4", "OMP_NUM_THREADS": "1"}
+# Newer versions decide at the import which tests have too few ranks. `run` sets the real number.
+os.environ |= {"BACKEND": "reknit", "WORLD_SIZE": "8", "OMP_NUM_THREADS": "1"}
 
 import torch._dynamo  # noqa: F401
 from torch.testing._internal.common_distributed import DistTestCases
@@ -43,6 +44,8 @@ def run(names, world_size):
     os.environ["WORLD_SIZE"], result = str(world_size), unittest.TestResult()
     unittest.TestSuite(map(Suite, names)).run(result)
     skipped = {test._testMethodName: f"skipped: {reason}" for test, reason in result.skipped}
+    # Newer versions give no reason for these in a subprocess.
+    skipped |= {name: "skipped: needs CUDA" for name in skipped if hasattr(getattr(Suite, name), "_min_gpus_required")}
     failed = {test._testMethodName: f"failed: {trace}" for test, trace in result.failures + result.errors}
     return dict.fromkeys(names, "passed") | skipped | failed
 
