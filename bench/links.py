@@ -46,6 +46,8 @@ class Host:
             self.device = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK)
             fcntl.ioctl(self.device, _TUNSETIFF, struct.pack("16sH22x", b"relay", _IFF_TUN | _IFF_NO_PI))
             commands = f"link set lo up\naddress add {self.address}/24 dev relay\nlink set relay mtu {_MTU} up\n"
+            # Linux's default. BBR, which some hosts have instead, spreads a burst over milliseconds.
+            commands += "route replace 192.0.2.0/24 dev relay congctl cubic\n"
             subprocess.run(["ip", "-batch", "-"], input=commands, text=True, check=True)
 
     @contextmanager

@@ -14,7 +14,7 @@ mod wire;
 pub use handshake::LinkRules;
 pub(crate) use kernels::fold;
 pub use mesh::{Mesh, Transport};
-pub(crate) use moves::{Broadcast, Cursor, send_first_bytes};
+pub(crate) use moves::{Broadcast, Cursor, HEAD_START, send_first_bytes};
 pub(crate) use notes::{Notes, gather_notes};
 pub(crate) use reduce::send_first_terms;
 pub(crate) use transport::prefer_huge_pages;

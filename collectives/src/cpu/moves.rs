@@ -11,7 +11,9 @@ use crate::{Place, Region, Result};
 const DIRECT_BYTES: usize = 1 << 20;
 
 /// How much of a buffer may leave before the call has settled. It leaves room in the link for other calls.
-const HEAD_START: usize = 512 << 10;
+pub(crate) const HEAD_START: usize = 512 << 10;
+/// In a gather through shared memory, this much takes as long as the headers do. More would only push data out of the cache.
+const NEAR_HEAD_START: usize = 32 << 10;
 
 /// Large buffers flow down a chain, piece by piece, so that every rank sends and receives each byte at most once.
 pub(crate) struct Broadcast {
@@ -125,7 +127,8 @@ pub(crate) fn send_first_bytes(wire: &mut Wire<'_>, bytes: &[u8]) -> Result<()> 
     wire.head_start.resize(wire.team.size(), 0);
     for peer in wire.peers() {
         let sent = wire.head_start[peer];
-        let piece = &bytes[sent..bytes.len().min(HEAD_START).min(sent + wire.piece(peer, bytes.len()))];
+        let most = if wire.shares_memory(peer) { NEAR_HEAD_START } else { HEAD_START };
+        let piece = &bytes[sent..bytes.len().min(most).min(sent + wire.piece(peer, bytes.len()))];
         if !piece.is_empty() && wire.send_early(peer, &[piece])? {
             wire.head_start[peer] += piece.len();
         }

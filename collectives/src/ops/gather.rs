@@ -6,12 +6,14 @@
 //! With pushed shapes, the data does not wait for the headers. On a GPU that is a guess at everyone's shapes. A member whose
 //! shape has changed then takes part with a stand-in, so that the others' kernels end, and the real gather follows.
 
+use std::borrow::Cow;
+
 use reknit_protocol::Descriptor;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::delivery::{Delivery, Item, Packing};
-use crate::cpu::send_first_bytes;
+use crate::cpu::{HEAD_START, send_first_bytes};
 use crate::nested::{Clash, Outline, check_dtypes, concatenate};
 use crate::settle::Settled;
 use crate::{Call, Error, Nested, Place, Region, Result, Tensor, TensorMut};
@@ -44,26 +46,27 @@ struct Offer {
 
 /// The descriptors that a member expects of each rank, and whether anything else is an error.
 #[derive(Default)]
-struct Expectation {
-    descriptors: Vec<Option<Descriptor>>,
+struct Expectation<'a> {
+    descriptors: Cow<'a, [Option<Descriptor>]>,
     strict: bool,
     on_gpu: bool,
 }
 
-impl Expectation {
-    fn new(shapes: &Shapes, own: &Outline, outputs: Option<&[TensorMut<'_>]>, size: usize) -> Result<Self, String> {
+impl<'a> Expectation<'a> {
+    fn new(shapes: &'a Shapes, own: &Outline, outputs: Option<&[TensorMut<'_>]>, size: usize) -> Result<Self, String> {
         let given = |shapes: &[Vec<usize>]| {
             let dtype = own.as_tensor().ok_or("shapes can be given only for one plain tensor")?.dtype;
             Ok::<Vec<_>, String>(shapes.iter().map(|shape| Some(Descriptor { dtype, shape: shape.clone() })).collect())
         };
-        let of_outputs = outputs.map(|outputs| outputs.iter().map(|out| Some(out.descriptor().clone())).collect());
-        let (descriptors, strict): (Vec<_>, _) = match (shapes, of_outputs) {
+        let of_outputs: Option<Vec<_>> =
+            outputs.map(|outputs| outputs.iter().map(|out| Some(out.descriptor().clone())).collect());
+        let (descriptors, strict): (Cow<'_, [_]>, _) = match (shapes, of_outputs) {
             (Shapes::Given(shapes), Some(outputs)) if given(shapes)? != outputs => {
                 return Err("the outputs do not have the shapes that it gave".into());
             }
-            (_, Some(outputs)) => (outputs, true),
-            (Shapes::Given(shapes), None) => (given(shapes)?, true),
-            (Shapes::Pushed(pushed), None) if pushed.iter().any(Option::is_some) => (pushed.clone(), false),
+            (_, Some(outputs)) => (outputs.into(), true),
+            (Shapes::Given(shapes), None) => (given(shapes)?.into(), true),
+            (Shapes::Pushed(pushed), None) if pushed.iter().any(Option::is_some) => (pushed.into(), false),
             _ => return Ok(Expectation::default()),
         };
         if outputs.unwrap_or_default().iter().any(|out| out.is_on_gpu() != own.uses_gpu()) {
@@ -80,12 +83,15 @@ impl Expectation {
         self.descriptors.get(rank)?.as_ref()
     }
 
-    /// Each rank's outline, if the plan has pushed all of them and they can be gathered.
-    fn planned(&self, shapes: &Shapes) -> Option<Vec<Outline>> {
-        let outline = |descriptor: &Option<Descriptor>| Some(Outline::tensor(descriptor.clone()?, self.on_gpu));
-        let outlines: Vec<_> = self.descriptors.iter().map(outline).collect::<Option<_>>()?;
-        let is_pushed = matches!(shapes, Shapes::Pushed(pushed) if *pushed == self.descriptors);
-        (is_pushed && check_dtypes(outlines.iter()).is_ok()).then_some(outlines)
+    /// Whether the plan has pushed every rank's shape, and they can be gathered.
+    fn is_planned(&self, shapes: &Shapes) -> bool {
+        let Some(Descriptor { dtype, .. }) = self.of(0) else { return false };
+        matches!(shapes, Shapes::Pushed(pushed) if !self.strict || *pushed == *self.descriptors)
+            && self.descriptors.iter().all(|one| one.as_ref().is_some_and(|one| one.dtype == *dtype))
+    }
+
+    fn outlines(&self) -> Vec<Outline> {
+        self.descriptors.iter().flatten().map(|descriptor| Outline::tensor(descriptor.clone(), self.on_gpu)).collect()
     }
 
     fn digest(&self) -> u64 {
@@ -106,11 +112,12 @@ impl Call<'_> {
         outputs: Option<&mut [TensorMut<'_>]>,
     ) -> Result<Vec<Nested<Tensor<'static>>>> {
         let (rank, size) = (self.team().rank(), self.team().size());
-        let options = [
-            gathering.name.as_ref().map(|name| format!("name={name:?}")),
-            gathering.concat.map(|dim| format!("concat={dim}")),
-        ];
-        let signature = format!("all_gather({})", options.into_iter().flatten().collect::<Vec<_>>().join(", "));
+        let signature = match (&gathering.name, gathering.concat) {
+            (None, None) => "all_gather()".into(),
+            (Some(name), None) => ["all_gather(name=\"", name, "\")"].concat(),
+            (None, Some(dim)) => format!("all_gather(concat={dim})"),
+            (Some(name), Some(dim)) => format!("all_gather(name=\"{name}\", concat={dim})"),
+        };
         let prepared = Outline::of(x).and_then(|(own, tensors)| {
             if outputs.is_some() && gathering.concat.is_some() {
                 return Err("a joined result cannot be written to one output for each rank".into());
@@ -126,12 +133,14 @@ impl Call<'_> {
         let known = own.as_tensor().is_some_and(|own| expectation.of(rank) == Some(own));
         let offer = Offer { expected: expectation.digest(), outline: (!known).then(|| own.clone()) };
         let inline = self.inline(&items)?;
-        let planned = expectation.planned(&gathering.shapes);
-        let on_gpu = planned.as_ref().filter(|_| expectation.on_gpu);
-        let early = on_gpu.filter(|_| known).and_then(|outlines| {
+        let is_planned = expectation.is_planned(&gathering.shapes);
+        let on_gpu = (is_planned && expectation.on_gpu).then(|| expectation.outlines());
+        let early = on_gpu.as_ref().filter(|_| known).and_then(|outlines| {
             self.launch_early(|call| call.gather_planned(&signature, &items, outlines, gathering.concat))
         });
-        let first = x.tensor().filter(|x| planned.is_some() && !x.is_on_gpu() && inline.is_empty());
+        let first = x.tensor().filter(|_| is_planned && inline.is_empty() && !expectation.on_gpu);
+        // Packing a large strided tensor would cost more than its head start saves.
+        let first = first.filter(|x| x.as_bytes().is_some() || x.byte_len() <= HEAD_START);
         let first = first.map(Tensor::contiguous).transpose()?.inspect(|_| self.note_data_leaving());
         let payload: Vec<_> = inline.iter().map(Tensor::packed).collect();
         let mut settled = self.settle_with(&signature, Ok(offer), &payload, |wire| {
@@ -161,7 +170,7 @@ impl Call<'_> {
         self.check_room(&signature, &settled, |_| total)?;
 
         if self.any_launched_early() {
-            let planned = on_gpu.filter(|_| agreed).ok_or(Error::Interrupted)?;
+            let planned = on_gpu.as_ref().filter(|_| agreed).ok_or(Error::Interrupted)?;
             let results = match early {
                 Some(results) => self.verify_early_launch().map(|_| results)?,
                 None if known => self.gather_planned(&signature, &items, planned, gathering.concat)?,
@@ -248,7 +257,7 @@ impl Call<'_> {
     }
 
     /// Fails if the shapes were given, and `rank`'s is wrong.
-    fn meets(&self, expectation: &Expectation, rank: usize, outline: &Outline) -> Result<(), String> {
+    fn meets(&self, expectation: &Expectation<'_>, rank: usize, outline: &Outline) -> Result<(), String> {
         match expectation.of(rank).filter(|&given| expectation.strict && outline.as_tensor() != Some(given)) {
             Some(given) => {
                 Err(format!("it expects {given} of {}, which has {outline}", self.team().members()[rank].name()))
