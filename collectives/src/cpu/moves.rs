@@ -127,7 +127,8 @@ pub(crate) fn send_first_bytes(wire: &mut Wire<'_>, bytes: &[u8]) -> Result<()> 
     wire.head_start.resize(wire.team.size(), 0);
     for peer in wire.peers() {
         let sent = wire.head_start[peer];
-        let most = if wire.shares_memory(peer) { NEAR_HEAD_START } else { HEAD_START };
+        // A link's kind is known only once this call has used it, which may be for the piece before.
+        let most = if wire.shares_memory(peer) { NEAR_HEAD_START.max(sent) } else { HEAD_START };
         let piece = &bytes[sent..bytes.len().min(most).min(sent + wire.piece(peer, bytes.len()))];
         if !piece.is_empty() && wire.send_early(peer, &[piece])? {
             wire.head_start[peer] += piece.len();
