@@ -10,8 +10,9 @@ use crate::launch::unless_set;
 
 pub struct TorchEnvironment {
     workers: u32,
-    store: SocketAddr,
+    store_port: u16,
     /// Bound but not listening: the kernel gives the port to nobody else, and rank 0's store can still take it.
+    /// The store listens on every address, so the port is reserved on every address.
     _reservation: OwnedFd,
 }
 
@@ -19,8 +20,9 @@ impl TorchEnvironment {
     pub fn new(workers: u32) -> Result<TorchEnvironment> {
         let socket = socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
         sockopt::set_socket_reuseaddr(&socket, true)?;
-        bind(&socket, &SocketAddr::from((Ipv4Addr::LOCALHOST, 0)))?;
-        Ok(TorchEnvironment { workers, store: getsockname(&socket)?.try_into()?, _reservation: socket })
+        bind(&socket, &SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0)))?;
+        let store_port = SocketAddr::try_from(getsockname(&socket)?)?.port();
+        Ok(TorchEnvironment { workers, store_port, _reservation: socket })
     }
 
     pub fn variables(&self, number: u32) -> Vec<(String, String)> {
@@ -29,8 +31,8 @@ impl TorchEnvironment {
             ("LOCAL_RANK", number.to_string()),
             ("WORLD_SIZE", self.workers.to_string()),
             ("LOCAL_WORLD_SIZE", self.workers.to_string()),
-            ("MASTER_ADDR", self.store.ip().to_string()),
-            ("MASTER_PORT", self.store.port().to_string()),
+            ("MASTER_ADDR", Ipv4Addr::LOCALHOST.to_string()),
+            ("MASTER_PORT", self.store_port.to_string()),
         ];
         // With any number of workers, because the number of threads changes how sums round.
         let threads = unless_set("OMP_NUM_THREADS", "1");

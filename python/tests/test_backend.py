@@ -147,3 +147,19 @@ def test_under_each_launcher(launcher, tmp_path):
         "    dist.destroy_process_group()\n"
     )
     assert Command(*launcher, tmp_path / "script.py").wait().count("sum 2.0 by reknit") == 4
+
+
+def test_the_port_of_torchs_store_is_kept_free_on_every_address():
+    program = """
+import os, socket
+from contextlib import suppress
+import torch.distributed as dist
+
+with socket.socket() as other_server:
+    with suppress(OSError):
+        other_server.bind(("127.2.0.5", int(os.environ["MASTER_PORT"])))
+        other_server.listen()
+    dist.init_process_group("gloo")
+    dist.destroy_process_group()
+"""
+    Command(*REKNIT, "run", "-n1", "--", sys.executable, "-c", program, GLOO_SOCKET_IFNAME="lo").wait()

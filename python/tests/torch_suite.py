@@ -53,7 +53,8 @@ def run(names, world_size):
 if __name__ == "__main__":
     with socket.socket() as reservation:
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reservation.bind(("127.0.0.1", 0))
+        # It never listens. Torch's store needs the port on every address.
+        reservation.bind(("", 0))
         os.environ["MASTER_PORT"] = str(reservation.getsockname()[1])
         names = [name for name in unittest.defaultTestLoader.getTestCaseNames(Suite) if name not in sys.argv[2:]]
         outcomes = run(names, 4)
