@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from harness import ROOT, Command
-from shell import free_port, sh, until
+from shell import reserve_port, sh, until
 
 CHART = ROOT / "helm"
 NODE_IP = "10.244.0.1"
@@ -45,7 +45,7 @@ class ControlPlane:
 
     def start(self):
         host, key = "127.2.0.1", self.folder / "accounts.key"
-        etcd, peer, port = (free_port(host) for _ in range(3))
+        etcd, peer, port = (reserve_port(host) for _ in range(3))
         sh("openssl", "genrsa", "-out", key, 2048)
         self.spawn(
             os.environ.get("ETCD", "etcd"),

@@ -1,5 +1,6 @@
 """Running tools, and waiting for what they report."""
 
+import atexit
 import json
 import socket
 import subprocess
@@ -41,7 +42,10 @@ def ask_prometheus(address, query):
     return json.loads(get(address, "/api/v1/query", query=query))["data"]["result"]
 
 
-def free_port(host):
-    """`host` is a loopback address that only the caller uses, so nothing else takes the port meanwhile."""
-    with socket.create_server((host, 0)) as server:
-        return server.getsockname()[1]
+def reserve_port(host):
+    """A port that the kernel gives to nobody else while the tests run. A server that sets SO_REUSEADDR can take it."""
+    reservation = socket.socket()
+    atexit.register(reservation.close)
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind((host, 0))
+    return reservation.getsockname()[1]

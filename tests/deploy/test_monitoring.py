@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 from harness import REKNIT, ROOT, Command
-from shell import ask_prometheus, free_port, get, sh, until
+from shell import ask_prometheus, get, reserve_port, sh, until
 from watching import MARKUP, Watched
 
 FILES = ROOT / "helm/files"
@@ -32,7 +32,7 @@ def test_prometheus_scrapes_a_job_and_every_grafana_query_has_data(tmp_path):
 
         scraping = {"job_name": "reknit", "scrape_interval": "250ms", "static_configs": [{"targets": targets}]}
         (settings := tmp_path / "prometheus.json").write_text(json.dumps({"scrape_configs": [scraping]}))
-        address = f"127.2.0.4:{free_port('127.2.0.4')}"
+        address = f"127.2.0.4:{reserve_port('127.2.0.4')}"
         places = f"--config.file={settings}", f"--storage.tsdb.path={tmp_path}/series"
         prometheus = Command("prometheus", *places, f"--web.listen-address={address}")
 

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from harness import REKNIT, Command
-from shell import free_port, get, until
+from shell import get, reserve_port, until
 
 #: It must stay text wherever it is shown.
 MARKUP = """<img src=x onerror="window.broken=1">'"\\&amp;"""
@@ -16,11 +16,11 @@ class Watched:
     def __init__(self, folder, job, *options):
         self.folder, self.name, self.workers, self._options = folder, job, {}, options
         host = "127.2.0.2"
-        url = f"http://{host}:{free_port(host)}"
+        url = f"http://{host}:{reserve_port(host)}"
         self.etcd = Command(
             os.environ.get("ETCD", "etcd"),
             f"--data-dir={folder}/etcd",
-            f"--listen-peer-urls=http://{host}:{free_port(host)}",
+            f"--listen-peer-urls=http://{host}:{reserve_port(host)}",
             *(f"--{kind}-client-urls={url}" for kind in ("listen", "advertise")),
         )
         serve = ["--listen=127.2.0.3:0", "--http=127.2.0.3:0", f"--etcd={url}", "--wait-for-etcd", "--timeout=2m"]
