@@ -37,7 +37,7 @@ pub use error::{Error, Result};
 pub use fork::{NotInherited, Unshared};
 pub use gpu::{ABORT_HUNG, DeviceBuffer, Doom, Event, Gpu, Inventory, Kernel, OnGpu, binding_conditions};
 #[doc(hidden)]
-pub use gpu::{Allocator, EarlyLaunch, Owner};
+pub use gpu::{ALIGNMENT, Allocator, EarlyLaunch, Owner};
 pub use layouts::{Codec, Encoded, Reduced, SparseCoo, SparseCsr};
 #[doc(hidden)]
 pub use nested::read_outline;

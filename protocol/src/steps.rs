@@ -28,6 +28,13 @@ pub struct Share {
 }
 
 impl Share {
+    /// Adjacent shares of `total`, with these numbers of parts.
+    pub fn adjacent(parts: impl Iterator<Item = u32>, total: u32) -> impl Iterator<Item = Share> {
+        parts.scan(0_u32, move |end, parts| {
+            Some(Share { start: std::mem::replace(end, end.saturating_add(parts)), end: *end, total })
+        })
+    }
+
     /// This share of `count` micro-batches. Adjacent shares give adjacent ranges.
     pub fn of(self, count: u64) -> Range<u64> {
         let bound = |part: u32| (u128::from(count) * u128::from(part)).div_ceil(u128::from(self.total.max(1))) as u64;
@@ -73,11 +80,9 @@ pub struct Plan {
 impl Plan {
     /// The shares of the view's `members`, in rank order.
     pub fn shares(&self, members: usize) -> impl Iterator<Item = Share> {
-        let (mut uneven, total) = (self.uneven_parts.iter().peekable(), self.share.total);
-        (0..members as u32).scan(0_u32, move |end, rank| {
-            let parts = uneven.next_if(|(other, _)| *other == rank).map_or(1, |&(_, parts)| parts);
-            Some(Share { start: std::mem::replace(end, end.saturating_add(parts)), end: *end, total })
-        })
+        let mut uneven = self.uneven_parts.iter().peekable();
+        let parts = move |rank| uneven.next_if(|(other, _)| *other == rank).map_or(1, |&(_, parts)| parts);
+        Share::adjacent((0..members as u32).map(parts), self.share.total)
     }
 }
 

@@ -198,7 +198,7 @@ def allocate(gpu: int, nbytes: int, first: int, stream: int) -> "UntypedStorage"
 def adopt(block: _native.Block, kind: "dtype") -> Any:
     """A result on a GPU as a tensor on the storage that holds it, so that `record_stream` works on it."""
     assert block.gpu is not None
-    storage, torch = getattr(block, "storage", None), _torch()
+    storage, torch = block.storage, _torch()
     if 0 in block.shape:
         return torch.empty(block.shape, dtype=kind, device=cuda.device(block.gpu))
     if storage is None:

@@ -10,7 +10,7 @@ use super::cuda::{Context, Event};
 use crate::{Error, Result, Stream};
 
 /// NCCL copies byte by byte unless its buffers start at a multiple of this.
-pub(crate) const ALIGNMENT: usize = 16;
+pub const ALIGNMENT: usize = 16;
 
 /// What keeps memory alive that Reknit has not allocated itself.
 pub type Owner = Box<dyn Any + Send + Sync>;

@@ -47,8 +47,7 @@ fn median(times: &mut [Duration]) -> Option<Duration> {
 
 /// Adjacent shares with these parts.
 pub(super) fn shares(parts: &[u32]) -> impl Iterator<Item = Share> {
-    let total = parts.iter().sum();
-    parts.iter().scan(0, move |end, &own| Some(Share { start: std::mem::replace(end, *end + own), end: *end, total }))
+    Share::adjacent(parts.iter().copied(), parts.iter().sum())
 }
 
 /// The parts with which the last member is done soonest.

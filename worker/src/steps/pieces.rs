@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use reknit_collectives::{self as collectives, Call, DeviceBuffer, Gpu, Stream, Tensor};
+use reknit_collectives::{self as collectives, ALIGNMENT, Call, DeviceBuffer, Gpu, Stream, Tensor};
 
 use super::transfer::Manifest;
 
@@ -13,8 +13,6 @@ const ROUND_BYTES: usize = 64 << 20;
 const ROUND_PIECES: usize = 512;
 /// The largest share that a sender copies, so that it can compute while it sends.
 const LARGEST_COPY: usize = 192 << 20;
-/// NCCL is slow unless its buffers start at a multiple of this.
-const ALIGNMENT: usize = 16;
 
 struct Piece {
     /// Its tensor's number in the manifest, and its sender's among the senders.
