@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use super::link::{Link, LinkState};
-use super::transport::{Content, Label, MAX_PAYLOAD, Need};
+use super::transport::{Content, Label, MAX_PAYLOAD, Need, Pipe};
 use crate::{Error, Mesh, Result, Tag, Team, Transport, Watch};
 
 /// How long a call yields before it sleeps. Waking from a sleep costs about half of this.
@@ -38,6 +38,8 @@ pub(crate) struct Wire<'a> {
     unflushed: Vec<usize>,
     /// The stream that `send` and `receive` use.
     content: Content,
+    /// Whether bulk follows the next notes at once, so that they may leave together.
+    pub bulk_follows: bool,
     /// How far the bulk for each rank has come before the call settled, in the unit of the algorithm that goes on with it.
     pub(super) head_start: Vec<usize>,
     /// Peers whose last frame of that has not left entirely. They may never read it, so notes do not wait for it.
@@ -64,6 +66,7 @@ impl<'a> Wire<'a> {
             links,
             unflushed,
             content: Content::Bulk,
+            bulk_follows: false,
             head_start: Vec::new(),
             unflushed_early: Vec::new(),
             needs,
@@ -102,7 +105,7 @@ impl<'a> Wire<'a> {
     pub(super) fn with_notes<T>(&mut self, exchange: impl FnOnce(&mut Self) -> T) -> T {
         self.content = Content::Notes;
         let outcome = exchange(self);
-        self.content = Content::Bulk;
+        (self.content, self.bulk_follows) = (Content::Bulk, false);
         outcome
     }
 
@@ -156,8 +159,8 @@ impl<'a> Wire<'a> {
             self.progressed = true;
             return Ok(true);
         }
-        let label = self.label();
-        let sent = self.with_link(peer, |link| link.pipe.send(label, parts))?;
+        let (label, send) = (self.label(), if self.bulk_follows { Pipe::hold } else { Pipe::send });
+        let sent = self.with_link(peer, |link| send(&mut *link.pipe, label, parts))?;
         if sent == Some(true) {
             self.sent += parts.iter().map(|part| part.len()).sum::<usize>();
             if !self.unflushed.contains(&peer) {
@@ -173,16 +176,11 @@ impl<'a> Wire<'a> {
         if parts.iter().all(|part| part.is_empty()) {
             return self.send(peer, parts);
         }
-        if let Some(at) = self.unflushed.iter().position(|&other| other == peer) {
-            if self.with_link(peer, |link| link.pipe.flush())? != Some(true) {
-                return Ok(false);
-            }
-            self.unflushed.swap_remove(at);
-        }
         let label = Label { content: Content::Bulk, ..self.label() };
         let sent = self.with_link(peer, |link| Ok(link.pipe.send(label, parts).ok()))?.flatten();
         if sent == Some(true) {
             self.sent += parts.iter().map(|part| part.len()).sum::<usize>();
+            self.unflushed.retain(|&other| other != peer);
             if !self.unflushed_early.contains(&peer) {
                 self.unflushed_early.push(peer);
             }

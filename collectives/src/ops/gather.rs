@@ -142,6 +142,7 @@ impl Call<'_> {
         // Packing a large strided tensor would cost more than its head start saves.
         let first = first.filter(|x| x.as_bytes().is_some() || x.byte_len() <= HEAD_START);
         let first = first.map(Tensor::contiguous).transpose()?.inspect(|_| self.note_data_leaving());
+        self.wire.bulk_follows = first.is_some();
         let payload: Vec<_> = inline.iter().map(Tensor::packed).collect();
         let mut settled = self.settle_with(&signature, Ok(offer), &payload, |wire| {
             first.as_ref().map_or(Ok(()), |first| send_first_bytes(wire, first.packed()))

@@ -69,6 +69,11 @@ impl Header {
         bytemuck::cast(words.map(u64::to_le))
     }
 
+    /// What follows the payload.
+    fn padding(&self) -> &'static [u8] {
+        &[0; HEADER][..self.span() - HEADER - self.len]
+    }
+
     fn decode(bytes: &[u8]) -> io::Result<Header> {
         let words = bytemuck::pod_read_unaligned::<[u64; 8]>(&bytes[..HEADER]).map(u64::from_le);
         let [term, step, lane, sequence, retry_term, team, numbers, size] = words;
@@ -97,8 +102,14 @@ fn closed() -> io::Error {
 
 /// An ordered stream of frames in each direction.
 pub(super) trait Pipe: Send {
-    /// Sends a frame whole, or not at all if there is no room. It has not left until [`Pipe::flush`] says so.
+    /// Sends a frame whole, or not at all if there is no room. It has not left until [`Pipe::flush`] says so, or
+    /// a later frame has been sent.
     fn send(&mut self, label: Label, parts: &[&[u8]]) -> io::Result<bool>;
+
+    /// [`Pipe::send`] for a small frame that may wait for the next one, so that the two cost one system call.
+    fn hold(&mut self, label: Label, parts: &[&[u8]]) -> io::Result<bool> {
+        self.send(label, parts)
+    }
 
     /// Whether everything sent is on its way without further help.
     fn flush(&mut self) -> io::Result<bool>;

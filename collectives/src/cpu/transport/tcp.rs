@@ -20,7 +20,8 @@ const READ_AHEAD: usize = 8 << 10;
 
 pub(crate) struct TcpPipe {
     socket: TcpStream,
-    /// The rest of a frame that the kernel took only part of. Owning it lets its call be broken off mid-frame.
+    /// A frame that is held, or the rest of one that the kernel took only part of. Owning it lets its call be broken off
+    /// mid-frame.
     unsent: Vec<u8>,
     sent: usize,
     /// Starts with the next frame.
@@ -99,25 +100,40 @@ impl TcpPipe {
 
 impl Pipe for TcpPipe {
     fn send(&mut self, label: Label, parts: &[&[u8]]) -> io::Result<bool> {
-        if !self.flush()? {
+        if self.tls.is_some() && !self.flush()? {
             return Ok(false);
         }
         let header = Header::new(label, parts);
-        let (bytes, padding) = (header.encode(), &[0; HEADER][..header.span() - HEADER - header.len]);
-        let slices = [&bytes[..]].into_iter().chain(parts.iter().copied()).chain([padding]);
+        let bytes = header.encode();
+        let slices = [&bytes[..]].into_iter().chain(parts.iter().copied()).chain([header.padding()]);
         if let Some((channel, _)) = &mut self.tls {
             channel.send_all(slices);
             std::mem::swap(&mut self.unsent, &mut channel.outgoing);
             return self.flush().map(|_| true);
         }
-        let mut slices: Vec<_> = slices.map(IoSlice::new).collect();
-        let written = self.write(&slices)?;
-        if written > 0 {
-            let mut rest = &mut slices[..];
-            IoSlice::advance_slices(&mut rest, written);
-            rest.iter().for_each(|slice| self.unsent.extend_from_slice(slice));
+        let earlier = &self.unsent[self.sent..];
+        let written = self.write(&[earlier].into_iter().chain(slices.clone()).map(IoSlice::new).collect::<Vec<_>>())?;
+        let Some(mut gone @ 1..) = written.checked_sub(earlier.len()) else {
+            self.sent += written;
+            return Ok(false);
+        };
+        self.unsent.clear();
+        self.sent = 0;
+        for slice in slices {
+            self.unsent.extend_from_slice(slice.get(gone..).unwrap_or_default());
+            gone = gone.saturating_sub(slice.len());
         }
-        Ok(written > 0)
+        Ok(true)
+    }
+
+    fn hold(&mut self, label: Label, parts: &[&[u8]]) -> io::Result<bool> {
+        if self.tls.is_some() || !self.flush()? {
+            return self.send(label, parts);
+        }
+        let header = Header::new(label, parts);
+        self.unsent.extend(header.encode());
+        parts.iter().chain([&header.padding()]).for_each(|part| self.unsent.extend_from_slice(part));
+        Ok(true)
     }
 
     fn flush(&mut self) -> io::Result<bool> {
