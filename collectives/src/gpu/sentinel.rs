@@ -46,7 +46,9 @@ impl Sentinel {
     fn review(&mut self) {
         // Dropping the last reference to a buffer or an event calls CUDA, so this thread takes none.
         let state = self.board.state.lock();
-        let oldest = state.pending.front().map(|work| &work.ticket);
+        // Work without a communicator waits for no member, and is still here if the launcher is blocked.
+        let mut tickets = state.pending.iter().map(|work| &work.ticket);
+        let oldest = tickets.find(|ticket| ticket.communicator.is_some() || ticket.is_broken());
         let broken = oldest.filter(|ticket| ticket.is_broken()).map(|ticket| ticket.number);
         let live = state.pending.iter().filter(|work| !work.ticket.is_broken());
         let live: Vec<_> = live
