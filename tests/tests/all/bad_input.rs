@@ -93,6 +93,8 @@ fn an_unreachable_coordinator_or_etcd() {
 
     let cluster = Cluster::start(REKNIT, None, "");
     refused(&format!("worker --coordinator {} {train}", cluster.http), "does not speak Reknit's protocol");
+    let both = format!("worker --coordinator {0},{0} {train}", cluster.http);
+    refused(&both, "cannot use the coordinator at");
     refused(&format!("status --http {}", cluster.listen), "cannot get a coordinator's status");
 }
 

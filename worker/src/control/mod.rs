@@ -4,6 +4,7 @@
 mod socket;
 mod solo;
 
+use std::collections::BTreeSet;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -41,6 +42,8 @@ pub(crate) struct Control {
     reader: Option<SpawnHandle>,
     /// One try to connect for each address, while a leader is looked for.
     dialers: Vec<Option<SpawnHandle>>,
+    /// The addresses whose latest answer was in another protocol, or another version of it.
+    foreign: BTreeSet<usize>,
     /// How long no leader has been heard. It is summed over ticks, so time in which this process was frozen is left out.
     silence: Duration,
     since_heartbeat: Duration,
@@ -63,6 +66,7 @@ impl Control {
     pub fn new(station: Arc<Station>) -> Control {
         Control {
             dialers: Vec::new(),
+            foreign: BTreeSet::new(),
             station,
             timeouts: Timeouts::default(),
             reader: None,
@@ -125,6 +129,10 @@ impl Control {
                 true if this.leader_is_gone => REDIAL_PAUSE / 5,
                 _ => REDIAL_PAUSE,
             };
+            match outcome {
+                Err(SocketError::Frame(FrameError::Stranger | FrameError::Version(..))) => this.foreign.insert(index),
+                _ => this.foreign.remove(&index),
+            };
             this.last_error = match outcome {
                 // The leader that it has is only cut off from its store, and has no successor yet.
                 Ok((_, ToWorker::Welcome { term, .. }))
@@ -141,8 +149,8 @@ impl Control {
                 Ok((_, ToWorker::Dismiss(dismissal))) => return this.fail(dismissal.into(), ctx),
                 Ok((_, ToWorker::Welcome { .. })) => "it leads in an earlier term than this worker has seen".into(),
                 Ok(_) => "it is a standby, and the leader is not among the addresses given or not up".into(),
-                Err(SocketError::Frame(error @ (FrameError::Stranger | FrameError::Version(..))))
-                    if this.dialers.len() == 1 && !this.station.with(|core| core.is_placed()) =>
+                Err(SocketError::Frame(error))
+                    if this.foreign.len() == this.dialers.len() && !this.station.with(|core| core.is_placed()) =>
                 {
                     return this
                         .fail(Error::Unreachable(format!("cannot use the coordinator at {address}: {error}")), ctx);
