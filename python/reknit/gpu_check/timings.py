@@ -86,13 +86,15 @@ def training_step() -> Finding:
     model = state["model"] = network(width)
     first = nn.utils.parameters_to_vector(model.parameters()).detach()
     twin = nn.parallel.DistributedDataParallel(copy.deepcopy(model), gradient_as_bucket_view=True)
-    batch = torch.randn(samples, width, device=job().device) + (job().world.rank or 0)
+    # DDP gives each rank one of these. Reknit moves a slow worker's to another.
+    batches = [torch.randn(samples, width, device=job().device) + number for number in range(size)]
+    batch = batches[dist.get_rank()]
     optimizer, twins_optimizer = (torch.optim.SGD(one.parameters(), lr=0.1) for one in (model, twin))
 
     def own(count: int) -> Iterator[None]:
         for step in job().steps(size, global_batch=size, micro_batch=1, steps=count):
-            for _ in step:
-                (model(batch) - 1).square().mean().backward()
+            for (number,) in step:
+                (model(batches[number]) - 1).square().mean().backward()
             assert step.commit(), "the step was aborted"
             optimizer.step()
             optimizer.zero_grad()
