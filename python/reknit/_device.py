@@ -35,6 +35,9 @@ class Cuda:
     def current_gpu(self) -> int | None:
         return int(_torch().cuda.current_device()) if _torch().cuda.is_initialized() else None
 
+    def has_context(self, gpu: int) -> bool:
+        return bool(_torch()._C._cuda_hasPrimaryContext(gpu))
+
     def gpu_of(self, x: "Tensor") -> int | None:
         return x.get_device() if x.is_cuda else None
 
@@ -104,6 +107,11 @@ def is_on_host(x: "Tensor") -> bool:
 def current_gpu() -> int | None:
     """The GPU that torch uses on this thread, if it has started to use one."""
     return None if _torch() is None else cuda.current_gpu()
+
+
+def busy_gpu() -> int | None:
+    """`current_gpu`, unless nothing has run on it. Without `set_device` it is GPU 0, wherever the tensors are."""
+    return gpu if (gpu := current_gpu()) is not None and cuda.has_context(gpu) else None
 
 
 def choose(parameters: Sequence["Tensor"]) -> str:

@@ -111,6 +111,9 @@ class FakeCuda(_device.Cuda):
     def current_gpu(self):
         return self.gpu
 
+    def has_context(self, gpu):
+        return gpu == self.gpu
+
     def gpu_of(self, x):
         with torch._C.DisableTorchFunction():
             is_hosts = not x.is_cpu or (x.layout is torch.strided and hasattr(x.untyped_storage(), "is_hosts"))

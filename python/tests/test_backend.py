@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from harness import REKNIT, Command, assert_same, die, outcomes
+from harness import REKNIT, Command, assert_same, die, eventually, outcomes
 from torch import nn
 
 import reknit
@@ -163,3 +163,21 @@ with socket.socket() as other_server:
     dist.destroy_process_group()
 """
     Command(*REKNIT, "run", "-n1", "--", sys.executable, "-c", program, GLOO_SOCKET_IFNAME="lo").wait()
+
+
+def test_a_call_that_copies_its_input_sees_what_the_calls_ahead_of_it_write(ranks, tmp_path):
+    def program(rank):
+        if rank:
+            eventually((tmp_path / "queued").exists)
+        x, out = torch.ones(2, 2, 2), torch.zeros(2, 2)
+        works = [
+            dist.all_reduce(x, async_op=True),
+            dist.all_reduce(x, dist._make_nccl_premul_sum(3.0), async_op=True),
+            dist.reduce_scatter(out, list(x.transpose(1, 2)), async_op=True),
+        ]
+        (tmp_path / "queued").touch()
+        for work in works:
+            work.wait()
+        return out
+
+    assert_same(outcomes(ranks(2, program)), [torch.full((2, 2), 24.0)] * 2)

@@ -80,8 +80,8 @@ def test_a_stand_in_is_kept_until_the_callers_stream_may_reuse_its_memory(releas
     def program(rank, cuda):
         stand_ins, writable = weakref.WeakSet(), reknit._tensors.writable
         monkeypatch.setattr("reknit._tensors.writable", lambda out: stand_ins.add(copy := writable(out)) or copy)
-        cuda.is_busy, strided = True, torch.ones(3, 2).t()
-        work = dist.all_reduce(strided, async_op=True)
+        cuda.is_busy, lazy = True, torch.full((3,), 1j).conj()
+        work = dist.group.WORLD.allreduce([lazy])
         with cuda.using(cuda.new_stream(rank)):
             work.wait()
         monkeypatch.undo()
@@ -93,9 +93,25 @@ def test_a_stand_in_is_kept_until_the_callers_stream_may_reuse_its_memory(releas
         else:
             work.wait()
         assert len(stand_ins) == 0
-        return strided.tolist()
+        return lazy.tolist()
 
-    assert on_gpus(2, program) == [[[2] * 3] * 2] * 2
+    assert on_gpus(2, program) == [[-2j] * 3] * 2
+
+
+def test_a_barrier_leaves_alone_a_gpu_that_is_current_only_because_none_was_set(on_gpus):
+    def program(rank, cuda):
+        cuda.current_gpu = lambda: 0
+        dist.barrier()
+        waits = len(cuda.synchronized)
+        dist.group.WORLD.barrier(named(rank)).wait()
+        return waits, len(cuda.synchronized)
+
+    def named(gpu):
+        options = dist.BarrierOptions()
+        options.device_ids = [gpu]
+        return options
+
+    assert on_gpus(2, program) == [(1, 2), (0, 1)]
 
 
 @pytest.mark.parametrize("wrap", [nn.parallel.DistributedDataParallel, fsdp])

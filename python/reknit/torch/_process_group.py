@@ -5,7 +5,7 @@ import functools
 import os
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -68,18 +68,27 @@ def _only(tensors: Sequence[Any]) -> Any:
     return tensors[0]
 
 
-def _gpu_of(tensors: Iterable[Any]) -> int | None:
-    """The GPU of the first tensor that is on one, in lists of any depth."""
+def _each(tensors: Iterable[Any]) -> Iterator[Tensor]:
+    """The tensors in lists of any depth."""
     for x in tensors:
-        gpu = _device.gpu_of(x) if isinstance(x, Tensor) else _gpu_of(x) if isinstance(x, list | tuple) else None
-        if gpu is not None:
-            return gpu
-    return None
+        if isinstance(x, Tensor):
+            yield x
+        elif isinstance(x, list | tuple):
+            yield from _each(x)
+
+
+def _gpu_of(tensors: Iterable[Tensor]) -> int | None:
+    return next((gpu for gpu in map(_device.gpu_of, tensors) if gpu is not None), None)
+
+
+def _needs_copies(tensors: Iterable[Tensor], opts: Any) -> bool:
+    is_scaled = hasattr(opts, "reduceOp") and _kind(opts) == _Op.PREMUL_SUM
+    return is_scaled or not all(x.layout is torch.strided and x.is_contiguous() for x in tensors)
 
 
 # Its methods have the overloads that torch's own code calls, which are fewer than its stubs declare.
 class ProcessGroup(_Base):  # type: ignore[misc]
-    """Each method prepares its tasks at once, on the caller's thread. A lane then runs them in order."""
+    """Each method prepares its tasks at once, unless that copies a tensor. A lane then runs them in order."""
 
     supports_coalescing = False
     supports_splitting = False
@@ -170,12 +179,17 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     def _submit(
         self, verb: str, opts: Any, inputs: Any, result: list[Any], prepare: Callable[[], Sequence[_Task]]
     ) -> Work:
-        try:
-            tasks = prepare()
-        except (TypeError, ValueError) as problem:
-            # The other ranks are waiting in this call, and have to learn why it cannot run.
-            tasks, opts = [functools.partial(self._native.refuse, verb, str(problem))], None
-        return self._collectives.submit(self._work(tasks, result, _gpu_of([result, inputs])), _blocks(opts))
+        def prepared() -> Sequence[_Task]:
+            try:
+                return prepare()
+            except (TypeError, ValueError) as problem:
+                # The other ranks are waiting in this call, and have to learn why it cannot run.
+                return [functools.partial(self._native.refuse, verb, str(problem))]
+
+        # A copy that was made now would miss what the calls ahead of this one still write.
+        tensors = list(_each([result, inputs]))
+        tasks = [lambda: [task() for task in prepared()]] if _needs_copies(tensors, opts) else prepared()
+        return self._collectives.submit(self._work(tasks, result, _gpu_of(tensors)), _blocks(opts))
 
     def _parts(self, x: Tensor, sizes: Sequence[int] = ()) -> list[Tensor]:
         """A contiguous tensor's elements in a flat part for each rank: equal ones, or of so many rows each."""
@@ -367,7 +381,8 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 
     def barrier(self, opts: Any = None) -> Work:
         """As with NCCL, it ends when every rank's GPU has done what that rank had given its stream."""
-        gpu = _device.current_gpu() if self._gpu is None else self._gpu
+        known = [*getattr(opts, "device_ids", ()), self._gpu, _device.busy_gpu()]
+        gpu = next((gpu for gpu in known if gpu is not None), None)
         tasks = [self._task(_operation("barrier"), [], None)]
         if gpu is not None:
             tasks = [lambda: _device.cuda.current_stream(gpu).synchronize(), self._native.flush, *tasks]
