@@ -4,6 +4,7 @@ reknit run -n 4 --restarts 3 -- python examples/transformer.py README.md --exact
 """
 
 import argparse
+import os
 from functools import partial
 from pathlib import Path
 
@@ -57,6 +58,10 @@ def main() -> None:
     parser.add_argument("--save", metavar="FILE", help="write the model and the optimizer here")
     arguments = parser.parse_args()
 
+    if arguments.exact:
+        # On a GPU, some kernels would otherwise add in another order each time.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
     torch.manual_seed(0)
     model = Transformer()
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, eps=1e-6)
