@@ -22,7 +22,8 @@ class Model:
         self.slots: list[Slot] = []
         #: The parameters whose gradients are sparse, by id.
         self.sparse: set[int] = set()
-        self._transient: list[Slot] = []
+        #: The buffers that no state dict has.
+        self.transient: list[Slot] = []
         self._scalers: list[Any] = []
         seen: set[int] = set()
         #: The dicts and lists that all this was found in, and what they held.
@@ -90,7 +91,7 @@ class Model:
             if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.sparse:
                 self.sparse.add(id(module.weight))
             self.slots += [(module._buffers, name) for name, _ in module._buffers.items()]
-            self._transient += [(module._buffers, name) for name in sorted(module._non_persistent_buffers_set)]
+            self.transient += [(module._buffers, name) for name in sorted(module._non_persistent_buffers_set)]
 
     def start_scalers(self) -> None:
         """A scaler makes its scale at its first loss, and a worker that has had none must still be able to step."""
@@ -102,7 +103,7 @@ class Model:
         """What a joiner needs that no state dict has. An optimizer's has no parameters, so those go too."""
         parameters = [(parameter, parameter.requires_grad) for parameter in self.parameters]
         modes = [module.training for module in self._modules]
-        return parameters, [table[name] for table, name in self._transient], modes
+        return parameters, [table[name] for table, name in self.transient], modes
 
     def load_extras(self, extras: Any) -> None:
         parameters, buffers, modes = extras
@@ -111,7 +112,7 @@ class Model:
         for parameter, (value, trainable) in zip(self.parameters, parameters, strict=True):
             assign(parameter, value)
             parameter.requires_grad_(trainable).grad = None
-        for slot, value in zip(self._transient, buffers, strict=True):
+        for slot, value in zip(self.transient, buffers, strict=True):
             put(slot, value)
         for module, training in zip(self._modules, modes, strict=False):
             module.training = training

@@ -7,7 +7,7 @@ import random
 import re
 import sys
 import zlib
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -109,6 +109,12 @@ def _with_inner_objects(saved: Any, own: Any, path: str) -> Any:
     return saved
 
 
+def _write(writer: Writer, path: str, part: Any) -> Any:
+    if is_stateful(part):
+        return writer.write(part.state_dict(), f"{path}.state_dict()")
+    return writer.write(_generator_state(part) if _is_generator(part) else part, path)
+
+
 def _is_loadable(value: object) -> bool:
     return _is_live(value) or is_array(value) or isinstance(value, _CONTAINERS)
 
@@ -175,9 +181,7 @@ class State:
         model = self.model()
         for path, value, keys in self._keyed_parts():
             places[path] = [(key if isinstance(key, int) else str(key), in_list) for key, in_list in keys]
-            saved = value.state_dict() if is_stateful(value) else value
-            saved = _generator_state(value) if _is_generator(value) else saved
-            described[path] = writer.write(saved, f"{path}.state_dict()" if is_stateful(value) else path)
+            described[path] = _write(writer, path, value)
         extras = writer.write(None if model is None else model.extras(), "the model")
         arrays: dict[str, Any] = {}
         for number, (path, array) in enumerate(writer.arrays):
@@ -197,27 +201,36 @@ class State:
         return [(name, x) for name, x in large if x.untyped_storage().data_ptr() not in changing]
 
     def homes(self) -> list[tuple[str, Any]]:
-        """The saved tensors on a GPU that a joiner can receive in place: those which loading would replace anyway."""
-        if not uses_torch():
+        """The saved tensors on a GPU that a joiner can receive in place: those which loading would replace anyway.
+
+        Memory that two things share here is left out, since in the job they may have parted.
+        """
+        if (model := self.model()) is None:
             return []
-        torch, replaced = sys.modules["torch"], list[Any]()
-        for _, value in self._parts():
-            if isinstance(value, torch.nn.Module):
-                replaced += [*value.parameters(), *value.buffers()]
-            elif isinstance(value, torch.optim.Optimizer):
+        torch, others = sys.modules["torch"], Writer()
+        replaced = [*model.parameters, *(table[key] for table, key in model.slots)]
+        for path, value in self._parts():
+            if isinstance(value, torch.optim.Optimizer):
                 replaced += [x for state in value.state.values() for _, x in _items(state)]
-            else:
-                replaced.append(value)
-        addresses = {x.data_ptr() for x in replaced if _is_plain_on_gpu(x)}
-        return [(name, x) for name, x in self.save() if _is_plain_on_gpu(x) and x.data_ptr() in addresses]
+            elif not isinstance(value, torch.nn.Module | torch.Tensor):
+                _write(others, path, value)
+        shared = {x.untyped_storage().data_ptr() for _, x in others.arrays if _is_plain_on_gpu(x)}
+        own = (x for x in replaced if _is_plain_on_gpu(x) and x.untyped_storage().data_ptr() not in shared)
+        users = Counter(x.data_ptr() for x in own)
+        return [(name, x) for name, x in self.save() if _is_plain_on_gpu(x) and users[x.data_ptr()] == 1]
 
     def load(self, received: dict[str, Any]) -> None:
         description, arrays = _open(received)
         described, extras = description["parts"], description["extras"]
         if odd := set(described).symmetric_difference(path for path, _ in self._parts()):
             raise UsageError(f"{', '.join(sorted(odd))} must be in both this worker's state and the job's")
-        for path, value in self._parts():
-            saved = read(described[path], arrays)
+        parts = [(path, value, read(described[path], arrays)) for path, value in self._parts()]
+        model, extras = self.model(), read(extras, arrays)
+        if model is not None and extras is not None:
+            from reknit import _fitting
+
+            _fitting.fit_buffers(model, [(value, saved) for _, value, saved in parts], extras)
+        for path, value, saved in parts:
             if is_stateful(value):
                 if '["inner", ' in json.dumps(described[path]):
                     saved = _with_inner_objects(saved, value.state_dict(), path)
@@ -228,7 +241,9 @@ class State:
             else:
                 _load_in_place(value, saved, path)
         if (model := self.model()) is not None and extras is not None:
-            model.load_extras(read(extras, arrays))
+            model.load_extras(extras)
+            for _, value, _ in parts:
+                _fitting.fit_moments(value)
 
 
 @functools.lru_cache(1 << 16)

@@ -180,3 +180,54 @@ def test_a_step_that_writes_the_state_for_a_while_does_not_spoil_what_a_joiner_g
     (aborts, first, own), (_, _, received) = outcomes(cluster.founders(2, program))
     assert_same([own, received], [first, first])
     assert aborts <= writes
+
+
+@pytest.mark.parametrize("keeper", [Holder, dict])
+def test_a_joiner_gets_an_average_that_began_as_the_weights_themselves(keeper, start_device, cluster):
+    def program(rank):
+        start_device(rank)
+        model = torch.nn.ParameterList([torch.ones(8)])
+        average = keeper(value=model[0].detach())
+        kept, seen = average if keeper is dict else vars(average), {}
+        for step in reknit.join(state={"average": average, "model": model}).steps(steps=4):
+            if (rank, step.index) == (1, 2):
+                die()
+            # Not only the last values, since an audit would heal a wrong one.
+            seen.setdefault(step.index, (kept["value"][0].item(), model[0][0].item()))
+            if step.commit():
+                kept["value"] = (kept["value"] + model[0].detach()) / 2
+                model[0].data += 2
+        return seen[2], seen[3]
+
+    stays, _ = cluster.founders(2, program, least=2)
+    cluster.wait_for("paused")
+    assert outcomes([stays, cluster.fork(2, program)]) == [((2, 5), (3.5, 7))] * 2
+
+
+def test_a_fused_optimizer_of_a_channels_last_model_takes_the_same_steps_on_a_joiner(start_device, cluster):
+    def parts():
+        torch.manual_seed(0)
+        model = torch.nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
+        return model, torch.optim.AdamW(model.parameters(), lr=0.1, fused=True), torch.randn(1, 3, 5, 5)
+
+    def program(rank):
+        start_device(rank)
+        model, optimizer, x = parts()
+        for step in reknit.join(state={"model": model, "optimizer": optimizer}).steps(2, 2, 1, steps=5):
+            if (rank, step.index) == (1, 2):
+                die()
+            for _ in step:
+                model(x).square().mean().backward()
+            if step.commit():
+                optimizer.step()
+            optimizer.zero_grad()
+        return model.weight.detach().contiguous()
+
+    model, optimizer, x = parts()
+    for _ in range(5):
+        model(x).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    stays, _ = cluster.founders(2, program, least=2)
+    cluster.wait_for("paused")
+    assert_same(outcomes([stays, cluster.fork(2, program)]), [model.weight.detach()] * 2, 1e-6)
