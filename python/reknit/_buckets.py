@@ -23,12 +23,17 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def gradient_dtype(parameter: torch.Tensor) -> torch.dtype:
+    return getattr(parameter, "grad_dtype", None) or parameter.dtype
+
+
 def divide(parameters: Sequence[torch.Tensor], keep_strides: bool) -> list["Layout"]:
     """The parameters in buckets, the last ones first, which is about the order in which their gradients come."""
     buckets: list[list[torch.Tensor]] = []
     filling: dict[object, tuple[list[torch.Tensor], int]] = {}
     for parameter in reversed(parameters):
-        kind, size = (parameter.device, parameter.dtype), parameter.numel() * wide(parameter.dtype).itemsize
+        dtype = gradient_dtype(parameter)
+        kind, size = (parameter.device, dtype), parameter.numel() * wide(dtype).itemsize
         bucket, filled = filling.get(kind, ([], 0))
         if not bucket or filled + size > BUCKET_BYTES:
             bucket, filled = [], 0
@@ -108,7 +113,8 @@ class Layout:
 
     def __init__(self, parameters: list[torch.Tensor], keep_strides: bool, scratch: _Scratch) -> None:
         self.parameters = parameters
-        self.dtype, self._device, self.on_gpu = parameters[0].dtype, parameters[0].device, is_on_gpu(parameters[0])
+        first = parameters[0]
+        self.dtype, self._device, self.on_gpu = gradient_dtype(first), first.device, is_on_gpu(first)
         *starts, self._size = offsets((one.numel() for one in parameters), ALIGNMENT // self.dtype.itemsize)
         unusual = {at: one for at, one in enumerate(parameters) if not one.is_contiguous()}
         #: The strides of the parts that are not contiguous, by position.
@@ -212,7 +218,7 @@ class Bucket:
     def reduction(self, run: tuple[int, int], narrow_scale: float | None = None) -> Call:
         """The call that sums the bucket over all members. This one has added the micro-batches in `run`.
 
-        With `narrow_scale`, what is sent is a copy in the parameters' dtype, multiplied by that.
+        With `narrow_scale`, what is sent is a copy in the gradients' dtype, multiplied by that.
         """
         self._narrow = None
         if self._exact:
@@ -239,5 +245,5 @@ class Bucket:
         else:
             views = self._layout.views(whole.to(self.dtype))
         for at in self._layout.rearranged:
-            views[at] = torch.empty_like(self.parameters[at]).copy_(views[at])
+            views[at] = torch.empty_like(self.parameters[at], dtype=self.dtype).copy_(views[at])
         return views

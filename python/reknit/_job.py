@@ -103,7 +103,7 @@ class Job:
 
     @property
     def shape_exchanges(self) -> int:
-        """How many of this worker's all-gathers have had to exchange shapes."""
+        """How many of the program's all-gathers have had to exchange shapes."""
         return self._native.shape_exchanges()
 
     def group(self, name: str, members: Iterable[str] | None = None, where: Mapping[str, Any] | None = None) -> Group:
@@ -156,6 +156,7 @@ class Job:
         if exact and not reduce_in_float32:
             raise UsageError("exact=True needs sums in float32; leave out reduce_in_float32=False")
         required = {"number of threads": str(sys.modules["torch"].get_num_threads())} if exact and uses_torch() else {}
+        required |= {} if reduce_in_float32 else {"reduce_in_float32": "False"}
         settings = _native.Loop({key: _count(key, n) for key, n in numbers.items() if n is not None}, required)
         options = {
             "num_workers": _count("num_workers", num_workers),

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from reknit._buckets import Factor, wide
+from reknit._buckets import Factor, gradient_dtype, wide
 from reknit._flat import norms
 from reknit._model import Model
 from reknit._readback import Readback, Reading
@@ -20,8 +20,10 @@ class LooseGradients:
     """One attempt's. Parameters are known by their positions in the trainer's `trainable` or `frozen`."""
 
     def __init__(self, trainer: Trainer, model: Model) -> None:
-        self._trainer, self._model = trainer, model
-        self._old = {id(one): (one.grad, stamp(one)) for one in model.parameters if one.grad is not None}
+        self._trainer = trainer
+        frozen = (one for one in model.parameters if not one.requires_grad)
+        #: The gradients that frozen parameters have left over. Holding them keeps their stamps unique.
+        self._old = {id(one): (one.grad, stamp(one)) for one in frozen if one.grad is not None}
         #: Gradients from outside the micro-batches: the trainable parameters', and the frozen ones'.
         self._outside: dict[int, torch.Tensor] = {}
         self._frozen_outside: dict[int, torch.Tensor] = {}
@@ -90,26 +92,17 @@ class LooseGradients:
         trainable, frozen = self._trainer.trainable, self._trainer.frozen
         for at in self._trainer.sparse:
             if terms := [term for one in extras for term in one.get("sparse", {}).get(at, [])]:
-                trainable[at].grad = (_add_up(terms) * scale).to(trainable[at].dtype)
+                trainable[at].grad = (_add_up(terms) * scale).to(gradient_dtype(trainable[at]))
         for at, gradient in self._frozen_outside.items():
             frozen[at].grad = gradient
         for at in {at for one in extras for at in one.get("thawed", {})}:
             terms = [term for one in extras for term in one.get("thawed", {}).get(at, [])]
-            total, earlier = (_add_up(terms) * scale).to(frozen[at].dtype), frozen[at].grad
+            total, earlier = (_add_up(terms) * scale).to(gradient_dtype(frozen[at])), frozen[at].grad
             frozen[at].grad = total if earlier is None else _add_up([earlier, total])
         for one in extras:
             for at, gradient in one.get("outside", {}).items():
                 inside = trainable[at].grad
                 trainable[at].grad = gradient.clone() if inside is None else _add_up([gradient, inside])
-
-    def undo(self) -> None:
-        """Leaves the parameters only those gradients that an earlier step left, and the program has not touched."""
-        kept = {id(self._trainer.trainable[at]): gradient for at, gradient in self._outside.items()}
-        kept |= {id(self._trainer.frozen[at]): gradient for at, gradient in self._frozen_outside.items()}
-        for parameter in self._model.parameters:
-            old, then = self._old.get(id(parameter), (None, None))
-            is_there = old is not None and kept.get(id(parameter), parameter.grad) is old
-            parameter.grad = old if is_there and then == (id(old), old._version) else None  # type: ignore[union-attr]
 
 
 def _add_up(terms: list[torch.Tensor]) -> torch.Tensor:

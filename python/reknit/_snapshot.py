@@ -1,6 +1,7 @@
 """Saving a model's buffers, finding those that have changed, and putting them back. Importing this imports torch."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, compress, repeat
 from operator import attrgetter, is_
 from typing import Any
@@ -210,6 +211,19 @@ class Snapshot:
                 changes.single[number] = _clone(now[number])
         return changes
 
+    def parted(self, parameters: Sequence[torch.Tensor]) -> list[int]:
+        """The buffers that have been replaced, and that had shared their memory with another buffer or a parameter."""
+        now = self._now()
+        if all(map(is_, now, self._tensors)):
+            return []
+        users = Counter(map(_memory, chain(self._tensors, parameters)))
+        return [n for n, x in enumerate(self._tensors) if x is not now[n] and _memory(x) and users[_memory(x)] > 1]
+
+    def separate(self, numbers: Iterable[int]) -> None:
+        """Gives these buffers memory of their own, so that adopting a value writes no other tensor."""
+        for table, name in (self._slots[number] for number in numbers):
+            table[name] = _clone(table[name])
+
     def restore(self) -> None:
         if not self._slots:
             return
@@ -242,6 +256,10 @@ class Snapshot:
         copy_all(adoption.targets, adoption.sources, adoption.groups)
         for number in adoption.others:
             put(self._slots[number], values[number])
+
+
+def _memory(x: Any) -> int:
+    return x.untyped_storage().data_ptr() if type(x) in _PLAIN_TYPES and x.layout is torch.strided else 0
 
 
 def _clone(x: torch.Tensor | None) -> torch.Tensor | None:

@@ -1,4 +1,4 @@
-"""Telling whether a gradient has been written, without looking at its values. Importing this imports torch."""
+"""Telling whether a gradient has been written. Importing this imports torch."""
 
 import torch
 
@@ -24,6 +24,13 @@ def watch(parameter: torch.Tensor) -> None:
     """Makes writes through `parameter.grad.data` change the stamp too."""
     if type(parameter.grad) is torch.Tensor:
         parameter.grad.__class__ = _Watched
+
+
+def checksum(parameter: torch.Tensor) -> torch.Tensor:
+    """Shows the writes that leave no stamp, such as NumPy's and a `GradScaler`'s."""
+    assert parameter.grad is not None
+    gradient = parameter.grad.detach()
+    return gradient.sum(dtype=torch.promote_types(gradient.dtype, torch.float32)).real
 
 
 def stamp(parameter: torch.Tensor) -> Stamp:

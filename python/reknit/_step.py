@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from reknit import _native
 from reknit._device import is_on_gpu
-from reknit._errors import StepAborted, UsageError
+from reknit._errors import MismatchError, StepAborted, UsageError
 from reknit._loader import Loader
 from reknit._readback import Number, Readback, Reading
 from reknit._seeds import AFTER_BATCHES, seed_all
@@ -144,7 +144,8 @@ class Step:
             self._abandon()
             raise
         if outcome is None:
-            self._abandon()
+            if mismatch := self._abandon():
+                raise MismatchError(mismatch)
             return False
         self._open, (total_weight, self.metrics) = False, outcome
         if self._attempt is not None:
@@ -178,11 +179,13 @@ class Step:
         """Whether the program has left this step without a commit, though nothing had aborted it."""
         return self._open and not self._native.is_doomed()
 
-    def _abandon(self) -> None:
-        """Ends the step without a commit, unless it is over."""
-        if self._open:
-            self._open = self._in_batch = False
-            self._native.abort()
-            if self._attempt is not None:
-                self._attempt.undo()
-            self._attempt = None
+    def _abandon(self) -> str | None:
+        """Ends the step without a commit, unless it is over. Gives the mismatch of a call that nobody waited for."""
+        if not self._open:
+            return None
+        self._open = self._in_batch = False
+        mismatch = self._native.abort()
+        if self._attempt is not None:
+            self._attempt.undo()
+        self._attempt = None
+        return mismatch

@@ -45,7 +45,9 @@ def _either(flags: list[bytes]) -> bytes:
 
 def _disagreement(named: list[tuple[str, Note]], own: Note) -> Error | None:
     if odd := [name for name, note in named if note.trainable_digest != own.trainable_digest]:
-        return MismatchError(f"{', '.join(odd)} set requires_grad on other parameters than this worker")
+        return MismatchError(
+            f"{', '.join(odd)} set requires_grad on other parameters than this worker, or changed their dtype or shape"
+        )
     norms = [(name, note.late_norm) for name, note in named if math.isfinite(note.late_norm)]
     if odd := [name for name, norm in norms if not math.isclose(norm, norms[0][1], rel_tol=1e-3)]:
         return UsageError(

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from reknit import _native
-from reknit._buckets import Layout, divide
+from reknit._buckets import Layout, divide, gradient_dtype
 from reknit._buffer_plan import BufferPlan
+from reknit._kept_gradients import KeptGradients
 from reknit._model import Model
 from reknit._snapshot import Snapshot
 
@@ -38,7 +39,7 @@ class Trainer:
         self.frozen: list[torch.Tensor] = []
         self.buckets: list[Layout] = []
         self.sparse: list[int] = []
-        #: Digests of which parameters are trainable, and of the order of their elements in the buckets.
+        #: Digests of which parameters are trainable and their forms, and of the order of their elements in the buckets.
         self.trainable_digest = self.strides_digest = 0
         #: False once members have turned out to keep a parameter in different memory formats.
         self.keep_strides = True
@@ -46,6 +47,7 @@ class Trainer:
         self.overlap: bool | None = None
         self.on_gradient: Callable[[int, torch.Tensor], None] | None = None
         self.at_start, self.before_batches = Snapshot(), Snapshot()
+        self.kept_gradients = KeptGradients()
         self.forecast = Forecast()
         self._key: object = None
         self._hooks: list[Any] = []
@@ -54,14 +56,15 @@ class Trainer:
         """Takes up the parameters that are trainable now."""
         trainable = [parameter for parameter in model.parameters if parameter.requires_grad]
         self.frozen = [parameter for parameter in model.parameters if not parameter.requires_grad]
-        key = self.keep_strides, [(id(parameter), parameter.dtype, parameter.data_ptr()) for parameter in trainable]
+        forms = [(one.shape, gradient_dtype(one)) for one in trainable]
+        key = self.keep_strides, forms, [(id(parameter), parameter.data_ptr()) for parameter in trainable]
         if key == self._key:
             return
         self.close()
         self._key, self.trainable = key, trainable
         self.sparse = [number for number, parameter in enumerate(trainable) if id(parameter) in model.sparse]
         self.buckets = divide([one for one in trainable if id(one) not in model.sparse], self.keep_strides)
-        self.trainable_digest = zlib.crc32(bytes(parameter.requires_grad for parameter in model.parameters))
+        self.trainable_digest = zlib.crc32(repr(([one.requires_grad for one in model.parameters], forms)).encode())
         self.strides_digest = zlib.crc32(repr([bucket.strides for bucket in self.buckets]).encode())
         # The last bucket is complete only when backward is, so there is nothing for it to overlap.
         for number, bucket in enumerate(self.buckets[:-1]):

@@ -18,9 +18,9 @@ from reknit._buckets import Bucket, Factor
 from reknit._errors import Error, MismatchError, StepAborted
 from reknit._loose_gradients import LooseGradients
 from reknit._model import Model
-from reknit._readback import Number, Readback
-from reknit._snapshot import Changes
-from reknit._stamps import Stamp, stamp, watch
+from reknit._readback import Number, Readback, Reading
+from reknit._snapshot import Changes, Snapshot
+from reknit._stamps import Stamp, checksum, stamp, watch
 from reknit._summary import Note, Summary
 from reknit._trainer import Forecast, Trainer
 
@@ -41,6 +41,7 @@ class Attempt:
         self._step = trainer.group.seats(), step.index
         self._forecast = trainer.forecast if trainer.forecast.step == self._step else Forecast()
         trainer.at_start.take(model.slots)
+        trainer.kept_gradients.take(model.parameters)
         self._loose = LooseGradients(trainer, model)
         self._buckets: list[Bucket] = []
         #: How many buckets have left, and the calls that have been started and not waited for.
@@ -52,6 +53,7 @@ class Attempt:
         self._batches: list[tuple[Factor, bytes]] = []
         #: What micro-batch 0 did to the buffers, on the member that had it.
         self._changes = Changes()
+        self._parted: list[int] = []
         self._summary: Summary | None = None
         self._extras: list[Any] = []
         #: Set if this attempt must not commit, though no member was lost.
@@ -60,6 +62,8 @@ class Attempt:
         self._weight: Callable[[], Number] = float
         self._last_factor: Factor | None = None
         self._arrivals: dict[int, tuple[torch.Tensor, Stamp, Number]] = {}
+        #: The gradients' checksums on arrival, until it is known whether the program changes them.
+        self._checksums: list[tuple[torch.Tensor, Reading]] = []
         self._missing: list[int] = []
         self._regular = True
         #: Autograd runs the hooks of a CPU's parameters and of a GPU's on different threads.
@@ -96,6 +100,8 @@ class Attempt:
         self._regular &= id(parameter) not in self._arrivals
         watch(parameter)
         self._arrivals[id(parameter)] = parameter, stamp(parameter), self._weight()
+        if self._trainer.overlap is None and parameter.grad is not None:
+            self._checksums.append((parameter, self._readback.add(checksum(parameter))))
         if self._missing and self._regular:
             self._missing[bucket] -= 1
             while not self._missing[self._sent]:
@@ -108,7 +114,7 @@ class Attempt:
         trainer.on_gradient = None
         if self._arrivals:
             changed = any((stamp(one), weight) != (mark, then) for one, mark, then in self._arrivals.values())
-            trainer.overlap = self._regular and not changed
+            trainer.overlap = self._regular and not changed and self._checksums_hold()
             if self._sent and not trainer.overlap:
                 self._spoil(
                     "a gradient or its weight changed after backward() had produced it",
@@ -116,8 +122,20 @@ class Attempt:
                 )
         self._collect(self._number, self._factor())
         if self._number == 0:
-            self._changes = trainer.before_batches.changes(self._readback)
+            self._note_buffers(trainer.before_batches)
         trainer.before_batches.restore()
+        self._checksums = []
+
+    def _checksums_hold(self) -> bool | None:
+        """None if they cannot tell, as when a scaled loss has overflowed. This may wait for the GPU."""
+        now = [self._readback.add(checksum(parameter)) for parameter, _ in self._checksums]
+        pairs = [(float(then), float(later)) for (_, then), later in zip(self._checksums, now, strict=True)]
+        if not all(math.isfinite(then) for then, _ in pairs):
+            return None
+        return all(then == later for then, later in pairs)
+
+    def _note_buffers(self, before: Snapshot) -> None:
+        self._changes, self._parted = before.changes(self._readback), before.parted(self._model.parameters)
 
     def _spoil(self, cause: str, remedy: str) -> None:
         self.spoilt = True
@@ -213,7 +231,7 @@ class Attempt:
         if not self._model.parameters and not self._model.slots:
             return None
         if self._trainer.group.rank() == 0:
-            self._changes = self._trainer.at_start.changes(self._readback)
+            self._note_buffers(self._trainer.at_start)
         self._collect(0, Factor(1.0, self._samples))
         # Such a loop often has no gradients at all, so the buckets wait for the summary unless the last step had some.
         if self._forecast.has_gradients:
@@ -236,7 +254,7 @@ class Attempt:
         if zeroed:
             used |= int.from_bytes(bytes(map(zeroed.__contains__, range(len(trainer.trainable)))), "little")
         flags, extras["buffers"] = self._forecast.buffers.split(self._changes.confirmed())
-        extras = {kind: part for kind, part in extras.items() if part}
+        extras = {kind: part for kind, part in (extras | {"parted": self._parted}).items() if part}
         own = Note(
             trainer.trainable_digest,
             trainer.strides_digest,
@@ -277,6 +295,7 @@ class Attempt:
         adopted = plan.received(summary.buffers)
         for extras in self._extras:
             adopted |= extras.get("buffers", {})
+            trainer.at_start.separate(extras.get("parted", []))
         trainer.at_start.adopt(adopted)
         seats, index = self._step
         trainer.forecast = Forecast((seats, index + 1), any(summary.used), scale, plan.following(adopted))
@@ -285,4 +304,4 @@ class Attempt:
         """The step has not committed: takes back what it did to the buffers and the gradients."""
         self._trainer.on_gradient = None
         self._trainer.at_start.restore()
-        self._loose.undo()
+        self._trainer.kept_gradients.restore(self._model.parameters)

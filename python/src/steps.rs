@@ -210,9 +210,9 @@ impl Step {
     }
 
     /// Does nothing once the step is over.
-    fn abort(&self, py: Python<'_>) -> PyResult<()> {
+    fn abort(&self, py: Python<'_>) -> PyResult<Option<String>> {
         let step = self.step.here().and_then(|step| step.lock().take());
-        blocking(py, || Ok(step.map(worker::Step::abort))).map(drop)
+        blocking(py, || Ok(step.and_then(worker::Step::abort)))
     }
 }
 

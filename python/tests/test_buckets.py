@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from harness import assert_same, run
+from harness import assert_same, die, outcomes, run
 
 import reknit
 
@@ -130,6 +130,7 @@ def test_a_steady_step_on_a_cpu_has_no_round_before_its_data_leaves(exact):
             assert step.commit()
             rounds.append(job._native.counters()["rounds_before_launch"] - before)
             weight.grad = None
+        assert job.shape_exchanges == 0
         return rounds[2:]
 
     assert run(3, program) == [[0, 0, 0]] * 3
@@ -151,3 +152,62 @@ def test_backward_passes_on_two_threads_send_each_bucket_once(start_device, monk
             parameters.zero_grad()
 
     run(2, program)
+
+
+@pytest.mark.parametrize("with_data", [True, False])
+def test_an_abort_puts_back_the_gradients_of_earlier_steps(with_data, start_device, cluster):
+    def program(rank):
+        start_device(rank)
+        model = torch.nn.ParameterList(torch.ones(2) for _ in range(2))
+        job = reknit.join(state={"model": model})
+        for step in job.steps(3, 3, 1, steps=3) if with_data else job.steps(steps=3):
+            # A regulariser, which adds in place to what the step before has left.
+            (model[0] * 4).sum().backward()
+            for _ in step if with_data else [0]:
+                (model[0] + model[1]).sum().backward()
+            if (rank, step.index) == (2, 1):
+                die()
+            step.commit()
+        return [one.grad.clone() for one in model]
+
+    expected = [torch.full((2,), 15.0), torch.full((2,), 3.0)]
+    assert_same(outcomes(cluster.founders(3, program)[:2]), [expected] * 2, 1e-6)
+
+
+@pytest.mark.parametrize("writer", ["numpy", "scaler"])
+def test_a_write_that_torch_does_not_count_keeps_buckets_from_leaving_early(writer, start_device, small_buckets):
+    def program(rank):
+        start_device(rank)
+        model, log = torch.nn.ParameterList(torch.zeros(40) for _ in range(3)), []
+        for step in reknit.join(state={"model": model}).steps(2, 2, 1, steps=4):
+            for _ in step:
+                # A scaled loss overflows at first.
+                (sum(model).sum() * (4 if step.index else torch.inf)).backward()
+                if writer == "numpy":
+                    model[2].grad.numpy()[:] /= 4
+                else:
+                    scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+                    scaler.scale(torch.ones(()))
+                    scaler.unscale_(torch.optim.SGD([model[2]]))
+            assert step.commit()
+            log.append(model[2].grad[0].item())
+            model.zero_grad()
+        return log
+
+    assert run(2, program) == [[torch.inf, 1, 1, 1]] * 2
+
+
+def test_a_parameter_may_have_wider_gradients_and_may_shrink(start_device):
+    def program(rank):
+        start_device(rank)
+        weight, log = torch.nn.Parameter(torch.zeros(4, dtype=torch.bfloat16)), []
+        weight.grad_dtype = torch.float32
+        for step in reknit.join(state={"weight": weight}).steps(2, 2, 1, steps=2, shuffle=False):
+            for (sample,) in step:
+                (weight * [2, 2.0**-11][sample]).sum().backward()
+            assert step.commit()
+            log.append(weight.grad.clone())
+            weight.grad, weight.data = None, weight.data[:2]
+        return log
+
+    assert_same(run(2, program), [[torch.full((size,), 1 + 2.0**-12) for size in (4, 2)]] * 2)

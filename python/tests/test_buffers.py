@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from harness import assert_same, die, outcomes
+from harness import Cluster, assert_same, die, outcomes
 from torch import nn
 
 import reknit
@@ -99,3 +99,55 @@ def test_what_the_program_does_to_a_buffer_between_steps_stays(start_device, clu
         return counts["inside"].item(), counts["outside"].item()
 
     assert outcomes(cluster.founders(2, program)) == [(30, 31)] * 2
+
+
+class Parting(nn.Module):
+    """Its buffers begin as one tensor, as its weight, or in another form than they come to have."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, zeros = nn.Parameter(torch.ones(2)), torch.zeros(2)
+        for name in ("low", "high", "transient", "unchanged"):
+            self.register_buffer(name, zeros, persistent=name != "transient")
+        self.register_buffer("scaled", self.weight.detach())
+        self.register_buffer("mean", torch.tensor(0))
+        self.register_buffer("seen", torch.zeros(0))
+        self.register_buffer("last", None)
+
+    def forward(self, index):
+        self.low, self.high, self.transient = self.low - index, self.high + 1, self.transient + 2
+        self.scaled, self.mean = self.scaled * 3, 0.5 * self.mean + 0.25
+        self.seen, self.last = torch.cat([self.seen, self.high]), self.high * 2
+        return self.weight.sum()
+
+    def everything(self):
+        return copy.deepcopy({"weight": self.weight.detach(), **self._buffers})
+
+
+@pytest.mark.parametrize("with_data", [True, False])
+def test_buffers_that_part_or_change_their_form_go_through_a_resume_and_a_join(with_data, start_device, tmp_path):
+    expected = Parting()
+    for index in range(6):
+        expected(index)
+
+    def program(rank, dies_in=None):
+        start_device(rank)
+        model = Parting()
+        job = reknit.join({"model": model}, checkpoint_dir=tmp_path)
+        for step in job.steps(2, 2, 1, steps=6) if with_data else job.steps(steps=6):
+            if step.index == dies_in:
+                die()
+            for _ in step if with_data else [0]:
+                model(step.index).backward()
+            model.zero_grad() if step.commit() else None
+            if step.index == 1:
+                job.save()
+        return model.everything()
+
+    with Cluster() as cluster:
+        for worker in cluster.founders(2, lambda rank: program(rank, 2)):
+            worker.killed()
+    with Cluster() as cluster:
+        stays, _ = cluster.founders(2, lambda rank: program(rank, 4 if rank else None), least=2)
+        cluster.wait_for("paused")
+        assert_same(outcomes([stays, cluster.fork(2, program)]), [expected.everything()] * 2)

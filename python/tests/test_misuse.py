@@ -109,3 +109,46 @@ def test_a_member_that_exits_0_in_the_middle_of_a_loop_does_not_complete_the_job
 
     cluster.founders(2, program)[1].killed()
     cluster.wait_for("failed")
+
+
+def test_a_worker_that_would_send_its_gradients_otherwise_is_refused(cluster):
+    def program(rank):
+        job = reknit.join(state={"model": torch.nn.Linear(2, 2).bfloat16()})
+        return [(list(step), step.commit())[1] for step in job.steps(8, 4, 2, steps=2, reduce_in_float32=rank > 0)]
+
+    workers = cluster.founders(3, program)
+    assert "reduce_in_float32" in workers[0].outcome(1)
+    assert outcomes(workers[1:]) == [[True, True]] * 2
+
+
+def test_a_worker_that_casts_its_parameters_alone():
+    def program(rank):
+        model = torch.nn.Linear(2, 2).bfloat16()
+        with pytest.raises(reknit.MismatchError, match="changed their dtype"):
+            for step in reknit.join(state={"model": model}).steps(8, 4, 2, steps=2):
+                if rank and step.index:
+                    model.half()
+                list(step)
+                assert step.commit() and step.index == 0
+
+    run(2, program)
+
+
+@pytest.mark.parametrize("departure", ["another dtype", "an extra call"])
+def test_the_commit_raises_the_mismatch_of_a_call_that_nobody_has_waited_for(departure, start_device):
+    def program(rank):
+        start_device(rank)
+        job, x, commits = reknit.join(state={"model": torch.nn.Linear(2, 2)}), torch.ones(70_000), 0
+        with pytest.raises(reknit.MismatchError, match="all_gather"):
+            for step in job.steps(8, 4, 2, steps=5):
+                strays = (rank, step.index) == (1, 3)
+                list(step)
+                job.world.all_gather(x.int() if strays and departure == "another dtype" else x, name="x", async_op=True)
+                if strays and departure == "an extra call":
+                    job.world.all_gather(x, name="x", async_op=True)
+                commits += step.commit()
+        # Nobody leaves, which would abort the step, before all have their error.
+        job.world.barrier()
+        return commits
+
+    assert run(3, program) == [3] * 3

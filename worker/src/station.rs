@@ -69,6 +69,8 @@ pub(crate) struct Station {
     pub stopwatch: Mutex<Stopwatch>,
     /// The groups that have put work on the GPU in this attempt.
     pub launched_on: Mutex<BTreeMap<Lane, Roster>>,
+    /// The mismatches of this attempt's calls in the background, until the program waits for them.
+    pub unheard: Mutex<Vec<String>>,
     program: OnceLock<ThreadId>,
     state: Mutex<State>,
     changed: Condvar,
@@ -147,6 +149,7 @@ impl Station {
             rounds_before_data: AtomicU64::new(0),
             call_plan: Mutex::default(),
             launched_on: Mutex::default(),
+            unheard: Mutex::default(),
             program: OnceLock::new(),
             state: Mutex::new(state),
             changed: Condvar::new(),

@@ -82,6 +82,7 @@ impl<T> Drop for Slot<T> {
 }
 
 /// Work that runs in the background. It finishes before its step's vote or the next step's start, waited for or not.
+/// If it ends in a mismatch inside a step and has not been waited for, that step's commit gives the error.
 #[must_use = "wait for it, or its errors are only logged"]
 pub struct Handle<T> {
     station: Arc<Station>,
@@ -110,6 +111,9 @@ impl<T> Handle<T> {
             .filter(|_| !in_background)
             .into_iter()
             .for_each(|narrowed| self.station.with(|core| core.show(narrowed)));
+        if let Ok(Err(Error::Mismatch(text))) = &outcome {
+            self.station.unheard.lock().retain(|other| other != text);
+        }
         done.map(|done| done.hold_back(self.stream)).transpose()?;
         outcome.unwrap_or_else(|panic| resume_unwind(panic))
     }
@@ -135,6 +139,9 @@ impl<T> Queued<T> {
         let outcome = catch_unwind(AssertUnwindSafe(|| work(&self.group)));
         let done = WORKING.take().and_then(|working| working.done);
         self.unlaunched = None;
+        if let Ok(Err(Error::Mismatch(text))) = &outcome {
+            station.unheard.lock().push(text.clone());
+        }
         let narrowed = station.with(|core| {
             self.open_ended.then(|| core.end_open_ended(self.lane));
             core.narrowed(self.lane)

@@ -121,13 +121,19 @@ impl Group {
         for (number, result) in std::mem::take(&mut outcome.value.1) {
             outputs.as_deref_mut().unwrap_or_default()[number].copy_from(&result)?;
         }
-        self.station().shape_exchanges.fetch_add(exchanged_shapes.into(), Relaxed);
-        if let (Some(metrics), Operation::AllGather(Gathering { name: Some(_), .. })) =
-            (&self.station().metrics, operation)
-        {
-            metrics.count_lookup(!exchanged_shapes);
-        }
+        self.count_shapes(operation, exchanged_shapes);
         Ok(Some(outcome.map(|(results, _)| results)))
+    }
+
+    /// The gathers that Reknit makes for a step's gradients do not count: the program can do nothing about them.
+    fn count_shapes(&self, operation: &Operation, exchanged: bool) {
+        if self.in_batches {
+            return;
+        }
+        self.station().shape_exchanges.fetch_add(exchanged.into(), Relaxed);
+        if let Operation::AllGather(Gathering { name: Some(_), .. }) = operation {
+            self.station().metrics.iter().for_each(|metrics| metrics.count_lookup(!exchanged));
+        }
     }
 
     /// What the shape table knows the tensor of a named gather by, on a worker that has a GPU.

@@ -104,6 +104,7 @@ impl Step {
         let members = shared.station.with(|core| core.base().map_or(0, |view| view.members.len()));
         shared.station.call_plan.lock().begin_attempt(plan, plan.shares(members).map(|one| one.of(total)).collect());
         shared.station.launched_on.lock().clear();
+        shared.station.unheard.lock().clear();
         shared.station.stopwatch.lock().start(Instant::now());
         let (view, launches) = (plan.view.0, shared.station.launches());
         Step {
@@ -163,10 +164,16 @@ impl Step {
         self.shared.station.with(|core| core.is_doomed())
     }
 
-    /// Votes against this attempt, so that the step comes round again on every member.
+    /// Votes against this attempt, so that the step comes round again on every member. Gives the mismatch of a call that
+    /// nobody has waited for.
     #[doc(hidden)]
-    pub fn abort(mut self) {
+    pub fn abort(mut self) -> Option<String> {
         self.give_up();
+        self.unheard_mismatch()
+    }
+
+    fn unheard_mismatch(&self) -> Option<String> {
+        self.shared.station.unheard.lock().first().cloned()
     }
 
     pub(super) fn give_up(&mut self) {
@@ -254,7 +261,10 @@ impl Step {
         if self.in_batch && self.batches.is_empty() {
             self.next_batch();
         }
-        let reduced = self.reduce().inspect(|_| station.join_lanes());
+        let reduced = self.reduce().and_then(|reduced| {
+            station.join_lanes();
+            self.unheard_mismatch().map_or(Ok(reduced), |text| Err(Error::Mismatch(text)))
+        });
         let position = Position { loop_number: shared.loop_number, index: self.index };
         let ballot = if reduced.is_ok() {
             self.effort.spent = station.stopwatch.lock().lap(Instant::now());
@@ -279,7 +289,9 @@ impl Step {
                 Ok(Some(Commit { reduced, pool: shared.pool.clone() }))
             }
             (_, Some(text)) => Err(Error::Mismatch(text.to_string())),
-            (Ok(_) | Err(Error::StepAborted), _) => Ok(None),
+            (Ok(_) | Err(Error::StepAborted), _) => {
+                self.unheard_mismatch().map_or(Ok(None), |text| Err(Error::Mismatch(text)))
+            }
             (Err(error), _) => Err(error),
         }
     }

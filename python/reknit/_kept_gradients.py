@@ -1,0 +1,34 @@
+"""The gradients that an attempt finds, which an abort puts back. Importing this imports torch."""
+
+from collections.abc import Sequence
+
+import torch
+
+from reknit._flat import copy_all
+from reknit._snapshot import form
+
+
+class KeptGradients:
+    """Copies, since a backward pass adds to a gradient in place. Their memory lasts while attempts find gradients."""
+
+    def __init__(self) -> None:
+        #: By their parameters' ids.
+        self._copies: dict[int, torch.Tensor] = {}
+
+    def take(self, parameters: Sequence[torch.Tensor]) -> None:
+        found = {id(one): gradient.detach() for one in parameters if (gradient := one.grad) is not None}
+        dense = {key: one for key, one in found.items() if one.layout is torch.strided}
+        with torch.inference_mode(False):
+            room = {key: self._room_for(key, one) for key, one in dense.items()}
+            self._copies = room | {key: one.clone() for key, one in found.items() if key not in dense}
+        copy_all(list(room.values()), list(dense.values()))
+
+    def _room_for(self, key: int, gradient: torch.Tensor) -> torch.Tensor:
+        earlier = self._copies.get(key)
+        if earlier is not None and earlier.layout is torch.strided and form(earlier) == form(gradient):
+            return earlier
+        return torch.empty_like(gradient)
+
+    def restore(self, parameters: Sequence[torch.Tensor]) -> None:
+        for parameter in parameters:
+            parameter.grad = self._copies.pop(id(parameter), None)
