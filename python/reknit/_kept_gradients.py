@@ -17,6 +17,9 @@ class KeptGradients:
 
     def take(self, parameters: Sequence[torch.Tensor]) -> None:
         found = {id(one): gradient.detach() for one in parameters if (gradient := one.grad) is not None}
+        if not found:
+            self._copies = {}
+            return
         dense = {key: one for key, one in found.items() if one.layout is torch.strided}
         with torch.inference_mode(False):
             room = {key: self._room_for(key, one) for key, one in dense.items()}

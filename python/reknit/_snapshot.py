@@ -110,6 +110,8 @@ class Changes:
         #: Those that were packed: their numbers, their copies, and for each a count that is 0 if it is the same.
         self.packed: list[tuple[list[int], list[torch.Tensor], Reading]] = []
         self.single: dict[int, torch.Tensor | None] = {}
+        #: Those that have been replaced, and that had shared their memory with another buffer or a parameter.
+        self.parted: list[int] = []
 
     def possible(self) -> dict[int, torch.Tensor | None]:
         copies = {n: copy for numbers, parts, _ in self.packed for n, copy in zip(numbers, parts, strict=True)}
@@ -199,7 +201,7 @@ class Snapshot:
         each = zip(self._parts.items(), marks, strict=True)
         return {n: part for (n, part), (then, mark) in each if then != mark or now[n] is not self._tensors[n]}
 
-    def changes(self, readback: Readback) -> Changes:
+    def changes(self, readback: Readback, parameters: Sequence[torch.Tensor]) -> Changes:
         """Its copies last until this is called again."""
         changes, now = Changes(), self._now()
         disturbed = self._disturbed(now)
@@ -209,11 +211,10 @@ class Snapshot:
         for number, saved in (self._single | disturbed).items():
             if not _equal(now[number], saved):
                 changes.single[number] = _clone(now[number])
+        changes.parted = self._parted(now, parameters)
         return changes
 
-    def parted(self, parameters: Sequence[torch.Tensor]) -> list[int]:
-        """The buffers that have been replaced, and that had shared their memory with another buffer or a parameter."""
-        now = self._now()
+    def _parted(self, now: list[Any], parameters: Sequence[torch.Tensor]) -> list[int]:
         if all(map(is_, now, self._tensors)):
             return []
         users = Counter(map(_memory, chain(self._tensors, parameters)))

@@ -2,6 +2,8 @@
 
 import torch
 
+from reknit._buckets import wide
+
 Stamp = tuple[int, int] | None
 
 
@@ -30,7 +32,7 @@ def checksum(parameter: torch.Tensor) -> torch.Tensor:
     """Shows the writes that leave no stamp, such as NumPy's and a `GradScaler`'s."""
     assert parameter.grad is not None
     gradient = parameter.grad.detach()
-    return gradient.sum(dtype=torch.promote_types(gradient.dtype, torch.float32)).real
+    return gradient.sum(dtype=wide(gradient.dtype)).real
 
 
 def stamp(parameter: torch.Tensor) -> Stamp:

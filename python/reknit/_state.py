@@ -205,7 +205,9 @@ class State:
 
         Memory that two things share here is left out, since in the job they may have parted.
         """
-        if (model := self.model()) is None:
+        # Saving has just looked at the model afresh.
+        saved = self.save() if uses_torch() else []
+        if (model := self.model(afresh=False)) is None:
             return []
         torch, others = sys.modules["torch"], Writer()
         replaced = [*model.parameters, *(table[key] for table, key in model.slots)]
@@ -217,7 +219,7 @@ class State:
         shared = {x.untyped_storage().data_ptr() for _, x in others.arrays if _is_plain_on_gpu(x)}
         own = (x for x in replaced if _is_plain_on_gpu(x) and x.untyped_storage().data_ptr() not in shared)
         users = Counter(x.data_ptr() for x in own)
-        return [(name, x) for name, x in self.save() if _is_plain_on_gpu(x) and users[x.data_ptr()] == 1]
+        return [(name, x) for name, x in saved if _is_plain_on_gpu(x) and users[x.data_ptr()] == 1]
 
     def load(self, received: dict[str, Any]) -> None:
         description, arrays = _open(received)

@@ -19,7 +19,7 @@ from reknit._errors import Error, MismatchError, StepAborted
 from reknit._loose_gradients import LooseGradients
 from reknit._model import Model
 from reknit._readback import Number, Readback, Reading
-from reknit._snapshot import Changes, Snapshot
+from reknit._snapshot import Changes
 from reknit._stamps import Stamp, checksum, stamp, watch
 from reknit._summary import Note, Summary
 from reknit._trainer import Forecast, Trainer
@@ -53,7 +53,6 @@ class Attempt:
         self._batches: list[tuple[Factor, bytes]] = []
         #: What micro-batch 0 did to the buffers, on the member that had it.
         self._changes = Changes()
-        self._parted: list[int] = []
         self._summary: Summary | None = None
         self._extras: list[Any] = []
         #: Set if this attempt must not commit, though no member was lost.
@@ -122,7 +121,7 @@ class Attempt:
                 )
         self._collect(self._number, self._factor())
         if self._number == 0:
-            self._note_buffers(trainer.before_batches)
+            self._changes = trainer.before_batches.changes(self._readback, self._model.parameters)
         trainer.before_batches.restore()
         self._checksums = []
 
@@ -133,9 +132,6 @@ class Attempt:
         if not all(math.isfinite(then) for then, _ in pairs):
             return None
         return all(then == later for then, later in pairs)
-
-    def _note_buffers(self, before: Snapshot) -> None:
-        self._changes, self._parted = before.changes(self._readback), before.parted(self._model.parameters)
 
     def _spoil(self, cause: str, remedy: str) -> None:
         self.spoilt = True
@@ -231,7 +227,7 @@ class Attempt:
         if not self._model.parameters and not self._model.slots:
             return None
         if self._trainer.group.rank() == 0:
-            self._note_buffers(self._trainer.at_start)
+            self._changes = self._trainer.at_start.changes(self._readback, self._model.parameters)
         self._collect(0, Factor(1.0, self._samples))
         # Such a loop often has no gradients at all, so the buckets wait for the summary unless the last step had some.
         if self._forecast.has_gradients:
@@ -254,7 +250,8 @@ class Attempt:
         if zeroed:
             used |= int.from_bytes(bytes(map(zeroed.__contains__, range(len(trainer.trainable)))), "little")
         flags, extras["buffers"] = self._forecast.buffers.split(self._changes.confirmed())
-        extras = {kind: part for kind, part in (extras | {"parted": self._parted}).items() if part}
+        extras["parted"] = self._changes.parted
+        extras = {kind: part for kind, part in extras.items() if part}
         own = Note(
             trainer.trainable_digest,
             trainer.strides_digest,

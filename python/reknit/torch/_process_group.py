@@ -381,8 +381,9 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 
     def barrier(self, opts: Any = None) -> Work:
         """As with NCCL, it ends when every rank's GPU has done what that rank had given its stream."""
-        known = [*getattr(opts, "device_ids", ()), self._gpu, _device.busy_gpu()]
-        gpu = next((gpu for gpu in known if gpu is not None), None)
+        gpu = next(iter(getattr(opts, "device_ids", ())), self._gpu)
+        if gpu is None:
+            gpu = _device.busy_gpu()
         tasks = [self._task(_operation("barrier"), [], None)]
         if gpu is not None:
             tasks = [lambda: _device.cuda.current_stream(gpu).synchronize(), self._native.flush, *tasks]

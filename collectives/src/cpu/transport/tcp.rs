@@ -127,8 +127,11 @@ impl Pipe for TcpPipe {
     }
 
     fn hold(&mut self, label: Label, parts: &[&[u8]]) -> io::Result<bool> {
-        if self.tls.is_some() || !self.flush()? {
+        if self.tls.is_some() {
             return self.send(label, parts);
+        }
+        if !self.flush()? {
+            return Ok(false);
         }
         let header = Header::new(label, parts);
         self.unsent.extend(header.encode());
