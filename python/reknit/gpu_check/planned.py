@@ -63,7 +63,7 @@ def steady_step() -> Finding:
     rounds, count, launches, waits = max(steady)
     detail = f"rounds before a launch: {rounds}; launches: {launches}; waits for the device: {count}"
     good = rounds == 0 and count <= 1 and (launches > 0) == cuda.on_gpu()
-    if cuda.on_gpu() and not waits:
+    if cuda.on_gpu() and count == waits.count("the engine"):
         return Finding(Verdict.FAILED, f"{detail}. The commit has one, so torch has not reported its waits")
     return expect(good, f"{detail} ({', '.join(waits)})" if waits else detail)
 
