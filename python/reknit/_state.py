@@ -229,9 +229,9 @@ class State:
         parts = [(path, value, read(described[path], arrays)) for path, value in self._parts()]
         model, extras = self.model(), read(extras, arrays)
         if model is not None and extras is not None:
-            from reknit import _fitting
+            from reknit._fitting import fit_buffers
 
-            _fitting.fit_buffers(model, [(value, saved) for _, value, saved in parts], extras)
+            fit_buffers(model, [(value, saved) for _, value, saved in parts], extras)
         for path, value, saved in parts:
             if is_stateful(value):
                 if '["inner", ' in json.dumps(described[path]):
@@ -243,9 +243,11 @@ class State:
             else:
                 _load_in_place(value, saved, path)
         if (model := self.model()) is not None and extras is not None:
+            from reknit._fitting import fit_moments
+
             model.load_extras(extras)
             for _, value, _ in parts:
-                _fitting.fit_moments(value)
+                fit_moments(value)
 
 
 @functools.lru_cache(1 << 16)

@@ -176,6 +176,10 @@ impl Step {
         self.shared.station.unheard.lock().first().cloned()
     }
 
+    fn unless_mismatched<T>(&self, value: T) -> Result<T> {
+        self.unheard_mismatch().map_or(Ok(value), |text| Err(Error::Mismatch(text)))
+    }
+
     pub(super) fn give_up(&mut self) {
         self.shared.station.in_batches.store(false, Relaxed);
         self.vote(Ballot::No);
@@ -263,7 +267,7 @@ impl Step {
         }
         let reduced = self.reduce().and_then(|reduced| {
             station.join_lanes();
-            self.unheard_mismatch().map_or(Ok(reduced), |text| Err(Error::Mismatch(text)))
+            self.unless_mismatched(reduced)
         });
         let position = Position { loop_number: shared.loop_number, index: self.index };
         let ballot = if reduced.is_ok() {
@@ -289,9 +293,7 @@ impl Step {
                 Ok(Some(Commit { reduced, pool: shared.pool.clone() }))
             }
             (_, Some(text)) => Err(Error::Mismatch(text.to_string())),
-            (Ok(_) | Err(Error::StepAborted), _) => {
-                self.unheard_mismatch().map_or(Ok(None), |text| Err(Error::Mismatch(text)))
-            }
+            (Ok(_) | Err(Error::StepAborted), _) => self.unless_mismatched(None),
             (Err(error), _) => Err(error),
         }
     }
