@@ -1,8 +1,10 @@
 //! The control actor: it finds the leader, feeds its messages to the core, and sends heartbeats. It runs on a native
 //! thread of its own, so none of that waits for the program.
 
+mod probe;
 mod socket;
 mod solo;
+mod thread;
 
 use std::collections::BTreeSet;
 use std::os::fd::AsFd;
@@ -12,11 +14,12 @@ use std::time::{Duration, Instant};
 use actix::prelude::*;
 use reknit_collectives::{LinkRules, Unshared};
 use reknit_protocol::{
-    Dismissal, Endpoint, FrameError, Hello, Incarnation, Intent, MAX_SHOWN_GROUPS, Security, Term, Timeouts,
-    ToCoordinator, ToWorker, View,
+    Dismissal, Endpoint, FrameError, Hello, Intent, MAX_SHOWN_GROUPS, Security, Term, Timeouts, ToCoordinator,
+    ToWorker, View,
 };
 pub(crate) use socket::{Socket, SocketError};
 pub(crate) use solo::Solo;
+pub(crate) use thread::start;
 
 use crate::Error;
 use crate::checkpoint::Checkpoints;
@@ -28,7 +31,7 @@ const REDIAL_PAUSE: Duration = Duration::from_millis(50);
 const WARN_AFTER: Duration = Duration::from_secs(1);
 
 /// Sets up the link of a job of one worker.
-pub(crate) fn go_solo(station: &Station) {
+fn go_solo(station: &Station) {
     let profile = Arc::new(station.config.profile(station.own, Endpoint::default()));
     station.update(|state| {
         state.uplink = Uplink::Solo(Solo::default());
@@ -36,7 +39,7 @@ pub(crate) fn go_solo(station: &Station) {
     });
 }
 
-pub(crate) struct Control {
+struct Control {
     station: Arc<Station>,
     timeouts: Timeouts,
     reader: Option<SpawnHandle>,
@@ -248,7 +251,7 @@ impl Control {
         }
         self.heard(ctx);
         if let ToWorker::Probe(suspects) = &message {
-            return self.probe(suspects);
+            return probe::start(self.station.clone(), self.endpoint.clone(), suspects);
         }
         if let ToWorker::Heartbeat { waiting, .. } = message {
             if let Some(reason) = waiting.as_ref().filter(|_| waiting != self.waiting) {
@@ -275,17 +278,6 @@ impl Control {
         } else if let Some(view) = view.filter(|_| view_changes) {
             self.station.mesh.retain(&view);
         }
-    }
-
-    fn probe(&self, suspects: &[Incarnation]) {
-        let (station, own) = (self.station.clone(), self.endpoint.clone());
-        let view = station.with(|core| core.view().cloned()).unwrap_or_default();
-        let peers: Vec<_> =
-            suspects.iter().filter(|&&id| id != station.own).filter_map(|&id| view.member(id).cloned()).collect();
-        std::thread::spawn(move || {
-            let failures = station.mesh.probe(&own, &peers);
-            station.update(|state| state.core.probed(failures));
-        });
     }
 
     fn send_news(&mut self) {
