@@ -77,7 +77,7 @@ impl Run {
                 Some((_, Event::Line(line))) => crate::emit(line),
                 Some((number, Event::Ended(status))) => {
                     let status = status?;
-                    coordinator.excuse(&config.job);
+                    coordinator.excuse(&config.job, launcher.name(number));
                     failures
                         .extend((!status.success()).then(|| format!("{} {}", launcher.name(number), describe(status))));
                 }

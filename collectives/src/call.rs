@@ -1,5 +1,6 @@
 //! One collective: who is in it, what names its frames, and when to give up on it.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -96,6 +97,8 @@ pub struct Call<'a> {
     pub(crate) rounds_before_data: Option<u64>,
     pub(crate) exchanged_shapes: bool,
     pub(crate) only_plain: bool,
+    /// For each rank in the last mismatch, a number that those which did the same share.
+    pub(crate) kinds: Cell<Vec<usize>>,
 }
 
 /// What a call has put on a GPU.
@@ -127,6 +130,7 @@ impl<'a> Call<'a> {
             rounds_before_data: None,
             exchanged_shapes: false,
             only_plain: false,
+            kinds: Cell::default(),
         }
     }
 
@@ -248,6 +252,11 @@ impl<'a> Call<'a> {
     /// Says whether this member can take nothing but plain tensors. If so, a structure is a mismatch on every member.
     pub fn take_only_plain(&mut self, only_plain: bool) {
         self.only_plain = only_plain;
+    }
+
+    /// Takes a number for each rank in the last mismatch. Those that did the same have the same.
+    pub fn mismatched_kinds(&self) -> Vec<usize> {
+        self.kinds.take()
     }
 
     /// Whether any member had to send its shapes in the latest all-gather.

@@ -184,13 +184,15 @@ impl Call<'_> {
     pub fn mismatch(&self, describe: impl Fn(usize) -> String) -> Error {
         const SHOWN: usize = 8;
         let mut kinds: Vec<(String, Vec<&str>)> = Vec::new();
+        let mut by_rank = Vec::new();
         for (rank, member) in self.team().members().iter().enumerate() {
             let did = describe(rank);
-            match kinds.iter_mut().find(|(other, _)| *other == did) {
-                Some((_, names)) => names.push(member.name()),
-                None => kinds.push((did, vec![member.name()])),
-            }
+            let kind = kinds.iter().position(|(other, _)| *other == did).unwrap_or(kinds.len());
+            kinds.extend((kind == kinds.len()).then(|| (did, Vec::new())));
+            kinds[kind].1.push(member.name());
+            by_rank.push(kind);
         }
+        self.kinds.set(by_rank);
         let lines = kinds.iter().map(|(did, names)| match names.split_at_checked(SHOWN) {
             Some((shown, more)) if !more.is_empty() => format!("{} and {} more {did}", shown.join(", "), more.len()),
             _ => format!("{} {did}", names.join(", ")),

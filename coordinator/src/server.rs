@@ -136,9 +136,9 @@ impl Coordinator {
         status.recv().ok().and_then(Result::ok).unwrap_or_default()
     }
 
-    /// Lets `job` start with one worker fewer, because one that was started for it has ended for good.
-    pub fn excuse(&self, job: &str) {
-        self.registry.do_send(Excuse(job.into()));
+    /// Lets `job` start with one worker fewer, because `worker` was started for it and has ended for good.
+    pub fn excuse(&self, job: &str, worker: &str) {
+        self.registry.do_send(Excuse(job.into(), worker.into()));
     }
 }
 

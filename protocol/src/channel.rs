@@ -14,8 +14,8 @@ use ring::rand::SecureRandom;
 use crate::{FrameError, Security, tls};
 
 /// The newest version of the wire protocol that this build speaks.
-pub const VERSION: u16 = 2;
-pub(crate) const OLDEST_VERSION: u16 = 2;
+pub const VERSION: u16 = 3;
+pub(crate) const OLDEST_VERSION: u16 = 3;
 const MAGIC: [u8; 4] = *b"RKNT";
 const OPENING: usize = 41;
 const PROOF: usize = 32;

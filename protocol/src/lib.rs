@@ -9,6 +9,7 @@ mod channel;
 mod frame;
 mod ids;
 mod messages;
+mod places;
 mod shapes;
 mod steps;
 mod tensor;
@@ -23,6 +24,7 @@ pub use ids::{Attempt, Incarnation, Lane, Position, RunId, Seat, Step, Term, Vie
 pub use messages::{
     Complaint, Dismissal, Hello, Intent, MAX_SHOWN_GROUPS, Memory, Report, Timeouts, ToCoordinator, ToWorker,
 };
+pub use places::{Bookmark, Place, Stop, Tally, Trail};
 pub use shapes::{MAX_DECLARATIONS, ShapeKey, ShapeRow};
 pub use steps::{Ballot, Effort, Entry, LoopSettings, Plan, Share, Spent, Transfer};
 pub use tensor::{DType, Descriptor};

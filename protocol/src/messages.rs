@@ -7,8 +7,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Attempt, Ballot, Blocked, CallId, Descriptor, Entry, Holding, Incarnation, Plan, Policy, Position, Profile, Ruling,
-    RunId, ShapeKey, Term, View, ViewChange, ViewId,
+    Attempt, Ballot, Blocked, Bookmark, CallId, Descriptor, Entry, Holding, Incarnation, Plan, Policy, Profile, Ruling,
+    RunId, ShapeKey, Term, Trail, View, ViewChange, ViewId,
 };
 
 /// The most subgroups that a worker tells its coordinator of.
@@ -99,6 +99,8 @@ pub struct Report {
     pub draining: bool,
     /// `None` without a checkpoint directory, and otherwise whether that had checkpoints when the worker started.
     pub checkpoints: Option<bool>,
+    /// A digest of the state that it had when it joined, if it had been given one.
+    pub first_state: Option<u64>,
 }
 
 /// Why a worker's part in the job is over.
@@ -124,11 +126,13 @@ pub enum ToCoordinator {
     Report(Report),
     Heartbeat,
     /// `since` is the view that had admitted the worker when it asked, or `None` from a candidate. `saved` is the
-    /// newest checkpoint that it has found or written on request.
+    /// newest checkpoint that it has found or written on request. A founder adds a digest of its state.
     Enter {
         entry: Entry,
         since: Option<ViewId>,
-        saved: Option<Position>,
+        saved: Option<Bookmark>,
+        trail: Arc<Trail>,
+        first_state: Option<u64>,
     },
     Vote {
         attempt: Attempt,
@@ -154,11 +158,17 @@ pub enum ToCoordinator {
     Taking(Option<(u64, u64)>),
     /// The answer to a probe: the workers that it could not open a link to, and why.
     Probed(Vec<(Incarnation, String)>),
-    /// For status alone: the subgroups that it is in, and the age of the last checkpoint that it wrote.
+    /// For status alone: the subgroups that it is in, the age of the last checkpoint that it wrote, and what is
+    /// wrong with its checkpoint directory.
     News {
         groups: Vec<String>,
         checkpoint_age: Option<Duration>,
+        trouble: Option<String>,
     },
+    /// What it is doing for all members, such as a `once`. They wait for that without a deadline.
+    Busy(Option<String>),
+    /// The digest of each tensor in its last audit.
+    Itemized(BTreeMap<String, u64>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -173,10 +183,11 @@ pub enum ToWorker {
     /// The answer to any other intent.
     Done(Result<(), String>),
     /// `waiting` says why the job is not moving, if it is not. A leader that is `cut_off` from its store may have been
-    /// replaced without knowing it.
+    /// replaced without knowing it. It is `stalled` if the job has been waiting for the store.
     Heartbeat {
         waiting: Option<Arc<str>>,
         cut_off: bool,
+        stalled: bool,
     },
     /// "You are not in the view. Forget your votes and commits."
     Candidate,
@@ -187,14 +198,17 @@ pub enum ToWorker {
         last_commit: Option<Attempt>,
         /// The last attempt that any member's program began. Those that missed it run it as an aborted one.
         begun: Option<Attempt>,
+        /// Whether this run follows one that has lost its state.
+        after_loss: bool,
     },
     View(Arc<ViewChange>),
     /// "Break off what you are doing with these." The view without them follows once it is stored.
     Lost(Arc<Vec<Incarnation>>),
-    /// To a candidate, or to a founder that is to restore a checkpoint: "The job is in this loop. Skip the earlier ones."
+    /// To a candidate, or to a founder that is to restore a checkpoint: "The job is in this loop. Skip to it."
     Skip {
         run: RunId,
         to_loop: u32,
+        trail: Option<Arc<Trail>>,
     },
     Plan(Plan),
     /// Without `next`, members ask for the plan as they enter the next step.
@@ -224,4 +238,8 @@ pub enum ToWorker {
     Probe(Arc<Vec<Incarnation>>),
     /// The answer to [`Intent::Status`], as JSON.
     Status(String),
+    /// "Send the digest of each tensor in your last audit."
+    Itemize,
+    /// "Your state is wrong. Never offer it to anyone." The member is dropped next.
+    Diverged,
 }

@@ -47,8 +47,8 @@ impl Share {
 pub enum Transfer {
     #[default]
     None,
-    /// Nothing has been committed yet: everyone takes rank 0's state.
-    Founding,
+    /// Nothing has been committed yet: everyone takes this member's state.
+    Founding(Incarnation),
     /// These members fetch the state in stripes from all the others.
     To(Arc<BTreeSet<Incarnation>>),
     /// This member loads the checkpoint of the plan's position, and everyone takes it. The attempt does nothing else.
@@ -75,6 +75,8 @@ pub struct Plan {
     pub watched: bool,
     /// The holder that writes checkpoints, if any member has a directory for them.
     pub scribe: Option<Incarnation>,
+    /// Members that this view or a later one has admitted are newcomers, who take the blame for a mismatch.
+    pub newcomers_since: Option<ViewId>,
 }
 
 impl Plan {

@@ -10,7 +10,7 @@ use reknit_worker::{self as worker, Config, Members};
 
 use crate::calls::{Own, blocking, to_python, usage};
 use crate::group::Group;
-use crate::steps::{Loop, State, Steps};
+use crate::steps::{Loop, Site, State, Steps};
 use crate::{allocator, exit};
 
 /// `None` once the job has been finished or left.
@@ -19,6 +19,7 @@ type Slot = Own<Mutex<Option<worker::Job>>>;
 #[pyclass(frozen, module = "reknit._native")]
 pub struct Job {
     slot: Arc<Slot>,
+    attending: Own<Mutex<Option<worker::Attending>>>,
     #[pyo3(get)]
     name: String,
     #[pyo3(get)]
@@ -49,6 +50,7 @@ impl Job {
         device: &str,
         checkpoint_dir: Option<PathBuf>,
         checkpoint_every: Option<u64>,
+        first_state: Option<u64>,
     ) -> PyResult<Job> {
         worker::log_as_configured();
         let mut config = Config::from_env().map_err(to_python)?;
@@ -56,14 +58,14 @@ impl Job {
         config.checkpoint_dir = checkpoint_dir.or(config.checkpoint_dir);
         config.checkpoint_every = checkpoint_every.or(config.checkpoint_every);
         let (name, worker, alone) = (config.job.clone(), config.name.clone(), config.coordinators.is_empty());
-        let job = blocking(py, || worker::Job::join_with(config))?;
+        let job = blocking(py, || worker::Job::join_holding(config, first_state))?;
         job.gpu().into_iter().for_each(allocator::install);
         let slot = Arc::new(Own::new(Mutex::new(Some(job))));
         if !alone {
             let slot = slot.clone();
             exit::at_exit(move |ended_well| end_job(&slot, ended_well));
         }
-        Ok(Job { slot, name, worker, alone })
+        Ok(Job { slot, attending: Own::new(Mutex::default()), name, worker, alone })
     }
 
     fn world(&self) -> PyResult<Group> {
@@ -85,8 +87,8 @@ impl Job {
         self.with(|job| Ok(Group(Own::new(job.group("reknit:gradients", Members::All)?.usable_in_batches()))))
     }
 
-    fn steps(&self, settings: &Loop) -> PyResult<Steps> {
-        self.with(|job| Ok(Steps::new(job.steps(settings.0.clone())?, job.world().clone())))
+    fn steps(&self, settings: &Loop, site: Site) -> PyResult<Steps> {
+        self.with(|job| Ok(Steps::new(job.steps(settings.0.clone().at(site.into()))?, job.world().clone())))
     }
 
     /// `settings` are the number of samples, the batch, and whether to show progress.
@@ -94,18 +96,37 @@ impl Job {
         &self,
         py: Python<'py>,
         settings: (u64, u64, bool),
+        site: Site,
         state: (Py<PyAny>, String),
         work: Py<PyAny>,
     ) -> PyResult<Option<Vec<Bound<'py, PyAny>>>> {
         let world = self.with(|job| Ok(job.world().clone()))?;
-        let map = worker::Map::over(settings.0).batch(settings.1).progress(settings.2);
+        let map = worker::Map::over(settings.0).batch(settings.1).progress(settings.2).at(site.into());
         crate::map::run(py, &world, map, State::new(py, world.clone(), state.0, state.1)?, &work)
     }
 
-    fn save(&self, py: Python<'_>, state: Py<PyAny>) -> PyResult<()> {
+    fn save(&self, py: Python<'_>, state: Py<PyAny>, site: &str) -> PyResult<()> {
         let world = self.with(|job| Ok(job.world().clone()))?;
-        let state = State::new(py, world.clone(), state, String::new())?;
-        blocking(py, || world.save(&state))
+        let mut state = State::new(py, world.clone(), state, String::new())?;
+        blocking(py, || world.save(&mut state, site))
+    }
+
+    /// Why the program must not end now, if it has not come to the job's loop.
+    fn astray(&self) -> Option<String> {
+        Some(self.slot.here()?.lock().as_ref()?.astray()?.to_string())
+    }
+
+    /// Says whose `once` the members wait for, or that they wait for none.
+    fn attend(&self, runner: Option<&str>) -> PyResult<()> {
+        let attending = self.attending.get()?;
+        attending.lock().take();
+        *attending.lock() = runner.map(|runner| self.with(|job| Ok(job.world().attend_once(runner)))).transpose()?;
+        Ok(())
+    }
+
+    /// Whether only newcomers differ in `kinds`, which has one for each member. This raises on those.
+    fn blames_newcomers(&self, kinds: Vec<u64>, mismatch: &str) -> PyResult<bool> {
+        self.with(|job| job.world().blames_newcomers(&kinds, mismatch))
     }
 
     fn shape_exchanges(&self) -> PyResult<u64> {

@@ -41,6 +41,16 @@ impl Loop {
     }
 }
 
+/// A `reknit._places.Site`.
+#[derive(FromPyObject)]
+pub struct Site(String, String, String, bool, bool);
+
+impl From<Site> for worker::core::Site {
+    fn from(Site(name, path, round, is_unconditional, is_exhaustive): Site) -> Self {
+        worker::core::Site { name, path, round, is_unconditional, is_exhaustive }
+    }
+}
+
 /// A `reknit._state.State`, for one call during which the program leaves it alone.
 pub struct State {
     /// For its GPU.
@@ -101,6 +111,11 @@ impl worker::State for State {
             .map_err(raise_later)
     }
 
+    fn on_restore(&mut self) -> Result<()> {
+        self.saved.take();
+        Python::attach(|py| self.object.bind(py).call_method0("restored").map(drop)).map_err(raise_later)
+    }
+
     fn stream(&self) -> Stream {
         self.stream
     }
@@ -131,10 +146,27 @@ impl Steps {
         Ok(step.map(|step| Step {
             index: step.index(),
             epoch: step.epoch(),
+            ends_epoch: step.ends_epoch(),
             samples: step.samples(),
             seed: step.seed(),
             step: Own::new(Mutex::new(Some(step))),
         }))
+    }
+
+    fn number(&self) -> PyResult<Option<u32>> {
+        Ok(self.0.get()?.lock().as_ref().map(|(steps, _)| steps.number()))
+    }
+
+    /// Saves if the program is leaving the loop because its coordinators are gone.
+    fn rescue(&self, py: Python<'_>, state: Py<PyAny>, is_whole: bool) -> PyResult<()> {
+        let Some(slot) = self.0.here() else { return Ok(()) };
+        let Some((steps, world)) = slot.lock().take() else { return Ok(()) };
+        let state = State::new(py, world, state, String::new())?;
+        blocking(py, || {
+            steps.rescue(&state, is_whole);
+            *slot.lock() = Some((steps, state.world));
+            Ok(())
+        })
     }
 
     fn close(&self) {
@@ -148,6 +180,8 @@ pub struct Step {
     index: u64,
     #[pyo3(get)]
     epoch: u64,
+    #[pyo3(get)]
+    ends_epoch: bool,
     #[pyo3(get)]
     samples: u64,
     #[pyo3(get)]

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::panic::Location;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -65,12 +66,19 @@ impl Job {
     /// Returns when the job starts. If it has started already, this worker is a joiner: it is a non-member of every
     /// group until a step loop admits it.
     pub fn join_with(config: Config) -> Result<Job> {
+        Job::join_holding(config, None)
+    }
+
+    /// [`join_with`](Self::join_with) for a binding that has a digest of the state by now.
+    #[doc(hidden)]
+    pub fn join_holding(config: Config, first_state: Option<u64>) -> Result<Job> {
         config.check()?;
         let gpu = if let Device::Cuda(index) = config.device { Some(Gpu::open(index)?) } else { None };
         logs::identify(&config.job, &config.name);
         let security = config.security()?;
         let metrics = Metrics::serve(&config, &security)?;
-        let outfit = Outfit { checkpoints: Checkpoints::open(&config, metrics.as_ref())?, security, gpu, metrics };
+        let outfit =
+            Outfit { checkpoints: Checkpoints::open(&config, metrics.as_ref())?, security, gpu, metrics, first_state };
         let (station, thread) = control::start(config, outfit)?;
         let job = Job { world: Group::new(station.clone(), "world", Members::All), station, thread: Some(thread) };
         job.station
@@ -111,8 +119,12 @@ impl Job {
     }
 
     /// Opens the next top-level loop of steps. Every worker must open the same loops in the same order.
+    ///
+    /// A joiner or a resumed job knows the loop by this call, and by how often the program has come to it. A function
+    /// that opens loops for several callers needs `#[track_caller]`, or [`Loop::name`].
+    #[track_caller]
     pub fn steps(&self, settings: Loop) -> Result<Steps> {
-        Steps::new(self.station.clone(), self.world.clone(), settings)
+        Steps::new(self.station.clone(), self.world.clone(), settings, false, Location::caller())
     }
 
     /// Runs `work` on each batch's samples, and gives every member all results in order: each once, whoever dies.
@@ -122,6 +134,7 @@ impl Job {
     ///
     /// A worker whose `work` fails gets its error once the others have finished. If the batch fails on a second worker,
     /// all get an error.
+    #[track_caller]
     pub fn map<S: State>(
         &self,
         settings: Map,
@@ -141,9 +154,25 @@ impl Job {
 
     /// Writes a checkpoint now, and returns when it is on disk. All members must call this, outside a step.
     ///
-    /// In a loop, the job resumes at the next step. After one, it resumes at that loop's end.
+    /// In a loop, call it last in a step: the job resumes at the next one. Between loops, a resumed job runs the code
+    /// since the last loop again. If the checkpoint cannot be written, all members get [`Error::System`], and can go on.
     pub fn save(&self, state: &dyn State) -> Result<()> {
-        self.world.save(state)
+        if crate::steps::save(&self.station, state, "")?.is_some() {
+            let refusal = Error::Refused(
+                "the job has resumed from this save(), and the code between it and the loop before has changed the \
+                 state a second time. Move that change after save(), or into the loop"
+                    .into(),
+            );
+            self.station.update(|state| state.core.fail(refusal.clone()));
+            return Err(refusal);
+        }
+        Ok(())
+    }
+
+    /// The error that a program gets if it ends now, because it has not come to the job's loop.
+    #[doc(hidden)]
+    pub fn astray(&self) -> Option<Error> {
+        self.station.with(|core| core.astray())
     }
 
     /// How many of this worker's all-gathers have had to exchange shapes. One whose shapes were all pushed or given
@@ -172,14 +201,16 @@ impl Job {
         if self.station.with(|core| core.in_step() && core.end().is_none()) {
             return Err(Error::Invalid("finish() was called inside a step; call commit() first".into()));
         }
-        if self.station.with(|core| core.lacks_restored_state() && core.end().is_none()) {
-            return Err(Error::Refused(
-                "the program has ended before the loop of its checkpoint, which is another job's".into(),
-            ));
+        self.astray().map_or(Ok(()), Err)?;
+        if let Some(place) = self.station.with(|core| core.itinerary.trail().saved_at.clone()) {
+            tracing::warn!(
+                "the job has resumed from the save() at {place}, and has ended without coming to it again. If the code \
+                 before that call changes the state, it has done so twice"
+            );
         }
         self.station.join_lanes();
         let completes = self.station.with(|core| core.end().is_none() && core.view().is_some());
-        self.station.checkpoints.iter().for_each(|one| one.close(self.station.timeouts().step, completes));
+        self.station.checkpoints.iter().for_each(|one| one.close(completes));
         self.station.update(|state| state.core.finish());
         match self.station.block(|core| core.end().cloned(), |_| {}) {
             Err(Error::Released(_)) => Ok(()),
@@ -191,7 +222,7 @@ impl Job {
 impl Drop for Job {
     fn drop(&mut self) {
         self.station.leave();
-        self.station.checkpoints.iter().for_each(|checkpoints| checkpoints.close(self.station.timeouts().step, false));
+        self.station.checkpoints.iter().for_each(|checkpoints| checkpoints.close(false));
         self.station.update(|state| state.uplink = Uplink::Down);
         self.station.system.stop();
         self.thread.take().map(JoinHandle::join);

@@ -65,7 +65,7 @@ pub use request::{drain, forget, probe};
 #[doc(hidden)]
 pub use security::read_security;
 #[doc(hidden)]
-pub use station::INTERRUPTED;
+pub use station::{Attending, INTERRUPTED};
 #[doc(hidden)]
 pub use steps::Share;
 pub use steps::{Commit, Loop, MicroBatch, State, Step, Steps};

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::net::TcpStream;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
@@ -39,6 +39,8 @@ pub(crate) struct Outfit {
     pub checkpoints: Option<Checkpoints>,
     pub gpu: Option<Gpu>,
     pub metrics: Option<Metrics>,
+    /// A digest of the state, if the program has one by now.
+    pub first_state: Option<u64>,
 }
 
 pub(crate) struct Station {
@@ -51,13 +53,14 @@ pub(crate) struct Station {
     pub gpu: Option<Gpu>,
     /// Where the worker's actors run.
     pub system: System,
-    /// The number of the next top-level loop, and whether one is open.
-    pub loops: AtomicU32,
+    /// Whether a top-level loop is open.
     pub in_loop: AtomicBool,
     /// Whether the program is inside a step's micro-batch loop.
     pub in_batches: AtomicBool,
     /// Whether a step has written a state that was being sent without a copy.
     pub spoils_loans: AtomicBool,
+    /// Whether the program waits for one member's work, for which there is no deadline.
+    pub is_attending: AtomicBool,
     pub shape_exchanges: AtomicU64,
     /// How many rounds on the host all calls together have made before their data started to move.
     pub rounds_before_data: AtomicU64,
@@ -124,10 +127,12 @@ impl State {
 }
 
 impl Station {
-    pub fn new(config: Config, Outfit { security, checkpoints, gpu, metrics }: Outfit, system: System) -> Arc<Station> {
+    pub fn new(config: Config, outfit: Outfit, system: System) -> Arc<Station> {
+        let Outfit { security, checkpoints, gpu, metrics, first_state } = outfit;
         let own = Incarnation(crate::random());
         let core = Core::new(own, config.policy(), checkpoints.as_ref().map(|checkpoints| checkpoints.had_any));
-        let state = State { core, uplink: Uplink::Down, timeouts: Timeouts::default() };
+        let state =
+            State { core: core.with_first_state(first_state), uplink: Uplink::Down, timeouts: Timeouts::default() };
         Arc::new(Station {
             security,
             checkpoints,
@@ -141,7 +146,7 @@ impl Station {
             config,
             own,
             system,
-            loops: AtomicU32::new(0),
+            is_attending: AtomicBool::new(false),
             in_loop: AtomicBool::new(false),
             in_batches: AtomicBool::new(false),
             spoils_loans: AtomicBool::new(false),
@@ -195,6 +200,13 @@ impl Station {
         });
         self.stopwatch.lock().block(Instant::now());
         Waiting(self)
+    }
+
+    /// The members wait for work that one does for all, until the guard is dropped. That one says what it is `doing`.
+    pub fn attend(self: &Arc<Self>, doing: Option<&str>) -> Attending {
+        doing.into_iter().for_each(|doing| self.with(|core| core.set_busy(Some(doing.into()))));
+        self.is_attending.store(true, Relaxed);
+        Attending { station: self.clone(), is_busy: doing.is_some() }
     }
 
     /// Blocks until `poll` gives an answer. `lasted` is called once if that takes long enough to report.
@@ -269,6 +281,21 @@ impl Station {
 /// The error for a program that goes on after its worker's part in the job has ended.
 pub(crate) fn ending(core: &Core) -> Option<Error> {
     core.end().map(|end| end.clone().err().unwrap_or_else(|| reknit_protocol::Dismissal::Finished.into()))
+}
+
+/// A wait for work that one member does for all.
+pub struct Attending {
+    station: Arc<Station>,
+    is_busy: bool,
+}
+
+impl Drop for Attending {
+    fn drop(&mut self) {
+        self.station.is_attending.store(false, Relaxed);
+        if self.is_busy {
+            self.station.with(|core| core.set_busy(None));
+        }
+    }
 }
 
 pub(crate) struct Waiting<'a>(&'a Station);

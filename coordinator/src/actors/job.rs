@@ -40,7 +40,7 @@ pub enum Event {
     Messages(LinkId, Vec<ToCoordinator>),
     Closed(LinkId),
     Died(Incarnation),
-    Excuse,
+    Excuse(String),
     StoreReachable(bool),
 }
 pub struct Drain(pub String);
@@ -202,7 +202,7 @@ impl Handler<Event> for JobActor {
                 self.core.handle_close(link);
             }
             Event::Died(worker) => self.core.handle_death(worker),
-            Event::Excuse => self.core.handle_excuse(),
+            Event::Excuse(worker) => self.core.handle_excuse(worker),
             Event::StoreReachable(reachable) => self.core.handle_store_reachable(reachable),
         }
         // The flush comes after the rest of the mailbox, so losses that arrive together make one view.

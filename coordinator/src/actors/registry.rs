@@ -61,8 +61,8 @@ pub enum Found {
     Job(Addr<JobActor>, Term),
     Refused(String),
 }
-/// One of the workers that this job's start waits for will never come.
-pub struct Excuse(pub String);
+/// A job, and a worker that was started for it and has ended for good.
+pub struct Excuse(pub String, pub String);
 /// The answer is `None` on a standby. An empty `job` stands for whichever has the worker.
 pub struct DrainWorker {
     pub job: String,
@@ -179,9 +179,9 @@ impl Handler<Find> for Registry {
 impl Handler<Excuse> for Registry {
     type Result = ();
 
-    fn handle(&mut self, Excuse(job): Excuse, ctx: &mut Context<Self>) {
+    fn handle(&mut self, Excuse(job, worker): Excuse, ctx: &mut Context<Self>) {
         if let Found::Job(job, _) = self.find(job, true, ctx) {
-            job.do_send(Event::Excuse);
+            job.do_send(Event::Excuse(worker));
         }
     }
 }

@@ -6,9 +6,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use reknit_protocol::{Awaited, Blocked, Incarnation, ToWorker};
+use reknit_protocol::{Awaited, Blocked, Dismissal, Incarnation, ToWorker};
 
-use super::{JobCore, Note, Phase};
+use super::{Cause, JobCore, Note, Phase};
 
 type Report<'a> = (Incarnation, &'a Blocked);
 
@@ -53,6 +53,21 @@ impl JobCore {
             links.join("; ")
         )
         .into();
+
+        // A wait that only newcomers are in is theirs to answer for.
+        let oldest = self.active().map(|(_, worker)| worker.since).min();
+        let is_new = |id: &Incarnation| {
+            let since = Some(self.workers[id].since);
+            since > oldest && self.newcomers.since().is_some_and(|first| since >= Some(first))
+        };
+        let waiting_in = |awaited| reports.iter().filter(move |(_, wait)| wait.awaited == awaited).map(|(id, _)| *id);
+        if let Some((_, wait)) = cycle.iter().find(|(_, wait)| waiting_in(wait.awaited).all(|id| is_new(&id))) {
+            let refusal = Dismissal::Refused(format!("this worker has just joined, and its calls do not fit: {text}"));
+            for id in waiting_in(wait.awaited).collect::<Vec<_>>() {
+                self.release(id, Cause::Refusal, "makes other calls than the job", refusal.clone());
+            }
+            return self.new_waits = true;
+        }
 
         let in_cycle = |awaited: Awaited| cycle.iter().any(|(_, wait)| wait.awaited == awaited);
         let mut messages = BTreeMap::new();

@@ -4,35 +4,31 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use reknit_protocol::{Dismissal, Entry, Incarnation, LoopSettings, Position, Profile, ToWorker, ViewId};
+use reknit_protocol::{Dismissal, Entry, Incarnation, LoopSettings, Profile, ToWorker, Transfer, ViewId};
 
 use super::{Cause, JobCore, Note, Phase, Role, Time, Worker, list};
 
-impl JobCore {
-    pub(super) fn enter(&mut self, id: Incarnation, entry: Entry, since: Option<ViewId>, saved: Option<Position>) {
-        let Some(worker) = self.workers.get_mut(&id) else { return };
-        match (&worker.role, since) {
-            (Role::Member, Some(since)) if since == worker.since => {}
-            // A founder looks for checkpoints first, and so asks again once it knows that it is one.
-            (Role::Member, None) if self.last_commit.is_some() => {}
-            (Role::Candidate, None) => {}
+impl Worker {
+    /// Whether a request for a plan counts. `since` is the view that had admitted the worker when it asked.
+    pub(super) fn may_enter(&self, since: Option<ViewId>, job_has_committed: bool) -> bool {
+        match (&self.role, since) {
             // An entry from an earlier seat was sent before the worker forgot its past (rule 7). It will ask again.
-            _ => return,
+            (Role::Member, Some(since)) => since == self.since,
+            // A founder looks for checkpoints first, and so asks again once it knows that it is one.
+            (Role::Member, None) => job_has_committed,
+            (Role::Candidate, None) => true,
+            _ => false,
         }
-        (worker.entry, worker.vetted, worker.saved) = (Some(entry), false, saved);
-        self.skip_ahead(id);
+    }
+}
+
+impl JobCore {
+    pub(super) fn enter(&mut self, id: Incarnation, entry: Entry) {
+        self.workers.entry(id).and_modify(|worker| (worker.entry, worker.vetted) = (Some(entry), false));
+        self.note_first_state(id);
         if matches!(self.phase, Phase::Gate) {
             self.awaited.remove(&id);
             self.dirty |= self.awaited.is_empty();
-        }
-    }
-
-    /// Sends a candidate that waits in an earlier loop on to the job's current one.
-    fn skip_ahead(&mut self, id: Incarnation) {
-        let to_loop = self.position.loop_number;
-        let worker = self.workers.get_mut(&id).filter(|worker| worker.role == Role::Candidate);
-        if worker.and_then(|worker| worker.entry.take_if(|entry| entry.position.loop_number < to_loop)).is_some() {
-            self.tell(id, ToWorker::Skip { run: self.record.run, to_loop });
         }
     }
 
@@ -65,7 +61,7 @@ impl JobCore {
 
     /// Every member has entered: changes the view if it is to change, and otherwise pushes the plan.
     pub(super) fn open_gate(&mut self, now: Time) {
-        if self.last_commit.is_none() && !self.gather_founders() {
+        if self.last_commit.is_none() && !self.gather_founders() || self.awaits_healing(now) {
             return;
         }
         let Some(reference) = self.prevailing_entry() else { return };
@@ -77,18 +73,29 @@ impl JobCore {
         let Some(handing_over) = self.release_drained(now) else { return };
 
         let room = (self.policy.max as usize + usize::from(handing_over)).saturating_sub(self.active().count());
-        let in_this_loop = |worker: &Worker| {
-            worker.entry.as_ref().is_some_and(|entry| entry.position.loop_number == reference.position.loop_number)
-        };
-        let ready = self.ready_candidates().filter(|(_, worker)| in_this_loop(worker));
+        let ready = self.ready_candidates().filter(|(_, worker)| self.is_in_this_loop(worker));
         let admitted: Vec<Arc<Profile>> = ready.take(room).map(|(_, worker)| worker.profile.clone()).collect();
 
         if !admitted.is_empty() && self.can_store() && self.holders().next().is_some() {
             self.store(self.living_fate(), admitted, now);
         } else if !self.leaving.is_empty() {
             self.dirty = true;
-        } else if self.seated.len() >= self.policy.min as usize || handing_over && !self.joiners.is_empty() {
-            self.push_plans(ToWorker::Plan);
+        } else if !self.is_below_minimum() || handing_over && !self.joiners.is_empty() {
+            self.founding_transfer(now).into_iter().for_each(|first| self.push_plans(first, ToWorker::Plan));
+        }
+    }
+
+    pub(super) fn is_below_minimum(&self) -> bool {
+        let missing = (self.policy.min as usize).saturating_sub(self.seated.len());
+        missing > 0 && self.waiting_ahead() < missing
+    }
+
+    /// How a run that has committed nothing gets its state. `None` if it cannot yet.
+    fn founding_transfer(&mut self, now: Time) -> Option<Transfer> {
+        match (self.last_commit, self.best_checkpoint()) {
+            (Some(_), _) => Some(Transfer::None),
+            (None, Some((_, source))) => Some(Transfer::Restore(source)),
+            (None, None) => self.founding_source(now).map(Transfer::Founding),
         }
     }
 
@@ -109,12 +116,13 @@ impl JobCore {
             self.skip_ahead(id);
             let Some(worker) = self.workers.get_mut(&id) else { continue };
             worker.vetted = true;
+            let worker = &self.workers[&id];
             let Some(entry) = &worker.entry else { continue };
             let holder = worker.role == Role::Member && !self.joiners.contains(&id);
             let problem = if holder && entry.position != reference.position {
                 format!("it is at {} and the job is at {}", entry.position, reference.position)
-            } else if entry.position.loop_number == reference.position.loop_number
-                && entry.settings != reference.settings
+            } else if entry.settings != reference.settings
+                && (worker.role == Role::Member || self.is_in_this_loop(worker))
             {
                 differences(&entry.settings, &reference.settings)
             } else {

@@ -78,14 +78,15 @@ impl JobCore {
         true
     }
 
-    /// Drops the member with most broken links, then the newest, and says whether there was one.
+    /// Drops one end of a broken link, and says whether there was one. It is a joiner if it can be, then the member
+    /// with most broken links, then the newest.
     fn drop_worst_connected(&mut self, broken: &mut Broken) -> bool {
         broken.retain(|ends, _| ends.iter().all(|&end| self.is_active(end)));
         let mut counts = BTreeMap::<Incarnation, usize>::new();
         broken.keys().flatten().for_each(|&end| *counts.entry(end).or_default() += 1);
         let holders: Vec<_> = self.holders().map(|(id, _)| id).collect();
         let expendable = self.active().map(|(id, _)| id).filter(|id| holders != [*id] && counts.contains_key(id));
-        let Some(id) = expendable.max_by_key(|id| counts[id]) else { return false };
+        let Some(id) = expendable.max_by_key(|id| (self.joiners.contains(id), counts[id])) else { return false };
         let errors =
             list(broken.iter().filter(|(ends, _)| ends.contains(&id)).map(|(_, error)| error).collect::<BTreeSet<_>>());
 

@@ -25,7 +25,9 @@ impl JobCore {
             self.lose(id, Cause::Timeout, &format!("was silent for {silence:?}"));
         }
         let step = self.timeouts.step;
-        for id in self.stragglers(step, now).map(|(_, late)| late).unwrap_or_default() {
+        let mut late = self.stragglers(step, now).map(|(_, late)| late).unwrap_or_default();
+        late.retain(|id| self.workers[id].busy.is_none());
+        for id in late {
             self.count_casualty(id);
             self.lose(id, Cause::Timeout, &format!("kept the others waiting for {step:?}"));
         }
@@ -66,6 +68,14 @@ impl JobCore {
             self.gathering = None;
         }
         self.gathering.is_some()
+    }
+
+    /// A member begins or ends work for all members. Dropping it would have a second one do that work beside it.
+    pub(super) fn set_busy(&mut self, id: Incarnation, busy: Option<String>, now: Time) {
+        if busy.is_none() {
+            self.workers.values_mut().flat_map(|worker| &mut worker.blocked).for_each(|(_, since)| *since = now);
+        }
+        self.workers.entry(id).and_modify(|worker| worker.busy = busy);
     }
 
     /// Whether the core wants a tick within a millisecond or so.

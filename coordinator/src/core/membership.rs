@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use reknit_protocol::{Attempt, Dismissal, Incarnation, Policy, Profile, Report, RunId, ToWorker, ViewChange, ViewId};
 
+use super::founding::{FirstState, Source};
 use super::{Action, Cause, Departure, JobCore, LinkId, Note, Phase, Role, Time, Worker, Write, list};
 use crate::record::{Fate, Record};
 
@@ -18,7 +19,7 @@ fn stored_size(profile: &Profile) -> usize {
 
 impl JobCore {
     pub(super) fn arrive(&mut self, link: LinkId, report: Report, now: Time) {
-        let Report { profile, policy, memory, draining, checkpoints } = report;
+        let Report { profile, policy, memory, draining, checkpoints, first_state } = report;
         let (id, name) = (profile.id.incarnation, profile.id.name.clone());
         let refusal = match profile.check().and(policy.check()) {
             Err(problem) => Some(Dismissal::Refused(problem)),
@@ -57,6 +58,11 @@ impl JobCore {
             heard: now,
             draining,
             entry: None,
+            trail: Arc::default(),
+            sent_to: None,
+            first_state: FirstState { at_join: first_state, at_gate: None },
+            busy: None,
+            trouble: None,
             vetted: false,
             blocked: None,
             shapes: Default::default(),
@@ -72,6 +78,7 @@ impl JobCore {
         self.workers.insert(id, worker);
         self.links.insert(link, id);
         self.names.insert(name, id);
+        self.note_first_state(id);
         if matches!(self.phase, Phase::Recovering { .. }) {
             self.awaited.remove(&id);
         }
@@ -112,6 +119,7 @@ impl JobCore {
             _ if worker.role == Role::Candidate => return,
             _ => {
                 (worker.role, worker.entry, worker.blocked, worker.task) = (Role::Candidate, None, None, None);
+                worker.sent_to = None;
                 return self.tell(id, ToWorker::Candidate);
             }
         };
@@ -151,13 +159,7 @@ impl JobCore {
         }
     }
 
-    pub(super) fn count_casualty(&mut self, id: Incarnation) {
-        if let Some(Worker { task: Some(task), profile, .. }) = self.workers.get(&id) {
-            self.casualties.add(&profile.id.name, *task);
-        }
-    }
-
-    /// Gives up on a worker that will not.
+    /// Gives up on a worker that is certain not to come back.
     pub(super) fn bury(&mut self, id: Incarnation, reason: &str) {
         self.lose(id, Cause::Death, reason);
         if self.seated.contains(&id) {
@@ -207,8 +209,12 @@ impl JobCore {
         }
         self.first_step = self.next_step();
         (self.last_commit, self.history_known, self.must_restore) = (None, true, self.record.fate != Fate::Unformed);
-        (self.position, self.casualties, self.audits) = Default::default();
+        (self.position, self.casualties, self.audits, self.newcomers) = Default::default();
         self.handover.may_wait(false, now);
+        // One that has ended before it could join would still have been rank 0.
+        let first = self.names.keys().next().into_iter().chain(self.excused.first()).min();
+        self.source = Source::named(first.map_or("", String::as_str));
+        self.names.values().next().copied().into_iter().for_each(|id| self.note_first_state(id));
         let by_name = self.names.values().map(|id| self.workers[id].profile.clone());
         let founders = by_name.take(self.policy.max as usize).collect();
         self.store(Fate::Running, founders, now);
@@ -216,7 +222,7 @@ impl JobCore {
 
     pub(super) fn needed_to_start(&self) -> usize {
         let start = if self.record.fate == Fate::Unformed { self.policy.start } else { 0 };
-        start.saturating_sub(self.excused).max(self.policy.min) as usize
+        start.saturating_sub(self.excused.len() as u32).max(self.policy.min) as usize
     }
 
     /// Stores the view without those who are leaving, unless that would leave no holder.
@@ -272,6 +278,7 @@ impl JobCore {
             change.added.iter().for_each(|profile| self.undo_admission(profile.id.incarnation));
         } else if !change.added.is_empty() {
             self.join_patience = super::slow_store::PATIENCE;
+            self.last_commit.into_iter().for_each(|commit| self.newcomers.admit(change.id, commit.step));
         }
 
         for id in &change.removed {
@@ -303,14 +310,17 @@ impl JobCore {
     }
 
     fn seat(&mut self, members: BTreeSet<Incarnation>, begun: Option<Attempt>) {
-        let Record { run, view, .. } = self.record.clone();
+        let Record { run, view, after_loss, .. } = self.record.clone();
+        let (last_commit, after_loss) = (self.last_commit, after_loss.is_some());
         for member in view.members.iter().filter(|member| members.contains(&member.incarnation())) {
             let id = member.incarnation();
             if let Some(worker) = self.workers.get_mut(&id).filter(|_| !self.leaving.contains_key(&id)) {
                 (worker.role, worker.since) = (Role::Member, member.since);
-                worker.entry.take_if(|_| self.last_commit.is_none());
+                if last_commit.is_none() {
+                    (worker.entry, worker.sent_to) = (None, None);
+                }
                 worker.shapes.start_over();
-                self.tell(id, ToWorker::Seated { run, view: view.clone(), last_commit: self.last_commit, begun });
+                self.tell(id, ToWorker::Seated { run, view: view.clone(), last_commit, begun, after_loss });
             }
         }
     }

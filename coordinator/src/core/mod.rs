@@ -13,13 +13,16 @@ mod audits;
 mod checkpoints;
 mod deadlock;
 mod doubts;
+mod founding;
 mod gate;
 mod handover;
 mod link_faults;
 mod liveness;
 mod membership;
+mod newcomers;
 mod notes;
 mod paces;
+mod places;
 mod poison;
 mod recovery;
 mod shapes;
@@ -33,8 +36,8 @@ use std::time::Duration;
 
 pub use notes::{Cause, Note};
 use reknit_protocol::{
-    Attempt, Blocked, CallId, Dismissal, Entry, Incarnation, MAX_SHOWN_GROUPS, Memory, Policy, Position, Profile,
-    Spent, Step, Term, Timeouts, ToCoordinator, ToWorker, ViewChange, ViewId, check_name,
+    Attempt, Blocked, Bookmark, CallId, Dismissal, Entry, Incarnation, MAX_SHOWN_GROUPS, Memory, Policy, Position,
+    Profile, Spent, Step, Term, Timeouts, ToCoordinator, ToWorker, Trail, ViewChange, ViewId, check_name,
 };
 
 use crate::record::{Fate, Record};
@@ -68,17 +71,25 @@ struct Worker {
     draining: bool,
     /// Its request for a plan.
     entry: Option<Entry>,
+    /// How its program had come to the loop of its last request.
+    trail: Arc<Trail>,
+    /// The loop that it has been told to skip to.
+    sent_to: Option<u32>,
+    first_state: founding::FirstState,
     /// Whether that has been compared with the members' at a gate. A spare that does not fit is refused there, long
     /// before it is needed.
     vetted: bool,
     /// What its program waits for, and since when.
     blocked: Option<(Blocked, Time)>,
+    /// What it is doing for all members, and what is wrong with its checkpoint directory.
+    busy: Option<String>,
+    trouble: Option<String>,
     shapes: shapes::Declared,
     /// Whether it has a checkpoint directory, and whether that had checkpoints when it started.
     durable: bool,
     had_checkpoint: bool,
     /// The newest checkpoint that it has told of, and whether it has been asked for one at this gate.
-    saved: Option<Position>,
+    saved: Option<Bookmark>,
     asked: bool,
     task: Option<poison::Task>,
     pace: paces::Pace,
@@ -133,8 +144,8 @@ pub struct JobCore {
     term: Term,
     timeouts: Timeouts,
     policy: Policy,
-    /// How many of the workers that the start waits for will never come.
-    excused: u32,
+    /// The workers that were started for the job, and have ended for good.
+    excused: BTreeSet<String>,
     record: Record,
     write: Option<Write>,
     store_reachable: bool,
@@ -166,6 +177,8 @@ pub struct JobCore {
     /// The number of this run's first step.
     first_step: Step,
     must_restore: bool,
+    source: founding::Source,
+    newcomers: newcomers::Newcomers,
     last_commit: Option<Attempt>,
     /// False from a change of leader until a holder has said what the last commit was.
     history_known: bool,
@@ -200,7 +213,7 @@ impl JobCore {
             term,
             timeouts,
             policy: record.policy,
-            excused: 0,
+            excused: BTreeSet::new(),
             write: None,
             store_reachable: true,
             join_patience: slow_store::PATIENCE,
@@ -208,6 +221,8 @@ impl JobCore {
             profile_bytes: 0,
             first_step: if record.after_loss.is_some() || seated.is_empty() { record.steps } else { Step(0) },
             must_restore: record.after_loss.is_some(),
+            source: founding::Source::named(record.view.members.first().map_or("", |member| member.name())),
+            newcomers: Default::default(),
             audits: Default::default(),
             paces: Default::default(),
             casualties: Default::default(),
@@ -262,13 +277,21 @@ impl JobCore {
         worker.heard = now;
         match message {
             ToCoordinator::Heartbeat => {
-                self.tell(id, ToWorker::Heartbeat { waiting: self.waiting.clone(), cut_off: !self.store_reachable })
+                let (waiting, stalled) = (self.waiting.clone(), self.stalled_write(now).is_some());
+                self.tell(id, ToWorker::Heartbeat { waiting, cut_off: !self.store_reachable, stalled })
             }
-            ToCoordinator::Taking(batch) => worker.task = worker.task.map(|_| poison::Task::Watched(batch)),
+            ToCoordinator::Taking(batch) => self.taking(id, batch),
+            ToCoordinator::Busy(busy) => self.set_busy(id, busy, now),
+            ToCoordinator::Itemized(items) => self.itemized(id, items),
             ToCoordinator::Probed(failures) => self.probed(id, failures),
-            ToCoordinator::News { groups, checkpoint_age } => {
+            ToCoordinator::News { groups, checkpoint_age, trouble } => {
                 let sound = groups.into_iter().filter(|name| check_name("", name).is_ok());
                 worker.groups = sound.take(MAX_SHOWN_GROUPS).collect();
+                let is_news = std::mem::replace(&mut worker.trouble, trouble) != worker.trouble;
+                if let Some(trouble) = worker.trouble.as_ref().filter(|_| is_news) {
+                    let text = format!("{}: {trouble}", worker.profile.id.name);
+                    self.note(Note::Warning(text));
+                }
                 checkpoint_age.into_iter().for_each(|age| self.note(Note::Checkpoint { age }));
             }
             ToCoordinator::Blocked(blocked) => {
@@ -276,7 +299,12 @@ impl JobCore {
                 worker.blocked = blocked.map(|blocked| (blocked, now));
             }
             ToCoordinator::Doubt { call, members, holding } => self.doubt(id, call, members, holding),
-            ToCoordinator::Enter { entry, since, saved } => self.enter(id, entry, since, saved),
+            ToCoordinator::Enter { entry, since, saved, trail, first_state } => {
+                if worker.may_enter(since, self.last_commit.is_some()) {
+                    (worker.saved, worker.trail, worker.first_state.at_gate) = (saved, trail, first_state);
+                    self.enter(id, entry);
+                }
+            }
             ToCoordinator::Vote { attempt, ballot } => self.vote(id, attempt, ballot),
             ToCoordinator::Declare(declarations) => self.declare(id, declarations),
             ToCoordinator::Drain => self.drain(id),
@@ -307,8 +335,8 @@ impl JobCore {
     }
 
     /// A launcher knows that one of the workers that it started has ended for good.
-    pub fn handle_excuse(&mut self) {
-        self.excused += 1;
+    pub fn handle_excuse(&mut self, worker: String) {
+        self.excused.insert(worker);
         self.dirty = true;
     }
 
@@ -334,7 +362,7 @@ impl JobCore {
 
     /// Whether the job is deserted and there is nothing to remember about it either.
     pub fn is_vacant(&self) -> bool {
-        self.is_deserted() && self.record.fate == Fate::Unformed && self.excused == 0
+        self.is_deserted() && self.record.fate == Fate::Unformed && self.excused.is_empty()
     }
 
     /// Whether the job is deserted and has ended.

@@ -1,12 +1,14 @@
 //! A micro-batch that kills whoever takes it.
 //!
-//! After a death, the step's further attempts are watched: members say which micro-batch they are working on.
+//! After a death, the step's further attempts are watched: members say which micro-batch they are working on. A dead
+//! member's micro-batches pass to the next rank, and so does a rolling shutdown. So in the attempt that could condemn a
+//! micro-batch, the last victim's neighbours get no data.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use reknit_protocol::Share;
+use reknit_protocol::{Incarnation, Share};
 
-use super::list;
+use super::{JobCore, list};
 
 /// What a member has to do in an attempt, until it has voted yes.
 #[derive(Clone, Copy, Debug)]
@@ -14,38 +16,78 @@ pub(super) enum Task {
     Unwatched(Share),
     /// The micro-batch that it is in, and how many the step has.
     Watched(Option<(u64, u64)>),
+    /// It has been given no data, to see whether it dies all the same.
+    Spared,
 }
 
 /// The deaths in one step.
 #[derive(Debug, Default)]
 pub(super) struct Casualties {
+    pub any: bool,
     unwatched: Vec<(String, Share)>,
     by_batch: BTreeMap<u64, Vec<String>>,
+    /// The micro-batches that a member has got through.
+    harmless: BTreeSet<u64>,
+    /// The members that were next in rank to the last victim.
+    neighbours: BTreeSet<Incarnation>,
+}
+
+/// How many victims condemn a micro-batch when this many holders are left.
+fn enough(holders: usize) -> usize {
+    if holders == 1 { 2 } else { 3 }
 }
 
 impl Casualties {
-    pub fn any(&self) -> bool {
-        !self.unwatched.is_empty()
-    }
-
-    pub fn add(&mut self, name: &str, task: Task) {
+    fn add(&mut self, name: &str, task: Task) {
         match task {
             Task::Unwatched(share) => self.unwatched.push((name.into(), share)),
-            Task::Watched(None) => {}
-            Task::Watched(Some((batch, count))) => {
+            Task::Watched(Some((batch, count))) if !self.harmless.contains(&batch) => {
                 let first = self.unwatched.iter().find(|(_, share)| share.of(count).contains(&batch));
                 let first = || first.map(|(name, _)| name.clone()).into_iter().collect();
                 self.by_batch.entry(batch).or_insert_with(first).push(name.into());
             }
+            Task::Watched(_) => {}
+            Task::Spared => *self = Casualties::default(),
         }
+        self.any = true;
     }
 
     /// The micro-batch that must not be tried again with this many holders left, and its victims.
     pub fn poison(&self, holders: usize) -> Option<(u64, String)> {
-        let enough = if holders == 1 { 2 } else { 3 };
-        self.by_batch
-            .iter()
-            .find(|(_, victims)| victims.len() >= enough)
-            .map(|(&batch, victims)| (batch, list(victims)))
+        let mut batches = self.by_batch.iter();
+        batches.find(|(_, victims)| victims.len() >= enough(holders)).map(|(&batch, victims)| (batch, list(victims)))
+    }
+}
+
+impl JobCore {
+    /// A member has died, or has hung. One that had been told to leave proves nothing.
+    pub(super) fn count_casualty(&mut self, id: Incarnation) {
+        let Some(worker) = self.workers.get(&id).filter(|worker| !worker.draining) else { return };
+        let Some(task) = worker.task else { return };
+        self.casualties.add(&worker.profile.id.name, task);
+        let Some(rank) = self.record.view.rank_of(id) else { return };
+        let ids = || self.record.view.members.iter().map(|member| member.incarnation());
+        let is_active = |other: &Incarnation| self.is_active(*other);
+        let neighbours = [ids().take(rank).rfind(is_active), ids().skip(rank + 1).find(is_active)];
+        self.casualties.neighbours = neighbours.into_iter().flatten().collect();
+    }
+
+    /// A member goes on to `next`, so it has got through the micro-batch before.
+    pub(super) fn taking(&mut self, id: Incarnation, next: Option<(u64, u64)>) {
+        let task = self.workers.get_mut(&id).and_then(|worker| worker.task.as_mut());
+        let Some(Task::Watched(current)) = task else { return };
+        if let Some((done, _)) = std::mem::replace(current, next) {
+            self.casualties.by_batch.remove(&done);
+            self.casualties.harmless.insert(done);
+        }
+    }
+
+    /// The members that get no data in the next attempt.
+    pub(super) fn spared(&self) -> BTreeSet<Incarnation> {
+        let Casualties { unwatched, by_batch, neighbours, .. } = &self.casualties;
+        let victims = by_batch.values().map(Vec::len).max().unwrap_or(unwatched.len().min(1));
+        let is_decisive = victims > 0 && victims + 1 >= enough(self.holders().count().saturating_sub(1));
+        let others_can_work = || self.holders().any(|(id, _)| !neighbours.contains(&id));
+        if is_decisive && others_can_work() { neighbours.clone() } else { BTreeSet::new() }
     }
 }

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::{Cause, Departure, JobCore, Phase, Time};
+use super::{Cause, Departure, JobCore, Phase, Time, Write};
 use crate::record::Fate;
 
 /// How long a job waits to grow. It doubles with each write that is left behind, so a slow store still lets joiners in.
@@ -24,6 +24,11 @@ impl JobCore {
     /// Whether nothing may go out before a write has landed.
     pub fn waits_for_store(&self) -> bool {
         self.write.as_ref().is_some_and(|write| !write.left_behind || !self.leaving.is_empty())
+    }
+
+    /// The write that has held the job up for a second or more.
+    pub(super) fn stalled_write(&self, now: Time) -> Option<&Write> {
+        self.write.as_ref().filter(|write| self.waits_for_store() && now >= write.since + Duration::from_secs(1))
     }
 
     pub(super) fn leave_slow_write_behind(&mut self, now: Time) {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use reknit_protocol::{Incarnation, Profile};
+use reknit_protocol::{Blocked, Incarnation, Profile};
 
 use super::{JobCore, Phase, Time, Worker, list};
 use crate::record::Fate;
@@ -73,9 +73,7 @@ impl JobCore {
             (Fate::Lost(_), _) if self.record.suspended => JobState::Suspended,
             (Fate::Lost(_) | Fate::Failed(_), _) => JobState::Failed,
             (_, Phase::Recovering { .. } | Phase::Recovered { .. }) => JobState::Recovering,
-            (_, Phase::Gate) if self.seated.len() < self.policy.min as usize && self.awaited.is_empty() => {
-                JobState::Paused
-            }
+            (_, Phase::Gate) if self.awaited.is_empty() && self.is_below_minimum() => JobState::Paused,
             _ => JobState::Running,
         }
     }
@@ -106,6 +104,9 @@ impl JobCore {
                 _ if self.state() == JobState::Forming => "waits for the start".into(),
                 None => "not yet at its step loop".into(),
                 Some(_) if is_full => "a spare".into(),
+                Some(_) if worker.sent_to.is_some() && !self.is_in_this_loop(worker) => {
+                    format!("waits for the job at {}", worker.trail.stop.place)
+                }
                 Some(_) => "waits for the next step".into(),
             });
         }
@@ -113,7 +114,19 @@ impl JobCore {
             Some((wait, lasted)) if lasted >= WORTH_SHOWING => {
                 Some(format!("waits in {}, {} s", wait.what, lasted.as_secs()))
             }
-            _ => is_late.then(|| "busy with its own code".into()),
+            _ if is_late => Some(worker.busy.clone().unwrap_or("busy with its own code".into())),
+            _ => worker.trouble.clone(),
+        }
+    }
+
+    /// Who keeps others in `wait`, and why.
+    fn lateness(&self, wait: &Blocked, late: &[Incarnation]) -> String {
+        let names = list(late.iter().map(|id| &self.workers[id].profile.id.name));
+        match late {
+            [id] if self.workers[id].busy.is_some() => {
+                format!("waiting for {names}, which {}", self.workers[id].busy.as_deref().unwrap_or_default())
+            }
+            _ => format!("waiting for {names}: not yet in {}", wait.what),
         }
     }
 
@@ -129,17 +142,17 @@ impl JobCore {
         let waits = || self.active().filter_map(|(_, worker)| worker.blocked.as_ref());
         let lasted = waits().map(|(_, since)| now.saturating_sub(*since)).max()?.as_secs();
         if let Some((wait, late)) = self.stragglers(WORTH_SHOWING, now) {
-            let names = list(late.iter().map(|id| name(&self.workers[id])));
-            return Some(format!("waiting for {names}: not yet in {}, {lasted} s", wait.what));
+            return Some(format!("{}, {lasted} s", self.lateness(wait, &late)));
         }
         let (wait, _) = waits().next().filter(|_| lasted > 0 && waits().count() == self.active().count())?;
         Some(format!("every member waits, the first in {}, and no data has moved for {lasted} s", wait.what))
     }
 
     pub(super) fn why_waiting(&self, now: Time) -> Option<String> {
-        if let Some(write) = self.write.as_ref().filter(|_| self.waits_for_store()) {
-            let slow = now.saturating_sub(write.since).as_secs() >= 1;
-            return slow.then(|| format!("waiting for the store to take view {}", write.change.id));
+        if self.waits_for_store() {
+            return self
+                .stalled_write(now)
+                .map(|write| format!("waiting for the store to take view {}", write.change.id));
         }
         match self.state() {
             JobState::Forming if self.workers.is_empty() => None,
@@ -155,11 +168,8 @@ impl JobCore {
                 let missing = members.filter(|member| !self.workers.contains_key(&member.incarnation()));
                 Some(format!("waiting to hear from {}", list(missing.map(|member| member.name()))))
             }
-            _ => {
-                let (wait, late) = self.stragglers(self.timeouts.silence, now)?;
-                let names = list(late.iter().map(|id| &self.workers[id].profile.id.name));
-                Some(format!("waiting for {names}: not yet in {}", wait.what))
-            }
+            JobState::Running if self.last_commit.is_none() && self.source.wait().is_some() => self.source.wait(),
+            _ => self.stragglers(self.timeouts.silence, now).map(|(wait, late)| self.lateness(wait, &late)),
         }
     }
 

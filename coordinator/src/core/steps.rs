@@ -1,6 +1,5 @@
 //! Plans, votes and verdicts (rules 1, 2 and 6).
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -50,7 +49,6 @@ impl JobCore {
         self.last_commit = Some(attempt);
         self.position = next;
         self.review_paces(now);
-        self.audits.healing.clear();
         self.joiners.clear();
         // Whoever has finished did so before the last loop was over.
         self.complete = false;
@@ -58,7 +56,7 @@ impl JobCore {
         if self.needs_gate() {
             self.stop_at_gate(attempt, true);
         } else {
-            self.push_plans(|plan| ToWorker::Verdict { attempt, committed: true, next: Some(plan) });
+            self.push_plans(Transfer::None, |plan| ToWorker::Verdict { attempt, committed: true, next: Some(plan) });
         }
     }
 
@@ -67,35 +65,31 @@ impl JobCore {
         self.close_gate();
     }
 
-    /// Opens the next attempt, and sends each member its plan in the message that `wrap` makes of it.
-    pub(super) fn push_plans(&mut self, wrap: impl Fn(Plan) -> ToWorker) {
-        let checkpoint = self.best_checkpoint();
-        if let Some(index) =
-            checkpoint.map(|(position, _)| position.index).filter(|index| (1..Position::END).contains(index))
-        {
+    /// Opens the next attempt, and sends each member its plan in the message that `wrap` makes of it. `founding`
+    /// is how the founders get their state, if this is the run's first step.
+    pub(super) fn push_plans(&mut self, founding: Transfer, wrap: impl Fn(Plan) -> ToWorker) {
+        let restores = matches!(founding, Transfer::Restore(_));
+        if restores && (1..Position::END).contains(&self.position.index) {
             // So that status counts the steps of a job with one loop as its program does.
-            self.first_step = self.first_step.max(Step(index - 1));
+            self.first_step = self.first_step.max(Step(self.position.index - 1));
         }
         let step = self.next_step();
         let number = self.last_attempt.filter(|last| last.step == step).map_or(0, |last| last.number + 1);
         let attempt = Attempt { term: self.term, step, number };
-        if self.holders().all(|(id, _)| self.audits.healing.contains(&id)) {
-            self.audits.healing.clear();
-        }
-        let fetching: BTreeSet<_> = self.joiners.union(&self.audits.healing).copied().collect();
+        self.newcomers.begin(step);
+        let (fetching, spared) = (self.joiners.clone(), self.spared());
         let members: Vec<_> = self.active().map(|(id, _)| id).collect();
         // One that fetches the state gets no data, so that the others compute meanwhile.
-        let parts = self.parts(&members, |id| self.last_commit.is_some() && fetching.contains(id));
+        let parts =
+            self.parts(&members, |id| self.last_commit.is_some() && fetching.contains(id) || spared.contains(id));
         let can_write = |id: &Incarnation| self.workers[id].durable && !fetching.contains(id);
         let scribe = self.is_durable().then(|| members.iter().copied().find(can_write)).flatten();
-        let transfer = match (self.last_commit, checkpoint) {
-            (None, Some((_, source))) => Transfer::Restore(source),
-            (None, None) => Transfer::Founding,
-            _ if members.iter().any(|id| fetching.contains(id)) => Transfer::To(Arc::new(fetching)),
-            _ => Transfer::None,
+        let transfer = match founding {
+            Transfer::None if members.iter().any(|id| fetching.contains(id)) => Transfer::To(Arc::new(fetching)),
+            other => other,
         };
         let (view, last_commit, position) = (self.record.view.id, self.last_commit, self.position);
-        let (audit, watched) = (transfer == Transfer::None && self.last_tick >= self.audits.due, self.casualties.any());
+        let (audit, watched) = (last_commit.is_some() && self.last_tick >= self.audits.due, self.casualties.any);
         let rows = self.take_rows(&members);
         let uneven_parts = Arc::new((0..).zip(parts.iter().copied()).filter(|&(_, parts)| parts != 1).collect());
         let common = Plan {
@@ -108,13 +102,18 @@ impl JobCore {
             audit,
             watched,
             scribe,
+            newcomers_since: self.newcomers.since(),
             ..Plan::default()
         };
         for (id, share) in members.iter().zip(shares(&parts)) {
             self.tell(*id, wrap(Plan { share, shapes: rows.for_member(*id), ..common.clone() }));
             if let Some(worker) = self.workers.get_mut(id) {
                 (worker.entry, worker.blocked, worker.asked) = (None, None, false);
-                worker.task = Some(if watched { Task::Watched(None) } else { Task::Unwatched(share) });
+                worker.task = Some(match watched {
+                    true if spared.contains(id) => Task::Spared,
+                    true => Task::Watched(None),
+                    false => Task::Unwatched(share),
+                });
             }
         }
         self.awaited = members.into_iter().collect();
@@ -122,6 +121,6 @@ impl JobCore {
         self.audits.digests.clear();
         (self.last_attempt, self.paces.batches, self.work) = (Some(attempt), 0, Default::default());
         self.note(Note::Planned);
-        self.phase = Phase::Voting { attempt, claim: None, vetoed: false, restores: checkpoint.is_some() };
+        self.phase = Phase::Voting { attempt, claim: None, vetoed: false, restores };
     }
 }

@@ -66,7 +66,11 @@ impl Ledger {
         );
     }
 
+    /// A run that has been replaced is fenced.
     pub(super) fn save(&mut self, run: RunId, index: u64) {
+        if run != self.run {
+            return;
+        }
         let history = self.history_of(run).range(..index).map(|(&index, &commit)| (index, commit)).collect();
         self.checkpoints.entry(index).or_insert(history);
     }

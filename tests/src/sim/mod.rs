@@ -138,6 +138,16 @@ impl Sim {
         }
     }
 
+    /// Kills these workers one after another, each while the others are in the first of `batches` micro-batches.
+    pub fn kill_in_turn(&mut self, victims: &[usize], batches: u64) {
+        self.workers.iter_mut().for_each(|worker| worker.lingers = Some(batches));
+        for &victim in victims {
+            self.settle();
+            self.kill(victim, true);
+        }
+        self.workers.iter_mut().for_each(|worker| worker.lingers = None);
+    }
+
     /// Resets a worker's connection. What was on its way down is lost.
     pub fn hang_up(&mut self, worker: usize) {
         if let Some(link) = self.workers[worker].link.take() {
@@ -166,7 +176,7 @@ impl Sim {
     }
 
     pub fn has_ended(&self) -> bool {
-        matches!(self.record.fate, Fate::Complete | Fate::Lost(_))
+        matches!(self.record.fate, Fate::Complete | Fate::Lost(_) | Fate::Failed(_))
     }
 
     /// Everything that could happen next.
@@ -221,6 +231,7 @@ impl Sim {
                     Some(ToWorker::Dismiss(Dismissal::NameInUse(_))) => self.hang_up(worker),
                     Some(message) => {
                         self.ledger.check_message(&message);
+                        self.workers[worker].is_condemned |= message == ToWorker::Diverged;
                         self.workers[worker].heard = self.now;
                         self.workers[worker].core.handle_message(message);
                         self.flush_worker(worker);
@@ -279,6 +290,7 @@ impl Sim {
     pub fn tick(&mut self) {
         self.now += TICK;
         for worker in self.workers.iter_mut().filter(|worker| worker.alive && !worker.frozen) {
+            worker.disk_delay = worker.disk_delay.saturating_sub(1);
             worker.may_connect = worker.link.is_none() || self.now - worker.heard > TIMEOUTS.silence;
             worker.link.iter().for_each(|&link| self.links[link].up.push_back(Some(ToCoordinator::Heartbeat)));
         }

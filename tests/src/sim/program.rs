@@ -1,12 +1,13 @@
 //! A simulated worker: the real core, under a program that trains and calls a collective after each attempt.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use reknit_collectives::Team;
 use reknit_coordinator::core::Time;
 use reknit_protocol::{
-    Attempt, Ballot, CallId, Endpoint, Entry, Holding, Incarnation, Plan, Policy, Position, Profile, Retry, Ruling,
-    RunId, Transfer, WorkerId,
+    Attempt, Ballot, Bookmark, CallId, Effort, Endpoint, Entry, Holding, Incarnation, Plan, Policy, Position, Profile,
+    Retry, Ruling, RunId, Transfer, WorkerId,
 };
 use reknit_worker::core::{Begin, Core, Roster, Stop};
 
@@ -16,9 +17,15 @@ fn hash(values: &[u64]) -> u64 {
     xxhash_rust::xxh3::xxh3_64(&values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>())
 }
 
+fn bookmark(index: u64) -> Bookmark {
+    Bookmark { position: Position { loop_number: 0, index }, trail: None }
+}
+
 enum Stage {
     Joining,
     Entering,
+    /// It writes a checkpoint that the coordinator has asked for.
+    Saving,
     /// `exchange` 0 copies the state, and 1 reduces the gradients.
     Working {
         plan: Plan,
@@ -60,6 +67,17 @@ pub struct Worker {
     pub vetoes: bool,
     /// Whether it calls a collective between steps.
     pub calls: bool,
+    /// Not 0 if its copy of the weights has silently gone wrong.
+    pub flaw: u64,
+    /// Whether it has been told so, and has not fetched the state since.
+    pub is_condemned: bool,
+    /// How many more seconds its disk takes, and the step whose checkpoint waits for that.
+    pub disk_delay: u32,
+    pub(super) writing: Option<(RunId, u64)>,
+    /// While this is set, it stays in its first micro-batch of a step that has this many.
+    pub lingers: Option<u64>,
+    /// That micro-batch.
+    pub batch: Option<u64>,
     stage: Stage,
     /// The run of the attempt that it last began.
     run: RunId,
@@ -83,6 +101,12 @@ impl Worker {
             deaf: false,
             vetoes: false,
             calls: false,
+            flaw: 0,
+            is_condemned: false,
+            disk_delay: 0,
+            writing: None,
+            lingers: None,
+            batch: None,
             stage: Stage::Joining,
             run: RunId(0),
             link: None,
@@ -96,6 +120,26 @@ impl Worker {
         matches!(self.stage, Stage::Voted { .. })
     }
 
+    fn save(&mut self, ledger: &mut Ledger) {
+        assert!(!self.is_condemned, "{} saves a state that has diverged", self.profile.id.name);
+        ledger.save(self.run, self.index);
+    }
+
+    /// Without a coordinator, a call that waits ends on a closed link or at its deadline.
+    fn stop(&self, call: CallId) -> Option<Stop> {
+        self.core.stop(call).or((self.core.is_orphaned() && self.may_connect).then_some(Stop::Disturbed))
+    }
+
+    /// Whether it stays in a micro-batch.
+    fn linger(&mut self, plan: &Plan) -> bool {
+        let first = self.lingers.and_then(|count| Some((plan.share.of(count).next()?, count)));
+        if plan.watched && first.map(|(batch, _)| batch) != self.batch {
+            self.core.take(first);
+        }
+        self.batch = first.map(|(batch, _)| batch);
+        self.batch.is_some()
+    }
+
     fn open_call(&mut self) -> Option<(CallId, Arc<Team>)> {
         let team = Team::new("world", self.core.base()?.members.clone(), self.profile.id.incarnation)?;
         Some(self.core.open_call(&Roster { lane: Default::default(), team: Arc::new(team) }, "call", None))
@@ -103,6 +147,9 @@ impl Worker {
 
     /// Takes one turn, and says whether that got anywhere.
     pub(super) fn run(&mut self, ledger: &mut Ledger) -> bool {
+        if let Some((run, index)) = self.writing.take_if(|_| self.disk_delay == 0) {
+            ledger.save(run, index);
+        }
         self.advance(ledger).map(|stage| self.stage = stage).is_some()
     }
 
@@ -120,18 +167,35 @@ impl Worker {
                 let plan = match self.core.poll_begin(&entry)? {
                     Begin::Run(plan) => plan,
                     Begin::Skip => panic!("there is only one loop"),
-                    errand => {
-                        let mut saved = ledger.checkpoints.keys().next_back().copied();
-                        if errand == Begin::Save {
-                            ledger.save(self.run, *saved.insert(self.index));
-                        }
-                        self.core.set_saved(saved.map(|index| Position { loop_number: 0, index }));
+                    Begin::Arrive(_) => return Some(Stage::Entering),
+                    Begin::Digest => {
+                        self.core.set_first_state(0);
                         return Some(Stage::Entering);
+                    }
+                    Begin::Survey => {
+                        self.core.set_saved(ledger.checkpoints.keys().next_back().copied().map(bookmark));
+                        return Some(Stage::Entering);
+                    }
+                    Begin::Save => {
+                        self.core.set_busy(Some("saves".into()));
+                        return Some(Stage::Saving);
+                    }
+                    Begin::LastSave => {
+                        self.save(ledger);
+                        self.core.end_after_last_save(true);
+                        return Some(Stage::Finishing);
                     }
                 };
                 (self.attempt, self.run) = (Some(plan.attempt), self.core.run());
                 let (call, team) = self.open_call().expect("a worker with a plan is a member");
                 Some(Stage::Working { exchange: (plan.transfer == Transfer::None).into(), plan, call, team })
+            }
+            Stage::Saving if self.disk_delay > 0 => None,
+            Stage::Saving => {
+                self.save(ledger);
+                self.core.set_saved(Some(bookmark(self.index)));
+                self.core.set_busy(None);
+                Some(Stage::Entering)
             }
             Stage::Working { plan, call, team, exchange } => {
                 let (plan, call, team, exchange) = (plan.clone(), *call, team.clone(), *exchange);
@@ -141,11 +205,19 @@ impl Worker {
                     if exchange == 1 && !restores {
                         ledger.check_start(&name, self.run, self.index, self.state);
                     }
+                    if exchange == 1 && self.linger(&plan) {
+                        return None;
+                    }
                     let states = ledger.gather((call, Retry::default(), team.digest(), exchange), &team, self.state)?;
                     if exchange == 0 {
                         let joins = |id: Incarnation| matches!(&plan.transfer, Transfer::To(all) if all.contains(&id));
-                        let holder = team.members().iter().position(|member| !joins(member.incarnation()));
-                        if joins(own) || plan.transfer == Transfer::Founding {
+                        let sends =
+                            |id| if let Transfer::Founding(source) = plan.transfer { id == source } else { !joins(id) };
+                        let holder = team.members().iter().position(|member| sends(member.incarnation()));
+                        if joins(own) || restores {
+                            (self.flaw, self.is_condemned) = (0, false);
+                        }
+                        if joins(own) || matches!(plan.transfer, Transfer::Founding(_)) {
                             (self.state, self.index) = (states[holder.expect("a holder")], plan.position.index);
                         }
                         if restores {
@@ -157,11 +229,14 @@ impl Worker {
                     let Attempt { term, step, number } = plan.attempt;
                     let position =
                         if restores { plan.position } else { Position { loop_number: 0, index: self.index } };
+                    // Every attempt is audited, as if each came before a checkpoint.
+                    let audit = plan.last_commit.map(|_| (self.flaw, Duration::ZERO));
                     vote = (
-                        Ballot::Yes { position, settings: 0, effort: Default::default() },
+                        Ballot::Yes { position, settings: 0, effort: Effort { audit, ..Effort::default() } },
                         hash(&[term.0, step.0, number.into(), team.digest()]),
                     );
                 }
+                self.batch = None;
                 self.core.close_call(call);
                 self.core.vote(vote.0);
                 Some(Stage::Voted { plan, result: vote.1 })
@@ -176,8 +251,9 @@ impl Worker {
                     return Some(Stage::Entering);
                 }
                 if committed {
+                    assert!(!self.is_condemned, "{name} commits with a state that has diverged");
                     if plan.scribe == Some(own) && self.index % 3 == 2 {
-                        ledger.save(self.run, self.index);
+                        self.writing = Some((self.run, self.index));
                     }
                     self.state = hash(&[self.state, *result]);
                     ledger.check_commit(&name, self.run, self.index, plan.attempt, self.state);
@@ -192,7 +268,7 @@ impl Worker {
             }
             Stage::Calling { call, team, retry, exchange, in_doubt } => {
                 let (call, team, retry, exchange) = (*call, team.clone(), *retry, *exchange);
-                let returns = match (self.core.poll_ruling(call), self.core.stop(call)) {
+                let returns = match (self.core.poll_ruling(call), self.stop(call)) {
                     (Some((Ruling::Commit, _)), _) => true,
                     (Some((Ruling::Retry { retry, .. }, team)), _) => {
                         return Some(Stage::Calling { call, team, retry, exchange: 0, in_doubt: false });

@@ -2,8 +2,9 @@
 
 use fastrand::Rng;
 use reknit_coordinator::Fate;
+use reknit_protocol::Member;
 
-use super::{Move, Sim};
+use super::{Move, Sim, Worker};
 
 const STEPS: u64 = 12;
 const STORMY_EVENTS: usize = 1500;
@@ -52,6 +53,7 @@ pub fn run_seed(seed: u64) -> Ending {
     }
     sim.run_until(|sim| sim.has_ended() && sim.workers.iter().all(|worker| !worker.alive));
 
+    assert!(!matches!(sim.record.fate, Fate::Failed(_)), "an innocent micro-batch was blamed: {:?}", sim.record.fate);
     if !sim.ledger.checkpoints.is_empty() && sim.record.fate != Fate::Complete {
         sim.start("last");
         sim.run_until(|sim| sim.record.fate == Fate::Complete);
@@ -73,7 +75,7 @@ pub fn run_seed(seed: u64) -> Ending {
 fn fault(sim: &mut Sim, random: &mut Rng, spared: usize) {
     let victim =
         random.choice((spared..sim.workers.len()).filter(|&worker| sim.workers[worker].alive).collect::<Vec<_>>());
-    match (random.u32(..19), victim) {
+    match (random.u32(..24), victim) {
         (0, _) => {
             sim.crash_leader();
             sim.elect();
@@ -116,6 +118,16 @@ fn fault(sim: &mut Sim, random: &mut Rng, spared: usize) {
                 sim.kill(victim, false);
             }
         }
+        // On a tie the lower rank prevails, so a spared worker could be taken for the one that has diverged.
+        (12, Some(victim)) if spared == 0 || sim.members().first() == Some(&"a") => {
+            sim.workers[victim].flaw = random.u64(..)
+        }
+        (13, Some(victim)) => sim.workers[victim].disk_delay = random.u32(..100),
+        (14, Some(victim)) => {
+            sim.workers[victim].core.lose_job(reknit_worker::Error::Unreachable("no coordinator".into()));
+            sim.hang_up(victim);
+        }
+        (15, _) => shut_down_in_turn(sim, random, spared),
         _ => {
             // Time passes, but not so fast that the spared worker's messages could be late.
             let concerns_spared = |sim: &Sim, next: &Move| match *next {
@@ -129,4 +141,22 @@ fn fault(sim: &mut Sim, random: &mut Rng, spared: usize) {
             sim.tick();
         }
     }
+}
+
+/// A rolling shutdown from either end of the ranks, in a step that has had no death yet.
+fn shut_down_in_turn(sim: &mut Sim, random: &mut Rng, spared: usize) {
+    let steps = sim.ledger.history.len();
+    while sim.ledger.history.len() == steps && sim.step() {}
+    let is_sound =
+        |worker: &Worker| worker.alive && !worker.frozen && !worker.cut && !worker.deaf && worker.link.is_some();
+    let number = |member: &Member| member.incarnation().0 as usize - 1;
+    let mut members: Vec<_> = sim.record.view.members.iter().map(number).collect();
+    if sim.ledger.history.len() == steps || !members.iter().all(|&member| is_sound(&sim.workers[member])) {
+        return;
+    }
+    if random.bool() {
+        members.reverse();
+    }
+    let victims: Vec<_> = members.into_iter().take(random.usize(2..=4)).take_while(|&one| one >= spared).collect();
+    sim.kill_in_turn(&victims, random.u64(1..=12));
 }

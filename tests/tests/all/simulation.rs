@@ -211,3 +211,68 @@ fn a_holder_that_thaws_after_a_restore_takes_the_new_history() {
     finish(&mut sim);
     assert_eq!(sim.workers[A].state, sim.workers[heir].state);
 }
+
+fn at_work(size: usize, durable: bool) -> Sim {
+    let mut sim = Sim::with_checkpoints(&["a", "b", "c", "d", "e", "f", "g", "h"][..size], 9, durable);
+    sim.run_until(|sim| sim.workers.iter().all(|worker| worker.index == 3));
+    sim
+}
+
+#[test]
+fn a_rolling_shutdown_condemns_no_micro_batch() {
+    for (size, batches) in (3..=8).flat_map(|size| [1, 2, 6, 12, 50].map(|batches| (size, batches))) {
+        for (deaths, downwards) in (2..size).flat_map(|deaths| [(deaths, false), (deaths, true)]) {
+            let mut sim = at_work(size, false);
+            let victims: Vec<_> = (0..deaths).map(|turn| if downwards { size - 1 - turn } else { turn }).collect();
+            sim.kill_in_turn(&victims, batches);
+            sim.run_until(Sim::has_ended);
+            assert_eq!(sim.record.fate, Fate::Complete, "{victims:?} of {size} died, with {batches} micro-batches");
+        }
+    }
+}
+
+#[test]
+fn a_micro_batch_that_kills_whoever_takes_it_is_condemned_with_a_holder_left() {
+    for size in 3..=8 {
+        let mut sim = at_work(size, true);
+        sim.workers.iter_mut().for_each(|worker| worker.lingers = Some(12));
+        let mut deaths = 0;
+        sim.settle();
+        while let Some(victim) = sim.workers.iter().position(|worker| worker.alive && worker.batch == Some(0)) {
+            sim.kill(victim, true);
+            sim.settle();
+            deaths += 1;
+        }
+        assert!(
+            matches!(&sim.record.fate, Fate::Failed(why) if why.contains("micro-batch 0")),
+            "{:?}",
+            sim.record.fate
+        );
+        assert_eq!((deaths, sim.ledger.checkpoints.keys().next_back()), ((size - 1).min(3), Some(&3)));
+    }
+}
+
+#[test]
+fn a_member_that_has_diverged_never_becomes_the_truth() {
+    for drains in [false, true] {
+        let mut sim = at_work(3, true);
+        sim.workers[2].flaw = 1;
+        sim.run_until(|sim| sim.workers[2].is_condemned);
+        for holder in 0..2 {
+            if drains { sim.workers[holder].core.drain() } else { sim.kill(holder, true) }
+        }
+        sim.run_until(|sim| sim.record.fate == Fate::Complete);
+        assert_eq!((sim.workers[2].flaw, sim.ledger.restores), (0, usize::from(!drains)));
+    }
+}
+
+#[test]
+fn a_last_holder_whose_disk_outlasts_the_step_timeout_is_waited_for() {
+    let mut sim = at_work(2, true);
+    for worker in &mut sim.workers {
+        worker.disk_delay = 200;
+        worker.core.drain();
+    }
+    sim.run_until(Sim::has_ended);
+    assert!(sim.record.suspended && sim.ledger.checkpoints.contains_key(&sim.workers[0].index));
+}

@@ -1,7 +1,6 @@
 //! A directory of checkpoints, each named for its position.
 //!
-//! A checkpoint is made in `.writing-RUN`, and renamed into place when it is whole. A job that starts or is restored
-//! removes every other run's folder of that kind, so a writer from before can no longer finish.
+//! A checkpoint is made in its run's folder of drafts, and renamed into place when it is whole.
 
 use std::fs::{self, File};
 use std::io;
@@ -10,10 +9,10 @@ use std::path::{Path, PathBuf};
 use reknit_protocol::{Position, RunId};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
-use super::format::{self, Manifest, Origin, Tensors, Unreadable};
+use super::format::{self, Manifest, Tensors, Unreadable};
+use super::{Origin, Resume};
 
 const KEPT: usize = 3;
-const DRAFTS: &str = ".writing-";
 
 #[derive(Clone, Debug)]
 pub struct Directory(pub PathBuf);
@@ -31,28 +30,55 @@ fn position_of(name: &str) -> Option<Position> {
     Some(Position { loop_number: loop_number.parse().ok()?, index }).filter(|&position| name_of(position) == name)
 }
 
+pub fn names(folder: &Path) -> io::Result<Vec<String>> {
+    fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+}
+
 impl Directory {
     pub fn folder(&self, position: Position) -> PathBuf {
         self.0.join(name_of(position))
     }
 
-    fn drafts(&self, run: RunId) -> PathBuf {
-        self.0.join(format!("{DRAFTS}{:016x}", run.0))
-    }
-
-    fn names(&self) -> io::Result<Vec<String>> {
-        fs::read_dir(&self.0)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
-    }
-
     /// The newest first.
     pub fn positions(&self) -> io::Result<Vec<Position>> {
-        let mut positions: Vec<_> = self.names()?.iter().filter_map(|name| position_of(name)).collect();
+        let mut positions: Vec<_> = names(&self.0)?.iter().filter_map(|name| position_of(name)).collect();
         positions.sort_by(|a, b| b.cmp(a));
         Ok(positions)
     }
 
-    /// What `open` makes of the newest checkpoint that is whole. Damaged ones are logged; only those is an error.
-    pub fn newest<T>(&self, open: impl Fn(Manifest, &Path) -> Result<T, Unreadable>) -> Result<Option<T>, String> {
+    /// What the manifests that can be read say, the newest first.
+    pub fn origins(&self) -> impl Iterator<Item = Origin> {
+        let positions = self.positions().unwrap_or_default().into_iter();
+        positions.filter_map(|position| Some(Manifest::read(&self.folder(position)).ok()?.origin))
+    }
+
+    /// The newest whole checkpoint of those that are fittest to resume from.
+    pub fn to_resume_from(&self) -> Result<Option<Origin>, String> {
+        let is_present = |resume| self.origins().any(|origin| origin.resume == resume);
+        let newest = |resume| {
+            self.newest(|manifest, folder| match manifest.origin.resume == resume {
+                true => manifest.verify(folder).map(|()| Some(manifest.origin)),
+                false => Ok(None),
+            })
+        };
+        match newest(Resume::Always)? {
+            None if is_present(Resume::IfAlone) => newest(Resume::IfAlone),
+            None if is_present(Resume::Never) => Err(format!(
+                "the only checkpoint in {} was written before a step's update was finished. reknit.load reads it; to \
+                 start afresh, remove it",
+                self.0.display()
+            )),
+            found => Ok(found),
+        }
+    }
+
+    /// What `open` makes of the newest checkpoint that is whole, and that it wants. Damaged ones are logged, and are
+    /// an error if there is no other.
+    pub fn newest<T>(
+        &self,
+        open: impl Fn(Manifest, &Path) -> Result<Option<T>, Unreadable>,
+    ) -> Result<Option<T>, String> {
+        let mut has_damaged = false;
         let positions = self.positions().map_err(|error| format!("cannot read {}: {error}", self.0.display()))?;
         for &position in &positions {
             let folder = self.folder(position);
@@ -61,8 +87,10 @@ impl Directory {
                 false => Err(Unreadable::Damaged(format!("it holds {}", manifest.origin.position))),
             });
             match manifest.and_then(|manifest| open(manifest, &folder)) {
-                Ok(opened) => return Ok(Some(opened)),
+                Ok(None) => {}
+                Ok(opened) => return Ok(opened),
                 Err(error @ Unreadable::Damaged(_)) => {
+                    has_damaged = true;
                     tracing::error!(
                         "cannot use the checkpoint {}: {error}. Falling back to the one before",
                         folder.display()
@@ -71,33 +99,13 @@ impl Directory {
                 Err(error) => return Err(format!("cannot use the checkpoint {}: {error}", folder.display())),
             }
         }
-        match positions.len() {
-            0 => Ok(None),
-            _ => Err(format!("every checkpoint in {} is damaged. To start afresh, remove them", self.0.display())),
+        match has_damaged {
+            false => Ok(None),
+            true => Err(format!(
+                "every checkpoint in {} that a job can use is damaged. To start afresh, remove them",
+                self.0.display()
+            )),
         }
-    }
-
-    /// Makes `run` the one that may write here.
-    pub fn claim(&self, run: RunId) -> io::Result<()> {
-        let own = self.drafts(run);
-        for other in self.names()?.iter().filter(|name| name.starts_with(DRAFTS)).map(|name| self.0.join(name)) {
-            // Moved first, which is one step. Another founder may have been quicker.
-            let aside = self.0.join(format!("{DRAFTS}old-{:016x}", crate::random()));
-            if other != own && fs::rename(&other, &aside).is_ok() {
-                let _ = fs::remove_dir_all(aside);
-            }
-        }
-        fs::create_dir_all(own)
-    }
-
-    /// Whether `run` has the last claim.
-    pub fn is_claimed_by(&self, run: RunId) -> bool {
-        self.drafts(run).is_dir()
-    }
-
-    /// Gives up `run`'s claim, and removes what its dead writers have left.
-    pub fn release(&self, run: RunId) {
-        let _ = fs::remove_dir_all(self.drafts(run));
     }
 
     /// Adds a checkpoint, and then removes old ones. A failure leaves everything as it was.
@@ -107,7 +115,7 @@ impl Directory {
             (|position| format!("{}.{:016x}", name_of(position), crate::random()), self.folder(position));
         let draft = drafts.join(name(position));
         // A writer that has died has left its draft.
-        for earlier in Directory(drafts.clone()).names()? {
+        for earlier in names(&drafts)? {
             if earlier.split('.').next().and_then(position_of).is_some_and(|earlier| earlier < position) {
                 let _ = fs::remove_dir_all(drafts.join(earlier));
             }
@@ -124,8 +132,13 @@ impl Directory {
         });
         let _ = fs::remove_dir_all(&draft);
         added?;
-        // Later ones are left alone: they were damaged, or this run would have begun from them.
-        for old in self.positions()?.into_iter().filter(|&old| old <= position).skip(KEPT) {
+        // Later ones are damaged, and are left alone, or this run has passed them over and comes to them again.
+        let later = self.origins().take_while(|origin| origin.position > position);
+        let passed_over: Vec<_> = later.filter(|one| one.resume != Resume::Always).map(|one| one.position).collect();
+        let anchor = self.origins().find(|origin| origin.position <= position && origin.resume == Resume::Always);
+        let expired = self.positions()?.into_iter().filter(|&old| old <= position).skip(KEPT);
+        for old in expired.filter(|&old| anchor.as_ref().is_none_or(|anchor| anchor.position != old)).chain(passed_over)
+        {
             let aside = drafts.join(name(old));
             let _ = fs::rename(self.folder(old), &aside).and_then(|()| fs::remove_dir_all(aside));
         }
@@ -142,15 +155,15 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let (directory, at) = (Directory(folder.path().into()), |index| Position { loop_number: 0, index });
         let add = |run, index| {
-            let origin = Origin { job: "job".into(), position: at(index), settings: Default::default() };
+            let origin = Origin { job: "job".into(), position: at(index), ..Origin::default() };
             directory.add(RunId(run), origin, &[("run".into(), vec![run].into())].into())
         };
-        directory.claim(RunId(1)).unwrap();
+        directory.claim(RunId(1), false).unwrap();
         assert!([1, 2, 3, 10].into_iter().all(|index| add(1, index).is_ok()));
-        directory.claim(RunId(2)).unwrap();
+        directory.claim(RunId(2), false).unwrap();
         assert!(add(1, 11).is_err() && add(2, 10).is_ok());
         assert_eq!(directory.positions().unwrap(), [10, 3, 2].map(at));
-        let newest = directory.newest(|manifest, folder| manifest.load(folder)).unwrap().unwrap();
+        let newest = directory.newest(|manifest, folder| manifest.load(folder).map(Some)).unwrap().unwrap();
         assert_eq!(newest["run"].to_vec::<u64>().unwrap(), [2]);
     }
 }

@@ -9,11 +9,12 @@ use std::io::{self, Read, Write};
 use std::path::Path;
 
 use reknit_collectives::{DType, Descriptor, Tensor};
-use reknit_protocol::{LoopSettings, Position};
 use safetensors::tensor::{Dtype, TensorView};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+
+use super::Origin;
 
 const FORMAT: u32 = 1;
 const MANIFEST: &str = "manifest.json";
@@ -21,14 +22,6 @@ const STATE: &str = "state.safetensors";
 const LONGEST_MANIFEST: u64 = 64 << 20;
 
 pub type Tensors = BTreeMap<String, Tensor<'static>>;
-
-/// Whose state a checkpoint holds, and where the program goes on from it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Origin {
-    pub job: String,
-    pub position: Position,
-    pub settings: LoopSettings,
-}
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
@@ -188,6 +181,8 @@ impl Manifest {
 
 #[cfg(test)]
 mod tests {
+    use reknit_protocol::Position;
+
     use super::*;
 
     /// These bytes are what users have on their disks.

@@ -1,38 +1,49 @@
-//! The thread that writes a worker's checkpoints, one at a time.
+//! The thread that does a worker's work in its checkpoint directory, one piece at a time.
+//!
+//! The program only ever waits for it until a deadline, so a directory that hangs stops nothing else.
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
+use std::sync::{Arc, mpsc};
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use reknit_protocol::RunId;
 
-use super::directory::Directory;
-use super::format::{Origin, Tensors};
-use crate::metrics::CheckpointMetrics;
+/// Why work in the directory has come to nothing.
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+pub enum Failure {
+    Error(String),
+    /// It is past its deadline, and may yet be done.
+    Hung(String),
+}
 
-/// A copy of the state, ready to be written.
-pub struct Snapshot {
-    pub run: RunId,
-    pub origin: Origin,
-    pub tensors: Tensors,
+impl Failure {
+    pub fn into_text(self) -> String {
+        let (Failure::Error(text) | Failure::Hung(text)) = self;
+        text
+    }
+}
+
+struct Task {
+    work: Box<dyn FnOnce() + Send>,
+    patience: Duration,
+    /// A newer write takes the place of one that waits, so a slow disk costs checkpoints and not memory or time.
+    is_write: bool,
 }
 
 #[derive(Default)]
 struct Queue {
-    /// A newer one takes its place, so a slow disk costs checkpoints and not memory or time.
-    next: Option<Snapshot>,
-    busy: bool,
-    /// Why the last write has failed, if it has.
-    failure: Option<String>,
-    /// When the last one that succeeded began.
-    written: Option<Instant>,
+    tasks: VecDeque<Task>,
+    has_thread: bool,
+    /// When the task that is running began, and how long it may take.
+    running: Option<(Instant, Duration)>,
 }
 
 pub struct Writer {
-    directory: Directory,
-    metrics: Option<CheckpointMetrics>,
+    directory: PathBuf,
     queue: Arc<(Mutex<Queue>, Condvar)>,
 }
 
@@ -47,72 +58,76 @@ fn block_sigxfsz() {
     }
 }
 
-fn write(directory: &Directory, Snapshot { run, origin, tensors }: Snapshot) -> Result<(), String> {
-    let (position, start) = (origin.position, Instant::now());
-    let folder = directory.add(run, origin, &tensors).map_err(|error| {
-        let cause = if directory.is_claimed_by(run) {
-            error.to_string()
-        } else {
-            "another run of the job has taken the directory over".into()
-        };
-        format!(
-            "cannot write the checkpoint of {position} to {}: {cause}. Older checkpoints are unharmed",
-            directory.0.display()
-        )
-    })?;
-    tracing::debug!("wrote the checkpoint {} in {:.1?}", folder.display(), start.elapsed());
-    Ok(())
+fn serve(shared: &(Mutex<Queue>, Condvar)) {
+    block_sigxfsz();
+    let mut queue = shared.0.lock();
+    while let Some(Task { work, patience, .. }) = queue.tasks.pop_front() {
+        queue.running = Some((Instant::now(), patience));
+        shared.1.notify_all();
+        // Whoever waits for a task that has panicked gets no answer, and takes that for a failure.
+        MutexGuard::unlocked(&mut queue, || drop(catch_unwind(AssertUnwindSafe(work))));
+    }
+    (queue.has_thread, queue.running) = (false, None);
+    shared.1.notify_all();
 }
 
 impl Writer {
-    pub fn new(directory: Directory, metrics: Option<CheckpointMetrics>) -> Writer {
-        Writer { directory, metrics, queue: Arc::default() }
+    pub fn new(directory: PathBuf) -> Writer {
+        Writer { directory, queue: Arc::default() }
     }
 
-    pub fn written(&self) -> Option<Instant> {
-        self.queue.0.lock().written
-    }
-
-    /// Writes in the background. A failure is logged.
-    pub fn start(&self, snapshot: Snapshot) {
+    /// Has `work` done in the background. The directory is taken to hang if that takes longer than `patience`.
+    pub fn start(
+        &self,
+        patience: Duration,
+        is_write: bool,
+        work: impl FnOnce() + Send + 'static,
+    ) -> Result<(), Failure> {
         let mut queue = self.queue.0.lock();
-        queue.next = Some(snapshot);
-        if std::mem::replace(&mut queue.busy, true) {
-            return;
+        if !queue.has_thread {
+            let shared = self.queue.clone();
+            let started = thread::Builder::new().name("reknit-checkpoint".into()).spawn(move || serve(&shared));
+            started.map_err(|error| Failure::Error(format!("cannot start a thread for checkpoints: {error}")))?;
+            queue.has_thread = true;
         }
-        let (directory, shared, metrics) = (self.directory.clone(), self.queue.clone(), self.metrics.clone());
-        let work = move || {
-            block_sigxfsz();
-            let mut queue = shared.0.lock();
-            while let Some(snapshot) = queue.next.take() {
-                let start = Instant::now();
-                let outcome = MutexGuard::unlocked(&mut queue, || write(&directory, snapshot));
-                match (&metrics, &outcome) {
-                    (Some(metrics), Ok(())) => metrics.duration.observe(start.elapsed().as_secs_f64()),
-                    (Some(metrics), Err(_)) => metrics.failures.inc(),
-                    (None, _) => {}
-                }
-                queue.written = outcome.is_ok().then_some(start).or(queue.written);
-                queue.failure = outcome.err().inspect(|failure| tracing::error!("{failure}"));
+        queue.tasks.retain(|task| !(is_write && task.is_write));
+        queue.tasks.push_back(Task { work: Box::new(work), patience, is_write });
+        Ok(())
+    }
+
+    /// [`start`](Self::start), and then [`wait`](Self::wait) for the outcome.
+    pub fn run<T: Send + 'static>(
+        &self,
+        patience: Duration,
+        is_write: bool,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, Failure> {
+        let (sender, outcome) = mpsc::channel();
+        self.start(patience, is_write, move || drop(sender.send(work())))?;
+        self.wait()?;
+        outcome.try_recv().map_err(|_| Failure::Error(format!("work in {} has panicked", self.directory.display())))
+    }
+
+    /// Waits until all work is done, or some of it is past its deadline.
+    pub fn wait(&self) -> Result<(), Failure> {
+        let mut queue = self.queue.0.lock();
+        while queue.has_thread {
+            self.overdue(&queue).map_or(Ok(()), |text| Err(Failure::Hung(text)))?;
+            match queue.running {
+                Some((since, patience)) => _ = self.queue.1.wait_until(&mut queue, since + patience),
+                None => self.queue.1.wait(&mut queue),
             }
-            queue.busy = false;
-            shared.1.notify_all();
-        };
-        if let Err(error) = thread::Builder::new().name("reknit-checkpoint".into()).spawn(work) {
-            tracing::error!("cannot start to write a checkpoint: {error}");
-            *queue = Queue { next: None, busy: false, failure: Some(error.to_string()), written: queue.written };
         }
+        Ok(())
     }
 
-    /// Waits until nothing is being written, and says how the last write went.
-    pub fn wait(&self, patience: std::time::Duration) -> Result<(), String> {
-        let mut queue = self.queue.0.lock();
-        if self.queue.1.wait_while_for(&mut queue, |queue| queue.busy, patience).timed_out() {
-            return Err(format!(
-                "a checkpoint in {} is still not written after {patience:?}",
-                self.directory.0.display()
-            ));
-        }
-        queue.failure.clone().map_or(Ok(()), Err)
+    /// Says so if the directory hangs.
+    pub fn hang(&self) -> Option<String> {
+        self.overdue(&self.queue.0.lock())
+    }
+
+    fn overdue(&self, queue: &Queue) -> Option<String> {
+        let (_, patience) = queue.running.filter(|(since, patience)| since.elapsed() >= *patience)?;
+        Some(format!("the checkpoint directory {} has not answered within {patience:.0?}", self.directory.display()))
     }
 }

@@ -29,6 +29,8 @@ const LONGEST_TICK: Duration = Duration::from_millis(100);
 const REDIAL_PAUSE: Duration = Duration::from_millis(50);
 /// Being out of touch is worth a warning after this long; a failover or a start in the wrong order is over by then.
 const WARN_AFTER: Duration = Duration::from_secs(1);
+/// How long a holder that is draining looks for a coordinator where none answers. SIGKILL may be seconds away.
+const LAST_CALL: Duration = Duration::from_secs(1);
 
 /// Sets up the link of a job of one worker.
 fn go_solo(station: &Station) {
@@ -61,8 +63,12 @@ struct Control {
     /// Whether it cannot reach its store, and so may have been replaced.
     leader_is_cut_off: bool,
     endpoint: Endpoint,
-    /// The subgroups and the last checkpoint that this leader has been told of.
-    told: (Vec<String>, Option<Instant>),
+    /// Whether a standby has answered since the leader was last heard, and so may be about to take over.
+    has_standby: bool,
+    /// The subgroups, the last checkpoint and the trouble with checkpoints that this leader has been told of.
+    told: (Vec<String>, Option<Instant>, Option<String>),
+    /// What has been logged of a checkpoint directory that hangs.
+    hang: Option<String>,
 }
 
 impl Control {
@@ -83,12 +89,14 @@ impl Control {
             leader_is_gone: false,
             leader_is_cut_off: false,
             endpoint: Endpoint::default(),
+            has_standby: false,
             told: Default::default(),
+            hang: None,
         }
     }
 
     fn fail(&mut self, error: Error, ctx: &mut Context<Self>) {
-        self.station.update(|state| state.core.fail(error));
+        self.station.update(|state| state.core.lose_job(error));
         ctx.stop();
     }
 
@@ -136,6 +144,7 @@ impl Control {
                 Err(SocketError::Frame(FrameError::Stranger | FrameError::Version(..))) => this.foreign.insert(index),
                 _ => this.foreign.remove(&index),
             };
+            this.has_standby |= matches!(outcome, Ok((_, ToWorker::Standby)));
             this.last_error = match outcome {
                 // The leader that it has is only cut off from its store, and has no successor yet.
                 Ok((_, ToWorker::Welcome { term, .. }))
@@ -197,6 +206,7 @@ impl Control {
         });
         (self.timeouts, self.told) = (timeouts, Default::default());
         self.station.gpu.iter().for_each(|gpu| gpu.set_abort_patience(2 * timeouts.silence));
+        self.station.checkpoints.iter().for_each(|checkpoints| checkpoints.set_timeouts(timeouts));
         self.heard(ctx);
         self.reader.take().map(|reader| ctx.cancel_future(reader));
         self.read(socket, ctx);
@@ -218,7 +228,7 @@ impl Control {
         let ended = self.station.update(|state| {
             state.uplink = Uplink::Down;
             state.core.handle_disconnect();
-            state.core.end().is_some()
+            state.core.end().is_some() || state.core.is_orphaned()
         });
         (self.reader, self.last_error, self.silence) = (None, why, Duration::ZERO);
         self.stop_seeking(ctx);
@@ -234,7 +244,7 @@ impl Control {
     }
 
     fn heard(&mut self, ctx: &mut Context<Self>) {
-        self.silence = Duration::ZERO;
+        (self.silence, self.has_standby) = (Duration::ZERO, false);
         if self.leader_is_cut_off {
             self.seek(Duration::ZERO, ctx)
         } else {
@@ -253,7 +263,14 @@ impl Control {
         if let ToWorker::Probe(suspects) = &message {
             return probe::start(self.station.clone(), self.endpoint.clone(), suspects);
         }
-        if let ToWorker::Heartbeat { waiting, .. } = message {
+        if message == ToWorker::Itemize {
+            let items = self.station.upkeep.lock().digests.items();
+            return self.station.update(|state| state.send(&ToCoordinator::Itemized(items)));
+        }
+        if let ToWorker::Heartbeat { waiting, stalled, .. } = message {
+            if stalled && self.station.with(|core| core.is_draining() && core.can_save()) {
+                return self.fail(Error::Unreachable("the coordinator cannot reach its store".into()), ctx);
+            }
             if let Some(reason) = waiting.as_ref().filter(|_| waiting != self.waiting) {
                 tracing::info!("{}: {reason}", self.station.config.name);
             }
@@ -282,10 +299,13 @@ impl Control {
 
     fn send_news(&mut self) {
         let groups = self.station.subgroups.lock().keys().take(MAX_SHOWN_GROUPS).cloned().collect();
-        let news = (groups, self.station.checkpoints.as_ref().and_then(Checkpoints::written));
+        let checkpoints = self.station.checkpoints.as_ref();
+        let trouble = self.hang.clone().or(checkpoints.and_then(Checkpoints::failure));
+        let news = (groups, checkpoints.and_then(Checkpoints::written), trouble);
         if news != self.told {
-            let (groups, checkpoint_age) = (news.0.clone(), news.1.map(|written| written.elapsed()));
-            self.station.update(|state| state.send(&ToCoordinator::News { groups, checkpoint_age }));
+            let (groups, written, trouble) = news.clone();
+            let checkpoint_age = written.map(|written| written.elapsed());
+            self.station.update(|state| state.send(&ToCoordinator::News { groups, checkpoint_age, trouble }));
             self.told = news;
         }
     }
@@ -294,6 +314,11 @@ impl Control {
         let period = self.timeouts.heartbeat();
         let tick = period.min(LONGEST_TICK);
         ctx.run_later(tick, Self::tick);
+        let hang = self.station.checkpoints.as_ref().and_then(Checkpoints::hang);
+        if let Some(hang) = hang.as_ref().filter(|_| self.hang.is_none()) {
+            tracing::error!("{}: {hang}; training goes on without checkpoints", self.station.config.name);
+        }
+        self.hang = hang;
         self.since_heartbeat += tick;
         if self.since_heartbeat >= period {
             self.since_heartbeat = Duration::ZERO;
@@ -302,11 +327,13 @@ impl Control {
         }
 
         let config = &self.station.config;
-        let limit = match self.station.with(|core| (core.is_placed(), core.is_draining())) {
-            (false, _) => config.connect_timeout,
-            (true, false) => self.timeouts.step,
+        let limit = match self.station.with(|core| (core.is_placed(), core.is_draining(), core.can_save())) {
+            (false, ..) => config.connect_timeout,
+            (_, false, _) => self.timeouts.step,
+            (.., true) if !self.has_standby && self.reader.is_none() => LAST_CALL,
+            (.., true) if !self.has_standby => self.timeouts.silence + LAST_CALL,
             // Whoever sent SIGTERM will not wait long. This is time enough for a standby to take over.
-            (true, true) => self.timeouts.step.min(3 * self.timeouts.silence),
+            _ => self.timeouts.step.min(3 * self.timeouts.silence),
         };
         let suspect = self.reader.is_none() || self.silence >= self.timeouts.silence;
         let problem = |error: &str| format!("cannot reach a coordinator at {}: {error}", config.coordinators.join(","));

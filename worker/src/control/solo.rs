@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use reknit_protocol::{
-    Attempt, Ballot, Dismissal, Incarnation, Member, Plan, RunId, ShapeRow, Share, Step, Term, ToCoordinator, ToWorker,
-    Transfer, View, ViewId,
+    Attempt, Ballot, Bookmark, Dismissal, Incarnation, Member, Plan, RunId, ShapeRow, Share, Step, Term, ToCoordinator,
+    ToWorker, Transfer, View, ViewId,
 };
 
 pub(crate) const TERM: Term = Term(1);
@@ -19,6 +19,7 @@ pub(crate) struct Solo {
     shapes: Vec<ShapeRow>,
     durable: bool,
     has_saved: bool,
+    has_sent_ahead: bool,
 }
 
 impl Solo {
@@ -33,6 +34,7 @@ impl Solo {
                     view: Arc::new(View { id: VIEW, members }),
                     last_commit: None,
                     begun: None,
+                    after_loss: false,
                 }
             }
             ToCoordinator::Enter { .. } if self.draining => {
@@ -40,18 +42,19 @@ impl Solo {
                     self.durable && self.last_commit.is_some() && !std::mem::replace(&mut self.has_saved, true);
                 if must_save { ToWorker::Save } else { ToWorker::Dismiss(Dismissal::Released("drained".into())) }
             }
-            ToCoordinator::Enter { entry, saved, .. } => match saved.filter(|_| self.last_commit.is_none()) {
-                Some(saved) if saved.loop_number > entry.position.loop_number => {
-                    ToWorker::Skip { run: RunId(self.own.0), to_loop: saved.loop_number }
+            ToCoordinator::Enter { entry, saved, .. } => match saved.as_ref().filter(|_| self.last_commit.is_none()) {
+                Some(Bookmark { position, trail }) if !std::mem::replace(&mut self.has_sent_ahead, true) => {
+                    ToWorker::Skip { run: RunId(self.own.0), to_loop: position.loop_number, trail: trail.clone() }
                 }
-                Some(saved) if saved.loop_number < entry.position.loop_number => ToWorker::Dismiss(Dismissal::Refused(
-                    format!("the checkpoint is at {saved}, and that loop has no steps here"),
-                )),
+                Some(Bookmark { position, .. }) if position.loop_number != entry.position.loop_number => {
+                    let text = format!("the checkpoint is at {position}, and that loop has no steps here");
+                    ToWorker::Dismiss(Dismissal::Refused(text))
+                }
                 saved => ToWorker::Plan(Plan {
                     attempt: Attempt { term: TERM, ..self.next },
                     view: VIEW,
                     last_commit: self.last_commit,
-                    position: saved.unwrap_or(entry.position),
+                    position: saved.map_or(entry.position, |saved| saved.position),
                     share: Share { start: 0, end: 1, total: 1 },
                     transfer: saved.map_or(Transfer::None, |_| Transfer::Restore(self.own)),
                     shapes: Arc::new(std::mem::take(&mut self.shapes)),

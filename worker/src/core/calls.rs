@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use reknit_collectives::Team;
-use reknit_protocol::{CallId, Holding, Lane, Ruling, Scope, ToCoordinator, View};
+use reknit_protocol::{CallId, Holding, Lane, Member, Ruling, Scope, ToCoordinator, View};
 
 use super::Core;
 
@@ -114,6 +114,10 @@ impl Calls {
         self.void.retain(|call, _| call.scope >= scope);
     }
 
+    pub fn has_doubts(&self) -> bool {
+        self.running.values().any(|running| running.doubt.is_some() && running.membership == self.membership)
+    }
+
     pub fn forget_polls(&mut self) {
         self.polled.clear();
     }
@@ -218,12 +222,24 @@ impl Core {
         self.stop(call).is_some() || !call.scope.after && (call.scope != self.calls.scope || in_vain)
     }
 
+    /// Who answers for a mismatch among `members`, of whom those with equal `kinds` did the same. `None` if it is all
+    /// of them. If only newcomers differ, they must go, and this says whether this worker is one of those.
+    pub fn blame<K: PartialEq>(&self, members: &[Member], kinds: &[K]) -> Option<bool> {
+        let newcomers_since = self.current.as_ref()?.plan.newcomers_since?;
+        let each = || members.iter().zip(kinds);
+        let (oldest, right) = each().min_by_key(|(member, _)| member.since)?;
+        let odd: Vec<_> = each().filter(|(_, kind)| *kind != right).map(|(member, _)| member).collect();
+        let are_new = odd.iter().all(|member| member.since >= newcomers_since && member.since > oldest.since);
+        (are_new && !odd.is_empty()).then(|| odd.iter().any(|member| member.incarnation() == self.own))
+    }
+
     /// Asks the coordinator what has become of a call outside a step.
     pub fn doubt(&mut self, call: CallId, holding: Holding) {
         let Some(running) = self.calls.running.get_mut(&call) else { return };
         let members = running.team.members().iter().map(|member| member.incarnation()).collect();
         running.doubt = Some(holding.clone());
         self.send(ToCoordinator::Doubt { call, members, holding });
+        self.end_as_orphan();
     }
 
     pub(super) fn repeat_doubts(&mut self) {

@@ -9,6 +9,8 @@
 //!   members make the same calls between steps.
 
 mod calls;
+mod itinerary;
+mod orphan;
 mod shapes;
 mod waits;
 
@@ -16,8 +18,10 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 pub use calls::{Narrowed, Roster, Stop};
+use itinerary::Finding;
+pub use itinerary::{Itinerary, Site};
 use reknit_protocol::{
-    Attempt, Ballot, Complaint, Dismissal, Entry, Incarnation, Memory, Plan, Policy, Position, Profile, Report, RunId,
+    Attempt, Ballot, Bookmark, Complaint, Dismissal, Entry, Incarnation, Memory, Plan, Policy, Profile, Report, RunId,
     Scope, Seat, Term, ToCoordinator, ToWorker, Transfer, View, ViewId,
 };
 pub use waits::Wait;
@@ -30,6 +34,12 @@ pub enum Begin {
     Run(Plan),
     /// The job is in a later loop.
     Skip,
+    /// This is the job's loop. Give it this number, and ask again.
+    Arrive(u32),
+    /// It is one of several founders: call [`Core::set_first_state`], and ask again.
+    Digest,
+    /// It has lost its coordinators: write a checkpoint, and call [`Core::end_after_last_save`].
+    LastSave,
     /// It is a founder: look for the newest checkpoint, call [`Core::set_saved`], and ask again.
     Survey,
     /// Write a checkpoint, call [`Core::set_saved`], and ask again.
@@ -86,11 +96,23 @@ pub struct Core {
     current: Option<Planned>,
     /// Whether the coordinator has a request for a plan that it has not answered.
     entered: bool,
-    skip_to_loop: u32,
+    pub itinerary: Itinerary,
+    /// Whether the job had committed nothing when this worker took its seat, and whether it follows a lost run.
+    is_founder: bool,
+    after_loss: bool,
+    /// Digests of its own state: as it joined, and for its next request for a plan.
+    state_at_join: Option<u64>,
+    state_at_gate: Option<u64>,
+    /// What it is doing for all members.
+    busy: Option<String>,
+    /// Whether an audit has found its state wrong, and it has not been dropped for that yet.
+    has_diverged: bool,
+    /// The error that it ends with, once it has saved.
+    orphaned: Option<Error>,
     /// As in [`Report::checkpoints`].
     checkpoints: Option<bool>,
     errand: Option<Begin>,
-    saved: Option<Position>,
+    saved: Option<Bookmark>,
     /// The micro-batch that the job was stopped for.
     poison: Option<u64>,
     draining: bool,
@@ -118,7 +140,14 @@ impl Core {
             pushed: None,
             current: None,
             entered: false,
-            skip_to_loop: 0,
+            itinerary: Itinerary::default(),
+            is_founder: false,
+            after_loss: false,
+            state_at_join: None,
+            state_at_gate: None,
+            busy: None,
+            has_diverged: false,
+            orphaned: None,
             checkpoints,
             errand: None,
             saved: None,
@@ -133,9 +162,13 @@ impl Core {
         }
     }
 
+    pub fn with_first_state(self, state_at_join: Option<u64>) -> Core {
+        Core { state_at_join, ..self }
+    }
+
     /// Whether a leader in `term` is still worth answering (rule 4).
     pub fn accepts(&self, term: Term) -> bool {
-        term >= self.term && self.end.is_none()
+        term >= self.term && self.end.is_none() && self.orphaned.is_none()
     }
 
     /// What to tell a standby of the leader that this worker has lost, if it has had one.
@@ -146,6 +179,10 @@ impl Core {
     /// Answers a leader that it [`accepts`](Self::accepts). Messages from earlier links must not be handled after this.
     pub fn handle_welcome(&mut self, term: Term, profile: Arc<Profile>) {
         self.handle_disconnect();
+        if self.has_diverged {
+            // This leader may take it for a holder.
+            return self.fail(Error::StateLost("this worker's state has diverged; start it again".into()));
+        }
         (self.term, self.link, self.pushed) = (term, Link::Reported, None);
         self.settle_if(Progress::Working, Progress::Aborted);
         let attempt = self.current.as_ref().map(|current| current.plan.attempt);
@@ -166,6 +203,7 @@ impl Core {
             memory,
             draining: self.draining,
             checkpoints: self.checkpoints,
+            first_state: self.state_at_join,
         }));
     }
 
@@ -177,22 +215,27 @@ impl Core {
 
     pub fn handle_message(&mut self, message: ToWorker) {
         match message {
+            _ if self.orphaned.is_some() => {}
             ToWorker::Candidate => {
                 self.settle_if(Progress::Working, Progress::Aborted);
                 self.settle_if(Progress::VotedYes, Progress::Aborted);
                 (self.standing, self.last_commit, self.pushed) = (Standing::Candidate, None, None);
-                (self.errand, self.saved) = (None, None);
+                (self.errand, self.saved, self.is_founder, self.has_diverged) = (None, None, false, false);
                 self.calls.rebase(None);
                 self.resume();
             }
-            ToWorker::Seated { run, view, last_commit, begun } => self.seat(run, view, last_commit, begun),
+            ToWorker::Seated { run, view, last_commit, begun, after_loss } => {
+                self.after_loss = after_loss;
+                self.seat(run, view, last_commit, begun);
+            }
             ToWorker::View(change) => {
                 self.note_lost(|worker| change.removed.contains(worker));
                 self.view = Arc::new(self.view.apply(&change));
             }
             ToWorker::Lost(workers) => self.note_lost(|worker| workers.contains(worker)),
-            ToWorker::Skip { run, to_loop } => {
-                (self.bound_to, self.skip_to_loop, self.entered) = (Some(run), to_loop, false);
+            ToWorker::Skip { run, to_loop, trail } => {
+                (self.bound_to, self.entered) = (Some(run), false);
+                self.itinerary.look_for(Some((to_loop, trail)));
                 // A founder passes those loops without the state, as a joiner does.
                 self.calls.rebase(None);
             }
@@ -212,15 +255,17 @@ impl Core {
             ToWorker::Ruling { call, ruling } => self.calls.rule(call, ruling),
             ToWorker::Deadlock { calls, caught, text } => self.handle_deadlock(&calls, caught, &text),
             ToWorker::Dismiss(Dismissal::Finished) => self.end = Some(Ok(())),
+            ToWorker::Dismiss(Dismissal::StateLost(text)) => self.lose_job(Error::StateLost(text)),
             ToWorker::Dismiss(dismissal) => {
                 if let Dismissal::Poisoned { batch, .. } = dismissal {
                     self.poison = Some(batch);
                 }
                 self.fail(dismissal.into());
             }
+            ToWorker::Diverged => self.has_diverged = true,
             ToWorker::Drain => self.draining = true,
             ToWorker::Save => (self.errand, self.entered) = (Some(Begin::Save), false),
-            ToWorker::Probe(_) | ToWorker::Status(_) => {}
+            ToWorker::Probe(_) | ToWorker::Status(_) | ToWorker::Itemize => {}
             ToWorker::Welcome { .. } | ToWorker::Standby | ToWorker::Done(_) | ToWorker::Heartbeat { .. } => {}
         }
     }
@@ -236,9 +281,10 @@ impl Core {
         if self.standing != standing || self.run != run {
             // One that has been a candidate is anywhere in its program, so it is in no group before its first plan.
             self.calls.rebase(Some(view.clone()).filter(|_| self.standing == Standing::Unknown));
-            self.last_commit = None;
-            if last_commit.is_none() {
-                (self.entered, self.skip_to_loop, self.saved) = (false, 0, None);
+            (self.last_commit, self.is_founder) = (None, last_commit.is_none());
+            if self.is_founder {
+                (self.entered, self.saved) = (false, None);
+                self.itinerary.look_for(None);
                 self.errand = self.checkpoints.map(|_| Begin::Survey);
             }
         }
@@ -263,6 +309,7 @@ impl Core {
         if self.finishing {
             self.finish();
         }
+        self.busy.is_some().then(|| self.set_busy(self.busy.clone()));
         self.shapes.declare_again();
         self.repeat_doubts();
         self.repeat_wait();
@@ -282,7 +329,8 @@ impl Core {
     fn settle_vote(&mut self, last_commit: Option<Attempt>) {
         let attempt = self.current.as_ref().map(|current| current.plan.attempt);
         if attempt == last_commit && self.settle_if(Progress::VotedYes, Progress::Committed) {
-            (self.last_commit, self.bound_to) = (last_commit, Some(self.run));
+            (self.last_commit, self.bound_to, self.is_founder) = (last_commit, Some(self.run), false);
+            self.itinerary.look_for(None);
         }
         self.settle_if(Progress::VotedYes, Progress::Aborted);
     }
@@ -313,6 +361,9 @@ impl Core {
 
     /// The program enters a step, and calls this until it gets an answer. No call may be running.
     pub fn poll_begin(&mut self, entry: &Entry) -> Option<Begin> {
+        if self.orphaned.is_some() {
+            return Some(Begin::LastSave);
+        }
         if let Some(planned) = self.pushed.take() {
             self.lost.retain(|&lost| planned.view.member(lost.incarnation).is_some_and(|member| member.seat() == lost));
             self.calls.open_scope(Scope { attempt: planned.plan.attempt, after: false }, Some(planned.view.clone()));
@@ -321,25 +372,57 @@ impl Core {
         if let Some(errand) = self.errand.take() {
             return Some(errand);
         }
-        if self.last_commit.is_none() && entry.position.loop_number < self.skip_to_loop {
-            return Some(Begin::Skip);
-        }
-        if self.link == Link::Up && !std::mem::replace(&mut self.entered, true) {
-            self.send_declarations();
-            self.send(ToCoordinator::Enter { entry: entry.clone(), since: self.since(), saved: self.saved });
+        match self.itinerary.find(self.is_founder) {
+            Finding::Skip => return Some(Begin::Skip),
+            Finding::Arrive(number) => return Some(Begin::Arrive(number)),
+            Finding::Refuse(text) => self.fail(Error::Refused(text)),
+            Finding::Stay if self.link != Link::Up || self.entered => {}
+            Finding::Stay if self.state_at_gate.is_none() && self.compares_first_state() => return Some(Begin::Digest),
+            Finding::Stay => {
+                self.entered = true;
+                self.send_declarations();
+                let (since, saved, trail) = (self.since(), self.saved.clone(), self.itinerary.trail().clone());
+                let first_state = self.state_at_gate.take();
+                self.send(ToCoordinator::Enter { entry: entry.clone(), since, saved, trail, first_state });
+            }
         }
         None
     }
 
+    fn compares_first_state(&self) -> bool {
+        let has_company = self.view.members.len() > 1 || self.view.id > ViewId(1);
+        self.is_founder && has_company && !self.lacks_restored_state()
+    }
+
+    /// The outcome of [`Begin::Digest`].
+    pub fn set_first_state(&mut self, digest: u64) {
+        self.state_at_gate = Some(digest);
+    }
+
     /// The outcome of [`Begin::Survey`] or [`Begin::Save`].
-    pub fn set_saved(&mut self, saved: Option<Position>) {
+    pub fn set_saved(&mut self, saved: Option<Bookmark>) {
         self.saved = saved;
     }
 
     /// Whether this worker is a founder whose job has a checkpoint that it has not been given.
     pub fn lacks_restored_state(&self) -> bool {
-        let is_behind = self.saved.is_some() || self.skip_to_loop > 0;
-        matches!(self.standing, Standing::Member { .. }) && self.last_commit.is_none() && is_behind
+        self.is_founder && (self.saved.is_some() || self.itinerary.is_searching())
+    }
+
+    /// The error for a program that ends now, if it has not come to the job's loop or that of its checkpoint.
+    pub fn astray(&self) -> Option<Error> {
+        self.itinerary.astray(self.is_founder).filter(|_| self.end.is_none()).map(Error::Refused)
+    }
+
+    /// Whether this run follows one that has lost its state.
+    pub fn is_heir(&self) -> bool {
+        self.after_loss
+    }
+
+    /// Says what this worker is doing for all members, or that it has done it.
+    pub fn set_busy(&mut self, busy: Option<String>) {
+        self.send(ToCoordinator::Busy(busy.clone()));
+        self.busy = busy;
     }
 
     /// Says which micro-batch the program is in, and how many the step has.
@@ -423,6 +506,7 @@ impl Core {
     /// The program has ended well. A member's [`end`](Self::end) comes once that is stored.
     pub fn finish(&mut self) {
         self.finishing = true;
+        self.end_as_orphan();
         match self.standing {
             Standing::Member { .. } => self.send(ToCoordinator::Finish),
             _ => _ = self.end.get_or_insert(Ok(())),

@@ -265,7 +265,9 @@ impl Open<'_> {
                 station.check_interrupt();
             }
             // The coordinator drops a member that never comes. This is for when all have come and nothing moves.
-            overdue.set(Some(stuck).filter(|&stuck| stuck >= REPORT_AFTER && stuck / 3 > station.timeouts().step));
+            let is_overdue = stuck >= REPORT_AFTER && stuck / 3 > station.timeouts().step;
+            let is_watched = || station.is_attending.load(Relaxed) && !station.with(|core| core.is_orphaned());
+            overdue.set((is_overdue && !is_watched()).then_some(stuck));
             let stop = station.with(|core| {
                 core.set_stuck(call, stuck >= REPORT_AFTER);
                 core.stop(call)
@@ -291,7 +293,18 @@ impl Open<'_> {
                 place(),
                 self.bound.members()[rank].name()
             ))),
-            (Err(collectives::Error::Mismatch(text)), ..) => Err(Error::Mismatch(text)),
+            (Err(collectives::Error::Mismatch(text)), ..) => {
+                let kinds = wire.mismatched_kinds();
+                // The first member to act on it must not keep the others from seeing it.
+                if !binding.in_step && station.with(|core| core.blame(team.members(), &kinds)).is_some() {
+                    let _ = wire.barrier();
+                }
+                match self.group.blames_newcomers_in(team, &kinds, &text) {
+                    Ok(false) => Err(Error::Mismatch(text)),
+                    Ok(true) => return Try::BrokenOff { failed_link: None },
+                    Err(refusal) => return Try::Failed(refusal),
+                }
+            }
             (_, _, Some(stuck)) => {
                 let text = format!(
                     "{} has moved no data for {stuck:.0?}; check the network, and the order of calls from several threads",

@@ -22,7 +22,7 @@ use serde::Serialize;
 
 use crate::core::{Core, Roster};
 use crate::station::Station;
-use crate::{Result, digest};
+use crate::{Error, Result, digest};
 
 /// How many groups a worker may have at once.
 pub(crate) const MOST_GROUPS: u32 = 16_384;
@@ -204,10 +204,27 @@ impl Group {
         &self.shared.station
     }
 
-    /// [`Job::save`](crate::Job::save).
+    /// [`Job::save`](crate::Job::save) for a binding, which knows its caller's `site` and can load the state.
     #[doc(hidden)]
-    pub fn save(&self, state: &dyn crate::State) -> Result<()> {
-        crate::steps::save(&self.shared.station, state)
+    pub fn save(&self, state: &mut dyn crate::State, site: &str) -> Result<()> {
+        crate::steps::save(&self.shared.station, state, site)?.map_or(Ok(()), |saved| state.load(saved))
+    }
+
+    /// Has the newcomers answer for a mismatch, if only they differ. Members with equal `kinds` did the same. They get
+    /// an error and leave the job. The others get true, and go on as after the loss of a member.
+    #[doc(hidden)]
+    pub fn blames_newcomers<K: PartialEq>(&self, kinds: &[K], mismatch: &str) -> Result<bool> {
+        self.team().map_or(Ok(false), |team| self.blames_newcomers_in(&team, kinds, mismatch))
+    }
+
+    fn blames_newcomers_in<K: PartialEq>(&self, team: &Team, kinds: &[K], mismatch: &str) -> Result<bool> {
+        let blame = self.station().with(|core| core.blame(team.members(), kinds));
+        if blame == Some(true) {
+            let refusal = Error::Refused(format!("this worker has just joined, and its calls do not fit: {mismatch}"));
+            self.station().update(|state| state.core.fail(refusal.clone()));
+            return Err(refusal);
+        }
+        Ok(blame.is_some())
     }
 
     pub(crate) fn shared_station(&self) -> Arc<Station> {

@@ -45,6 +45,7 @@ impl Group {
         let (mut action, mut outcome, mut failed) = (Some(action), None, Vec::new());
         while self.bind("once")?.is_some() {
             let Some(runner) = self.members().into_iter().find(|member| !failed.contains(member)) else { break };
+            let _waiting = self.attend_once(&runner);
             if runner == self.station().config.name {
                 outcome = action.take().map(|action| action());
             }
@@ -56,6 +57,12 @@ impl Group {
             failed.push(runner);
         }
         outcome.transpose()
+    }
+
+    /// The members wait for `runner` without a deadline, until the guard is dropped.
+    #[doc(hidden)]
+    pub fn attend_once(&self, runner: &str) -> crate::Attending {
+        self.shared.station.attend((runner == self.station().config.name).then_some("runs once()"))
     }
 
     /// Every member's `x`, reduced element by element.

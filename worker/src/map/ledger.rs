@@ -40,6 +40,8 @@ pub(super) struct Ledger {
     /// The earlier ones that are not done.
     returned: BTreeSet<u64>,
     deaths: BTreeMap<u64, u8>,
+    /// The rank that the last worker to be lost had.
+    last_lost: usize,
     failures: BTreeMap<u64, Vec<String>>,
 }
 
@@ -67,6 +69,15 @@ impl Ledger {
         let working = (0..members.len()).filter(|&rank| members[rank].works);
         let mut free: BinaryHeap<_> = working.map(|rank| Reverse((pace(rank), rank))).collect();
         let mut hands = vec![Vec::new(); members.len()];
+        // Work passes to the next rank, and so does a rolling shutdown. So a batch's last try is at the other end.
+        if let Some(batch) = self.returned.iter().copied().find(|&batch| self.deaths_with(batch) == DEATHS - 1) {
+            let ranks = free.iter().map(|Reverse((_, rank))| *rank);
+            if let Some(rank) = ranks.max_by_key(|rank| (2 * rank + 1).abs_diff(2 * self.last_lost)) {
+                self.returned.remove(&batch);
+                hands[rank].push(batch);
+                free.retain(|Reverse((_, other))| *other != rank);
+            }
+        }
         while let Some(Reverse((end, rank))) = free.pop() {
             let Some(batch) = self.returned.first().copied().or((self.fresh < total).then_some(self.fresh)) else {
                 break;
@@ -86,12 +97,15 @@ impl Ledger {
     }
 
     /// Takes in what `worker` has made of its hand. Without a report, it was lost.
-    pub fn settle(&mut self, worker: &str, hand: &[u64], report: Option<&Report>) {
+    pub fn settle(&mut self, (rank, worker): (usize, &str), hand: &[u64], report: Option<&Report>) {
         let done = report.map_or(0, |report| report.done.len());
         hand.iter().take(done).for_each(|batch| _ = (self.deaths.remove(batch), self.failures.remove(batch)));
         self.returned.extend(hand.iter().skip(done));
         match report {
-            None => hand.iter().for_each(|&batch| *self.deaths.entry(batch).or_default() += 1),
+            None => {
+                self.last_lost = rank;
+                hand.iter().for_each(|&batch| *self.deaths.entry(batch).or_default() += 1);
+            }
             Some(Report { failed: Some((batch, error)), .. }) => {
                 self.failures.entry(*batch).or_default().push(format!("{worker}: {error}"));
             }
@@ -128,8 +142,8 @@ mod tests {
     fn a_lost_hand_is_dealt_again_one_by_one() {
         let (mut ledger, members) = (Ledger::default(), [member(1), member(1)]);
         let hands = ledger.deal(6, &members);
-        ledger.settle("a", &hands[0], Some(&Report { done: vec![0, 2], failed: None }));
-        ledger.settle("b", &hands[1], None);
+        ledger.settle((0, "a"), &hands[0], Some(&Report { done: vec![0, 2], failed: None }));
+        ledger.settle((1, "b"), &hands[1], None);
         assert_eq!((ledger.done(), ledger.deal(6, &members)), (2, vec![vec![1], vec![3]]));
     }
 }

@@ -8,6 +8,7 @@ mod ledger;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::panic::Location;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -15,6 +16,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use self::ledger::{Ledger, Report, Standing, slice};
+use crate::core::Site;
 use crate::{Error, Group, Key, Loop, Members, Nested, Result, State, Steps, Tensor};
 
 type Value = Nested<Tensor<'static>>;
@@ -34,12 +36,14 @@ pub struct Map {
     required: BTreeMap<String, String>,
     #[serde(skip)]
     progress: bool,
+    #[serde(skip)]
+    site: Option<Site>,
 }
 
 impl Map {
     /// A map over a data set with this many samples.
     pub fn over(samples: u64) -> Map {
-        Map { samples, batch: 1, required: BTreeMap::new(), progress: true }
+        Map { samples, batch: 1, required: BTreeMap::new(), progress: true, site: None }
     }
 
     /// Samples per batch; 1 by default. The last batch may be short.
@@ -50,6 +54,16 @@ impl Map {
     /// Whether rank 0 logs the progress of a map that takes longer than a second, as it does by default.
     pub fn progress(self, progress: bool) -> Map {
         Map { progress, ..self }
+    }
+
+    /// What a joiner or a resumed job knows a top-level map by, in place of where it is called from.
+    pub fn name(self, name: &str) -> Map {
+        self.at(Site::named(name))
+    }
+
+    #[doc(hidden)]
+    pub fn at(self, site: Site) -> Map {
+        Map { site: Some(site), ..self }
     }
 
     /// Something else that workers must agree on, such as a digest of the data.
@@ -69,6 +83,7 @@ impl Map {
 
     /// [`Job::map`](crate::Job::map), in the job that `world` belongs to.
     #[doc(hidden)]
+    #[track_caller]
     pub fn run<S: State>(
         self,
         world: &Group,
@@ -82,7 +97,8 @@ impl Map {
         let mut steps = None;
         if !station.in_loop.load(Relaxed) {
             let settings = Loop::plain(u64::MAX).require("map", self.describe());
-            steps.insert(Steps::new(station.clone(), world.clone(), settings)?).is_map = true;
+            let settings = self.site.clone().into_iter().fold(settings, Loop::at);
+            steps = Some(Steps::new(station.clone(), world.clone(), settings, true, Location::caller())?);
         }
         let group = Group::new(station.clone(), "reknit:map", Members::All);
         let total = self.samples.div_ceil(self.batch);
@@ -100,7 +116,10 @@ impl Map {
                 Ok(Some(true)) => break,
                 Ok(None) if steps.is_some() => {}
                 Ok(None) => return Ok(None),
-                Err(error) => return Err(run.failure.unwrap_or(error.into())),
+                Err(error) => {
+                    steps.iter().for_each(|steps| steps.rescue(state, true));
+                    return Err(run.failure.unwrap_or(error.into()));
+                }
             }
         }
         // So that the world's members are those that are left.
@@ -171,7 +190,12 @@ impl Run {
         let (maps, standings): (Vec<String>, Vec<Standing>) = gathered.iter().map(decode).collect::<Result<_>>()?;
         if let Some(odd) = maps.iter().position(|map| *map != maps[0]) {
             let (first, other) = (&maps[0], &maps[odd]);
-            return Err(Error::Mismatch(format!("{} maps over {first}, and {} over {other}", names[0], names[odd])));
+            let text = format!("{} maps over {first}, and {} over {other}", names[0], names[odd]);
+            return if self.group.blames_newcomers(&maps, &text)? {
+                Ok(Some(false))
+            } else {
+                Err(Error::Mismatch(text))
+            };
         }
         if standings.iter().any(|standing| standing.history != standings[0].history) {
             let ahead = (0..standings.len()).rev().max_by_key(|&rank| standings[rank].rounds).unwrap_or(0);
@@ -201,10 +225,10 @@ impl Run {
         let Some(reports) = self.group.all_gather_nested(&pack(names[rank], &report, values))? else { return Ok(None) };
         let reporters: Vec<String> = reports.members().into_iter().map(Into::into).collect();
         let mut reports = reporters.iter().zip(reports.value).peekable();
-        for (name, hand) in names.iter().zip(&hands) {
+        for (rank, (name, hand)) in names.iter().zip(&hands).enumerate() {
             let report = reports.next_if(|(reporter, _)| reporter == name).map(|(_, packed)| unpack::<Report>(packed));
             let report = report.transpose()?;
-            ledger.settle(name, hand, report.as_ref().map(|(report, _)| report));
+            ledger.settle((rank, name), hand, report.as_ref().map(|(report, _)| report));
             self.results.extend(report.into_iter().flat_map(|(report, values)| report.done.into_iter().zip(values)));
         }
         ledger.rounds += 1;

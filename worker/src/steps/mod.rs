@@ -1,25 +1,31 @@
 //! Loops of agreed steps.
 
+mod audit;
 mod gradient;
 mod pieces;
+mod save;
 mod schedule;
 mod shuffle;
 mod step;
 mod transfer;
 mod upkeep;
 
+use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use reknit_protocol::{Ballot, Entry, LoopSettings, Plan, Position, Transfer};
+use reknit_protocol::{Ballot, Bookmark, Entry, LoopSettings, Plan, Position, Trail, Transfer};
+pub(crate) use save::save;
 pub use schedule::{Loop, MicroBatch};
 pub use step::{Commit, Share, Step};
 pub use transfer::State;
-pub(crate) use upkeep::{Upkeep, save};
+pub(crate) use upkeep::Upkeep;
 
+use self::audit::Digests;
 use self::gradient::Pool;
 use self::schedule::Schedule;
+use crate::checkpoint::{Failure, copy};
 use crate::core::Begin;
 use crate::station::{Station, ending};
 use crate::{Error, Group, Handle, Members, Result};
@@ -32,14 +38,17 @@ pub struct Steps {
     /// The loop's settings with the model's fingerprint, and their digest. The first step fixes them.
     settings: Option<(Arc<LoopSettings>, u64)>,
     open: bool,
-    /// Whether its steps are only the rounds of a map.
-    pub(crate) is_map: bool,
+    /// The settings as they were given. The loop's number, and so its schedule, may turn out to be another.
+    given: Loop,
+    trail: Arc<Trail>,
+    /// Whether every program comes to this loop, whatever its results.
+    is_unconditional: bool,
     /// The step at which the job began or resumed this loop.
     first_index: u64,
     /// Whether the last plan says that the job has checkpoints; `None` before the first.
     durable: Option<bool>,
-    /// Whether that plan had this worker write them.
-    is_scribe: bool,
+    /// Whether [`Steps::next`] has ended it.
+    has_run_out: bool,
 }
 
 /// What a loop shares with its steps.
@@ -55,27 +64,65 @@ struct Shared {
     pool: Pool,
 }
 
-impl Steps {
-    pub(crate) fn new(station: Arc<Station>, world: Group, settings: Loop) -> Result<Steps> {
-        let loop_number = station.loops.load(Relaxed);
+impl Shared {
+    fn new(station: Arc<Station>, world: Group, settings: Loop, loop_number: u32) -> Result<Arc<Shared>> {
         let schedule = Schedule::new(settings, loop_number).map_err(Error::Invalid)?;
-        if station.in_loop.swap(true, Relaxed) {
+        let (index, abandoned, pool) = Default::default();
+        Ok(Arc::new(Shared { station, world, schedule, loop_number, index, abandoned, pool }))
+    }
+}
+
+impl Steps {
+    /// With `is_map`, its steps are only the rounds of a map.
+    pub(crate) fn new(
+        station: Arc<Station>,
+        world: Group,
+        mut given: Loop,
+        is_map: bool,
+        caller: &Location<'static>,
+    ) -> Result<Steps> {
+        let (site, number) = (given.site.take(), station.with(|core| core.itinerary.next_number()));
+        let shared = Shared::new(station.clone(), world, given.clone(), number)?;
+        if station.in_loop.load(Relaxed) {
             return Err(Error::Invalid("step loops do not nest; finish or drop the open one first".into()));
         }
-        station.loops.store(loop_number + 1, Relaxed);
+        let is_unconditional = site.as_ref().is_some_and(|site| site.is_unconditional);
+        let trail = station.with(|core| {
+            let site = site.unwrap_or_else(|| core.itinerary.site_of(if is_map { "map" } else { "steps" }, caller));
+            let opened = core.itinerary.open(site, (!is_map).then_some(shared.schedule.steps)).map_err(Error::Refused);
+            opened.inspect_err(|refusal| core.fail(refusal.clone())).map(|()| core.itinerary.trail().clone())
+        })?;
+        station.in_loop.store(true, Relaxed);
+        station.upkeep.lock().saves.clear();
         let transfers = Group::new(station.clone(), "reknit:state", Members::All);
-        let (index, abandoned, pool) = Default::default();
-        let shared = Arc::new(Shared { station, world, schedule, loop_number, index, abandoned, pool });
+        let (settings, first_index, durable, has_run_out) = Default::default();
         Ok(Steps {
             shared,
             transfers,
-            settings: None,
+            settings,
             open: true,
-            is_map: false,
-            first_index: 0,
-            durable: None,
-            is_scribe: false,
+            given,
+            trail,
+            is_unconditional,
+            first_index,
+            durable,
+            has_run_out,
         })
+    }
+
+    fn is_map(&self) -> bool {
+        self.trail.stop.is_map
+    }
+
+    /// The index of the step that comes next.
+    fn index(&self) -> u64 {
+        self.shared.index.load(Relaxed)
+    }
+
+    /// The loop's number in the job, once it has given a step.
+    #[doc(hidden)]
+    pub fn number(&self) -> u32 {
+        self.shared.loop_number
     }
 
     /// How many steps the whole loop has.
@@ -88,62 +135,83 @@ impl Steps {
     /// This is where workers join, leave and pause. `state` is copied from here to those who need it, and is replaced
     /// on a worker that has just joined.
     pub fn next(&mut self, state: &mut dyn State) -> Result<Option<Step>> {
-        let shared = self.shared.clone();
-        let station = &shared.station;
-        if shared.abandoned.swap(false, Relaxed) || station.with(|core| core.in_step() && core.end().is_none()) {
+        let station = &self.shared.station.clone();
+        if self.shared.abandoned.swap(false, Relaxed) || station.with(|core| core.in_step() && core.end().is_none()) {
             return Err(Error::Invalid("a step was left without commit(); end every step with it".into()));
         }
-        while self.open && shared.index.load(Relaxed) < shared.schedule.steps {
-            let (settings, digest) = self.settings.get_or_insert_with(|| fix(&shared.schedule, state)).clone();
-            let position = Position { loop_number: shared.loop_number, index: shared.index.load(Relaxed) };
-            let entry = Entry { position, settings };
+        while self.open && self.index() < self.total() {
+            let (settings, digest) = self.settings.get_or_insert_with(|| fix(&self.shared.schedule, state)).clone();
+            let entry = Entry { position: Position { loop_number: self.number(), index: self.index() }, settings };
             station.join_lanes();
             let begin = station.ask(|core| {
-                let failure =
-                    ending(core).or_else(|| core.take_deadlock().map(|text| Error::Mismatch(text.to_string())));
+                let failure = ending(core).filter(|_| !core.is_orphaned());
+                let failure = failure.or_else(|| core.take_deadlock().map(|text| Error::Mismatch(text.to_string())));
                 failure.map(Err).or_else(|| core.poll_begin(&entry).map(Ok))
             });
-            if matches!(begin, Err(Error::Unreachable(_))) && self.is_scribe {
-                self.save_at_last(position.index, state);
-            }
-            let plan = match begin.map_err(|error| self.name_samples(error))? {
-                Begin::Run(plan) => plan,
-                Begin::Skip => break,
-                errand => {
-                    self.run_errand(&errand, &entry, state)?;
-                    continue;
+            match begin.map_err(|error| self.name_samples(error))? {
+                Begin::Run(plan) => {
+                    if let Some(step) = self.begin(&plan, &entry, digest, state)? {
+                        return Ok(Some(step));
+                    }
                 }
-            };
-            if let Some(step) = self.begin(&plan, &entry, digest, state)? {
-                return Ok(Some(step));
+                Begin::Skip => break,
+                Begin::Arrive(number) => self.arrive(number)?,
+                Begin::Digest => {
+                    let digest = Digests::of(state)?.whole();
+                    station.with(|core| core.set_first_state(digest));
+                }
+                Begin::Survey => self.survey(entry)?,
+                Begin::Save => self.save_on_request(state)?,
+                // A call that has failed with its error may have cut the program's update short.
+                Begin::LastSave => self.rescue(state, station.with(|core| core.end().is_none())),
             }
         }
-        let index = shared.index.load(Relaxed);
-        if self.open && self.durable == Some(true) && index > self.first_index && index != Position::END {
-            match save(station, state) {
+        let (index, is_member) = (self.index(), station.with(|core| core.has_committed()));
+        if self.open && is_member && self.durable == Some(true) && index > self.first_index && index != Position::END {
+            match save::save_together(station, state, self.mark(index)) {
                 // The writer has logged it, and the program may have other ways to keep its result.
-                Err(Error::System(_)) => {}
-                Err(Error::Invalid(_)) if station.checkpoints.is_none() => {}
-                other => other?,
+                Ok(_) | Err(Error::System(_) | Error::Invalid(_)) if station.with(|core| core.end().is_none()) => {}
+                other => drop(other?),
             }
         }
+        self.has_run_out |= self.open && index != Position::END;
         self.close();
         Ok(None)
     }
 
-    fn run_errand(&self, errand: &Begin, entry: &Entry, state: &dyn State) -> Result<()> {
+    /// This is the job's loop, which has this number.
+    fn arrive(&mut self, number: u32) -> Result<()> {
+        let Shared { station, world, .. } = &*self.shared;
+        self.trail = station.with(|core| core.itinerary.trail().clone());
+        let index = self.index();
+        self.shared = Shared::new(station.clone(), world.clone(), self.given.clone(), number)?;
+        self.shared.index.store(index, Relaxed);
+        Ok(())
+    }
+
+    fn survey(&self, Entry { position, settings }: Entry) -> Result<()> {
         let station = &self.shared.station;
-        let saved = match (errand, &station.checkpoints) {
-            (Begin::Survey, Some(checkpoints)) => checkpoints.survey(entry.position.loop_number, &entry.settings)?,
-            _ => {
-                station.upkeep.lock().mark = self.mark(entry.position.index);
-                let written = upkeep::save_here(station, state).ok();
-                written
-                    .inspect(|()| tracing::info!("{}: wrote a checkpoint at {}", station.config.name, entry.position));
-                written.map(|()| entry.position)
-            }
-        };
+        let Some(checkpoints) = &station.checkpoints else { return Ok(()) };
+        let (run, is_heir) = station.with(|core| (core.run(), core.is_heir()));
+        let _waiting = station.attend(Some("looks for a checkpoint"));
+        let saved = checkpoints.survey(run, is_heir, position.loop_number, settings)?;
         station.with(|core| core.set_saved(saved));
+        Ok(())
+    }
+
+    /// The coordinator asks the next holder if this fails.
+    fn save_on_request(&self, state: &dyn State) -> Result<()> {
+        let (station, mark) = (&self.shared.station, self.mark(self.index()));
+        let Some(checkpoints) = &station.checkpoints else { return Ok(()) };
+        let (name, _waiting) = (&station.config.name, station.attend(Some("writes a checkpoint")));
+        let saved = Bookmark { position: Position { index: self.index(), ..mark.position }, trail: None };
+        let outcome = checkpoints.write(station.snapshot(mark, state)?);
+        match &outcome {
+            Ok(()) => tracing::info!("{name}: wrote a checkpoint at {}", saved.position),
+            Err(Failure::Hung(text)) => tracing::error!("{name}: {text}, so it has not been written to"),
+            Err(Failure::Error(_)) => {}
+        }
+        station.with(|core| core.set_saved(outcome.ok().map(|()| saved)));
         Ok(())
     }
 
@@ -167,19 +235,23 @@ impl Steps {
         let (shared, restores) = (self.shared.clone(), matches!(plan.transfer, Transfer::Restore(_)));
         let station = &shared.station;
         let fetches = restores || matches!(&plan.transfer, Transfer::To(joiners) if joiners.contains(&station.own));
+        self.check_restored_save(fetches)?;
         if fetches {
-            shared.index.store(plan.position.index, Relaxed);
+            // A map whose `save` has been restored runs again.
+            shared.index.store(if restores && self.is_map() { 0 } else { plan.position.index }, Relaxed);
         }
         let mut step = Step::new(shared.clone(), plan, digest, self.mark(shared.index.load(Relaxed).saturating_add(1)));
-        if plan.transfer == Transfer::Founding && station.with(|core| core.lacks_restored_state()) {
+        if matches!(plan.transfer, Transfer::Founding(_)) && station.with(|core| core.lacks_restored_state()) {
             return Err(Error::StateLost("the only workers that had the job's checkpoint are gone".into()));
         }
-        (self.durable, self.is_scribe) = (Some(plan.scribe.is_some()), step.is_scribe);
+        self.durable = Some(plan.scribe.is_some());
         if let Some(checkpoints) = &station.checkpoints {
             if plan.transfer == Transfer::Restore(station.own) {
-                checkpoints.restore(plan.position, &entry.settings, state)?;
+                let _waiting = station.attend(Some("reads a checkpoint"));
+                state.load(checkpoints.restore(plan.position, entry.settings.clone())?)?;
             }
-            checkpoints.claim(station.with(|core| core.run()), false);
+            let (run, is_heir) = station.with(|core| (core.run(), core.is_heir()));
+            checkpoints.claim(run, is_heir);
         }
         match self.transfer(plan, state) {
             Ok(sending) => step.sending = sending,
@@ -188,17 +260,47 @@ impl Steps {
             Err(Error::StepAborted) => station.update(|state| state.core.vote(Ballot::No)),
             Err(error) => return Err(error),
         }
-        if restores {
-            step.mark = self.mark(plan.position.index);
-            let restored = !step.has_given_up() && step.commit()?.is_some();
-            self.first_index = plan.position.index;
-            shared.index.store(if restored { plan.position.index } else { entry.position.index }, Relaxed);
-            return Ok(None);
+        let is_step = !restores && !step.has_given_up();
+        let mut has_loaded = fetches && is_step;
+        if is_step {
+            station.upkeep.lock().mark = self.mark(self.index());
+            self.keep_up(plan, &mut step, state)?;
         }
-        if step.has_given_up() {
-            return Ok(None);
+        let step = match is_step {
+            true => Some(step),
+            false if restores => {
+                let index = self.index();
+                step.mark = self.mark(index);
+                has_loaded = !step.has_given_up() && step.commit()?.is_some();
+                self.first_index = index;
+                shared.index.store(if has_loaded { index } else { entry.position.index }, Relaxed);
+                has_loaded.then(|| state.on_restore()).transpose()?;
+                None
+            }
+            false => None,
+        };
+        if has_loaded {
+            let restored = self.trail.saved_at.as_ref().map(|_| copy(state)).transpose()?;
+            station.upkeep.lock().restored = restored;
         }
-        self.keep_up(plan, &mut step, state).map(|()| Some(step))
+        Ok(step)
+    }
+
+    /// Fails if the job has resumed from a `save` before this loop, and has not come to that call again.
+    fn check_restored_save(&self, fetches: bool) -> Result<()> {
+        let station = &self.shared.station;
+        let upkeep = station.upkeep.lock();
+        let place = upkeep.mark.trail.as_ref().and_then(|trail| trail.saved_at.clone());
+        let is_missed = !fetches && upkeep.restored.is_some() && self.trail.saved_at.is_none();
+        drop(upkeep);
+        let Some(place) = place.filter(|_| is_missed) else { return Ok(()) };
+        let refusal = Error::Refused(format!(
+            "the job has resumed from the save() at {place}, but has come to {} without passing that call again. A \
+             save() between loops must not depend on what it saves; call it in any case",
+            self.trail.stop.place
+        ));
+        station.update(|state| state.core.fail(refusal.clone()));
+        Err(refusal)
     }
 
     fn transfer(&self, plan: &Plan, state: &mut dyn State) -> Result<Option<Handle<()>>> {
@@ -212,17 +314,18 @@ impl Steps {
                 (0..team.size()).filter(|&rank| !joiners.contains(&team.members()[rank].incarnation())).collect()
             }
             _ if team.size() == 1 => return Ok(None),
-            Transfer::Restore(source) => {
+            Transfer::Restore(source) | Transfer::Founding(source) => {
                 team.members().iter().position(|member| member.incarnation() == *source).into_iter().collect()
             }
-            _ => vec![0],
+            Transfer::None => Vec::new(),
         };
         match senders.binary_search(&team.rank()) {
             Ok(index) => transfer::send(transfers, senders, index, state),
             Err(_) => {
                 // A transfer that fails leaves garbage, so only a state that nobody could need is overwritten by it.
                 let has_committed = self.shared.station.with(|core| core.has_committed());
-                let in_place = transfers.gpu().is_some() && plan.transfer != Transfer::Founding && !has_committed;
+                let in_place =
+                    transfers.gpu().is_some() && !matches!(plan.transfer, Transfer::Founding(_)) && !has_committed;
                 let homes = if in_place { state.homes()? } else { Default::default() };
                 state.load(transfer::fetch(transfers, &senders, &homes)?).map(|()| None)
             }
@@ -231,14 +334,14 @@ impl Steps {
 
     fn close(&mut self) {
         if std::mem::take(&mut self.open) {
-            let Shared { station, index, schedule, loop_number, .. } = &*self.shared;
+            let station = &self.shared.station;
             station.in_loop.store(false, Relaxed);
-            let (position, _) = &mut station.upkeep.lock().mark;
-            if self.durable.is_some()
-                && position.loop_number == *loop_number
-                && !self.is_map
-                && index.load(Relaxed) < schedule.steps
-            {
+            if self.has_run_out || self.is_map() {
+                return;
+            }
+            station.with(|core| core.itinerary.leave_early());
+            let position = &mut station.upkeep.lock().mark.position;
+            if self.durable.is_some() && position.loop_number == self.number() {
                 position.index = Position::END;
             }
         }

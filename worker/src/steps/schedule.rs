@@ -5,6 +5,12 @@ use std::ops::Range;
 use reknit_protocol::LoopSettings;
 
 use super::shuffle::{Shuffle, mix};
+use crate::core::Site;
+
+/// A micro-batch of more samples than this is checked against the memory that the process can have.
+const LARGE: u64 = 1 << 20;
+/// What a sample's index costs, in a binding's list too.
+const INDEX_BYTES: u64 = 64;
 
 /// The settings of a loop of steps. They must be the same on every worker.
 #[derive(Clone, Debug)]
@@ -20,6 +26,7 @@ pub struct Loop {
     shuffle: bool,
     drop_last: bool,
     extra: LoopSettings,
+    pub(super) site: Option<Site>,
 }
 
 impl Loop {
@@ -41,6 +48,7 @@ impl Loop {
             shuffle: true,
             drop_last: false,
             extra: LoopSettings::new(),
+            site: None,
         }
     }
 
@@ -82,6 +90,16 @@ impl Loop {
     /// Leaves out an epoch's last batch if it is short.
     pub fn drop_last(self, drop_last: bool) -> Loop {
         Loop { drop_last, ..self }
+    }
+
+    /// What a joiner or a resumed job knows the loop by, in place of where it is called from.
+    pub fn name(self, name: &str) -> Loop {
+        self.at(Site::named(name))
+    }
+
+    #[doc(hidden)]
+    pub fn at(self, site: Site) -> Loop {
+        Loop { site: Some(site), ..self }
     }
 
     /// How many steps the loop has, or what is wrong with its settings.
@@ -128,7 +146,8 @@ pub(super) struct Schedule {
 
 impl Schedule {
     pub fn new(given: Loop, loop_number: u32) -> Result<Schedule, String> {
-        let Loop { samples, global_batch, micro_batch, epochs, steps, seed, exact, shuffle, drop_last, extra } = given;
+        let Loop { samples, global_batch, micro_batch, epochs, steps, seed, exact, shuffle, drop_last, extra, .. } =
+            given;
         let data = match (samples, global_batch, micro_batch.unwrap_or(32)) {
             (None, None, _) if epochs.is_none() && micro_batch.is_none() => None,
             (None, ..) => return Err("a loop without data has no batches or epochs; use Loop::over".into()),
@@ -141,6 +160,11 @@ impl Schedule {
                 ));
             }
             (Some(samples), Some(global_batch), micro_batch) => {
+                let most = micro_batch.min(global_batch).min(samples);
+                let bytes = usize::try_from(most.saturating_mul(INDEX_BYTES)).unwrap_or(usize::MAX);
+                if most > LARGE && std::hint::black_box(&mut Vec::<u8>::new()).try_reserve_exact(bytes).is_err() {
+                    return Err(format!("a micro-batch of {most} samples does not fit in memory; make it smaller"));
+                }
                 let steps_per_epoch = if drop_last { samples / global_batch } else { samples.div_ceil(global_batch) };
                 Some(Data { samples, global_batch, micro_batch, steps_per_epoch, shuffle })
             }
@@ -168,6 +192,10 @@ impl Schedule {
 
     pub fn epoch(&self, step: u64) -> u64 {
         self.data.map_or(0, |data| step / data.steps_per_epoch)
+    }
+
+    pub fn ends_epoch(&self, step: u64) -> bool {
+        self.epoch(step.saturating_add(1)) > self.epoch(step)
     }
 
     /// The positions within its epoch that `step` covers.

@@ -7,11 +7,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use std::time::Instant;
 
-use reknit_protocol::{Ballot, Effort, LoopSettings, Plan, Position, Transfer};
+use reknit_protocol::{Ballot, Effort, Plan, Position, Transfer};
 
 use super::gradient::{Accumulator, Pool, Reduced, Tally};
 use super::{MicroBatch, Shared};
-use crate::checkpoint::Snapshot;
+use crate::checkpoint::{Origin, Snapshot};
 use crate::{Error, Handle, Result};
 
 /// A step in progress. Take its micro-batches, give each one's gradient, and [`commit`](Step::commit).
@@ -35,13 +35,12 @@ pub struct Step {
     /// How many micro-batches the whole step has, and whether the coordinator wants to know which this worker is in.
     total: u64,
     watched: bool,
-    pub(super) is_scribe: bool,
     pub(super) effort: Effort,
     computing_since: Option<Instant>,
     /// A checkpoint that is written once this attempt has shown that all members had that state.
     pub(super) snapshot: Option<Snapshot>,
     /// Where the program would resume after the commit.
-    pub(super) mark: (Position, Arc<LoopSettings>),
+    pub(super) mark: Origin,
 }
 
 /// A worker's share of the data in one view, from which a loader can tell what comes next if the view stays.
@@ -95,7 +94,7 @@ impl Step {
         self.shared.station.wait_for_gpu(self.launches)
     }
 
-    pub(super) fn new(shared: Arc<Shared>, plan: &Plan, settings: u64, mark: (Position, Arc<LoopSettings>)) -> Step {
+    pub(super) fn new(shared: Arc<Shared>, plan: &Plan, settings: u64, mark: Origin) -> Step {
         let index = shared.index.load(Relaxed);
         let total =
             if matches!(plan.transfer, Transfer::Restore(_)) { 0 } else { shared.schedule.micro_batches(index) };
@@ -108,7 +107,6 @@ impl Step {
         shared.station.stopwatch.lock().start(Instant::now());
         let (view, launches) = (plan.view.0, shared.station.launches());
         Step {
-            is_scribe: plan.scribe == Some(shared.station.own) && plan.last_commit.is_some(),
             shared,
             index,
             view,
@@ -136,6 +134,11 @@ impl Step {
 
     pub fn epoch(&self) -> u64 {
         self.shared.schedule.epoch(self.index)
+    }
+
+    /// Whether this is the last step of an epoch, after which a program may validate.
+    pub fn ends_epoch(&self) -> bool {
+        self.shared.schedule.ends_epoch(self.index)
     }
 
     /// The number of the view that this attempt runs in.
@@ -277,18 +280,16 @@ impl Step {
             Ballot::No
         };
         self.vote(ballot);
-        let (committed, deadlock) = match station.ask(|core| Some(Ok((core.poll_verdict()?, core.take_deadlock())))) {
-            // The loop gives the error, after a checkpoint, for which it needs the state.
-            Err(Error::Unreachable(_)) if self.is_scribe => return Ok(None),
-            verdict => verdict?,
-        };
+        let (committed, deadlock) = station.ask(|core| Some(Ok((core.poll_verdict()?, core.take_deadlock()))))?;
         station.metrics.iter().for_each(|metrics| metrics.count_attempt(committed, &self.effort));
         match (reduced, deadlock) {
             (Ok(reduced), _) if committed => {
                 shared.index.store(self.index.saturating_add(1), Relaxed);
-                station.upkeep.lock().mark = self.mark.clone();
+                let mut upkeep = station.upkeep.lock();
+                (upkeep.mark, upkeep.last_save) = (std::mem::take(&mut self.mark), None);
+                drop(upkeep);
                 if let Some((checkpoints, snapshot)) = station.checkpoints.as_ref().zip(self.snapshot.take()) {
-                    checkpoints.write(snapshot);
+                    checkpoints.start_write(snapshot);
                 }
                 Ok(Some(Commit { reduced, pool: shared.pool.clone() }))
             }

@@ -52,6 +52,11 @@ pub trait State {
     /// Replaces the state with what another worker has saved.
     fn load(&mut self, tensors: BTreeMap<String, Tensor<'static>>) -> Result<()>;
 
+    /// Runs on every member after a checkpoint has been loaded. Change settings here, such as the rate.
+    fn on_restore(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// The stream on which the state's tensors on a GPU are used.
     fn stream(&self) -> Stream {
         Stream::default()

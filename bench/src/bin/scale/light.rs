@@ -79,7 +79,13 @@ impl Worker {
 
     fn enter(&mut self) {
         let entry = Entry { position: self.next, settings: Arc::default() };
-        self.send(&ToCoordinator::Enter { entry, since: self.since, saved: None });
+        self.send(&ToCoordinator::Enter {
+            entry,
+            since: self.since,
+            saved: None,
+            trail: Arc::default(),
+            first_state: None,
+        });
     }
 
     fn vote(&mut self, plan: &Plan) {
@@ -107,6 +113,7 @@ impl Worker {
                     memory,
                     draining: false,
                     checkpoints: None,
+                    first_state: None,
                 }));
             }
             ToWorker::Seated { view, .. } => {
