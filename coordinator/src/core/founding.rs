@@ -40,6 +40,18 @@ impl JobCore {
         }
     }
 
+    /// `id` runs another program than the job's, so its state is not the one to begin from.
+    pub(super) fn pass_over_source(&mut self, id: Incarnation) {
+        let is_source = self.names.get(&self.source.name) == Some(&id);
+        let next = self.active().next().filter(|_| is_source).map(|(id, one)| (id, one.profile.id.name.clone()));
+        next.into_iter().for_each(|(id, name)| self.begin_from(id, &name));
+    }
+
+    fn begin_from(&mut self, id: Incarnation, name: &str) {
+        self.source = Source::named(name);
+        self.note_first_state(id);
+    }
+
     /// The member whose state the founders are to take. `None` while they wait for it, or if they have been sent away.
     pub(super) fn founding_source(&mut self, now: Time) -> Option<Incarnation> {
         if let Some(&id) = self.names.get(&self.source.name).filter(|&&id| self.is_active(id)) {
@@ -53,8 +65,7 @@ impl JobCore {
         };
         let (lost, heir) = (self.source.name.clone(), self.active().find(|(_, one)| has_its_state(one.first_state)));
         if let Some((id, name)) = heir.map(|(id, worker)| (id, worker.profile.id.name.clone())) {
-            self.source = Source::named(&name);
-            self.note_first_state(id);
+            self.begin_from(id, &name);
             let text = format!("{lost} was lost before the first step, so the job begins from the state of {name}");
             self.note(Note::Warning(text));
             return Some(id);

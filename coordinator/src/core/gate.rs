@@ -134,6 +134,7 @@ impl JobCore {
             ));
             if self.seated.contains(&id) {
                 self.release(id, Cause::Refusal, "does not match the job", refusal);
+                self.pass_over_source(id);
             } else {
                 self.dismiss(id, refusal);
             }

@@ -5,8 +5,9 @@
 //! micro-batch, the last victim's neighbours get no data.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use reknit_protocol::{Incarnation, Share};
+use reknit_protocol::{Incarnation, Share, View};
 
 use super::{JobCore, list};
 
@@ -28,8 +29,10 @@ pub(super) struct Casualties {
     by_batch: BTreeMap<u64, Vec<String>>,
     /// The micro-batches that a member has got through.
     harmless: BTreeSet<u64>,
-    /// The members that were next in rank to the last victim.
-    neighbours: BTreeSet<Incarnation>,
+    /// The last victim's view, and its rank there.
+    last: (Arc<View>, usize),
+    /// Whether the last attempt was planned as one that could condemn a micro-batch.
+    is_decisive: bool,
 }
 
 /// How many victims condemn a micro-batch when this many holders are left.
@@ -54,7 +57,7 @@ impl Casualties {
 
     /// The micro-batch that must not be tried again with this many holders left, and its victims.
     pub fn poison(&self, holders: usize) -> Option<(u64, String)> {
-        let mut batches = self.by_batch.iter();
+        let mut batches = self.by_batch.iter().filter(|_| self.is_decisive);
         batches.find(|(_, victims)| victims.len() >= enough(holders)).map(|(&batch, victims)| (batch, list(victims)))
     }
 }
@@ -65,11 +68,7 @@ impl JobCore {
         let Some(worker) = self.workers.get(&id).filter(|worker| !worker.draining) else { return };
         let Some(task) = worker.task else { return };
         self.casualties.add(&worker.profile.id.name, task);
-        let Some(rank) = self.record.view.rank_of(id) else { return };
-        let ids = || self.record.view.members.iter().map(|member| member.incarnation());
-        let is_active = |other: &Incarnation| self.is_active(*other);
-        let neighbours = [ids().take(rank).rfind(is_active), ids().skip(rank + 1).find(is_active)];
-        self.casualties.neighbours = neighbours.into_iter().flatten().collect();
+        self.casualties.last = (self.record.view.clone(), self.record.view.rank_of(id).unwrap_or(0));
     }
 
     /// A member goes on to `next`, so it has got through the micro-batch before.
@@ -82,12 +81,18 @@ impl JobCore {
         }
     }
 
-    /// The members that get no data in the next attempt.
-    pub(super) fn spared(&self) -> BTreeSet<Incarnation> {
-        let Casualties { unwatched, by_batch, neighbours, .. } = &self.casualties;
+    /// Chooses the members that get no data in the next attempt.
+    pub(super) fn spare(&mut self) -> BTreeSet<Incarnation> {
+        let Casualties { unwatched, by_batch, last: (view, rank), .. } = &self.casualties;
         let victims = by_batch.values().map(Vec::len).max().unwrap_or(unwatched.len().min(1));
         let is_decisive = victims > 0 && victims + 1 >= enough(self.holders().count().saturating_sub(1));
+        let ids = || view.members.iter().map(|member| member.incarnation());
+        let works = |id: &Incarnation| self.is_active(*id) && !self.joiners.contains(id) && !self.workers[id].draining;
+        let neighbours = [ids().take(*rank).rfind(works), ids().skip(*rank).find(works)];
+        let neighbours: BTreeSet<_> = neighbours.into_iter().flatten().collect();
         let others_can_work = || self.holders().any(|(id, _)| !neighbours.contains(&id));
-        if is_decisive && others_can_work() { neighbours.clone() } else { BTreeSet::new() }
+        let spared = if is_decisive && others_can_work() { neighbours } else { BTreeSet::new() };
+        self.casualties.is_decisive = is_decisive;
+        spared
     }
 }

@@ -77,7 +77,7 @@ impl JobCore {
         let number = self.last_attempt.filter(|last| last.step == step).map_or(0, |last| last.number + 1);
         let attempt = Attempt { term: self.term, step, number };
         self.newcomers.begin(step);
-        let (fetching, spared) = (self.joiners.clone(), self.spared());
+        let (fetching, spared) = (self.joiners.clone(), self.spare());
         let members: Vec<_> = self.active().map(|(id, _)| id).collect();
         // One that fetches the state gets no data, so that the others compute meanwhile.
         let parts =

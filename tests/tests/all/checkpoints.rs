@@ -208,16 +208,17 @@ fn the_last_holder_saves_on_sigterm_without_a_coordinator_or_without_etcd() {
 }
 
 #[test]
-fn of_two_jobs_that_start_on_one_empty_directory_the_first_to_write_keeps_it() {
+fn of_two_live_runs_on_one_directory_the_second_is_refused() {
     let folder = TempDir::new().unwrap();
-    let second = launch("", &format!("{} --seed 7 --pace 100ms", train(&folder).replace("every 10", "every 50")));
-    let stopped = second.last_commit();
-    second.signal(Signal::STOP);
-    assert!(stopped.step < 50);
     let first = launch("", &format!("{} --pace 20ms", train(&folder)));
-    eventually("a checkpoint", || saved(&folder).pop());
-    second.signal(Signal::CONT);
-    second.wait_for_log("has taken the directory over");
+    first.last_commit();
+    first.signal(Signal::STOP);
+    for launcher in ["", "run -n 2 -- reknit"] {
+        let second = launch(launcher, &train(&folder));
+        assert!(!second.wait().success() && second.commits().is_empty());
+        assert!(second.wait_for_log("another run is using it").contains(&format!("process {}@", first.pid())));
+    }
+    first.signal(Signal::CONT);
     finishes(&first);
     assert_eq!(finishes(&launch("", &train(&folder))), 400);
 }

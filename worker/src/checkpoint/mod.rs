@@ -229,6 +229,7 @@ impl Checkpoints {
         settings: Arc<LoopSettings>,
     ) -> Result<Option<Bookmark>> {
         *self.claiming.lock() = Some(run);
+        let deadline = Instant::now() + self.patience(0) / 2;
         self.read(move |disk| {
             let path = &disk.directory.0;
             let is_here =
@@ -237,7 +238,16 @@ impl Checkpoints {
             if let Some(origin) = disk.directory.origins().next().filter(is_here) {
                 origin.check(path, &settings)?;
             }
-            match disk.claim(run, heir) {
+            // The run before may be about to end.
+            let claimed = loop {
+                match disk.claim(run, heir) {
+                    Err(Unclaimed::InUse(_)) if Instant::now() < deadline => {
+                        std::thread::sleep(Duration::from_millis(50))
+                    }
+                    claimed => break claimed,
+                }
+            };
+            match claimed {
                 Err(error @ Unclaimed::InUse(_)) => {
                     return Err(Error::Refused(format!("cannot keep checkpoints in {}: {error}", path.display())));
                 }
