@@ -62,8 +62,8 @@ pub const FAULTS: [Fault; 17] = [
 
 fn kill(world: &mut World, victims: &[usize]) {
     let programs: Vec<_> =
-        victims.iter().map(|&victim| (&world.workers[victim].process, world.workers[victim].program())).collect();
-    programs.into_iter().for_each(|(supervisor, program)| supervisor.signal_child(program, Signal::KILL));
+        victims.iter().map(|&victim| (&world.workers[victim], world.workers[victim].program())).collect();
+    programs.into_iter().for_each(|(worker, program)| worker.signal(program, Signal::KILL));
     if victims.len() < WORKERS {
         world.wait_for_commits(Some(WORKERS - victims.len()));
     }
@@ -78,9 +78,9 @@ fn drain(world: &mut World, random: &mut Rng) {
 
 fn freeze_worker(world: &mut World, random: &mut Rng) {
     let victim = &world.workers[random.usize(..WORKERS)];
-    victim.process.signal_child(victim.program(), Signal::STOP);
+    victim.signal(victim.program(), Signal::STOP);
     world.wait_for_commits(Some(WORKERS - 1));
-    victim.process.signal_child(victim.program(), Signal::CONT);
+    victim.signal(victim.program(), Signal::CONT);
 }
 
 fn cut_worker(world: &World, random: &mut Rng, from: Vec<super::network::Host>) {

@@ -5,10 +5,12 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use reknit_coordinator::status::Status;
 use reknit_jobs::train::Committed;
+use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
+use super::job::{Job, ROUND_STEPS};
 use super::network::Host;
-use crate::{Gateway, Process, TEXT, etcd, eventually, http_get};
+use crate::{Gateway, Process, etcd, eventually, http_get};
 
 pub const WORKERS: usize = 4;
 
@@ -29,9 +31,21 @@ impl Node {
         std::mem::replace(&mut self.process, self.host.start(&self.command))
     }
 
-    /// The process that this worker's supervisor runs.
+    /// This worker's process that is in the job.
     pub fn program(&self) -> u32 {
         self.process.last_commit().pid
+    }
+
+    /// Signals a process under this worker's supervisor.
+    pub fn signal(&self, pid: u32, signal: Signal) {
+        assert!(self.process.descendants().contains(&pid), "{pid} is not a process of {}", self.command);
+        kill_process(Pid::from_raw(pid as i32).expect("a process id"), signal).expect("the process exists");
+    }
+
+    /// Waits for the end of the PyTorch job's present life, and returns its exit status.
+    fn end_of_life(&self) -> String {
+        let prefix = format!("life {} ended with ", self.program());
+        self.process.wait_for_line(&prefix).replace(&prefix, "")
     }
 }
 
@@ -43,8 +57,8 @@ pub struct World {
     digests: BTreeMap<u64, String>,
     /// When workers that have ended since the last fault began have committed.
     late_times: Vec<f64>,
-    pub reknit: String,
-    pub train: String,
+    reknit: String,
+    job: Job,
     folder: TempDir,
 }
 
@@ -53,7 +67,7 @@ pub fn now() -> f64 {
 }
 
 impl World {
-    pub fn start(reknit: String, steps: u64, timeout: Duration) -> World {
+    pub fn start(reknit: String, job: Job, timeout: Duration) -> World {
         let folder = TempDir::new().expect("a temporary folder");
         let path = folder.path().display().to_string();
         std::fs::write(format!("{path}/token"), "a secret of the chaos run").expect("the folder is writable");
@@ -81,22 +95,15 @@ impl World {
         let coordinator = |&host: &Host| Node::start(host, format!("{command} --advertise {}", host.ip()));
         let coordinators = leaders.iter().map(coordinator).collect();
 
-        let train =
-            format!("train --data {TEXT} --steps {steps} --hidden 8 --global-batch 16 --micro-batch 2 --exact --json");
         let addresses = list(&leaders, |host| format!("{}:7470", host.ip()));
         let worker = |(number, &host): (usize, &Host)| {
             let options = format!(
                 "--coordinator {addresses} --name w{number} --start-workers {WORKERS} --token-file {path}/token"
             );
-            Node::start(
-                host,
-                format!(
-                    "{reknit} worker {options} -- reknit {train} --checkpoint-dir {path}/saved --checkpoint-every 20 --pace 10ms"
-                ),
-            )
+            Node::start(host, format!("{reknit} worker {options} -- {}", job.command(&path)))
         };
         let workers = workers.iter().enumerate().map(worker).collect();
-        World { etcd, coordinators, workers, digests: BTreeMap::new(), late_times: Vec::new(), reknit, train, folder }
+        World { etcd, coordinators, workers, digests: BTreeMap::new(), late_times: Vec::new(), reknit, job, folder }
     }
 
     pub fn hosts(&self) -> Vec<Host> {
@@ -126,7 +133,10 @@ impl World {
         let options =
             format!("--coordinator {} --token-file {}/token", addresses.join(","), self.folder.path().display());
         Process::start(&self.reknit, &format!("drain w{worker} {options}")).succeed();
-        self.workers[worker].process.succeed();
+        match self.job {
+            Job::BuiltIn { .. } => _ = self.workers[worker].process.succeed(),
+            Job::Torch => assert_eq!(self.workers[worker].end_of_life(), "0", "the exit status of a drained worker"),
+        }
     }
 
     /// Waits for three commits after this moment by `members` workers; by any number, without that.
@@ -149,8 +159,18 @@ impl World {
     }
 
     pub fn restart_worker(&mut self, worker: usize) {
-        let old = self.workers[worker].restart();
-        self.record(old.commits());
+        let node = &mut self.workers[worker];
+        match self.job {
+            Job::BuiltIn { .. } => {
+                let old = node.restart();
+                self.record(old.commits());
+            }
+            Job::Torch => {
+                node.end_of_life();
+                let launcher = node.process.wait_for_line("launcher ").replace("launcher ", "");
+                node.signal(launcher.parse().expect("a process id"), Signal::USR1);
+            }
+        }
     }
 
     /// The longest time without a commit since the last one before `since`.
@@ -161,14 +181,30 @@ impl World {
         times.windows(2).filter(|pair| pair[1] > since).map(|pair| pair[1] - pair[0]).fold(0.0, f64::max)
     }
 
-    /// Replaces the workers by ones that are not paced, waits for the end, and returns each step's digest.
-    pub fn finish(mut self) -> BTreeMap<u64, String> {
+    /// Replaces the built-in job's workers by ones that are not paced, or tells the PyTorch job its last round.
+    pub fn hasten_the_end(&mut self) {
+        if self.job == Job::Torch {
+            // Far enough ahead that all workers read the same there.
+            let last = self.workers[0].process.last_commit().step / ROUND_STEPS + 4;
+            let [draft, file] = ["draft", "last-round"].map(|name| self.folder.path().join(name));
+            let written = std::fs::write(&draft, last.to_string()).and_then(|()| std::fs::rename(draft, file));
+            return written.expect("the folder is writable");
+        }
         for worker in 0..WORKERS {
             self.drain(worker);
             self.workers[worker].command = self.workers[worker].command.replace("--pace 10ms", "");
             self.restart_worker(worker);
             self.wait_for_commits(None);
         }
+    }
+
+    pub fn start_undisturbed_run(&self) -> Process {
+        let (program, arguments) = self.job.undisturbed(&self.reknit, &self.folder.path().display().to_string());
+        Process::start(program, &arguments)
+    }
+
+    /// Waits for the end, stops all other processes, and returns each step's digest.
+    pub fn finish(&mut self) -> BTreeMap<u64, String> {
         while !self.workers.iter().all(|node| node.process.has_ended()) {
             let since = now();
             let moves = |node: &Node| node.process.has_ended() || !node.process.commits_after(since).is_empty();
@@ -178,6 +214,8 @@ impl World {
         for node in std::mem::take(&mut self.workers) {
             self.record(node.process.succeed().commits());
         }
+        self.coordinators.clear();
+        self.etcd.clear();
         std::mem::take(&mut self.digests)
     }
 }
