@@ -16,6 +16,7 @@ mod security;
 mod sick_workers;
 mod simulation;
 mod steps;
+mod toolchain;
 mod training;
 
 const REKNIT: &str = env!("CARGO_BIN_EXE_reknit-under-test");
