@@ -7,8 +7,11 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from harness import REKNIT, Command, assert_same, die, eventually, outcomes
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import reknit
 import reknit.torch
@@ -154,6 +157,9 @@ def test_the_port_of_torchs_store_is_kept_free_on_every_address():
 import os, socket
 from contextlib import suppress
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
 with socket.socket() as other_server:
     with suppress(OSError):
@@ -181,3 +187,19 @@ def test_a_call_that_copies_its_input_sees_what_the_calls_ahead_of_it_write(rank
         return out
 
     assert_same(outcomes(ranks(2, program)), [torch.full((2, 2), 24.0)] * 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*(overwriting|TypedStorage)")
+def test_an_asynchronous_distributed_checkpoint(ranks, tmp_path):
+    whole = torch.arange(20.0).view(4, 5)
+
+    def program(_):
+        mesh = init_device_mesh("cpu", (3,))
+        dcp.async_save({"x": distribute_tensor(whole, mesh, [Shard(0)])}, checkpoint_id=tmp_path / "saved").result()
+        loaded = {"x": distribute_tensor(torch.zeros(4, 5), mesh, [Shard(1)])}
+        dcp.load(loaded, checkpoint_id=tmp_path / "saved")
+        everything = loaded["x"].full_tensor()
+        dist.destroy_process_group()
+        return everything
+
+    assert_same(outcomes(ranks(3, program)), [whole] * 3)

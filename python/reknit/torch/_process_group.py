@@ -118,6 +118,11 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         return self
 
     @property
+    def _device_types(self) -> list[torch.device]:
+        """Torch asks this before an asynchronous checkpoint, and when it chooses a device for a broadcast."""
+        return [torch.device("cpu"), torch.device("cuda")]
+
+    @property
     def group_name(self) -> Any:
         return self._name
 
