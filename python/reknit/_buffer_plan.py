@@ -18,12 +18,17 @@ class BufferPlan:
     happened to a member's own buffers since. A change that it does not cover travels in the step's summary.
     """
 
-    def __init__(self, like: Mapping[int, torch.Tensor], resized: frozenset[int] = frozenset()) -> None:
+    def __init__(self, like: Mapping[int, torch.Tensor], resized: frozenset[int] = frozenset(), rows: int = 1) -> None:
+        """Row r of each call is for the member whose micro-batches begin with number r."""
         #: The buffers that have changed their form before, and are left out.
         self._resized = resized
         by_place = [[number for number in sorted(like) if is_on_gpu(like[number]) == gpu] for gpu in (True, False)]
-        self._packs = [(numbers, Pack([like[number] for number in numbers])) for numbers in by_place if numbers]
-        self._parts = {n: part for numbers, pack in self._packs for n, part in zip(numbers, pack.parts, strict=True)}
+        self._packs = [(numbers, Pack.rows([like[n] for n in numbers], rows)) for numbers in by_place if numbers]
+        self._rows = [
+            {n: part for numbers, (_, packs) in self._packs for n, part in zip(numbers, packs[row].parts, strict=True)}
+            for row in range(rows)
+        ]
+        self._parts = self._rows[0]
         self._forms = {number: form(part) for number, part in self._parts.items()}
         self._sort({})
 
@@ -36,35 +41,38 @@ class BufferPlan:
     def __len__(self) -> int:
         return len(self._parts)
 
-    def calls(self, copies: Values) -> list[Call]:
-        """Gives all members the `copies` of the one member that has any, as a sum of integers with others' zeros."""
+    def calls(self, copies: Values, row: int) -> list[Call]:
+        """Gives all members this one's `copies` if there is such a row, as a sum of integers with others' zeros."""
+        copies = copies if row < len(self._rows) else {}
         if not are_same(copies, self._copies):
             self._sort(copies)
-        for (_, pack), sources in zip(self._packs, self._sources, strict=True):
+        for (_, (words, packs)), sources in zip(self._packs, self._sources, strict=True):
+            if len(packs) > 1 or not self._carried:
+                words.zero_()
             if self._carried:
-                pack.fill(sources)
-            else:
-                pack.words.zero_()
-        return [Call(_SUM, [], [pack.words]) for _, pack in self._packs]
+                packs[row].fill(sources)
+        return [Call(_SUM, [], [words]) for _, (words, _) in self._packs]
 
     def split(self, changed: Values) -> tuple[bytes, dict[int, torch.Tensor | None]]:
         """A byte for each planned buffer that is 1 if the calls have carried a change of it, and the other changes."""
-        carried = self._carried.intersection(changed)
+        carried = {number for number in self._carried.intersection(changed) if changed[number] is self._copies[number]}
         rest = {number: value for number, value in changed.items() if number not in carried}
         return bytes(map(carried.__contains__, self._parts)), rest
 
-    def received(self, flags: bytes) -> dict[int, torch.Tensor | None]:
-        return {number: part for (number, part), flag in zip(self._parts.items(), flags, strict=True) if flag}
+    def received(self, flags: bytes, row: int) -> dict[int, torch.Tensor | None]:
+        parts = self._rows[row].items() if any(flags) else ()
+        return {number: part for (number, part), flag in zip(parts, flags, strict=False) if flag}
 
-    def following(self, adopted: Values) -> "BufferPlan":
+    def following(self, adopted: Values, rows: int) -> "BufferPlan":
         """The plan for the next step. A small buffer stays in it for as long as steps change any buffer."""
         like = {n: part for n, part in self._parts.items() if n in adopted or (adopted and part.nbytes < LARGE_BYTES)}
         resized = set(self._resized)
         for number, value in adopted.items():
-            if number in like and value is like[number]:
+            if number in like and value is not None and is_regular(value) and form(value) == self._forms[number]:
                 continue
             if like.pop(number, None) is not None:
                 resized.add(number)
             elif value is not None and number not in resized and is_regular(value):
                 like[number] = value
-        return self if like.keys() == self._parts.keys() else BufferPlan(like, frozenset(resized))
+        is_same = like.keys() == self._parts.keys() and (not like or rows == len(self._rows))
+        return self if is_same else BufferPlan(like, frozenset(resized), rows)

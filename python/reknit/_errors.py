@@ -33,5 +33,10 @@ class Released(SystemExit):
         self.reason = reason
 
 
+def listed(names: list[str]) -> str:
+    """The first few of the names, for a message."""
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
 for _public in (Error, MismatchError, StepAborted, MemberLost, UsageError):
     _public.__module__ = "reknit"

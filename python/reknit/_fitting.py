@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from reknit._model import Model, Slot
+from reknit._contained import Slot
+from reknit._model import Model
 
 #: A buffer's slot, what this worker would save for it, and what the job has saved.
 _Arrival = tuple[Slot, Any, Any]

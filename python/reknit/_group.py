@@ -1,14 +1,17 @@
 """Groups and their collectives."""
 
+import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from reknit import _native
-from reknit._arrays import Output, assign, is_array, is_tensor, tensors
+from reknit._arrays import Output, assign, is_array, is_tensor, tensors, uses_torch
 from reknit._errors import MismatchError, Unusable, UsageError
 from reknit._native import Call, Operation
+from reknit._sharing import CONTAINERS, check_sharing
 
 #: Makes a collective's return value from its results and its contributors.
 _Finish = Callable[[list[Any], list[str]], Any]
@@ -117,6 +120,39 @@ def _joinable(x: Any, depth: int = 0) -> Any:
     return np.asarray(x) if _is_number(x) else _dense(x)
 
 
+def _needs_gradient(x: Any, depth: int = 0) -> bool:
+    if is_tensor(x):
+        return bool(x.requires_grad)
+    if not isinstance(x, CONTAINERS) or depth >= 40:
+        return False
+    return any(_needs_gradient(item, depth + 1) for item in (x.values() if isinstance(x, Mapping) else x))
+
+
+class _Calls:
+    """What this process's groups have done."""
+
+    count = 0
+    #: The verbs that have warned of a tensor that needs a gradient.
+    warned: ClassVar[set[str]] = set()
+
+
+def calls_made() -> int:
+    return _Calls.count
+
+
+def _check_input(verb: str, x: Any) -> None:
+    if isinstance(x, CONTAINERS):
+        check_sharing(x)
+    if verb not in _Calls.warned and uses_torch() and _needs_gradient(x) and sys.modules["torch"].is_grad_enabled():
+        _Calls.warned.add(verb)
+        warnings.warn(
+            f"{verb}() was given a tensor that needs a gradient, and its result is cut from the graph: backward() "
+            "will not reach that tensor through it. Pass x.detach() if that is what you mean. For a differentiable "
+            'collective, use torch.distributed.nn.functional with the "reknit" backend',
+            stacklevel=4,
+        )
+
+
 class Group:
     """Workers that run collectives together. Get one from `job.world` or `job.group`.
 
@@ -156,11 +192,14 @@ class Group:
     def is_member(self) -> bool:
         return self._native.rank() is not None
 
-    def _run(self, verb: str, async_op: bool, prepare: Callable[[_native.Group], _Prepared]) -> Any:
+    def _run(self, verb: str, async_op: bool, prepare: Callable[[_native.Group], _Prepared], x: Any = None) -> Any:
+        """`x` is the input that this member gives."""
         bound = self._native.bind(verb)
         if bound is None:
             return None
+        _Calls.count += 1
         try:
+            _check_input(verb, x)
             call, finish = prepare(bound)
         except (TypeError, ValueError, OverflowError) as problem:
             if verb in ("send", "recv"):
@@ -211,7 +250,7 @@ class Group:
             assign(out, results[0])
             return out
 
-        return self._run("all_gather", async_op, prepare)
+        return self._run("all_gather", async_op, prepare, x)
 
     def declare(self, name: str, x: Any) -> None:
         """Says that this worker will gather something of `x`'s shape and dtype under `name`.
@@ -220,6 +259,7 @@ class Group:
         again by the gather itself.
         """
         try:
+            check_sharing(x)
             self._native.declare(name, x)
         except (TypeError, ValueError) as problem:
             if self.is_member:
@@ -231,7 +271,7 @@ class Group:
         def prepare(_: _native.Group) -> _Prepared:
             return _reduction(Operation("all_reduce", op=op), tensors().summable(x, op) if is_tensor(x) else x, x, out)
 
-        return self._run("all_reduce", async_op, prepare)
+        return self._run("all_reduce", async_op, prepare, x)
 
     def reduce(self, x: Any, dst: int = 0, op: str = "sum", *, out: Any = None, async_op: bool = False) -> Any:
         """`all_reduce` on rank `dst` alone. The others get None."""
@@ -239,7 +279,7 @@ class Group:
         def prepare(group: _native.Group) -> _Prepared:
             return _reduction(Operation("reduce", op=op, rank=dst), _dense(x), x, out if group.rank() == dst else None)
 
-        return self._run("reduce", async_op, prepare)
+        return self._run("reduce", async_op, prepare, x)
 
     def reduce_scatter(self, x: Any, op: str = "sum", *, out: Any = None, async_op: bool = False) -> Any:
         """On rank r, the reduction of every member's r-th chunk.
@@ -250,7 +290,7 @@ class Group:
         def prepare(group: _native.Group) -> _Prepared:
             return _one(Operation("reduce_scatter", op=op), [_dense(part) for part in _parts(x, group.size())], out)
 
-        return self._run("reduce_scatter", async_op, prepare)
+        return self._run("reduce_scatter", async_op, prepare, x)
 
     def broadcast(self, x: Any, src: int = 0, *, out: Any = None, async_op: bool = False) -> Any:
         """The `x` of rank `src`, which may be anything that `all_gather` takes. The others may pass None."""
@@ -259,7 +299,7 @@ class Group:
             inputs = [x if out is None else _dense(x)] if group.rank() == src or is_array(x) else []
             return _one(Operation("broadcast", rank=src), inputs, out)
 
-        return self._run("broadcast", async_op, prepare)
+        return self._run("broadcast", async_op, prepare, x if self.rank == src else None)
 
     def gather(self, x: Any, dst: int = 0, *, out: Any = None, async_op: bool = False) -> Any:
         """`all_gather` on rank `dst` alone. The others get None."""
@@ -268,7 +308,7 @@ class Group:
             operation = Operation("gather", rank=dst)
             return _each(operation, [x], out, group.size()) if group.rank() == dst else _one(operation, [x], None)
 
-        return self._run("gather", async_op, prepare)
+        return self._run("gather", async_op, prepare, x)
 
     def scatter(self, x: Any, src: int = 0, *, out: Any = None, async_op: bool = False) -> Any:
         """On rank r, the r-th part of rank `src`'s `x`: a list, or a tensor to split. The others may pass None."""
@@ -276,7 +316,7 @@ class Group:
         def prepare(group: _native.Group) -> _Prepared:
             return _one(Operation("scatter", rank=src), _parts(x, group.size()) if group.rank() == src else [], out)
 
-        return self._run("scatter", async_op, prepare)
+        return self._run("scatter", async_op, prepare, x if self.rank == src else None)
 
     def all_to_all(self, x: Any, *, out: Any = None, async_op: bool = False) -> Any:
         """On rank r, every member's r-th part, as a `Gathered`. `x` is a list of any shapes, or a tensor to split."""
@@ -284,11 +324,11 @@ class Group:
         def prepare(group: _native.Group) -> _Prepared:
             return _each(Operation("all_to_all"), _parts(x, group.size()), out, group.size())
 
-        return self._run("all_to_all", async_op, prepare)
+        return self._run("all_to_all", async_op, prepare, x)
 
     def send(self, x: Any, dst: int, *, async_op: bool = False) -> Any:
         """Returns once rank `dst` has received `x`. No other member takes part."""
-        return self._run("send", async_op, lambda _: _one(Operation("send", rank=dst), [x], None))
+        return self._run("send", async_op, lambda _: _one(Operation("send", rank=dst), [x], None), x)
 
     def recv(self, src: int, *, out: Any = None, async_op: bool = False) -> Any:
         """The next thing that rank `src` sends to this member, whatever its shape."""

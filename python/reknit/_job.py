@@ -17,6 +17,7 @@ from reknit._errors import StepAborted, UsageError
 from reknit._group import Group
 from reknit._loader import AheadLoader, Batches, Loader
 from reknit._loop import FORGOTTEN, Loop
+from reknit._open_loop import close_abandoned
 from reknit._state import State
 
 T = TypeVar("T")
@@ -44,6 +45,7 @@ def join(
     global _joined
     if _joined is not None and _joined._native.is_open():
         raise UsageError("this process has joined its job already; keep the Job that the first reknit.join returned")
+    close_abandoned()
     every = None if checkpoint_every is None else _count("checkpoint_every", checkpoint_every)
     job = Job(State(state), None if checkpoint_dir is None else os.fspath(checkpoint_dir), every)
     if not job._native.alone:
@@ -90,7 +92,8 @@ class Job:
         self._native = _native.Job(self._device, checkpoint_dir, checkpoint_every)
         _device.start(self._device)
         self._gradients = self._native.gradient_group()
-        self._forgot_a_step = False
+        #: Whether a loop has ended in a step without a commit, and whether `break` or `return` has ended it.
+        self._forgot_a_step = self._broke_off = False
         self.name, self.worker, self.world = self._native.name, self._native.worker, Group(self._native.world())
 
     def __repr__(self) -> str:
@@ -233,7 +236,8 @@ class Job:
         resumes at that loop's end.
         """
         self._check_no_step_forgotten()
-        self._native.save(self._state)
+        with self._state.gradients.predicting(self._state.model(afresh=False) if _map.maps.in_loop else None):
+            self._native.save(self._state)
 
     def drain(self) -> None:
         """Leaves at the next commit with no abort, and then exits with status 0. SIGTERM does the same."""
@@ -241,13 +245,16 @@ class Job:
 
     def finish(self) -> None:
         """Says now that the program has ended well. Only a process that ends through `os._exit` needs to."""
-        self._check_no_step_forgotten()
+        self._check_no_step_forgotten(goes_on=False)
         self._native.finish()
 
-    def _check_no_step_forgotten(self) -> None:
-        if self._forgot_a_step:
-            self._forgot_a_step = False
+    def _check_no_step_forgotten(self, goes_on: bool = True) -> None:
+        """A program that has caught an exception from a loop may go on, if no other member is left in that loop."""
+        forgot, self._forgot_a_step = self._forgot_a_step, False
+        if forgot and (self._broke_off or not goes_on or self.world.size > 1):
             raise UsageError(FORGOTTEN)
+        if forgot:
+            print("reknit: the last loop ended in the middle of a step, whose work is dropped", file=sys.stderr)
 
     def _at_exit(self) -> None:
         """The others need not wait for this process to be torn down if it has failed. A good end is seen natively."""

@@ -1,5 +1,6 @@
 """The gradients that an attempt finds, which an abort puts back. Importing this imports torch."""
 
+import weakref
 from collections.abc import Sequence
 
 import torch
@@ -14,9 +15,13 @@ class KeptGradients:
     def __init__(self) -> None:
         #: By their parameters' ids.
         self._copies: dict[int, torch.Tensor] = {}
+        #: The gradients themselves.
+        self._originals: dict[int, weakref.ref[torch.Tensor]] = {}
 
     def take(self, parameters: Sequence[torch.Tensor]) -> None:
-        found = {id(one): gradient.detach() for one in parameters if (gradient := one.grad) is not None}
+        found = {id(one): gradient for one in parameters if (gradient := one.grad) is not None}
+        self._originals = {key: weakref.ref(gradient) for key, gradient in found.items()}
+        found = {key: gradient.detach() for key, gradient in found.items()}
         if not found:
             self._copies = {}
             return
@@ -25,6 +30,10 @@ class KeptGradients:
             room = {key: self._room_for(key, one) for key, one in dense.items()}
             self._copies = room | {key: one.clone() for key, one in found.items() if key not in dense}
         copy_all(list(room.values()), list(dense.values()))
+
+    def has_found(self, parameter: torch.Tensor, gradient: torch.Tensor) -> bool:
+        """Whether `gradient` is the tensor that the parameter had as the attempt began."""
+        return id(parameter) in self._originals and self._originals[id(parameter)]() is gradient
 
     def _room_for(self, key: int, gradient: torch.Tensor) -> torch.Tensor:
         earlier = self._copies.get(key)

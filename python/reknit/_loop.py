@@ -1,6 +1,7 @@
 """A loop of agreed steps."""
 
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING
 
 from reknit import _native
@@ -8,6 +9,7 @@ from reknit._arrays import uses_torch
 from reknit._errors import UsageError
 from reknit._loader import Loader
 from reknit._map import maps
+from reknit._open_loop import OpenLoop, close_abandoned
 from reknit._readback import Readback
 from reknit._step import Step
 
@@ -41,7 +43,14 @@ class Loop:
         return self._total
 
     def __iter__(self) -> Iterator[Step]:
+        opened = OpenLoop()
+        steps = self._run(opened)
+        opened.steps = weakref.ref(steps)
+        return _unless_closed(steps, opened)
+
+    def _run(self, opened: OpenLoop) -> Generator[Step, None, None]:
         job, state = self._job, self._job._state
+        close_abandoned()
         job._check_no_step_forgotten()
         steps = job._native.steps(self._settings)
         maps.move(opens=True)
@@ -53,7 +62,7 @@ class Loop:
             if uses_torch():
                 from reknit._optimizers import Guard
 
-                guard = Guard(state, lambda: step is not None and step._open)
+                guard = Guard(state, job._gradients, lambda: step)
             loader = None if self._make_loader is None else self._make_loader()
             fingerprint, commits = state.fingerprint(), 0
             while (native := steps.next(state, fingerprint)) is not None:
@@ -63,16 +72,18 @@ class Loop:
                         from reknit import _trainer, _training
 
                         has_gpu = job._device != "cpu"
-                        trainer = _trainer.Trainer(job._gradients, self._exact, self._reduce_in_float32, has_gpu)
+                        trainer = _trainer.Trainer(job._gradients, state, self._exact, self._reduce_in_float32, has_gpu)
                     run = None if loader is None else share.of(native.index)
                     attempt = _training.Attempt(trainer, model, native, run, readback)
                 maps.move(native.index)
                 step = Step(native, share, loader, attempt, readback)
+                opened.note_caller()
                 yield step
                 forgotten = step._is_forgotten()
                 step._abandon()
                 if forgotten:
                     raise UsageError(FORGOTTEN)
+                state.gradients.verify_prediction()
                 # An optimizer has its state only after its first step.
                 if (commits := commits + 1) == 1:
                     state.check()
@@ -83,8 +94,15 @@ class Loop:
             if job._native.is_open():
                 if step is not None:
                     # A break before any work loses none.
-                    job._forgot_a_step |= step._is_forgotten() and step._begun
+                    if step._is_forgotten() and step._begun:
+                        job._forgot_a_step, job._broke_off = True, opened.ends_by_break()
                     step._abandon()
                 for part in (steps, loader, trainer):
                     if part is not None:
                         part.close()
+
+
+def _unless_closed(steps: Iterator[Step], opened: OpenLoop) -> Iterator[Step]:
+    yield from steps
+    if opened.was_closed:
+        raise UsageError("step loops do not nest, and another loop or reknit.join has ended this one")

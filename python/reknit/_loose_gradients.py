@@ -34,6 +34,8 @@ class LooseGradients:
         self._late_norms: list[Reading] = []
         self._outside_norms: list[tuple[list[int], Reading]] = []
         self._speaks = False
+        #: The trainable parameters whose gradients from outside an earlier step has left.
+        self._from_earlier: set[int] = set()
 
     def take_outside(self) -> list[torch.Tensor]:
         """Takes the gradients that the parameters have now, which no micro-batch has made."""
@@ -44,10 +46,13 @@ class LooseGradients:
                     earlier, parameter.grad = kept.get(number), None
                     kept[number] = gradient if earlier is None else earlier + gradient
                     taken.append(gradient)
+                    if kept is self._outside and self._trainer.kept_gradients.has_found(parameter, gradient):
+                        self._from_earlier.add(number)
         return taken
 
-    def take_inside(self, factor: Factor) -> None:
-        """Takes a micro-batch's. The caller clears the trainable parameters' gradients."""
+    def take_inside(self, factor: Factor) -> bool:
+        """Takes a micro-batch's, and says if there were any. The caller clears the trainable parameters' gradients."""
+        before = len(self._unweighted)
         for at in self._trainer.sparse:
             if (gradient := self._trainer.trainable[at].grad) is not None:
                 self._unweighted.append(("sparse", at, gradient.detach(), factor))
@@ -56,14 +61,18 @@ class LooseGradients:
             if gradient is not None and self._old.get(id(parameter), (None, None))[1] != stamp(parameter):
                 parameter.grad = None
                 self._unweighted.append(("thawed", at, gradient.detach(), factor))
+        has_taken = len(self._unweighted) > before
         if not any(isinstance(factor.weight, Reading) for *_, factor in self._unweighted):
             self._weigh()
+        return has_taken
 
     def _weigh(self) -> None:
         for kind, at, gradient, factor in self._unweighted:
             if float(factor):
                 terms = [*self._terms[kind].get(at, []), gradient.to(wide(gradient.dtype)) * float(factor)]
                 self._terms[kind][at] = terms if kind == "sparse" or self._trainer.exact else [_add_up(terms)]
+            else:
+                self._terms[kind].setdefault(at, [])
         self._unweighted = []
 
     def measure(self, readback: Readback, speaks: bool) -> None:
@@ -85,24 +94,44 @@ class LooseGradients:
         measured = (zip(positions, each.values(), strict=True) for positions, each in self._outside_norms)
         zeroed = {at for pairs in measured for at, norm in pairs if norm == 0}
         outside = {at: one for at, one in self._outside.items() if at not in zeroed} if self._speaks else {}
-        return zeroed, {"outside": outside, **self._terms}
+        accumulating = sorted(self._from_earlier.intersection(outside))
+        return zeroed, {"outside": outside, "accumulating": accumulating, **self._terms}
 
-    def apply(self, extras: list[Any], scale: float) -> None:
-        """Adds what all members have reported to the gradients from the buckets."""
+    def apply(self, extras: list[Any], scale: float, is_weightless: bool) -> None:
+        """Adds what all members have reported to the gradients from the buckets.
+
+        In a step that `is_weightless`, a parameter gets zeros if any micro-batch had a gradient for it.
+        """
         trainable, frozen = self._trainer.trainable, self._trainer.frozen
         for at in self._trainer.sparse:
             if terms := [term for one in extras for term in one.get("sparse", {}).get(at, [])]:
                 trainable[at].grad = (_add_up(terms) * scale).to(gradient_dtype(trainable[at]))
+            elif is_weightless and any(at in one.get("sparse", {}) for one in extras):
+                trainable[at].grad = _no_rows(trainable[at])
         for at, gradient in self._frozen_outside.items():
             frozen[at].grad = gradient
+        thawed = []
         for at in {at for one in extras for at in one.get("thawed", {})}:
             terms = [term for one in extras for term in one.get("thawed", {}).get(at, [])]
+            if not terms and not is_weightless:
+                continue
+            thawed.append(frozen[at])
+            terms = terms or [torch.zeros_like(frozen[at])]
             total, earlier = (_add_up(terms) * scale).to(gradient_dtype(frozen[at])), frozen[at].grad
             frozen[at].grad = total if earlier is None else _add_up([earlier, total])
         for one in extras:
             for at, gradient in one.get("outside", {}).items():
                 inside = trainable[at].grad
                 trainable[at].grad = gradient.clone() if inside is None else _add_up([gradient, inside])
+        accumulating = (trainable[at] for one in extras for at in one.get("accumulating", []))
+        self._trainer.carried.committed([*trainable, *thawed], accumulating)
+
+
+def _no_rows(parameter: torch.Tensor) -> torch.Tensor:
+    """A sparse gradient of zeros."""
+    indices = torch.empty((1, 0), dtype=torch.int64, device=parameter.device)
+    values = parameter.new_empty((0, *parameter.shape[1:]), dtype=gradient_dtype(parameter))
+    return torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
 
 
 def _add_up(terms: list[torch.Tensor]) -> torch.Tensor:

@@ -14,6 +14,7 @@ from reknit._errors import UsageError
 from reknit._group import Group
 from reknit._loader import Batches
 from reknit._seeds import kept_streams, seed_all
+from reknit._sharing import check_sharing
 from reknit._state import State
 
 _ODD = 0x9E3779B97F4A7C15
@@ -130,9 +131,9 @@ def run(
     batches = None if isinstance(dataset, int | np.integer) else Batches(dataset, collate_fn)
     uses_gpu, buffers = _device.current_gpu() is not None, None
     if state.model(afresh=False) is not None:
-        from reknit._snapshot import Snapshot
+        from reknit._buffer_warnings import MapBuffers, Warned
 
-        buffers = Snapshot()
+        buffers = MapBuffers(Warned(state.warned))
 
     def work(start: int, end: int) -> Any:
         samples, own_seed = list(range(start, end)), ((seed + 1) * _ODD + start) * _ODD % 2**64
@@ -140,14 +141,15 @@ def run(
         seed_all(own_seed)
         maps.updates = []
         if buffers is not None and (model := state.model(afresh=False)) is not None:
-            buffers.take(model.slots)
+            buffers.begin_batch(model)
         try:
             result = fn(batch)
+            check_sharing(result)
             return _on_host(result) if uses_gpu else result, maps.updates
         finally:
             maps.updates = None
             if buffers is not None:
-                buffers.restore()
+                buffers.end_batch()
 
     name, is_loop = maps.name("map"), not maps.in_loop
     try:
@@ -176,4 +178,6 @@ def run(
         sink._lineage.pool([report[key] for report in reports if key in report])
     results = [result for result, _ in pairs]
     maps.note_origins(name, results)
+    if buffers is not None:
+        buffers.warn()
     return results

@@ -2,26 +2,57 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from reknit import _closures, _native
 from reknit._errors import UsageError
+from reknit._group import Group
 from reknit._state import State
+
+if TYPE_CHECKING:
+    from reknit._step import Step
+
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Guard:
     """Watches every optimizer for as long as one loop runs."""
 
-    def __init__(self, state: State, is_step_open: Callable[[], bool]) -> None:
-        self._state, self._is_step_open = state, is_step_open
-        self._seen: set[int] = set()
+    def __init__(self, state: State, group: _native.Group, latest_step: "Callable[[], Step | None]") -> None:
+        self._state, self._group, self._latest_step = state, Group(group), latest_step
+        #: For each optimizer that has stepped after a commit, by id: whether it has parameters of the state.
+        self._seen: dict[int, bool] = {}
+        self._checked_alone: set[int] = set()
         self._hook = register_optimizer_step_pre_hook(self._before_step)
 
-    def _before_step(self, optimizer: Any, *_: object) -> None:
-        is_open = self._is_step_open()
-        if not is_open and id(optimizer) in self._seen:
-            return
+    # A compiled `step` would trace this, and be compiled again whenever its records change.
+    @_disable_dynamo
+    def _before_step(self, optimizer: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> _Arguments | None:
+        step = self._latest_step()
+        is_open = step is not None and step._open
+        if is_open or id(optimizer) not in self._seen:
+            self._check(optimizer, is_open)
+        if is_open or step is None or not self._seen[id(optimizer)]:
+            return None
+        self._state.gradients.used(optimizer)
+        if callable(closure := keywords.get("closure")):
+            return arguments, keywords | {"closure": self._checked(closure, optimizer, step)}
+        if len(arguments) > 1 and callable(arguments[1]):
+            return (arguments[0], self._checked(arguments[1], optimizer, step), *arguments[2:]), keywords
+        return None
+
+    def _checked(self, closure: Callable[[], Any], optimizer: Any, step: "Step") -> Callable[[], Any]:
+        if self._group.size > 1:
+            return _closures.checked(closure, optimizer, self._group)
+        if len(step._weights) < 2 or id(optimizer) in self._checked_alone:
+            return closure
+        self._checked_alone.add(id(optimizer))
+        return _closures.checked_alone(closure, optimizer)
+
+    def _check(self, optimizer: Any, is_open: bool) -> None:
         model = self._state.model(afresh=False)
         shared = set(map(id, model.parameters if model else []))
         in_state = [id(one) in shared for group in optimizer.param_groups for one in group["params"]]
@@ -32,12 +63,12 @@ class Guard:
                 "write `if step.commit(): optimizer.step()` after the micro-batch loop"
             )
         if not is_open:
-            self._seen.add(id(optimizer))
+            self._seen[id(optimizer)] = any(in_state)
             if not all(in_state):
                 warnings.warn(
                     f"{name} steps parameters that are not in the job's state, so each worker trains its own; "
                     'pass them as reknit.join(state={"model": model, "optimizer": optimizer})',
-                    stacklevel=3,
+                    stacklevel=5,
                 )
 
     def close(self) -> None:

@@ -14,6 +14,7 @@ from numpy.lib.format import dtype_to_descr
 
 from reknit._arrays import from_bytes, is_tensor, tensors
 from reknit._errors import UsageError
+from reknit._sharing import MAX_REPEATED, check_sharing
 
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
@@ -23,6 +24,14 @@ _MAX_DEPTH = 100
 
 def is_stateful(value: object) -> bool:
     return not isinstance(value, type) and hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def check_size(value: Any, path: str) -> None:
+    """The limit is above a collective's, since a state may hold a table whose rows all begin as the same list."""
+    try:
+        check_sharing(value, 4 * MAX_REPEATED)
+    except ValueError as problem:
+        raise UsageError(f"{path} cannot be sent to a worker that joins: {problem}") from None
 
 
 class Inner:
@@ -47,6 +56,10 @@ class Writer:
 
     def write(self, value: Any, path: str, depth: int = 0) -> Any:
         """`value` as JSON. `path` says where it is in the state."""
+        check_size(value, path)
+        return self._write(value, path, depth)
+
+    def _write(self, value: Any, path: str, depth: int) -> Any:
         kind = type(value)
         if value is None or kind in (bool, int, float, str):
             return value
@@ -54,10 +67,10 @@ class Writer:
             raise UsageError(f"{path[:100]} cannot be sent: it contains itself, or is nested too deeply")
 
         def each(items: Any) -> list[Any]:
-            return [self.write(item, f"{path}[{index}]", depth + 1) for index, item in enumerate(items)]
+            return [self._write(item, f"{path}[{index}]", depth + 1) for index, item in enumerate(items)]
 
         def entries() -> list[Any]:
-            return [[*each([key]), self.write(item, f"{path}[{key!r}]", depth + 1)] for key, item in value.items()]
+            return [[*each([key]), self._write(item, f"{path}[{key!r}]", depth + 1)] for key, item in value.items()]
 
         if is_tensor(value):
             return self._write_tensor(value, path)
@@ -87,7 +100,7 @@ class Writer:
         if kind.__module__ == "torch" and kind.__name__ in ("Size", "dtype", "device"):
             return [kind.__name__, list(value) if kind.__name__ == "Size" else str(value)]
         if is_stateful(value):
-            return ["inner", *each([value.state_dict()])]
+            return ["inner", self.write(value.state_dict(), f"{path}[0]", depth + 1)]
         if _find(kind.__module__, kind.__qualname__) is kind:
             fields = [value.value] if isinstance(value, enum.Enum) else value
             return ["named", each(fields), kind.__module__, kind.__qualname__]

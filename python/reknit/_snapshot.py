@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from reknit._contained import Slot
 from reknit._device import is_on_gpu
 from reknit._flat import ALIGNMENT, by_kind, copy_all, offsets
-from reknit._model import Slot, put
+from reknit._model import put
 from reknit._readback import Readback, Reading
 
 #: A CPU compares buffers from this size on where they are, which saves it a copy.
@@ -44,16 +45,28 @@ def is_regular(x: Any) -> bool:
 class Pack:
     """Room for copies of tensors of any dtypes on one device, as aligned parts of one tensor of integers."""
 
-    def __init__(self, like: Sequence[torch.Tensor]) -> None:
+    def __init__(self, like: Sequence[torch.Tensor], words: torch.Tensor | None = None) -> None:
         # The padding in front gives the first part a word before it, as the others have.
         self._starts = [ALIGNMENT + start for start in offsets((x.nbytes for x in like), ALIGNMENT)]
         with torch.inference_mode(False):
-            self.words = torch.zeros(self._starts[-1] // _WORD.itemsize, dtype=_WORD, device=like[0].device)
+            self.words = Pack._zeros(like, 1) if words is None else words
             memory = self.words.view(torch.uint8)
             places = zip(self._starts, like, strict=False)
             self.parts = [memory[start : start + x.nbytes].view(x.dtype).view(x.shape) for start, x in places]
         self.groups = by_kind(self.parts)
         self._last_words: torch.Tensor | None = None
+
+    @staticmethod
+    def _zeros(like: Sequence[torch.Tensor], rows: int) -> torch.Tensor:
+        size = ALIGNMENT + offsets((x.nbytes for x in like), ALIGNMENT)[-1]
+        return torch.zeros(rows * size // _WORD.itemsize, dtype=_WORD, device=like[0].device)
+
+    @staticmethod
+    def rows(like: Sequence[torch.Tensor], count: int) -> tuple[torch.Tensor, list["Pack"]]:
+        """One tensor of integers, and that many packs in it."""
+        with torch.inference_mode(False):
+            words = Pack._zeros(like, count)
+            return words, [Pack(like, row) for row in words.chunk(count)]
 
     def fill(self, sources: Sequence[torch.Tensor]) -> None:
         copy_all(self.parts, sources, self.groups)
@@ -79,9 +92,9 @@ class _Packed:
         self.saved: Pack = Pack(tensors) if earlier is None else earlier.saved
         self._copies: dict[str, Pack] = {} if earlier is None else earlier._copies
 
-    def copy(self, purpose: str, skipped: Mapping[int, object]) -> Pack:
+    def copy(self, purpose: str, skipped: Mapping[int, object], reuse: bool = True) -> Pack:
         """The values as they are now. The `skipped` buffers get their saved ones."""
-        if purpose not in self._copies:
+        if purpose not in self._copies or not reuse:
             self._copies[purpose] = Pack(self.saved.parts)
         sources = self.memory
         if skipped:
@@ -89,6 +102,12 @@ class _Packed:
             sources = [saved if number in skipped else now for number, saved, now in each]
         self._copies[purpose].fill(sources)
         return self._copies[purpose]
+
+    def copy_unless(self, keep: torch.Tensor, skipped: Mapping[int, object]) -> Pack:
+        """The copy for "changes", which takes the values as they are now unless `keep` is true."""
+        kept = self._copies["changes"]
+        torch.where(keep, kept.words, self.copy("later changes", skipped).words, out=kept.words)
+        return kept
 
     def restore(self, skipped: Mapping[int, object]) -> None:
         if self.on_gpu and not skipped:
@@ -201,18 +220,29 @@ class Snapshot:
         each = zip(self._parts.items(), marks, strict=True)
         return {n: part for (n, part), (then, mark) in each if then != mark or now[n] is not self._tensors[n]}
 
-    def changes(self, readback: Readback, parameters: Sequence[torch.Tensor]) -> Changes:
-        """Its copies last until this is called again."""
+    def changes(
+        self, readback: Readback, parameters: Sequence[torch.Tensor], keep: torch.Tensor | None = None
+    ) -> Changes:
+        """Its copies last until this is called again, or for as long as the flag `keep` on the GPU is true."""
         changes, now = Changes(), self._now()
         disturbed = self._disturbed(now)
         for packed in self._packed:
-            copy = packed.copy("changes", disturbed)
+            if keep is None:
+                copy = packed.copy("changes", disturbed)
+            elif packed.on_gpu:
+                copy = packed.copy_unless(keep, disturbed)
+            else:
+                copy = packed.copy("later changes", disturbed, reuse=False)
             changes.packed.append((packed.numbers, copy.parts, readback.add(packed.saved.differences(copy))))
         for number, saved in (self._single | disturbed).items():
             if not _equal(now[number], saved):
                 changes.single[number] = _clone(now[number])
         changes.parted = self._parted(now, parameters)
         return changes
+
+    def comparable(self, numbers: Iterable[int]) -> list[int]:
+        """Without the buffers that count as changed only because comparing them would wait for the GPU."""
+        return [number for number in numbers if not is_on_gpu(self._single.get(number))]
 
     def _parted(self, now: list[Any], parameters: Sequence[torch.Tensor]) -> list[int]:
         if all(map(is_, now, self._tensors)):

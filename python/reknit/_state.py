@@ -15,8 +15,9 @@ import numpy as np
 
 from reknit import _device, _native
 from reknit._arrays import assign, is_array, is_tensor, tensors, uses_torch
+from reknit._carried_gradients import CarriedGradients
 from reknit._errors import UsageError
-from reknit._plain import Inner, Writer, is_stateful, read
+from reknit._plain import Inner, Writer, check_size, is_stateful, read
 
 if TYPE_CHECKING:
     from reknit._model import Model
@@ -125,6 +126,9 @@ class State:
             raise UsageError('state must be a dict, such as {"model": model, "optimizer": optimizer}')
         self._entries = {} if entries is None else entries
         self._model: Model | None = None
+        self.gradients = CarriedGradients()
+        #: The warnings that have been given about its tensors: each one's text, and the tensor's name.
+        self.warned: set[tuple[str, str]] = set()
         for path, value in self._parts():
             if not _is_loadable(value):
                 raise UsageError(
@@ -141,6 +145,8 @@ class State:
         pending: list[tuple[str, Any, _Keys]] = [
             (f"state[{key!r}]", value, ((key, False),)) for key, value in self._entries.items() if value is not None
         ]
+        for path, value, _ in pending:
+            check_size(value, path)
         while pending:
             pending.sort(key=lambda part: part[0], reverse=True)
             path, value, keys = pending.pop()
@@ -158,7 +164,7 @@ class State:
         if afresh or self._model is None or not self._model.is_current():
             from reknit._model import Model
 
-            self._model = Model(self._parts())
+            self._model = Model((_name(path), value) for path, value in self._parts())
         return self._model
 
     def fingerprint(self) -> str:
@@ -183,18 +189,21 @@ class State:
             places[path] = [(key if isinstance(key, int) else str(key), in_list) for key, in_list in keys]
             described[path] = _write(writer, path, value)
         extras = writer.write(None if model is None else model.extras(), "the model")
+        gradients = writer.write(None if model is None else self.gradients.save(model), "the gradients")
         arrays: dict[str, Any] = {}
         for number, (path, array) in enumerate(writer.arrays):
             name = _name(path)
             arrays[f"{name}#{number}" if name in arrays or name.startswith("__") else name] = array
         description = {"format": _FORMAT, "parts": described, "places": places, "extras": extras, "names": list(arrays)}
+        description |= {} if gradients is None else {"gradients": gradients}
         return [(_DESCRIPTION, np.frombuffer(json.dumps(description).encode(), np.uint8)), *arrays.items()]
 
     def lend(self) -> list[tuple[str, Any]]:
-        """The saved tensors that a joiner can be sent from where they are. Steps write buffers, so those are copied."""
+        """The saved tensors that a joiner can be sent from where they are. Steps write buffers and gradients."""
         if (model := self.model(afresh=False)) is None:
             return []
         plain, buffers = tensors().plain, [table[key] for table, key in model.slots]
+        buffers += [parameter.grad for parameter in model.parameters]
         changing = {one.untyped_storage().data_ptr() for one in buffers if is_tensor(one) and plain(one.detach())}
         saved = [(name, x.detach()) for name, x in self.save() if is_tensor(x)]
         large = [(name, x) for name, x in saved if plain(x) and x.nbytes >= 1 << 16]
@@ -246,6 +255,7 @@ class State:
             from reknit._fitting import fit_moments
 
             model.load_extras(extras)
+            self.gradients.load(model, read(description.get("gradients"), arrays))
             for _, value, _ in parts:
                 fit_moments(value)
 

@@ -4,7 +4,7 @@ import math
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from reknit import _native
+from reknit import _native, _totals
 from reknit._device import is_on_gpu
 from reknit._errors import MismatchError, StepAborted, UsageError
 from reknit._loader import Loader
@@ -33,6 +33,8 @@ class Step:
     epoch: int
     #: After the commit: the weighted mean, over the whole global batch, of each value that was recorded.
     metrics: dict[str, float]
+    #: After the commit: the sum, over all of the step's micro-batches, of each value that was added.
+    totals: dict[str, Any]
 
     def __init__(
         self,
@@ -42,7 +44,7 @@ class Step:
         attempt: "Attempt | None",
         readback: Readback,
     ):
-        self.index, self.epoch, self.metrics = native.index, native.epoch, {}
+        self.index, self.epoch, self.metrics, self.totals = native.index, native.epoch, {}, {}
         self._native, self._share, self._loader, self._attempt = native, share, loader, attempt
         self._open = True
         self._begun = self._in_batch = self._exhausted = False
@@ -52,6 +54,7 @@ class Step:
         self._weights: list[Number] = []
         #: By the position of the micro-batch among this worker's, and the name.
         self._recorded: dict[tuple[int, str], Number] = {}
+        self._terms, self._number = _totals.Terms(readback), 0
         if loader is not None:
             seed_all(native.seed)
 
@@ -83,7 +86,7 @@ class Step:
             seed_all(self._native.seed ^ AFTER_BATCHES)
             raise StopIteration
         number, samples, seed = batch
-        self._left -= 1
+        self._left, self._number = self._left - 1, number
         data = self._loader.load(self._share, self.index, number, (samples, seed))
         self._in_batch, weights = True, self._weights
         weights.append(float(len(samples)))
@@ -104,7 +107,7 @@ class Step:
         if not self._in_batch:
             raise UsageError(f"step.{verb}() belongs inside the micro-batch loop, `for batch in step:`")
 
-    def _number(self, what: str, value: Any) -> Number:
+    def _one_number(self, what: str, value: Any) -> Number:
         # Reading a value that is on a GPU would wait for it, so that is left to the commit.
         if is_on_gpu(value) and value.numel() == 1 and not value.is_complex():
             return self._readback.keep(value)
@@ -119,14 +122,23 @@ class Step:
         A tensor on a GPU is not waited for, so a bad value in one is reported by `commit`.
         """
         self._check_in_batch("weight")
-        weight = self._number("step.weight()", n)
+        weight = self._one_number("step.weight()", n)
         self._weights[-1] = weight if isinstance(weight, Reading) else _valid(weight)
 
     def record(self, **means: Any) -> None:
         """Records the current micro-batch's mean of something, such as `loss=loss`, for `metrics`."""
         self._check_in_batch("record")
         for name, mean in means.items():
-            self._recorded[len(self._weights) - 1, name] = self._number(f"step.record({name}=)", mean)
+            self._recorded[len(self._weights) - 1, name] = self._one_number(f"step.record({name}=)", mean)
+
+    def add(self, /, **terms: Any) -> None:
+        """Adds the current micro-batch's part of a sum, such as `tokens=mask.sum()`, to `totals`.
+
+        A term is a number, an array or a tensor of any shape. It is not weighted, and counts even if the weight is 0.
+        """
+        self._check_in_batch("add")
+        for name, term in terms.items():
+            self._terms.add(name, self._number, term)
 
     def commit(self) -> bool:
         """Reduces the gradients and votes. All members get the same answer.
@@ -148,9 +160,12 @@ class Step:
                 raise MismatchError(mismatch)
             return False
         self._open, (total_weight, self.metrics) = False, outcome
-        if self._attempt is not None:
-            self._attempt.apply(total_weight)
-        self._attempt = None
+        attempt, self._attempt = self._attempt, None
+        if attempt is not None:
+            self.totals = attempt.totals
+            attempt.apply(total_weight)
+        elif self.metrics:
+            self.totals = _totals.add_up(_totals.take_from_metrics(self.metrics))
         return True
 
     def _vote(self) -> tuple[float, dict[str, float]] | None:
@@ -165,15 +180,25 @@ class Step:
         if self._attempt is not None:
             if self._attempt.spoilt:
                 return None
-            self._attempt.reduce()
+            self._attempt.reduce(self._terms)
             if self._attempt.spoilt:
                 return None
         for position, weight in enumerate(self._weights):
             if isinstance(weight, Reading):
                 self._native.weight_at(position, _valid(float(weight)))
+        if self._attempt is None and self._terms:
+            self._record_terms()
         if self._recorded:
             self._native.record([(*key, float(value)) for key, value in self._recorded.items()])
         return self._native.commit()
+
+    def _record_terms(self) -> None:
+        position = next((at for at, weight in enumerate(self._weights) if float(weight)), None)
+        if position is None:
+            # Only a micro-batch with weight has metrics. Without a model, this weight has no other effect.
+            position, self._recorded = 0, {}
+            self._native.weight_at(position, 1.0)
+        self._recorded[position, _totals.as_metric(self._terms.encode())] = 0.0
 
     def _is_forgotten(self) -> bool:
         """Whether the program has left this step without a commit, though nothing had aborted it."""

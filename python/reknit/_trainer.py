@@ -11,9 +11,12 @@ import torch
 from reknit import _native
 from reknit._buckets import Layout, divide, gradient_dtype
 from reknit._buffer_plan import BufferPlan
+from reknit._buffer_warnings import Warned
 from reknit._kept_gradients import KeptGradients
 from reknit._model import Model
+from reknit._parameter_writes import ParameterWrites
 from reknit._snapshot import Snapshot
+from reknit._state import State
 
 
 @dataclass(frozen=True)
@@ -32,8 +35,9 @@ class Forecast:
 
 
 class Trainer:
-    def __init__(self, group: _native.Group, exact: bool, reduce_in_float32: bool, has_gpu: bool) -> None:
+    def __init__(self, group: _native.Group, state: State, exact: bool, reduce_in_float32: bool, has_gpu: bool) -> None:
         self.group, self.exact, self.reduce_in_float32, self.has_gpu = group, exact, reduce_in_float32, has_gpu
+        self.carried, self.warned = state.gradients, Warned(state.warned)
         self.trainable: list[torch.Tensor] = []
         #: The other parameters. A micro-batch may thaw one and freeze it again.
         self.frozen: list[torch.Tensor] = []
@@ -48,6 +52,9 @@ class Trainer:
         self.on_gradient: Callable[[int, torch.Tensor], None] | None = None
         self.at_start, self.before_batches = Snapshot(), Snapshot()
         self.kept_gradients = KeptGradients()
+        self.parameter_writes = ParameterWrites()
+        #: Whether any step has had gradients, and whether this worker's first micro-batch of one has.
+        self.has_trained = self.begins_with_gradients = False
         self.forecast = Forecast()
         self._key: object = None
         self._hooks: list[Any] = []
@@ -68,7 +75,8 @@ class Trainer:
         self.strides_digest = zlib.crc32(repr([bucket.strides for bucket in self.buckets]).encode())
         # The last bucket is complete only when backward is, so there is nothing for it to overlap.
         for number, bucket in enumerate(self.buckets[:-1]):
-            hook = partial(self._notify, number)
+            # Compiled autograd would trace the hook, which starts collectives.
+            hook = partial(torch.compiler.disable(self._notify), number)
             self._hooks += [parameter.register_post_accumulate_grad_hook(hook) for parameter in bucket.parameters]
 
     def _notify(self, bucket: int, parameter: torch.Tensor) -> None:

@@ -15,13 +15,16 @@ import torch
 
 from reknit import _native
 from reknit._buckets import Bucket, Factor
+from reknit._buffer_warnings import BufferWrites
 from reknit._errors import Error, MismatchError, StepAborted
+from reknit._first_changes import FirstChanges
+from reknit._group import calls_made
 from reknit._loose_gradients import LooseGradients
 from reknit._model import Model
 from reknit._readback import Number, Readback, Reading
-from reknit._snapshot import Changes
-from reknit._stamps import Stamp, checksum, stamp, watch
+from reknit._stamps import Stamp, checksum, stamp, unwatched, watch
 from reknit._summary import Note, Summary
+from reknit._totals import Terms
 from reknit._trainer import Forecast, Trainer
 
 _GATHER = _native.Operation("all_gather")
@@ -51,8 +54,13 @@ class Attempt:
         self._failure: Error | None = None
         #: For each micro-batch: its factor, and a byte for each trainable parameter that is 1 if it had a gradient.
         self._batches: list[tuple[Factor, bytes]] = []
-        #: What micro-batch 0 did to the buffers, on the member that had it.
-        self._changes = Changes()
+        self._changes = FirstChanges(trainer.at_start if run is None else trainer.before_batches, model, readback)
+        self._buffer_writes: BufferWrites | None = None
+        self._flags = model.flags()
+        #: Whether this worker's first micro-batch had no gradient, and how many collectives had been called by its end.
+        self._began_empty, self._calls_made = False, 0
+        #: The sums of what `step.add` was given, once the attempt has been reduced.
+        self.totals: dict[str, Any] = {}
         self._summary: Summary | None = None
         self._extras: list[Any] = []
         #: Set if this attempt must not commit, though no member was lost.
@@ -68,6 +76,7 @@ class Attempt:
         #: Autograd runs the hooks of a CPU's parameters and of a GPU's on different threads.
         self._hook_lock = threading.Lock()
         model.start_scalers()
+        trainer.warned.of_sync_norms(model)
 
     def begin_batches(self) -> None:
         trainer = self._trainer
@@ -76,11 +85,14 @@ class Attempt:
         self._buckets = [Bucket(layout, exact) for layout in trainer.buckets]
         if self._run is not None:
             trainer.before_batches.take(self._model.slots)
+            self._buffer_writes = BufferWrites(self._model)
             self._loose.take_outside()
 
     def begin_batch(self, number: int, weight: Callable[[], Number]) -> None:
         """`weight` gives the micro-batch's weight as it stands."""
         assert self._run is not None
+        if number == self._run[0]:
+            self._trainer.parameter_writes.begin(self._model.parameters)
         self._number, self._weight, self._arrivals, self._regular = number, weight, {}, True
         overlaps = self._trainer.overlap and number == self._run[1] - 1
         self._missing = [len(bucket.parameters) for bucket in self._buckets] if overlaps else []
@@ -92,7 +104,7 @@ class Attempt:
         return self._last_factor
 
     def _on_gradient(self, bucket: int, parameter: torch.Tensor) -> None:
-        with self._hook_lock:
+        with self._hook_lock, unwatched():
             self._note_gradient(bucket, parameter)
 
     def _note_gradient(self, bucket: int, parameter: torch.Tensor) -> None:
@@ -119,9 +131,16 @@ class Attempt:
                     "a gradient or its weight changed after backward() had produced it",
                     "gradients are reduced only after the last micro-batch",
                 )
-        self._collect(self._number, self._factor())
-        if self._number == 0:
-            self._changes = trainer.before_batches.changes(self._readback, self._model.parameters)
+        with unwatched():
+            had_gradients = self._collect(self._number, self._factor())
+        assert self._run is not None and self._buffer_writes is not None
+        if self._number == self._run[0]:
+            self._began_empty, self._calls_made = not had_gradients, calls_made()
+            trainer.begins_with_gradients |= had_gradients
+        if self._number == self._run[1] - 1:
+            trainer.parameter_writes.end(self._readback)
+        self._changes.offer(weight)
+        self._buffer_writes.look()
         trainer.before_batches.restore()
         self._checksums = []
 
@@ -137,17 +156,18 @@ class Attempt:
         self.spoilt = True
         print(f"reknit: {cause}, so this step is tried again, and from now on {remedy}", file=sys.stderr)
 
-    def _collect(self, number: int, factor: Factor) -> None:
-        """Moves the parameters' gradients into the sums."""
+    def _collect(self, number: int, factor: Factor) -> bool:
+        """Moves the parameters' gradients into the sums, and says whether there were any."""
         trainable = self._trainer.trainable
         present = bytes([parameter.grad is not None for parameter in trainable])
         if self._run is not None or any(present):
             for bucket in self._buckets[self._sent :]:
                 bucket.add(number, factor)
-        self._loose.take_inside(factor)
+        has_loose = self._loose.take_inside(factor)
         self._batches.append((factor, present))
         for parameter in trainable:
             parameter.grad = None
+        return has_loose or any(present)
 
     def end_batches(self) -> None:
         """All members launch on a GPU in one order, so nothing that the program calls next may come between these."""
@@ -164,7 +184,10 @@ class Attempt:
 
     def _send_buffers(self) -> None:
         if plan := self._forecast.buffers:
-            self._send(plan.calls(self._changes.possible()))
+            self._send(plan.calls(self._changes.possible(), self._first_batch()))
+
+    def _first_batch(self) -> int:
+        return (self._trainer.group.rank() or 0) if self._run is None else self._run[0]
 
     def _narrow_scale(self, bucket: Bucket) -> float | None:
         """What to multiply the bucket by if it is sent in half precision. Float16 has room only for a mean."""
@@ -198,22 +221,22 @@ class Attempt:
         if self._failure is not None:
             raise self._failure
 
-    def reduce(self) -> None:
+    def reduce(self, terms: Terms) -> None:
         """Makes the rest of this attempt's calls. Raises `StepAborted` if a member is lost."""
         try:
-            summary = self._reduce_without_data() if self._run is None else self._reduce_batches(self._run)
+            summary = self._reduce_without_data(terms) if self._run is None else self._reduce_batches(self._run, terms)
             self._wait()
         except MismatchError as error:
             raise MismatchError(
                 f"workers must train the same parameters in a step, and make the same calls: {error}"
             ) from None
-        self._summary = summary
+        self._summary, self.totals = summary, {} if summary is None else summary.totals
 
-    def _reduce_batches(self, run: tuple[int, int]) -> Summary:
+    def _reduce_batches(self, run: tuple[int, int], terms: Terms) -> Summary:
         self._loose.measure(self._readback, speaks=run[0] == 0 < run[1])
         if not self._trainer.has_gpu:
             self._send_planned()
-        summary = self._summarise()
+        summary = self._summarise(terms)
         expected = self._forecast.scale
         if expected is not None and not self._trainer.reduce_in_float32 and summary.weight > 0:
             error = summary.weight * expected / self._samples
@@ -222,50 +245,77 @@ class Attempt:
                 self._send(bucket.reduction(run) for bucket in self._buckets if bucket.dtype is torch.float16)
         return summary
 
-    def _reduce_without_data(self) -> Summary | None:
+    def _reduce_without_data(self, terms: Terms) -> Summary | None:
         self.begin_batches()
         if not self._model.parameters and not self._model.slots:
             return None
         if self._trainer.group.rank() == 0:
-            self._changes = self._trainer.at_start.changes(self._readback, self._model.parameters)
+            self._changes.offer(1.0)
         self._collect(0, Factor(1.0, self._samples))
         # Such a loop often has no gradients at all, so the buckets wait for the summary unless the last step had some.
         if self._forecast.has_gradients:
             self._send_buckets()
         self._send_buffers()
-        summary = self._summarise()
+        summary = self._summarise(terms)
         if any(summary.used):
             self._send_buckets()
         else:
             self._buckets = []
         return summary
 
-    def _summarise(self) -> Summary:
+    def _runs_ahead(self, late_norm: float) -> bool:
+        """Whether gradients came after the micro-batch loop, though this worker's steps never begin with any.
+
+        That is right only for a first micro-batch of weight 0, or for gradients that all come from a collective.
+        """
+        if self._trainer.begins_with_gradients or not self._began_empty or len(self._batches) < 2 or late_norm == 0:
+            return False
+        is_shared = calls_made() > self._calls_made and not any(any(present) for _, present in self._batches)
+        return float(self._batches[0][0]) > 0 and not is_shared
+
+    def _summarise(self, terms: Terms) -> Summary:
         self._wait()
-        trainer, used = self._trainer, 0
+        trainer, used, seen = self._trainer, 0, 0
         zeroed, extras = self._loose.report()
         for factor, present in self._batches:
-            used |= int.from_bytes(present, "little") if float(factor) else 0
+            seen |= (flags := int.from_bytes(present, "little"))
+            used |= flags if float(factor) else 0
         # A bucket gives such a parameter zeros if no micro-batch had a gradient for it.
         if zeroed:
             used |= int.from_bytes(bytes(map(zeroed.__contains__, range(len(trainer.trainable)))), "little")
-        flags, extras["buffers"] = self._forecast.buffers.split(self._changes.confirmed())
-        extras["parted"] = self._changes.parted
+        changes = self._changes.settled()
+        confirmed, writes = changes.confirmed(), self._buffer_writes
+        carried, buffers = self._forecast.buffers.split(confirmed)
+        changed = set() if writes is None else writes.with_those(trainer.before_batches.comparable(confirmed))
         extras = {kind: part for kind, part in extras.items() if part}
+        has_batches = self._run is not None and bool(self._batches)
+        late_norm = self._loose.late_norm() if has_batches else math.nan
+        written = trainer.parameter_writes.first_written() if has_batches else None
         own = Note(
             trainer.trainable_digest,
             trainer.strides_digest,
-            has_extras=bool(extras),
-            late_norm=self._loose.late_norm() if self._run is not None and self._batches else math.nan,
+            has_gradients=bool(extras),
+            has_buffers=bool(buffers or changes.parted),
+            runs_ahead=self._runs_ahead(late_norm),
+            late_norm=late_norm,
             weight=sum(float(factor.weight) for factor, _ in self._batches),
+            first_batch=self._first_batch(),
+            batches=len(self._batches),
+            written=-1 if written is None else written,
             used=used.to_bytes(len(trainer.trainable), "little"),
-            buffers=flags,
+            present=(used | seen).to_bytes(len(trainer.trainable), "little"),
+            buffers=carried,
+            changed=bytes(map(changed.__contains__, range(len(self._model.slots)))),
+            flags=b"" if self._run is None else self._model.flags(),
+            terms=terms.encode(),
         )
-        summary = Summary(trainer.group, own)
+        summary = Summary(trainer.group, own, self._model.parameter_names)
         if summary.strides_differ:
             trainer.keep_strides = False
             self._spoil("members keep a parameter in different memory formats", "its gradient is rearranged")
         elif summary.has_extras:
+            if own.batches and summary.source is not None and summary.source.first_batch == own.first_batch:
+                extras |= {"buffers": buffers, "parted": changes.parted}
             reply = trainer.group.perform(_native.Call(_GATHER, [extras]))
             if reply is None:
                 raise StepAborted("this worker was dropped from the job")
@@ -275,7 +325,7 @@ class Attempt:
     @torch.no_grad()
     def apply(self, total_weight: float) -> None:
         """The step has committed: gives the model its gradients and buffers."""
-        trainer, summary, plan = self._trainer, self._summary, self._forecast.buffers
+        trainer, summary = self._trainer, self._summary
         if summary is None:
             return
         scale = self._samples / total_weight if total_weight else 1.0
@@ -286,19 +336,34 @@ class Attempt:
             for parameter, is_used in zip(trainer.trainable, summary.used, strict=True):
                 if not is_used:
                     parameter.grad = None
-        self._loose.apply(self._extras, scale)
+        self._loose.apply(self._extras, scale, is_weightless=not summary.weight)
+        # A member without micro-batches has not run the code in them that freezes a layer or switches its mode.
+        if summary.flags and summary.flags != self._model.flags():
+            self._model.set_flags(summary.flags)
+        adopted, plan = self._adopt_buffers(summary), self._forecast.buffers
+        if summary.source is not None:
+            # With weights on a GPU, a member sends its buffers before it knows whether micro-batch 0 has any weight.
+            plan = plan.following(adopted, rows=2 if trainer.has_gpu and self._run is not None else 1)
+        seats, index = self._step
+        trainer.forecast = Forecast((seats, index + 1), any(summary.used), scale, plan)
+        trainer.has_trained |= any(summary.used)
+        if summary.batches > 1:
+            trainer.warned.of_step(self._model, summary.changed, trainer.has_trained)
+
+    def _adopt_buffers(self, summary: Summary) -> dict[int, torch.Tensor | None]:
+        trainer, source = self._trainer, summary.source
         if self._run is None and trainer.group.rank() != 0:
             trainer.at_start.restore()
-        adopted = plan.received(summary.buffers)
+        adopted = {} if source is None else self._forecast.buffers.received(source.buffers, source.first_batch)
         for extras in self._extras:
             adopted |= extras.get("buffers", {})
             trainer.at_start.separate(extras.get("parted", []))
         trainer.at_start.adopt(adopted)
-        seats, index = self._step
-        trainer.forecast = Forecast((seats, index + 1), any(summary.used), scale, plan.following(adopted))
+        return adopted
 
     def undo(self) -> None:
-        """The step has not committed: takes back what it did to the buffers and the gradients."""
+        """The step has not committed: takes back what it did to the buffers, the gradients and the flags."""
+        self._model.set_flags(self._flags)
         self._trainer.on_gradient = None
         self._trainer.at_start.restore()
         self._trainer.kept_gradients.restore(self._model.parameters)

@@ -211,3 +211,31 @@ def test_a_parameter_may_have_wider_gradients_and_may_shrink(start_device):
         return log
 
     assert_same(run(2, program), [[torch.full((size,), 1 + 2.0**-12) for size in (4, 2)]] * 2)
+
+
+@pytest.mark.parametrize("writer", ["numpy", "a view in numpy", "dlpack", "scaler"])
+def test_such_a_write_may_begin_in_the_middle_of_a_loop(writer, start_device, small_buckets):
+    def write(parameter):
+        if writer == "scaler":
+            scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+            scaler.scale(torch.ones(()))
+            scaler.unscale_(torch.optim.SGD([parameter]))
+        elif writer == "dlpack":
+            torch.from_dlpack(parameter.grad).data.div_(4)
+        else:
+            (parameter.grad if writer == "numpy" else parameter.grad.detach().view(4, 10)).numpy()[:] /= 4
+
+    def program(rank):
+        start_device(rank)
+        model, log = torch.nn.ParameterList(torch.zeros(40) for _ in range(3)), []
+        for step in reknit.join(state={"model": model}).steps(4, 4, 1, steps=4):
+            for _ in step:
+                (sum(model).sum() * 4).backward()
+                if step.index > 1:
+                    write(model[2])
+            if step.commit():
+                log.append(model[2].grad[0].item())
+            model.zero_grad()
+        return log
+
+    assert run(2, program) == [[4, 4, 1, 1]] * 2

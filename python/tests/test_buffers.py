@@ -1,6 +1,7 @@
 """Buffers of every kind, which change in some steps and not in others, on a CPU and on the fake GPU."""
 
 import copy
+from collections import deque
 
 import pytest
 import torch
@@ -151,3 +152,28 @@ def test_buffers_that_part_or_change_their_form_go_through_a_resume_and_a_join(w
         stays, _ = cluster.founders(2, lambda rank: program(rank, 4 if rank else None), least=2)
         cluster.wait_for("paused")
         assert_same(outcomes([stays, cluster.fork(2, program)]), [expected.everything()] * 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*changed in a micro-batch")
+@pytest.mark.parametrize(
+    "holder",
+    [
+        lambda x: [None, x],
+        lambda x: [0.5] * 5000 + [x],
+        lambda x: {"pair": ("name", x)},
+        lambda x: [1, [2, {"x": x}]],
+        lambda x: deque([None, x]),
+    ],
+    ids=["list", "long list", "tuple", "nested", "deque"],
+)
+def test_an_abort_puts_back_a_tensor_that_follows_a_plain_item(holder, cluster):
+    def program(rank):
+        x, log = torch.zeros(()), []
+        for step in reknit.join({"holder": holder(x)}).steps(steps=3):
+            x += 1
+            if (rank, step.index) == (1, 1):
+                die()
+            log.append((step.commit(), x.item()))
+        return log
+
+    assert outcomes(cluster.founders(2, program)[:1]) == [[(True, 1), (False, 1), (True, 2), (True, 3)]]

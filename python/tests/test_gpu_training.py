@@ -62,10 +62,10 @@ def train_in_plain_pytorch(count):
     for start in range(0, count * GLOBAL_BATCH, GLOBAL_BATCH):
         committed, parts, adopted = dict(model.named_buffers()), [], None
         for first in range(start, start + GLOBAL_BATCH, MICRO_BATCH):
-            # Each micro-batch starts from the committed buffers, and the step adopts the first one's.
+            # Each micro-batch starts from the committed buffers, and the step adopts those of the first with weight.
             twin = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
             parts.append(loss_and_tokens(twin, list(range(first, first + MICRO_BATCH))))
-            adopted = adopted or dict(twin.named_buffers())
+            adopted = adopted or (parts[-1][1] > 0 and dict(twin.named_buffers()))
         loss = sum(loss * tokens for loss, tokens in parts if tokens) / sum(tokens for _, tokens in parts)
         loss.backward()
         optimizer.step()

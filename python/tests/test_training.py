@@ -316,3 +316,61 @@ def test_a_joiner_gets_adams_moments_the_warm_up_and_the_scale(cluster):
     expected = alone(lambda: program(None))
     assert_same(outcomes([workers[0], cluster.fork(2, program)]), [expected] * 2)
     assert expected["scaler"]["scale"] < 2.0**20 and 0 < expected["optimizer"]["state"][0]["step"] < 14
+
+
+def test_a_worker_without_micro_batches_follows_what_they_freeze_and_switch(start_device, cluster):
+    def backward(model, samples):
+        model.train().requires_grad_(True)
+        model[2:](features(samples)).square().mean().backward()
+        model[2:].requires_grad_(False)
+        model(features(samples)).mean().backward()
+
+    def flags(model):
+        return [one.requires_grad for one in model.parameters()], [one.training for one in model.modules()]
+
+    def program(rank):
+        start_device(rank)
+        model = mlp().eval()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in reknit.join({"model": model}).steps(4, 4, 2, steps=3, shuffle=False):
+            before = flags(model)
+            for samples in step:
+                backward(model, samples)
+            if (rank, step.index) == (3, 0):
+                die()
+            if step.commit():
+                optimizer.step()
+            else:
+                assert flags(model) == before
+            optimizer.zero_grad()
+        return model.state_dict(), flags(model)
+
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(3):
+        backward(model, [0, 1, 2, 3])
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_same(outcomes(cluster.founders(4, program)[:3]), [(model.state_dict(), flags(model))] * 3, 1e-6)
+
+
+def test_compiled_autograd_with_several_buckets(small_buckets):
+    def train(has_job):
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+        def work(x):
+            model(x).square().mean().backward()
+
+        if has_job:
+            torch._dynamo.config.compiled_autograd = True
+            work = torch.compile(work, backend="aot_eager")
+        for step in reknit.join({"model": model}).steps(8, 8, 2, steps=3) if has_job else [[list(range(8))]] * 3:
+            for samples in step:
+                work(features(samples))
+            assert not has_job or step.commit()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.state_dict()
+
+    assert_same(run(2, lambda _: train(True)), [alone(lambda: train(False))] * 2, 1e-6)

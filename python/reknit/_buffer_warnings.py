@@ -1,0 +1,121 @@
+"""Warning of buffers that do not get the value that one process would give them. Importing this imports torch."""
+
+import warnings
+from collections.abc import Iterable
+from itertools import compress
+from typing import Any
+
+from reknit._errors import listed
+from reknit._model import Model
+from reknit._readback import Readback
+from reknit._snapshot import Snapshot, form
+
+_IN_STEPS = (
+    "{} changed in a micro-batch, and a step keeps the change of only one of its micro-batches. For a count or a sum, "
+    "call step.add(name=x) in each micro-batch, and add step.totals[name] to the buffer after the commit"
+)
+_STATISTICS = (
+    "{} took the statistics of only one micro-batch in each step. To compute statistics over a whole data set, run "
+    "torch.optim.swa_utils.update_bn on every member, outside job.steps and job.map; or sum them with step.add"
+)
+_IN_MAPS = (
+    "{} changed in job.map, which puts buffers back after each batch. Call model.eval() first, or return the counts "
+    "from the function and add them up. To compute BatchNorm's statistics, run torch.optim.swa_utils.update_bn on "
+    "every member, outside job.map"
+)
+_SYNC = (
+    "the SyncBatchNorm {} normalises over one micro-batch, as BatchNorm does, and not over the global batch. Use "
+    "BatchNorm with a micro_batch that is large enough, or GroupNorm"
+)
+
+
+class Warned:
+    """What one job has warned of. Each name comes once in each kind of warning."""
+
+    def __init__(self, given: set[tuple[str, str]]) -> None:
+        self._given = given
+
+    def _warn(self, text: str, names: Iterable[str]) -> None:
+        if new := [name for name in names if (text, name) not in self._given]:
+            self._given.update((text, name) for name in new)
+            warnings.warn(text.format(listed(new)), stacklevel=6)
+
+    def of_step(self, model: Model, flags: bytes, has_trained: bool) -> None:
+        """`flags` has a byte for each buffer, which is 1 if it has changed in a step of several micro-batches."""
+        changed = set(compress(range(len(model.slots)), flags))
+        self._warn(_IN_STEPS, (model.slot_names[at] for at in sorted(changed.difference(model.statistics))))
+        # A moving average beside training needs only a sample of each batch.
+        each = ((at, norm) for at, norm in model.statistics.items() if at in changed)
+        lacking = (at for at, norm in each if not has_trained or getattr(norm, "momentum", 0) is None)
+        self._warn(_STATISTICS, (model.slot_names[at] for at in lacking))
+
+    def of_sync_norms(self, model: Model) -> None:
+        self._warn(_SYNC, (name for name, norm in model.sync_norms if norm.training))
+
+    def of_map(self, names: Iterable[str]) -> None:
+        self._warn(_IN_MAPS, names)
+
+
+def _mark(x: Any) -> tuple[Any, int]:
+    return x, 0 if x is None or x.is_inference() else x._version
+
+
+class BufferWrites:
+    """Sees from the host alone which buffers are written or replaced. Kernels such as BatchNorm's leave no sign."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._marks = {at: _mark(_value(model, at)) for at in model.watched_slots}
+        self._written: set[int] = set()
+        self._ignored = set(model.derived)
+
+    def look(self) -> None:
+        """Call it before the buffers are put back."""
+        for at, (then, version) in self._marks.items():
+            now, new_version = _mark(_value(self._model, at))
+            if now is not then or new_version != version:
+                (self._ignored if self._is_cache(at) else self._written).add(at)
+
+    def _is_cache(self, number: int) -> bool:
+        """Whether it is a buffer that no state dict has, and that has taken a new form."""
+        if number not in self._model.transient_slots:
+            return False
+        now, then = _value(self._model, number), self._marks[number][0]
+        return now is None or then is None or form(now) != form(then)
+
+    def with_those(self, changed: Iterable[int]) -> set[int]:
+        """The buffers that deserve a warning, among those that it has seen and those that are known to have changed."""
+        return self._written.union(changed) - self._ignored
+
+
+def _value(model: Model, number: int) -> Any:
+    table, key = model.slots[number]
+    return table[key]
+
+
+class MapBuffers:
+    """Puts the buffers back after each batch of one map, and remembers which had changed."""
+
+    def __init__(self, warned: Warned) -> None:
+        self._warned, self._snapshot = warned, Snapshot()
+        self._batch: tuple[Model, BufferWrites] | None = None
+        self._names: dict[str, None] = {}
+        self._has_compared = False
+
+    def begin_batch(self, model: Model) -> None:
+        self._snapshot.take(model.slots)
+        self._batch = model, BufferWrites(model)
+
+    def end_batch(self) -> None:
+        assert self._batch is not None
+        model, writes = self._batch
+        writes.look()
+        # Comparing waits for a GPU, so it is done for one batch.
+        compares, self._has_compared = not self._has_compared, True
+        differing = self._snapshot.changes(Readback(), []).confirmed() if compares else {}
+        changed = writes.with_those(self._snapshot.comparable(differing))
+        self._names |= {model.slot_names[at]: None for at in sorted(changed)}
+        self._snapshot.restore()
+
+    def warn(self) -> None:
+        self._warned.of_map(self._names)
