@@ -11,10 +11,12 @@ mod data_path;
 mod etcd;
 mod evaluation;
 mod gpu;
+mod release;
 mod security;
 mod sick_workers;
 mod simulation;
 mod steps;
+mod toolchain;
 mod training;
 
 const REKNIT: &str = env!("CARGO_BIN_EXE_reknit-under-test");
