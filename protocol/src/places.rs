@@ -48,6 +48,8 @@ pub struct Trail {
     pub stop: Stop,
     /// Names the round of the program's own `for` statements that the loop is in; empty if it is in none.
     pub round: String,
+    /// Whether it is a map in a branch after another map, whose result has probably chosen that branch.
+    pub is_detour: bool,
     /// The latest loops before it, the oldest first.
     pub before: Vec<Stop>,
     /// The loops before it, by call path.

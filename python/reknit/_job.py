@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
@@ -18,11 +18,26 @@ from reknit._group import Group
 from reknit._loader import AheadLoader, Batches, Loader
 from reknit._loop import FORGOTTEN, Loop
 from reknit._open_loop import close_abandoned
+from reknit._places import Places, Site
 from reknit._state import State
 
 T = TypeVar("T")
 
 _joined: "Job | None" = None
+#: The error for a job of one, if the program ends now.
+_astray: str | None = None
+
+
+def _fail(error: str) -> NoReturn:
+    print(error, file=sys.stderr, flush=True)
+    sys.stdout.flush()
+    os._exit(1)
+
+
+@atexit.register
+def _fail_if_astray() -> None:
+    if _astray is not None and not hasattr(sys, "last_value"):
+        _fail(f"error: {_astray}")
 
 
 def join(
@@ -30,6 +45,7 @@ def join(
     *,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
+    on_restore: Callable[[], object] | None = None,
 ) -> "Job":
     """Joins the job that `reknit run` or `reknit worker` has started this process for, or else makes a job of one.
 
@@ -39,6 +55,7 @@ def join(
 
     With `checkpoint_dir` the state is saved every `checkpoint_every` steps (100 by default), at the end of each loop,
     and when the last worker drains. A job that has no state resumes from there, with any number of workers.
+    `on_restore` then runs on every member, and may change what the checkpoint has set, such as the rate.
 
     The job is complete when a member exits with status 0.
     """
@@ -47,7 +64,9 @@ def join(
         raise UsageError("this process has joined its job already; keep the Job that the first reknit.join returned")
     close_abandoned()
     every = None if checkpoint_every is None else _count("checkpoint_every", checkpoint_every)
-    job = Job(State(state), None if checkpoint_dir is None else os.fspath(checkpoint_dir), every)
+    if on_restore is not None and not callable(on_restore):
+        raise UsageError(f"on_restore must be a function without arguments, not {type(on_restore).__name__}")
+    job = Job(State(state, on_restore), None if checkpoint_dir is None else os.fspath(checkpoint_dir), every)
     if not job._native.alone:
         _joined = job
         atexit.register(job._at_exit)
@@ -89,7 +108,9 @@ class Job:
         self._state = state
         model = state.model()
         self._device = _device.choose([] if model is None else model.parameters)
-        self._native = _native.Job(self._device, checkpoint_dir, checkpoint_every)
+        sample = state.sample() if os.environ.get("REKNIT_COORDINATOR") else []
+        self._native = _native.Job(self._device, checkpoint_dir, checkpoint_every, sample)
+        self._places = _map.maps.places = Places()
         _device.start(self._device)
         self._gradients = self._native.gradient_group()
         #: Whether a loop has ended in a step without a commit, and whether `break` or `return` has ended it.
@@ -140,6 +161,7 @@ class Job:
         multiprocessing_context: Any = None,
         timeout: float = 0,
         persistent_workers: bool = False,
+        name: str | None = None,
     ) -> Loop:
         """A loop of agreed steps, for `epochs` or for `steps`. Workers join, leave and pause where a step begins.
 
@@ -149,6 +171,8 @@ class Job:
         With `reduce_in_float32=False`, half-precision gradients travel and are summed over the members as they are.
 
         The options from `shuffle` on are a DataLoader's. Loader processes always last as long as the loop.
+
+        A joiner or a resumed job knows the loop by where it is called from, or else by `name`.
         """
         numbers = {"global_batch": global_batch, "micro_batch": micro_batch, "epochs": epochs, "steps": steps}
         is_length = isinstance(dataset, int | np.integer)
@@ -175,7 +199,8 @@ class Job:
             batches = Batches(dataset, collate_fn)
             return AheadLoader(batches, pin_memory, dict(options)) if num_workers else Loader(batches, pin_memory)
 
-        return Loop(self, settings, None if dataset is None else make_loader, exact, bool(reduce_in_float32))
+        make, site = None if dataset is None else make_loader, self._site("steps", name)
+        return Loop(self, settings, make, exact, bool(reduce_in_float32), site, name is not None)
 
     def map(
         self,
@@ -186,6 +211,7 @@ class Job:
         collate_fn: Callable[[list[Any]], Any] | None = None,
         seed: int = 0,
         progress: bool = True,
+        name: str | None = None,
     ) -> list[Any] | None:
         """Runs `fn` on each batch, and gives every member the list of its results in order: each once, whoever dies.
 
@@ -194,20 +220,25 @@ class Job:
 
         Outside a step loop this is one of the job's loops: joiners get the state and help, and one that comes after it
         gets None. Between a loop's steps it runs on the members, and one that is dropped meanwhile gets None.
+        `name` is as for `steps`.
         """
         self._check_no_step_forgotten()
         if not callable(fn):
             raise UsageError(f"map() takes a data set and then a function, not {type(fn).__name__}")
         samples = dataset if isinstance(dataset, int | np.integer) else _length("map", dataset)
         settings = _count("samples", samples), _count("batch", batch), bool(progress)
-        perform = partial(self._native.map, settings, (self._state, self._state.fingerprint()))
-        return _map.run(perform, self.world, self._state, dataset, fn, collate_fn, _count("seed", seed))
+        site = self._site("map", name)
+        perform = partial(self._native.map, settings, site, (self._state, self._state.fingerprint()))
+        try:
+            return _map.run(perform, site, self.world, self._state, dataset, fn, collate_fn, _count("seed", seed))
+        finally:
+            self._note_search()
 
     def once(self, fn: Callable[[], T]) -> T | None:
         """Runs `fn` on one member, and on the next if that one dies or raises first. All members must call this.
 
         They return when it has run. The one that ran it gets its value, and the others None. A worker that dies just
-        after `fn` has returned leaves it to be run again.
+        after `fn` has returned leaves it to be run again. There is no deadline, so two never run it at once.
         """
         self._check_no_step_forgotten()
         value, error, failed = None, None, set[str]()
@@ -216,12 +247,16 @@ class Job:
                 runner = next((member for member in self.world.members if member not in failed), None)
                 if runner is None:
                     break
-                if runner == self.worker:
-                    try:
-                        value = fn()
-                    except Exception as raised:
-                        error = raised
-                reports = self.world.all_gather(np.array(error is None), name="once")
+                self._native.attend(runner)
+                try:
+                    if runner == self.worker:
+                        try:
+                            value = fn()
+                        except Exception as raised:
+                            error = raised
+                    reports = self.world.all_gather(np.array(error is None), name="once")
+                finally:
+                    self._native.attend(None)
                 if reports is None or (runner in reports.members and reports[reports.members.index(runner)]):
                     break
                 failed.add(runner)
@@ -232,12 +267,12 @@ class Job:
     def save(self) -> None:
         """Writes a checkpoint now, and returns when it is on disk. All members must call this.
 
-        In a loop, call it after the commit and the optimizer; the job then resumes at the next step. After a loop, it
-        resumes at that loop's end.
+        In a loop, call it last in a step: the job resumes at the next one. Between loops, a resumed job runs the code
+        since the last loop again. If it cannot be written, all members get a `reknit.Error`, and can go on.
         """
         self._check_no_step_forgotten()
         with self._state.gradients.predicting(self._state.model(afresh=False) if _map.maps.in_loop else None):
-            self._native.save(self._state)
+            self._native.save(self._state, self._site("save", None).name)
 
     def drain(self) -> None:
         """Leaves at the next commit with no abort, and then exits with status 0. SIGTERM does the same."""
@@ -247,6 +282,17 @@ class Job:
         """Says now that the program has ended well. Only a process that ends through `os._exit` needs to."""
         self._check_no_step_forgotten(goes_on=False)
         self._native.finish()
+
+    def _site(self, verb: str, name: str | None) -> Site:
+        """Where the program has called `verb`, which is this method's caller. Inside a loop that does not matter."""
+        site = Site("", "") if _map.maps.in_loop and verb != "steps" else self._places.site(sys._getframe(2), verb)
+        return site if name is None else site.named(name)
+
+    def _note_search(self) -> None:
+        """Nothing finishes a job of one, so it is checked at the exit that it has come to its checkpoint's loop."""
+        global _astray
+        if self._native.alone:
+            _astray = self._native.astray()
 
     def _check_no_step_forgotten(self, goes_on: bool = True) -> None:
         """A program that has caught an exception from a loop may go on, if no other member is left in that loop."""
@@ -263,7 +309,5 @@ class Job:
         if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
             self._native.leave()
         elif self._forgot_a_step:
-            print(f"reknit.UsageError: {FORGOTTEN}", file=sys.stderr, flush=True)
             self._native.leave()
-            sys.stdout.flush()
-            os._exit(1)
+            _fail(f"reknit.UsageError: {FORGOTTEN}")

@@ -1,5 +1,6 @@
 """A loop of agreed steps."""
 
+import sys
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ from reknit._errors import UsageError
 from reknit._loader import Loader
 from reknit._map import maps
 from reknit._open_loop import OpenLoop, close_abandoned
+from reknit._places import Site
 from reknit._readback import Readback
 from reknit._step import Step
 
@@ -33,9 +35,12 @@ class Loop:
         make_loader: Callable[[], Loader] | None,
         exact: bool,
         reduce_in_float32: bool,
+        site: Site,
+        is_named: bool,
     ):
         self._job, self._settings, self._make_loader = job, settings, make_loader
         self._exact, self._reduce_in_float32 = exact, reduce_in_float32
+        self._site, self._is_named = site, is_named
         self._total = settings.total()
 
     def __len__(self) -> int:
@@ -43,17 +48,18 @@ class Loop:
         return self._total
 
     def __iter__(self) -> Iterator[Step]:
+        site = self._site if self._is_named else self._job._places.iterated(self._site, sys._getframe(1))
         opened = OpenLoop()
-        steps = self._run(opened)
+        steps = self._run(opened, site)
         opened.steps = weakref.ref(steps)
         return _unless_closed(steps, opened)
 
-    def _run(self, opened: OpenLoop) -> Generator[Step, None, None]:
+    def _run(self, opened: OpenLoop, site: Site) -> Generator[Step, None, None]:
         job, state = self._job, self._job._state
         close_abandoned()
         job._check_no_step_forgotten()
-        steps = job._native.steps(self._settings)
-        maps.move(opens=True)
+        steps = job._native.steps(self._settings, site)
+        maps.move("")
         loader: Loader | None = None
         trainer: Trainer | None = None
         step: Step | None = None
@@ -75,7 +81,7 @@ class Loop:
                         trainer = _trainer.Trainer(job._gradients, state, self._exact, self._reduce_in_float32, has_gpu)
                     run = None if loader is None else share.of(native.index)
                     attempt = _training.Attempt(trainer, model, native, run, readback)
-                maps.move(native.index)
+                maps.move(f"step {native.index} of loop {steps.number()}")
                 step = Step(native, share, loader, attempt, readback)
                 opened.note_caller()
                 yield step
@@ -88,7 +94,7 @@ class Loop:
                 if (commits := commits + 1) == 1:
                     state.check()
         finally:
-            maps.move(closes=True)
+            maps.move(None)
             if guard is not None:
                 guard.close()
             if job._native.is_open():
@@ -97,6 +103,8 @@ class Loop:
                     if step._is_forgotten() and step._begun:
                         job._forgot_a_step, job._broke_off = True, opened.ends_by_break()
                     step._abandon()
+                    steps.rescue(state, not step._has_committed)
+                job._note_search()
                 for part in (steps, loader, trainer):
                     if part is not None:
                         part.close()

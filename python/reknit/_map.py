@@ -2,8 +2,10 @@
 
 import json
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from types import FrameType
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,6 +15,7 @@ from reknit._arrays import is_array, is_tensor
 from reknit._errors import UsageError
 from reknit._group import Group
 from reknit._loader import Batches
+from reknit._places import Places, Site
 from reknit._seeds import kept_streams, seed_all
 from reknit._sharing import check_sharing
 from reknit._state import State
@@ -64,20 +67,29 @@ class _Maps:
         self.updates: list[tuple[str, Any]] | None = None
         #: For each live array that a map has returned, by id: the map, and how many predictions it has returned.
         self._origins: dict[int, tuple[weakref.ref[Any], tuple[str, int]]] = {}
-        self._loops = 0
-        self._place = "0"
-        self._counts: dict[str, int] = {}
-        self.in_loop = False
+        #: The sites of the latest job's calls.
+        self.places: Places | None = None
+        #: The step that the program is in or after; None outside a loop.
+        self._step: str | None = None
+        #: How often each name has been given: in that step, and outside loops.
+        self._in_step, self._outside = Counter[str](), Counter[str]()
 
-    def move(self, step: int | None = None, *, opens: bool = False, closes: bool = False) -> None:
-        """The program has come to another loop or step. A joiner passes all loops, but not all steps."""
-        self._loops += opens
-        self.in_loop = not closes
-        self._place, self._counts = f"{self._loops}" + ("" if closes else f".{step}"), {}
+    @property
+    def in_loop(self) -> bool:
+        return self._step is not None
 
-    def name(self, kind: str) -> str:
-        self._counts[kind] = self._counts.get(kind, 0) + 1
-        return f"{kind} #{self._counts[kind]} at {self._place}"
+    def move(self, step: str | None) -> None:
+        self._step, self._in_step = step, Counter()
+
+    def name(self, kind: str, site: str) -> str:
+        """Outside a loop the name comes from the call's site, since a joiner may have passed other loops."""
+        counts, place = (self._outside, site) if self._step is None else (self._in_step, self._step)
+        counts[f"{kind} at {place}"] += 1
+        return f"{kind} #{counts[f'{kind} at {place}']} at {place}"
+
+    def name_sink(self, kind: str, caller: FrameType) -> str:
+        site = "the start" if self.places is None or self.in_loop else self.places.site(caller, kind).name
+        return self.name(f"the {kind} of {caller.f_code.co_name}", site)
 
     def note_origins(self, name: str, results: list[Any]) -> None:
         values = list(_values_in(results))
@@ -118,6 +130,7 @@ def _on_host(value: Any, depth: int = 0) -> Any:
 
 def run(
     perform: Callable[[Callable[[int, int], Any]], list[Any] | None],
+    site: Site,
     world: Group,
     state: State,
     dataset: Any,
@@ -151,14 +164,10 @@ def run(
             if buffers is not None:
                 buffers.end_batch()
 
-    name, is_loop = maps.name("map"), not maps.in_loop
-    try:
-        # Which batches this worker has taken must leave no trace in its random streams.
-        with kept_streams():
-            pairs = perform(work)
-    finally:
-        if is_loop:
-            maps.move(opens=True, closes=True)
+    name = maps.name("map", site.name)
+    # Which batches this worker has taken must leave no trace in its random streams.
+    with kept_streams():
+        pairs = perform(work)
     if pairs is None:
         for sink in maps.sinks.values():
             sink._lineage.missed.add(name)

@@ -30,9 +30,15 @@ class Site(NamedTuple):
     path: str
     #: Names those rounds. It begins with the name of each round that is around them.
     round: str = ""
-    #: Whether no branch leads past the call, and whether none leaves those `for` statements either.
-    is_unconditional: bool = False
+    #: Whether a branch can lead past the call.
+    is_in_branch: bool = True
+    #: Whether none can, and none leaves those `for` statements early either.
     is_exhaustive: bool = False
+
+    def named(self, name: object) -> "Site":
+        if not isinstance(name, str) or not name:
+            raise UsageError(f"name must be a string that is not empty, not {name!r}")
+        return self._replace(name=_short(name), path=_short(name))
 
 
 class _For(NamedTuple):
@@ -119,14 +125,8 @@ def _short(text: str) -> str:
     return text if len(text) <= _LONGEST else f"{zlib.crc32(text.encode()):08x} ... {text[-_LONGEST:]}"
 
 
-def named(name: object) -> Site:
-    if not isinstance(name, str) or not name:
-        raise UsageError(f"name must be a string that is not empty, not {name!r}")
-    return Site(*[name if len(name) <= 2 * _LONGEST else _short(name)] * 2)  # type: ignore[arg-type]
-
-
 class Places:
-    """The sites of one job's calls. A path begins at the function that has joined, since workers may start differently."""
+    """One job's sites. A path begins at the function that has joined, as workers start differently."""
 
     def __init__(self) -> None:
         self._roots = {(id(frame), frame.f_code): frame.f_lasti for frame in _outward(sys._getframe())}
@@ -154,7 +154,7 @@ class Places:
             name, path = f"{name}{call} > ", f"{path}{call} > "
             branches = code.branches(offset, self._roots.get((id(caller), caller.f_code), -1))
             passes, leaves = passes or branches[0], leaves or branches[1]
-        return Site(_short(name[:-3]), _short(path[:-3]), rounds, not passes, not passes and not leaves)
+        return Site(_short(name[:-3]), _short(path[:-3]), rounds, passes, not passes and not leaves)
 
     def _value(self, frame: FrameType, key: tuple[str, int, str], around: str) -> str:
         """Only whole numbers are the same on every worker for certain. Other values are counted."""
@@ -181,6 +181,6 @@ class Places:
             f"{here.name} over {made.name}",
             f"{here.path} over {made.path}",
             max(here.round, made.round, key=len),
-            here.is_unconditional and made.is_unconditional,
+            here.is_in_branch or made.is_in_branch,
             here.is_exhaustive and made.is_exhaustive,
         )

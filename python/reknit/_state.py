@@ -8,7 +8,7 @@ import re
 import sys
 import zlib
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from reknit._arrays import assign, is_array, is_tensor, tensors, uses_torch
 from reknit._carried_gradients import CarriedGradients
 from reknit._errors import UsageError
 from reknit._plain import Inner, Writer, check_size, is_stateful, read
+from reknit._settings import Settings
 
 if TYPE_CHECKING:
     from reknit._model import Model
@@ -121,7 +122,7 @@ def _is_loadable(value: object) -> bool:
 
 
 class State:
-    def __init__(self, entries: Mapping[str, Any] | None) -> None:
+    def __init__(self, entries: Mapping[str, Any] | None, on_restore: Callable[[], object] | None = None) -> None:
         if entries is not None and not isinstance(entries, Mapping):
             raise UsageError('state must be a dict, such as {"model": model, "optimizer": optimizer}')
         self._entries = {} if entries is None else entries
@@ -135,6 +136,7 @@ class State:
                     f"{path} is a {type(value).__name__}, which cannot be sent to a worker that joins and loaded in "
                     "place there. Put it in a dict or a tensor, or give it state_dict and load_state_dict"
                 )
+        self._settings, self._on_restore = Settings(self._parts()), on_restore
         self.check()
 
     def _parts(self) -> Iterator[tuple[str, Any]]:
@@ -195,8 +197,20 @@ class State:
             name = _name(path)
             arrays[f"{name}#{number}" if name in arrays or name.startswith("__") else name] = array
         description = {"format": _FORMAT, "parts": described, "places": places, "extras": extras, "names": list(arrays)}
+        description |= {"settings": self._settings.of_job}
         description |= {} if gradients is None else {"gradients": gradients}
         return [(_DESCRIPTION, np.frombuffer(json.dumps(description).encode(), np.uint8)), *arrays.items()]
+
+    def sample(self) -> list[tuple[str, Any]]:
+        """Enough of the saved arrays, on the host, to tell one founder's state from another's."""
+        saved = self.save()
+        return [
+            (name, _device.to_host(x.detach().flatten()[:4096]) if _device.is_on_gpu(x) else x) for name, x in saved
+        ]
+
+    def restored(self) -> None:
+        """All members have been given a checkpoint's state."""
+        self._settings.restore(self._parts, self._on_restore)
 
     def lend(self) -> list[tuple[str, Any]]:
         """The saved tensors that a joiner can be sent from where they are. Steps write buffers and gradients."""
@@ -251,6 +265,7 @@ class State:
                 _set_generator_state(value, saved)
             else:
                 _load_in_place(value, saved, path)
+        self._settings.adopt(description.get("settings"), self._parts())
         if (model := self.model()) is not None and extras is not None:
             from reknit._fitting import fit_moments
 

@@ -31,6 +31,8 @@ class Step:
     #: Counts from 0 in each loop. An aborted step comes round again with the same index.
     index: int
     epoch: int
+    #: Whether this is the last step of an epoch.
+    ends_epoch: bool
     #: After the commit: the weighted mean, over the whole global batch, of each value that was recorded.
     metrics: dict[str, float]
     #: After the commit: the sum, over all of the step's micro-batches, of each value that was added.
@@ -46,7 +48,8 @@ class Step:
     ):
         self.index, self.epoch, self.metrics, self.totals = native.index, native.epoch, {}, {}
         self._native, self._share, self._loader, self._attempt = native, share, loader, attempt
-        self._open = True
+        self.ends_epoch = native.ends_epoch
+        self._open, self._has_committed = True, False
         self._begun = self._in_batch = self._exhausted = False
         self._left = len(range(*share.of(self.index)))
         self._readback = readback
@@ -159,7 +162,7 @@ class Step:
             if mismatch := self._abandon():
                 raise MismatchError(mismatch)
             return False
-        self._open, (total_weight, self.metrics) = False, outcome
+        self._open, self._has_committed, (total_weight, self.metrics) = False, True, outcome
         attempt, self._attempt = self._attempt, None
         if attempt is not None:
             self.totals = attempt.totals

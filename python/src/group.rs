@@ -95,6 +95,11 @@ impl Group {
         })
     }
 
+    /// Whether only newcomers differ in `kinds`, which has one for each member. This raises on those.
+    fn blames_newcomers(&self, kinds: Vec<u64>, mismatch: &str) -> PyResult<bool> {
+        self.0.get()?.blames_newcomers(&kinds, mismatch).map_err(to_python)
+    }
+
     fn start(&self, py: Python<'_>, call: &Call) -> PyResult<Handle> {
         let (group, request) = self.prepare(py, call)?;
         let peer = if let Kind::Pass(peer) = request.kind { Some(peer) } else { None };

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use reknit_worker::{self as worker, Config, Members};
 
+use crate::arrays::Array;
 use crate::calls::{Own, blocking, to_python, usage};
 use crate::group::Group;
 use crate::steps::{Loop, Site, State, Steps};
@@ -50,7 +51,7 @@ impl Job {
         device: &str,
         checkpoint_dir: Option<PathBuf>,
         checkpoint_every: Option<u64>,
-        first_state: Option<u64>,
+        sample: Vec<(String, Bound<'_, PyAny>)>,
     ) -> PyResult<Job> {
         worker::log_as_configured();
         let mut config = Config::from_env().map_err(to_python)?;
@@ -58,7 +59,12 @@ impl Job {
         config.checkpoint_dir = checkpoint_dir.or(config.checkpoint_dir);
         config.checkpoint_every = checkpoint_every.or(config.checkpoint_every);
         let (name, worker, alone) = (config.job.clone(), config.name.clone(), config.coordinators.is_empty());
-        let job = blocking(py, || worker::Job::join_holding(config, first_state))?;
+        let arrays =
+            sample.into_iter().map(|(name, array)| Ok((name, Array::of(&array)?))).collect::<PyResult<Vec<_>>>()?;
+        let job = blocking(py, || {
+            let sample = arrays.iter().map(|(name, array)| Ok((name.clone(), array.tensor()?)));
+            worker::Job::join_holding(config, Some(&sample.collect::<worker::Result<_>>()?).filter(|_| !alone))
+        })?;
         job.gpu().into_iter().for_each(allocator::install);
         let slot = Arc::new(Own::new(Mutex::new(Some(job))));
         if !alone {
@@ -122,11 +128,6 @@ impl Job {
         attending.lock().take();
         *attending.lock() = runner.map(|runner| self.with(|job| Ok(job.world().attend_once(runner)))).transpose()?;
         Ok(())
-    }
-
-    /// Whether only newcomers differ in `kinds`, which has one for each member. This raises on those.
-    fn blames_newcomers(&self, kinds: Vec<u64>, mismatch: &str) -> PyResult<bool> {
-        self.with(|job| job.world().blames_newcomers(&kinds, mismatch))
     }
 
     fn shape_exchanges(&self) -> PyResult<u64> {

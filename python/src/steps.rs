@@ -46,8 +46,8 @@ impl Loop {
 pub struct Site(String, String, String, bool, bool);
 
 impl From<Site> for worker::core::Site {
-    fn from(Site(name, path, round, is_unconditional, is_exhaustive): Site) -> Self {
-        worker::core::Site { name, path, round, is_unconditional, is_exhaustive }
+    fn from(Site(name, path, round, is_in_branch, is_exhaustive): Site) -> Self {
+        worker::core::Site { name, path, round, is_in_branch: Some(is_in_branch), is_exhaustive }
     }
 }
 

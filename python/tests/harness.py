@@ -12,8 +12,6 @@ import traceback
 import urllib.request
 from pathlib import Path
 
-import torch
-
 import reknit
 
 ROOT = Path(__file__).parents[2]
@@ -36,6 +34,9 @@ def die():
 
 def assert_same(got, expected, tolerance=0.0):
     """Equal structures and types, and equal bits unless there is a tolerance."""
+    # The random programs do without it, which makes their forks quick.
+    import torch
+
     assert type(got) is type(expected), (got, expected)
     if isinstance(expected, torch.Tensor):
         torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance, equal_nan=True)

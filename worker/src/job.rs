@@ -15,6 +15,7 @@ use crate::control;
 use crate::group::MOST_GROUPS;
 use crate::metrics::Metrics;
 use crate::station::{Outfit, Station, Uplink};
+use crate::steps::Digests;
 use crate::{Config, Error, Group, Loop, Map, Members, Nested, Result, State, Steps, Tensor, logs};
 
 type Failure = Box<dyn std::error::Error>;
@@ -69,9 +70,10 @@ impl Job {
         Job::join_holding(config, None)
     }
 
-    /// [`join_with`](Self::join_with) for a binding that has a digest of the state by now.
+    /// [`join_with`](Self::join_with) for a binding that has the state by now, or a sample of it on the host.
     #[doc(hidden)]
-    pub fn join_holding(config: Config, first_state: Option<u64>) -> Result<Job> {
+    pub fn join_holding(config: Config, state: Option<&BTreeMap<String, Tensor<'_>>>) -> Result<Job> {
+        let first_state = state.map(Digests::of_tensors).transpose()?.map(|digests| digests.whole());
         config.check()?;
         let gpu = if let Device::Cuda(index) = config.device { Some(Gpu::open(index)?) } else { None };
         logs::identify(&config.job, &config.name);

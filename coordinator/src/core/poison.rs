@@ -33,6 +33,8 @@ pub(super) struct Casualties {
     last: (Arc<View>, usize),
     /// Whether the last attempt was planned as one that could condemn a micro-batch.
     is_decisive: bool,
+    /// The micro-batches that members have died with in that attempt.
+    on_trial: BTreeSet<u64>,
 }
 
 /// How many victims condemn a micro-batch when this many holders are left.
@@ -48,6 +50,7 @@ impl Casualties {
                 let first = self.unwatched.iter().find(|(_, share)| share.of(count).contains(&batch));
                 let first = || first.map(|(name, _)| name.clone()).into_iter().collect();
                 self.by_batch.entry(batch).or_insert_with(first).push(name.into());
+                self.on_trial.extend(self.is_decisive.then_some(batch));
             }
             Task::Watched(_) => {}
             Task::Spared => *self = Casualties::default(),
@@ -57,7 +60,7 @@ impl Casualties {
 
     /// The micro-batch that must not be tried again with this many holders left, and its victims.
     pub fn poison(&self, holders: usize) -> Option<(u64, String)> {
-        let mut batches = self.by_batch.iter().filter(|_| self.is_decisive);
+        let mut batches = self.by_batch.iter().filter(|(batch, _)| self.on_trial.contains(batch));
         batches.find(|(_, victims)| victims.len() >= enough(holders)).map(|(&batch, victims)| (batch, list(victims)))
     }
 }
@@ -92,7 +95,7 @@ impl JobCore {
         let neighbours: BTreeSet<_> = neighbours.into_iter().flatten().collect();
         let others_can_work = || self.holders().any(|(id, _)| !neighbours.contains(&id));
         let spared = if is_decisive && others_can_work() { neighbours } else { BTreeSet::new() };
-        self.casualties.is_decisive = is_decisive;
+        (self.casualties.is_decisive, self.casualties.on_trial) = (is_decisive, BTreeSet::new());
         spared
     }
 }

@@ -70,7 +70,7 @@ class CocoMap:
             raise UsageError(f"CocoMap takes {wanted}: {problem}") from None
         self._given_group, self._box_format, self._limits = group, box_format, list(max_detections)
         caller = sys._getframe(1)
-        self._name = maps.name(f"the CocoMap of {caller.f_code.co_name}, line {caller.f_lineno}")
+        self._name = maps.name_sink("CocoMap", caller)
         maps.sinks[self._name] = self
         self._lineage = Lineage()
         self._clear()

@@ -28,9 +28,9 @@ pub struct Site {
     pub path: String,
     /// Names those rounds. It begins with the name of each round that is around them.
     pub round: String,
-    /// Whether the program is certain to come here, whatever its results.
-    pub is_unconditional: bool,
-    /// Whether nothing can end those `for` statements early either.
+    /// Whether a branch can lead past the call, if that is known.
+    pub is_in_branch: Option<bool>,
+    /// Whether none can, and nothing can end those `for` statements early either.
     pub is_exhaustive: bool,
 }
 
@@ -116,6 +116,8 @@ impl Itinerary {
                 sum.left_early |= self.tally.left_early;
             }
         }
+        let follows_map = trail.stop.is_map && self.site.path != site.path;
+        trail.is_detour = steps.is_none() && follows_map && site.is_in_branch == Some(true);
         let visit = self.visits.entry(site.name.clone()).or_default();
         *visit += 1;
         trail.stop = Stop { place: Place { site: site.name.clone(), visit: *visit }, is_map: steps.is_none() };
@@ -207,7 +209,7 @@ impl Itinerary {
         let last_loop = job.before.iter().rfind(|stop| !stop.is_map).or(job.before.first());
         let is_past =
             last_loop.is_none_or(|stop| self.has_visited(&stop.place)) && !job.before.contains(&self.trail.stop);
-        has_left_the_round || job.stop.is_map && is_past
+        has_left_the_round || job.is_detour || job.stop.is_map && is_past
     }
 
     /// Evidence that the job came to this place in another round of the code around it.

@@ -22,7 +22,7 @@ pub use step::{Commit, Share, Step};
 pub use transfer::State;
 pub(crate) use upkeep::Upkeep;
 
-use self::audit::Digests;
+pub(crate) use self::audit::Digests;
 use self::gradient::Pool;
 use self::schedule::Schedule;
 use crate::checkpoint::{Failure, copy};
@@ -41,8 +41,8 @@ pub struct Steps {
     /// The settings as they were given. The loop's number, and so its schedule, may turn out to be another.
     given: Loop,
     trail: Arc<Trail>,
-    /// Whether every program comes to this loop, whatever its results.
-    is_unconditional: bool,
+    /// Whether a resumed program is certain to come here, and to miss no result of a map just before.
+    is_entry_point: bool,
     /// The step at which the job began or resumed this loop.
     first_index: u64,
     /// Whether the last plan says that the job has checkpoints; `None` before the first.
@@ -86,14 +86,15 @@ impl Steps {
         if station.in_loop.load(Relaxed) {
             return Err(Error::Invalid("step loops do not nest; finish or drop the open one first".into()));
         }
-        let is_unconditional = site.as_ref().is_some_and(|site| site.is_unconditional);
+        let is_unconditional = site.as_ref().is_some_and(|site| site.is_in_branch == Some(false));
         let trail = station.with(|core| {
             let site = site.unwrap_or_else(|| core.itinerary.site_of(if is_map { "map" } else { "steps" }, caller));
             let opened = core.itinerary.open(site, (!is_map).then_some(shared.schedule.steps)).map_err(Error::Refused);
             opened.inspect_err(|refusal| core.fail(refusal.clone())).map(|()| core.itinerary.trail().clone())
         })?;
         station.in_loop.store(true, Relaxed);
-        station.upkeep.lock().saves.clear();
+        let has_saved = !std::mem::take(&mut station.upkeep.lock().saves).is_empty();
+        let is_entry_point = is_unconditional && (has_saved || trail.before.last().is_none_or(|stop| !stop.is_map));
         let transfers = Group::new(station.clone(), "reknit:state", Members::All);
         let (settings, first_index, durable, has_run_out) = Default::default();
         Ok(Steps {
@@ -103,7 +104,7 @@ impl Steps {
             open: true,
             given,
             trail,
-            is_unconditional,
+            is_entry_point,
             first_index,
             durable,
             has_run_out,

@@ -76,7 +76,8 @@ impl Steps {
             }
             _ => false,
         };
-        let is_owed = station.upkeep.lock().owes_audit;
+        // A newcomer has missed the results of earlier maps, and the code between loops may have needed them.
+        let is_owed = station.upkeep.lock().owes_audit || index == 0 && plan.newcomers_since.is_some();
         if (plan.audit || is_due || is_owed || is_last && is_cheap()) && is_comparable {
             let (start, digests) = (Instant::now(), Digests::of(state)?);
             step.effort.audit = Some((digests.whole(), start.elapsed()));
@@ -110,7 +111,7 @@ impl Steps {
 
     /// Where a checkpoint that is made before the step `index` resumes. A map's results are not in it, so it starts over.
     pub(super) fn mark(&self, index: u64) -> Origin {
-        let is_doubtful = self.is_map() && !self.is_unconditional;
+        let is_doubtful = self.is_map() && !self.is_entry_point;
         Origin {
             position: Position { loop_number: self.shared.loop_number, index: if self.is_map() { 0 } else { index } },
             settings: self.settings.clone().unwrap_or_default().0,
