@@ -1,0 +1,210 @@
+"""Whose state is the truth, and who goes when members differ or die."""
+
+import os
+import sys
+
+import numpy as np
+import pytest
+import torch
+from harness import REKNIT, Cluster, Command, die, eventually, outcomes
+
+import reknit
+
+
+def count_steps(folder, after_commit, steps=8, every=2):
+    state = {"count": np.zeros(1), "other": np.zeros(1)}
+    job = reknit.join(state, checkpoint_dir=folder, checkpoint_every=every)
+    for step in job.steps(steps=steps):
+        committed = step.commit()
+        state["count"] += committed
+        after_commit(job, state, step.index, committed)
+    return [part.item() for part in state.values()]
+
+
+@pytest.mark.parametrize("leave", ["drain", "die"])
+def test_a_member_that_has_diverged_is_not_the_truth_when_the_others_go(leave, cluster, tmp_path):
+    def fault(job, state, index, committed):
+        state["other"] += (job.worker, index, committed) == ("w2", 3, True) and not (tmp_path / "struck").exists()
+        if not committed and job.worker != "w2":
+            (tmp_path / "struck").touch()
+            job.drain() if leave == "drain" else die()
+
+    def save_first(job, state, index, committed):
+        if index == 1 and committed and not (tmp_path / "struck").exists():
+            job.save()
+        fault(job, state, index, committed)
+
+    assert cluster.founders(3, lambda _: count_steps(tmp_path / "saved", save_first))[2].outcome() == [8, 0]
+    assert reknit.load(tmp_path / "saved")["other"] == 0
+    assert "w2 has differed from the others in other" in cluster._coordinator.output
+
+
+def test_a_checkpoint_that_falls_on_a_join_is_audited(cluster, tmp_path):
+    def fault(job, state, index, committed):
+        if (index, committed) == (3, True):
+            state["other"] += job.worker == "w0"
+        if (index, committed) == (2, True) and job.worker == "w0":
+            (tmp_path / "ready").touch()
+            # The commit of step 3 then leads to the gate at which the joiner is admitted.
+            eventually(lambda: [one.get("doing") for one in cluster.job()["candidates"]] == ["waits for the next step"])
+
+    def program(_):
+        return count_steps(tmp_path / "saved", fault, steps=5, every=4)
+
+    founders = cluster.founders(3, program)
+    eventually((tmp_path / "ready").exists)
+    assert outcomes([*founders, cluster.fork(3, program)]) == [[5, 0]] * 4
+    assert [reknit.load(one)["other"] for one in sorted(tmp_path.glob("saved/loop*"))] == [0, 0]
+
+
+def test_a_save_writes_the_state_of_the_majority(cluster, tmp_path):
+    def fault(job, state, index, committed):
+        if (index, committed) == (2, True):
+            state["other"] += job.worker == "w0"
+            job.save()
+
+    assert outcomes(cluster.founders(3, lambda _: count_steps(tmp_path, fault, every=100))) == [[8, 0]] * 3
+    assert reknit.load(tmp_path / "loop-0000-step-000000003")["other"] == 0
+
+
+LOADS_ON_RANK_0 = """
+import os, signal, sys, numpy, reknit
+weights = numpy.full(4, 7.0 if os.environ["RANK"] == "0" or sys.argv[2] == "all" else -1.0)
+job = reknit.join({"weights": weights})
+if job.worker == "w0" and not os.path.exists(sys.argv[1]):
+    open(sys.argv[1], "w").close()
+    os.kill(os.getpid(), signal.SIGKILL)
+for step in job.steps(steps=2):
+    step.commit()
+print("weights", weights[0])
+"""
+
+
+def load_on(who, restarts, folder):
+    return Command(
+        *REKNIT,
+        "run",
+        "-n3",
+        f"--restarts={restarts}",
+        "--",
+        sys.executable,
+        "-c",
+        LOADS_ON_RANK_0,
+        folder / "died",
+        who,
+    )
+
+
+def test_founders_wait_for_the_one_that_has_loaded_the_weights(tmp_path):
+    output = load_on("one", 1, tmp_path).wait()
+    assert output.count("weights 7.0") == 3 and "weights -1" not in output
+
+
+def test_founders_fail_if_that_one_does_not_come_back(tmp_path):
+    output = load_on("one", 0, tmp_path).wait(1)
+    assert "w0 was lost before the first step, and no other founder has its state" in output
+    assert "weights -1" not in output
+
+
+def test_founders_with_the_same_state_do_not_wait(tmp_path):
+    assert load_on("all", 0, tmp_path).wait().count("weights 7.0") == 2
+
+
+@pytest.mark.parametrize("victims", [[0, 1, 2], [5, 4, 3], [0, 1, 2, 3, 4]])
+def test_a_rolling_shutdown_is_no_poison(victims, cluster, tmp_path):
+    def program(rank):
+        def linger():
+            """Everyone stays in its micro-batch until the next victim has been killed."""
+            turn = 6 - job.world.size
+            if turn < len(victims):
+                (tmp_path / f"{turn}-{rank}").touch()
+                eventually((tmp_path / f"killed-{turn}").exists)
+
+        job = reknit.join()
+        for step in job.steps(12, global_batch=6, micro_batch=1, steps=1, shuffle=False):
+            for _ in step:
+                linger()
+            step.commit()
+        return job.world.size
+
+    workers = cluster.founders(6, program)
+    for turn, victim in enumerate(victims):
+        eventually(
+            lambda turn=turn: (
+                list(tmp_path.glob(f"{turn}-*")) or any(worker.poll() and worker.status > 0 for worker in workers)
+            )
+        )
+        workers[victim].stop()
+        eventually(lambda turn=turn: len(cluster.job()["members"]) <= 5 - turn)
+        (tmp_path / f"killed-{turn}").touch()
+    survivors = [worker for rank, worker in enumerate(workers) if rank not in victims]
+    assert outcomes(survivors) == [len(survivors)] * len(survivors)
+
+
+def test_a_rolling_shutdown_is_no_poison_in_a_map(cluster, tmp_path):
+    def program(rank):
+        def work(samples):
+            if samples == [0]:
+                (tmp_path / str(rank)).touch()
+                eventually((tmp_path / "end").exists)
+            return samples
+
+        return reknit.join().map(6, work)
+
+    workers = cluster.founders(6, program)
+    for victim in range(3):
+        eventually(lambda victim=victim: len(os.listdir(tmp_path)) > victim)
+        workers[victim].stop()
+    (tmp_path / "end").touch()
+    assert outcomes(workers[3:]) == [[[sample] for sample in range(6)]] * 3
+
+
+@pytest.mark.parametrize("mistake", ["extra call", "extra call after", "other group", "no call", "dtype", "frozen"])
+def test_a_joiner_whose_calls_do_not_fit_is_refused_and_the_others_go_on(mistake, cluster, tmp_path):
+    def program(rank):
+        model = torch.nn.Linear(2, 1)
+        job, wrong = reknit.join({"model": model}), mistake if rank == 2 else None
+        for step in job.steps(torch.ones(8, 2), 4, 1, steps=10**9):
+            model.bias.requires_grad_(wrong != "frozen")
+            with step:
+                for x in step:
+                    model(x).sum().backward()
+                if wrong == "extra call":
+                    job.world.barrier()
+                if wrong == "other group":
+                    job.group("all", members=["w0", "w1", "w2"]).barrier()
+                if wrong != "no call":
+                    job.world.all_reduce(np.ones(2, np.float32 if wrong == "dtype" else np.float64))
+            if step.commit():
+                if wrong == "extra call after":
+                    job.world.barrier()
+                if job.world.all_reduce(np.array(float((tmp_path / "end").exists()))):
+                    return job.world.size
+
+    founders = cluster.founders(2, program)
+    eventually(lambda: cluster.job().get("step"))
+    assert "has just joined, and its calls do not fit" in cluster.fork(2, program).outcome(1)
+    (tmp_path / "end").touch()
+    assert outcomes(founders) == [2, 2]
+
+
+def test_a_once_that_outlasts_the_step_timeout_runs_on_one_member_and_status_says_which(tmp_path):
+    def program(_):
+        def action():
+            (tmp_path / f"ran-{job.worker}").touch()
+            eventually((tmp_path / "end").exists)
+
+        job = reknit.join()
+        job.once(action)
+        job.world.barrier()
+        return job.world.size
+
+    def seconds_waited():
+        summary = cluster.job().get("summary", "")
+        return int(summary.split()[-2]) if "waiting for w0, which runs once()," in summary else 0
+
+    with Cluster("--step-timeout=1s") as cluster:
+        workers = cluster.founders(3, program)
+        eventually(lambda: seconds_waited() > 4 or len(os.listdir(tmp_path)) > 1)
+        (tmp_path / "end").touch()
+        assert outcomes(workers) == [3] * 3 and sorted(os.listdir(tmp_path)) == ["end", "ran-w0"]
