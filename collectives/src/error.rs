@@ -16,6 +16,9 @@ pub enum Error {
     /// A GPU, its driver or NCCL is missing or has failed.
     #[error("{0}")]
     Device(String),
+    /// This worker lacks something that a link needs, such as a file descriptor or a thread.
+    #[error("{0}")]
+    System(String),
     /// The call's [`Watch`](crate::Watch) broke it off.
     #[error("the collective was broken off")]
     Interrupted,

@@ -21,6 +21,7 @@ mod gpu;
 mod layouts;
 mod nested;
 mod ops;
+mod panics;
 mod reduction;
 mod settle;
 mod tensor;
@@ -45,6 +46,8 @@ pub use nested::{Key, Nested};
 #[doc(hidden)]
 pub use ops::{BegunSum, Planned};
 pub use ops::{Gathering, Operation, Route, Shapes};
+#[doc(hidden)]
+pub use panics::{catch_panic, panic_message};
 pub use reduction::{Op, Order, Reduction};
 pub use reknit_protocol::{DType, Descriptor};
 pub use tensor::{Element, Storage, Tensor, TensorMut};

@@ -49,7 +49,7 @@ impl From<reknit_collectives::Error> for Error {
         match error {
             reknit_collectives::Error::Mismatch(text) => Error::Mismatch(text),
             reknit_collectives::Error::Invalid(text) => Error::Invalid(text),
-            reknit_collectives::Error::Device(text) => Error::System(text),
+            reknit_collectives::Error::Device(text) | reknit_collectives::Error::System(text) => Error::System(text),
             other => Error::Unreachable(other.to_string()),
         }
     }

@@ -42,8 +42,9 @@ pub(crate) fn request(coordinators: &[String], security: &Security, job: &str, i
             });
         }
         let (mut problem, mut refusal) = ("no address was given".to_owned(), None);
-        while let Some(Ok(answer)) = tries.join_next().await {
-            problem = match answer {
+        while let Some(answer) = tries.join_next().await {
+            // A name lookup panics if its thread cannot be started.
+            problem = match answer.unwrap_or_else(|panic| Err(std::io::Error::other(panic).into())) {
                 Ok(ToWorker::Done(Ok(()))) => return Ok(()),
                 // While the lead changes hands, another replica may yet do it.
                 Ok(ToWorker::Done(Err(reason))) => refusal.insert(reason).clone(),

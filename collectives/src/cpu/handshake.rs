@@ -13,13 +13,15 @@ use std::os::unix::net::{self, UnixListener, UnixStream};
 use std::time::Duration;
 
 use reknit_protocol::{Channel, Endpoint, Incarnation, LocalAddress, Purpose, Seat, Security, ViewId};
+use rustix::io::Errno;
 use rustix::net::{
-    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
-    SendFlags, SocketAddrUnix, SocketFlags, SocketType, recvmsg, sendmsg,
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType, recvmsg, sendmsg,
 };
 use serde::{Deserialize, Serialize};
 
 use super::Transport;
+use super::fault::Fault;
 use super::greeting::Greeting;
 use super::link::Link;
 use super::transport::{Segment, ShmPipe, Side, TcpPipe};
@@ -85,15 +87,16 @@ fn host_id() -> u64 {
 }
 
 /// Connects to `peer` by the best transport that both have: shared memory if a probe gets through, or else TCP.
-pub(super) fn dial(ends: Ends, own: &Endpoint, peer: &Endpoint, rules: &LinkRules) -> io::Result<Link> {
+pub(super) fn dial(ends: Ends, own: &Endpoint, peer: &Endpoint, rules: &LinkRules) -> Result<Link, Fault> {
     let local = peer.local.as_ref().filter(|peer| own.local.as_ref().is_some_and(|own| own.host == peer.host));
-    match (local.map(|address| dial_locally(ends, address, rules)), own.tcp.and(peer.tcp)) {
+    match (local.map(|address| dial_locally(ends, address, rules).map_err(Fault::from)), own.tcp.and(peer.tcp)) {
         (Some(Ok(link)), _) => Ok(link),
-        (_, Some(address)) => {
-            dial_tcp(ends, address, rules).map_err(|error| io::Error::new(error.kind(), format!("{address}: {error}")))
-        }
+        (local, Some(address)) => dial_tcp(ends, address, rules).map_err(|error| match (local, error.into()) {
+            (Some(Err(own @ Fault::Own(_))), _) | (_, own @ Fault::Own(_)) => own,
+            (_, Fault::Path(cause)) => Fault::Path(format!("{address}: {cause}")),
+        }),
         (Some(failure), None) => failure,
-        (None, None) => Err(io::Error::other("the two have no transport in common")),
+        (None, None) => Err(Fault::Path("the two have no transport in common".into())),
     }
 }
 
@@ -156,10 +159,12 @@ fn receive_file(socket: &UnixStream) -> io::Result<OwnedFd> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::CMSG_CLOEXEC;
-    rustix::io::retry_on_intr(|| recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, flags))?;
+    let message = rustix::io::retry_on_intr(|| recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, flags))?;
     let file = control.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut files) => files.next(),
         _ => None,
     });
-    file.ok_or_else(|| io::Error::other("the peer passed no segment"))
+    // The kernel drops a file for which this process has no descriptor left, and says only that it has cut the message.
+    let is_cut = message.flags.contains(ReturnFlags::CTRUNC);
+    file.ok_or_else(|| if is_cut { Errno::MFILE.into() } else { io::Error::other("the peer passed no segment") })
 }

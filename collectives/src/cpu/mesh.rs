@@ -3,25 +3,28 @@
 //! A link is opened when a call first needs it, and is kept for as long as both seats are in the view. It belongs to
 //! that pair of seats, so a worker that was dropped can never write into a segment that is in use again.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixListener;
 use std::str::FromStr;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 use std::{fmt, io, thread};
 
 use parking_lot::Mutex;
 use reknit_protocol::{Endpoint, Incarnation, Member, View};
 use rustix::net::{Shutdown, shutdown};
 
+use super::acceptor::{self, Arrivals};
+use super::fault::Fault;
 use super::handshake::{self, Ends, LinkRules};
 use super::link::Link;
-use crate::Unshared;
+use crate::{Error, Unshared, catch_panic};
 
-/// How many connections may be saying who they are. The oldest makes room, so idle ones cannot keep a peer out.
-const MOST_GREETINGS: usize = 256;
+/// How long a call waits for a peer's link while this worker cannot accept one. The peer may yet get in over TCP.
+const SHORTAGE_GRACE: Duration = Duration::from_secs(1);
 
 /// How two workers exchange data.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -54,9 +57,11 @@ impl fmt::Display for Transport {
 
 enum Slot {
     Dialing,
-    Failed(String),
+    Failed(Fault),
     Open(Arc<Link>),
 }
+
+type ReportFault = Box<dyn Fn(&Error) + Send + Sync>;
 
 /// One worker's end of the data path. Dropping it closes its links and listeners.
 pub struct Mesh {
@@ -64,13 +69,14 @@ pub struct Mesh {
     transport: Transport,
     listening: Mutex<Option<(Endpoint, Vec<Unshared<OwnedFd>>)>>,
     shared: Arc<Shared>,
+    report_fault: OnceLock<ReportFault>,
 }
 
 #[derive(Default)]
-struct Shared {
+pub(super) struct Shared {
     slots: Mutex<HashMap<Ends, Slot>>,
-    rules: Mutex<LinkRules>,
-    greetings: Mutex<BTreeMap<(Instant, u64), OwnedFd>>,
+    pub rules: Mutex<LinkRules>,
+    pub arrivals: Mutex<Arrivals>,
     /// Counts wake-ups, so that a call can tell whether it has missed one.
     generation: AtomicU64,
     /// The event descriptors of the threads that sleep in a call.
@@ -78,6 +84,11 @@ struct Shared {
 }
 
 impl Shared {
+    pub fn add_link(&self, ends: Ends, link: Link) {
+        self.slots.lock().insert(ends, Slot::Open(Arc::new(link)));
+        self.wake();
+    }
+
     fn wake(&self) {
         self.generation.fetch_add(1, SeqCst);
         for sleeper in self.sleepers.lock().iter() {
@@ -93,7 +104,7 @@ fn ends(own: &Member, peer: &Member) -> Ends {
 
 impl Mesh {
     pub fn new(own: Incarnation, transport: Transport) -> Mesh {
-        Mesh { own, transport, listening: Mutex::new(None), shared: Arc::default() }
+        Mesh { own, transport, listening: Mutex::new(None), shared: Arc::default(), report_fault: OnceLock::new() }
     }
 
     /// They hold for the links that are opened from now on.
@@ -101,18 +112,49 @@ impl Mesh {
         *self.shared.rules.lock() = rules;
     }
 
-    /// Opens a link to each of `peers` and closes it again. It blocks, and returns the failures.
-    pub fn probe(&self, own: &Endpoint, peers: &[Member]) -> Vec<(Incarnation, String)> {
-        let rules = self.shared.rules.lock().clone();
-        let probe = |peer: &Member| {
-            let error =
-                handshake::dial(Ends::probe(self.own, peer.seat()), own, &peer.profile.endpoint, &rules).err()?;
-            Some((peer.incarnation(), format!("to {}: {error}", peer.name())))
+    /// Has `report` called with each [`Error::System`], before the call that has met it fails.
+    #[doc(hidden)]
+    pub fn on_own_fault(&self, report: impl Fn(&Error) + Send + Sync + 'static) {
+        let _ = self.report_fault.set(Box::new(report));
+    }
+
+    /// The error for a fault of this worker's own, which keeps it from `doing` something.
+    pub(super) fn own_fault(&self, doing: &str, cause: &str) -> Error {
+        let error = Error::System(format!("cannot {doing}: {cause}"));
+        self.report_fault.get().inspect(|report| report(&error));
+        // Peers that are dialing must not wait for an answer.
+        self.stop_listening();
+        error
+    }
+
+    /// Opens a link to each of `peers` and closes it again. It blocks, and returns the failures. It is an error if this
+    /// worker itself lacks the means to open a link, or to accept one.
+    pub fn probe(&self, own: &Endpoint, peers: &[Member]) -> Result<Vec<(Incarnation, String)>, Error> {
+        let can_accept = || {
+            let shortage = self.shared.arrivals.lock().shortage(Duration::ZERO);
+            shortage.map_or(Ok(()), |cause| Err(self.own_fault("accept links from other workers", &cause)))
         };
-        thread::scope(|scope| {
-            let probes: Vec<_> = peers.iter().map(|peer| scope.spawn(|| probe(peer))).collect();
-            probes.into_iter().filter_map(|probe| probe.join().ok().flatten()).collect()
-        })
+        can_accept()?;
+        let rules = self.shared.rules.lock().clone();
+        let blame = |peer: &Member, fault| match fault {
+            Fault::Own(cause) => Err(self.own_fault(&format!("probe the link to {}", peer.name()), &cause)),
+            Fault::Path(cause) => Ok((peer.incarnation(), format!("to {}: {cause}", peer.name()))),
+        };
+        let probe = |peer: &Member| {
+            let dialed = handshake::dial(Ends::probe(self.own, peer.seat()), own, &peer.profile.endpoint, &rules);
+            dialed.err().map(|fault| blame(peer, fault))
+        };
+        let failures = thread::scope(|scope| {
+            let start =
+                |peer| thread::Builder::new().name("reknit-probe".into()).spawn_scoped(scope, move || probe(peer));
+            let probes: Vec<_> = peers.iter().map(start).collect();
+            let outcomes = probes.into_iter().zip(peers).filter_map(|(probe, peer)| match probe {
+                Ok(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+                Err(error) => Some(blame(peer, Fault::no_thread(&error))),
+            });
+            outcomes.collect::<Result<_, _>>()
+        })?;
+        can_accept().map(|()| failures)
     }
 
     /// Starts to accept links, over TCP on a free port of `ip`. Later calls return the same endpoint.
@@ -124,62 +166,21 @@ impl Mesh {
         let tcp = (self.transport != Transport::Shm).then(|| TcpListener::bind(SocketAddr::new(ip, 0))).transpose()?;
         let local = (self.transport != Transport::Tcp).then(handshake::listen_locally).transpose()?;
         let (mut endpoint, mut sockets) = (Endpoint::default(), Vec::new());
+        let mesh = || (Arc::downgrade(&self.shared), self.own);
+        let failed = |fault: Fault| io::Error::other(fault.cause());
         if let Some(listener) = tcp {
             endpoint.tcp = Some(listener.local_addr()?);
             sockets.push(Unshared::new(listener.as_fd().try_clone_to_owned()?));
-            let listener = Unshared::new(listener);
-            self.serve(move || listener.get().accept().map(|(socket, _)| socket), handshake::accept_tcp)?;
+            let accept = |listener: &TcpListener| listener.accept().map(|(socket, _)| socket);
+            acceptor::serve(mesh(), Unshared::new(listener), accept, handshake::accept_tcp).map_err(failed)?;
         }
         if let Some((listener, address)) = local {
             endpoint.local = Some(address);
             sockets.push(Unshared::new(listener.as_fd().try_clone_to_owned()?));
-            let listener = Unshared::new(listener);
-            self.serve(move || listener.get().accept().map(|(socket, _)| socket), handshake::accept_locally)?;
+            let accept = |listener: &UnixListener| listener.accept().map(|(socket, _)| socket);
+            acceptor::serve(mesh(), Unshared::new(listener), accept, handshake::accept_locally).map_err(failed)?;
         }
         Ok(listening.insert((endpoint, sockets)).0.clone())
-    }
-
-    fn serve<S: AsFd + Send + 'static>(
-        &self,
-        accept: impl Fn() -> io::Result<S> + Send + 'static,
-        greet: fn(S, Incarnation, &LinkRules) -> io::Result<(Ends, Link)>,
-    ) -> io::Result<()> {
-        let (shared, own) = (Arc::downgrade(&self.shared), self.own);
-        let open = move |socket: S, number, shared: &Weak<Shared>| {
-            let (Some(shared), key) = (shared.upgrade(), (Instant::now(), number)) else { return Ok(()) };
-            let mut greetings = shared.greetings.lock();
-            greetings.insert(key, socket.as_fd().try_clone_to_owned()?);
-            if greetings.len() > MOST_GREETINGS {
-                greetings.pop_first().map(|(_, oldest)| shutdown(oldest, Shutdown::Both));
-            }
-            drop(greetings);
-            let (rules, shared) = (shared.rules.lock().clone(), Arc::downgrade(&shared));
-            spawn("reknit-greet", move || {
-                let (outcome, Some(shared)) = (greet(socket, own, &rules), shared.upgrade()) else { return };
-                shared.greetings.lock().remove(&key);
-                match outcome {
-                    Ok((ends, _)) if ends.is_probe() => {}
-                    Ok((ends, link)) => {
-                        shared.slots.lock().insert(ends, Slot::Open(Arc::new(link)));
-                        shared.wake();
-                    }
-                    Err(error) => tracing::debug!("refused a link: {error}"),
-                }
-            })
-        };
-        spawn("reknit-accept", move || {
-            for number in 0_u64.. {
-                match accept().and_then(|socket| open(socket, number, &shared)) {
-                    Ok(()) => {}
-                    // The mesh has shut the listener down.
-                    Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
-                    Err(error) => {
-                        tracing::warn!("cannot accept a link from another worker: {error}");
-                        thread::sleep(Duration::from_millis(100));
-                    }
-                }
-            }
-        })
     }
 
     /// Has every call that is running ask its [`Watch`](crate::Watch) again, at once.
@@ -220,26 +221,28 @@ impl Mesh {
     }
 
     /// The link between two members, or `None` until it is open; a wake-up tells of that.
-    pub(super) fn link(&self, own: &Member, peer: &Member) -> io::Result<Option<Arc<Link>>> {
+    pub(super) fn link(&self, own: &Member, peer: &Member) -> Result<Option<Arc<Link>>, Fault> {
         let ends = ends(own, peer);
         let mut slots = self.shared.slots.lock();
         match slots.get(&ends) {
             Some(Slot::Open(link)) => return Ok(Some(link.clone())),
-            Some(Slot::Failed(error)) => {
-                let error = io::Error::other(error.clone());
+            Some(Slot::Failed(fault)) => {
+                let fault = fault.clone();
                 slots.remove(&ends);
-                return Err(error);
+                return Err(fault);
             }
             None if ends.dialer == own.seat() => {}
-            None | Some(Slot::Dialing) => return Ok(None),
+            None => return self.shared.arrivals.lock().shortage(SHORTAGE_GRACE).map(Fault::Own).map_or(Ok(None), Err),
+            Some(Slot::Dialing) => return Ok(None),
         }
         let (shared, own, peer) = (Arc::downgrade(&self.shared), own.profile.clone(), peer.profile.clone());
         let rules = self.shared.rules.lock().clone();
         spawn("reknit-dial", move || {
-            let outcome = handshake::dial(ends, &own.endpoint, &peer.endpoint, &rules);
+            let dial = || handshake::dial(ends, &own.endpoint, &peer.endpoint, &rules);
+            let outcome = catch_panic("dialing", dial).unwrap_or_else(|panic| Err(Fault::Own(panic)));
             let Some(shared) = shared.upgrade() else { return };
             if let Some(slot) = shared.slots.lock().get_mut(&ends) {
-                *slot = outcome.map_or_else(|error| Slot::Failed(error.to_string()), |link| Slot::Open(Arc::new(link)));
+                *slot = outcome.map_or_else(Slot::Failed, |link| Slot::Open(Arc::new(link)));
             }
             shared.wake();
         })?;
@@ -272,6 +275,6 @@ impl Drop for Mesh {
     }
 }
 
-fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    thread::Builder::new().name(name.into()).spawn(work).map(drop)
+pub(super) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<(), Fault> {
+    thread::Builder::new().name(name.into()).spawn(work).map(drop).map_err(|error| Fault::no_thread(&error))
 }

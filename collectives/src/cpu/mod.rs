@@ -1,5 +1,7 @@
 //! The CPU backend: links over shared memory or TCP, and the algorithms that run on them.
 
+mod acceptor;
+mod fault;
 mod greeting;
 mod handshake;
 mod kernels;

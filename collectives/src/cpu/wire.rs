@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
+use super::fault::Fault;
 use super::link::{Link, LinkState};
 use super::transport::{Content, Label, MAX_PAYLOAD, Need, Pipe};
 use crate::{Error, Mesh, Result, Tag, Team, Transport, Watch};
@@ -131,7 +132,10 @@ impl<'a> Wire<'a> {
         if self.links[peer].is_none() {
             let members = self.team.members();
             let link = self.mesh.link(&members[self.team.rank()], &members[peer]);
-            self.links[peer] = link.map_err(|error| self.failure(peer, error))?;
+            self.links[peer] = link.map_err(|fault| match fault {
+                Fault::Own(cause) => self.mesh.own_fault(&format!("open a link to {}", members[peer].name()), &cause),
+                Fault::Path(cause) => self.failure(peer, cause),
+            })?;
         }
         let Some(link) = &self.links[peer] else { return Ok(None) };
         let mut state = link.state.lock();
@@ -316,7 +320,8 @@ impl<'a> Wire<'a> {
 
     /// Arms the links that are needed, makes one more pass so that nothing is missed, and sleeps if that gets nowhere.
     fn sleep(&mut self, pass: &mut impl FnMut(&mut Self) -> Result<bool>) -> Result<bool> {
-        let event = wake_event().map_err(|error| Error::Invalid(format!("cannot wait for other workers: {error}")))?;
+        let event =
+            wake_event().map_err(|error| self.mesh.own_fault("wait for other workers", Fault::from(error).cause()))?;
         let needs = self.needs.clone();
         let armed: Vec<(Arc<Link>, PollFlags)> = (needs.iter())
             .filter_map(|&(peer, need)| {

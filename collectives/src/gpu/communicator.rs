@@ -132,7 +132,7 @@ impl Communicator {
                 this.keep();
             });
         };
-        let keeper = std::thread::Builder::new().name("reknit-keeper".into()).spawn(keep);
+        let keeper = super::threads::spawn("reknit-keeper", keep);
         keeper.map_err(|error| Error::Device(format!("cannot start a thread: {error}")))?;
         let _ = waits.recv();
         let (size, mut config) = (self.seats.len() as c_int, Config::NON_BLOCKING);

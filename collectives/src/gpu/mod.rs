@@ -19,6 +19,7 @@ mod memory;
 mod order;
 mod program;
 mod sentinel;
+mod threads;
 
 use std::any::Any;
 use std::sync::Arc;
@@ -109,10 +110,9 @@ impl Gpu {
             (Launcher { context: context.clone(), board: board.clone() }, Sentinel::new(&context, board.clone()));
         let gpu = Gpu { context, nccl, board, order: LaunchOrder::default(), launcher: Mutex::new(None) };
         gpu.set_abort_patience(Duration::from_secs(10));
-        let thread = |name: &str| std::thread::Builder::new().name(name.into());
-        let no_thread = |error: std::io::Error| unusable(error.to_string());
-        *gpu.launcher.lock() = Some(thread("reknit-gpu").spawn(move || launcher.run()).map_err(no_thread)?);
-        thread("reknit-sentinel").spawn(|| sentinel.run()).map_err(no_thread)?;
+        let no_thread = |error: std::io::Error| unusable(format!("cannot start a thread: {error}"));
+        *gpu.launcher.lock() = Some(threads::spawn("reknit-gpu", move || launcher.run()).map_err(no_thread)?);
+        threads::spawn("reknit-sentinel", || sentinel.run()).map_err(no_thread)?;
         Ok(gpu)
     }
 

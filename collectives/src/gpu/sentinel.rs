@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use super::ABORT_HUNG;
 use super::board::{Board, Ticket};
 use super::cuda::Context;
+use super::threads::end_process;
 use crate::Error;
 
 const TICK: Duration = Duration::from_millis(5);
@@ -85,9 +86,7 @@ impl Sentinel {
         let earlier = self.overdue.filter(|&(number, _)| Some(number) == broken);
         self.overdue = earlier.or(broken.map(|number| (number, Instant::now())));
         if self.overdue.is_some_and(|(_, since)| since.elapsed() > patience) {
-            eprintln!("error: cuda:{}: NCCL's abort has hung for {patience:?}, so this worker ends itself", self.index);
-            // SAFETY: exit handlers would wait for the same device.
-            unsafe { libc::_exit(ABORT_HUNG) };
+            end_process(&format!("cuda:{}: NCCL's abort has hung for {patience:?}", self.index), ABORT_HUNG);
         }
     }
 }

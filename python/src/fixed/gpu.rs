@@ -104,7 +104,8 @@ impl Inner {
                 queue.insert([call].into());
                 let (this, team) = (self.clone(), team.clone());
                 let thread = std::thread::Builder::new().name("reknit-confirm".into());
-                if let Err(error) = thread.spawn(move || this.confirm(gpu, &team, lane)) {
+                let confirm = move || collectives::catch_panic("reknit-confirm", || this.confirm(gpu, &team, lane));
+                if let Err(error) = thread.spawn(move || confirm().map_err(|panic| exit::fail(&panic))) {
                     exit::fail(&format!("cannot start a thread: {error}"));
                 }
             }

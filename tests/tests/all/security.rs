@@ -93,7 +93,7 @@ fn links_between_workers_need_the_token_on_both_transports() {
             (&pair[1], [("", Some("needs a token")), ("guess", Some("another token")), (SECRET, None)]);
         for (token, message) in outcomes {
             secure(intruder, token, false);
-            let failures = intruder.probe(&team.members()[1].profile.endpoint, &team.members()[..1]);
+            let failures = intruder.probe(&team.members()[1].profile.endpoint, &team.members()[..1]).unwrap();
             assert!(message.map_or(failures.is_empty(), |message| failures[0].1.contains(message)), "{failures:?}");
         }
     }

@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, LazyLock, mpsc};
 use std::thread::{self, JoinHandle};
 
-use actix::{Actor, System};
+use actix::{Context, System};
+use reknit_collectives::panic_message;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Control, go_solo};
@@ -17,13 +18,39 @@ pub(crate) fn start(config: Config, outfit: Outfit) -> Result<(Arc<Station>, Joi
     let (started, station) = mpsc::channel();
     let thread = thread::Builder::new().name("reknit-control".into()).spawn(move || serve(config, outfit, &started));
     let thread = thread.map_err(|error| Error::system("start the control thread", error))?;
-    let station = station.recv().map_err(|error| Error::system("start the control thread", error))?;
-    Ok((station, thread))
+    match station.recv() {
+        Ok(station) => Ok((station, thread)),
+        // Actix panics if it cannot have a descriptor.
+        Err(_) => {
+            let panic = thread.join().err();
+            Err(Error::system("start the control thread", panic.as_deref().map_or("it has ended", panic_message)))
+        }
+    }
+}
+
+/// Runs `task` on the control thread. If it panics, this worker leaves the job, which ends every wait with an error.
+fn supervise(station: Arc<Station>, name: &'static str, task: impl Future<Output = ()> + 'static) {
+    let task = actix::spawn(task);
+    actix::spawn(async move {
+        if let Some(panic) = task.await.err().and_then(|error| error.try_into_panic().ok()) {
+            let error = Error::System(format!("this worker's {name} has panicked: {}", panic_message(&*panic)));
+            station.update(|state| state.core.fail(error));
+        }
+    });
+}
+
+/// Has the worker leave as soon as it cannot open a link through a fault of its own, before a peer is blamed for that.
+fn leave_on_own_fault(station: &Arc<Station>) {
+    let weak = Arc::downgrade(station);
+    station.mesh.on_own_fault(move |error| {
+        weak.upgrade().inspect(|station| station.update(|state| state.core.fail(error.clone().into())));
+    });
 }
 
 fn serve(config: Config, outfit: Outfit, started: &mpsc::Sender<Arc<Station>>) {
     let runner = System::new();
     let station = Station::new(config, outfit, System::current());
+    leave_on_own_fault(&station);
     let alone = station.config.coordinators.is_empty();
     let (_drain, lifeline) = runner.block_on(async {
         // Alone and without checkpoints, a drain would save nothing.
@@ -33,7 +60,7 @@ fn serve(config: Config, outfit: Outfit, started: &mpsc::Sender<Arc<Station>>) {
         if alone {
             go_solo(&station)
         } else {
-            drop(Control::new(station.clone()).start())
+            supervise(station.clone(), "control actor", Context::new().into_future(Control::new(station.clone())))
         }
         guards
     });
@@ -60,11 +87,11 @@ impl DrainOnSigterm {
         DRAINERS.fetch_add(1, SeqCst);
         match signal(SignalKind::terminate()) {
             Err(error) => tracing::warn!("SIGTERM will not drain this worker: {error}"),
-            Ok(mut signals) => drop(actix::spawn(async move {
+            Ok(mut signals) => supervise(station.clone(), "handler of SIGTERM", async move {
                 while signals.recv().await.is_some() {
                     station.update(|state| state.core.drain());
                 }
-            })),
+            }),
         }
         SIGTERM_KILLS.store(false, SeqCst);
         DrainOnSigterm

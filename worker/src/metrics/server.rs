@@ -7,7 +7,7 @@ use std::{io, thread};
 use actix_web::web::get;
 use actix_web::{App, HttpResponse, HttpServer};
 use prometheus::{Registry, TextEncoder};
-use reknit_collectives::NotInherited;
+use reknit_collectives::{NotInherited, catch_panic};
 use reknit_protocol::{Security, every_address};
 use tokio::sync::oneshot;
 
@@ -29,7 +29,9 @@ impl Server {
         addresses.iter().try_for_each(|address| security.check_listener(address.ip())).map_err(unusable)?;
         let (stop, stopped) = oneshot::channel();
         let work = move || {
-            if let Err(error) = actix::System::new().block_on(serve(&addresses, &worker, registry, stopped)) {
+            // Actix panics if it cannot have a thread or a descriptor.
+            let run = || actix::System::new().block_on(serve(&addresses, &worker, registry, stopped));
+            if let Err(error) = catch_panic("the server", run).unwrap_or_else(|panic| Err(io::Error::other(panic))) {
                 tracing::warn!("{worker}: cannot serve metrics: {error}");
             }
         };
