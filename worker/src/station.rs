@@ -18,7 +18,7 @@ use rustix::net::{SendFlags, send};
 use crate::checkpoint::Checkpoints;
 use crate::control::Solo;
 use crate::core::{Core, Roster, Wait};
-use crate::group::CallPlan;
+use crate::group::{CallPlan, LaneThreads};
 use crate::metrics::{Metrics, Stopwatch};
 use crate::steps::Upkeep;
 use crate::{Config, Error, Result};
@@ -51,6 +51,7 @@ pub(crate) struct Station {
     pub gpu: Option<Gpu>,
     /// Where the worker's actors run.
     pub system: System,
+    pub lane_threads: Arc<LaneThreads>,
     /// The number of the next top-level loop, and whether one is open.
     pub loops: AtomicU32,
     pub in_loop: AtomicBool,
@@ -141,6 +142,7 @@ impl Station {
             config,
             own,
             system,
+            lane_threads: Arc::default(),
             loops: AtomicU32::new(0),
             in_loop: AtomicBool::new(false),
             in_batches: AtomicBool::new(false),

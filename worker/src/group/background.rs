@@ -1,21 +1,21 @@
-//! Collectives that run while the program does something else. Each lane that is used that way gets an actor with a
-//! thread of its own, which ends when the group is dropped.
+//! Collectives that run while the program does something else. Each lane that is used that way gets a mailbox, whose work
+//! runs in order on one of the worker's [`LaneThreads`].
 
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
-use actix::prelude::*;
 use parking_lot::Mutex;
-use reknit_collectives::{EarlyLaunch, Event, Stream, Team};
+use reknit_collectives::{EarlyLaunch, Event, Stream, Team, catch_panic, panic_message};
 use reknit_protocol::Lane;
 
 use super::agreement::Turn;
+use super::lane_threads::{LaneThreads, Mailbox};
 use super::planned::Unlaunched;
 use super::{Group, Peer};
 use crate::core::{Narrowed, Roster, Wait};
-use crate::station::Station;
+use crate::station::{Station, ending};
 use crate::{Error, Result};
 
 /// The lanes of one group, which run independently of each other.
@@ -25,27 +25,7 @@ pub(super) enum Queue {
     Pair(Peer),
 }
 
-pub(super) type Actors = Mutex<HashMap<Queue, Addr<LaneActor>>>;
-
-pub(super) struct LaneActor;
-
-impl Actor for LaneActor {
-    type Context = SyncContext<Self>;
-}
-
-struct Work(Box<dyn FnOnce() + Send>);
-
-impl Message for Work {
-    type Result = ();
-}
-
-impl Handler<Work> for LaneActor {
-    type Result = ();
-
-    fn handle(&mut self, Work(work): Work, _: &mut SyncContext<Self>) {
-        work();
-    }
-}
+pub(super) type Actors = Mutex<HashMap<Queue, Arc<Mailbox>>>;
 
 /// The work that a lane's thread is running.
 struct Working {
@@ -123,7 +103,8 @@ impl<T> Handle<T> {
 struct Queued<T> {
     group: Group,
     lane: Lane,
-    turn: u64,
+    /// `None` once the turn has been taken.
+    turn: Option<u64>,
     open_ended: bool,
     early: Option<EarlyLaunch>,
     unlaunched: Option<Unlaunched>,
@@ -131,30 +112,49 @@ struct Queued<T> {
 }
 
 impl<T> Queued<T> {
-    fn run(&mut self, work: impl FnOnce(&Group) -> Result<T>) {
-        let Some(slot) = self.slot.take() else { return };
+    /// Runs the work. After a panic, other members would wait in vain for its calls, so this worker leaves the job.
+    fn run(mut self, work: impl FnOnce(&Group) -> Result<T>) {
+        if let Err(panic) = catch_panic("a lane", || self.run_in_turn(work)) {
+            WORKING.take();
+            self.group.station().update(|state| state.core.fail(Error::System(panic)));
+        }
+    }
+
+    fn run_in_turn(&mut self, work: impl FnOnce(&Group) -> Result<T>) {
         let station = self.group.station();
-        let _turn = Turn::wait(station, self.lane, self.turn);
+        let _turn = self.turn.take().map(|turn| Turn::wait(station, self.lane, turn));
         WORKING.set(Some(Working { lane: self.lane, group: self.group.clone(), early: self.early.take(), done: None }));
         let outcome = catch_unwind(AssertUnwindSafe(|| work(&self.group)));
         let done = WORKING.take().and_then(|working| working.done);
         self.unlaunched = None;
-        if let Ok(Err(Error::Mismatch(text))) = &outcome {
-            station.unheard.lock().push(text.clone());
+        match &outcome {
+            Ok(Err(Error::Mismatch(text))) => station.unheard.lock().push(text.clone()),
+            Ok(_) => {}
+            Err(panic) => {
+                let (name, cause) = (self.group.name(), panic_message(&**panic));
+                let error = Error::System(format!("work in the background on group {name:?} has panicked: {cause}"));
+                station.update(|state| state.core.fail(error));
+            }
         }
         let narrowed = station.with(|core| {
             self.open_ended.then(|| core.end_open_ended(self.lane));
             core.narrowed(self.lane)
         });
-        *slot.0.lock() = Some((outcome, narrowed, done));
+        if let Some(slot) = self.slot.take() {
+            *slot.0.lock() = Some((outcome, narrowed, done));
+        }
     }
 }
 
 impl<T> Drop for Queued<T> {
     fn drop(&mut self) {
         if let Some(slot) = self.slot.take() {
-            *slot.0.lock() = Some((Ok(Err(Error::Invalid("this worker has left the job".into()))), None, None));
-            self.group.station().update(|state| state.core.end_turn(self.lane));
+            self.group.station().update(|state| {
+                let error =
+                    ending(&state.core).unwrap_or_else(|| Error::Invalid("this worker has left the job".into()));
+                *slot.0.lock() = Some((Ok(Err(error)), None, None));
+                self.turn.inspect(|_| state.core.end_turn(self.lane));
+            });
         }
     }
 }
@@ -163,7 +163,8 @@ impl Group {
     /// Runs `work` in the background, where it makes this group's calls through its argument.
     ///
     /// A group's calls keep the order in which they were made or started. Different groups run independently. Ranks
-    /// in `work` are those of the group as it is now, whoever is lost before its turn comes.
+    /// in `work` are those of the group as it is now, whoever is lost before its turn comes. If `work` panics, this
+    /// worker leaves the job, and [`Handle::wait`] resumes the panic.
     ///
     /// ```
     /// # use reknit_worker::{Job, Op, Tensor};
@@ -242,13 +243,7 @@ impl Group {
         };
         let slot = Slot::new(None);
         let mut actors = self.shared.actors.lock();
-        let actor = actors.entry(queue).or_insert_with(|| {
-            let own = System::try_current();
-            System::set_current(station.system.clone());
-            let actor = SyncArbiter::start(1, || LaneActor);
-            own.into_iter().for_each(System::set_current);
-            actor
-        });
+        let mailbox = actors.entry(queue).or_default().clone();
         let turn = station.with(|core| {
             open_ended.then(|| core.begin_open_ended(lane));
             core.take_turn(lane)
@@ -257,8 +252,12 @@ impl Group {
         let gpu = self.gpu().filter(|_| early.is_none());
         let group = Group { ready: gpu.and_then(|gpu| gpu.mark(self.stream).ok()), ..self.clone() };
         let unlaunched = gpu.map(|_| Unlaunched::new(station.clone(), lane));
-        let mut queued = Queued { group, lane, turn, open_ended, early, unlaunched, slot: Some(slot.clone()) };
-        actor.do_send(Work(Box::new(move || queued.run(work))));
+        let queued = Queued { group, lane, turn: Some(turn), open_ended, early, unlaunched, slot: Some(slot.clone()) };
+        let was_idle = mailbox.push(Box::new(move || queued.run(work)));
+        drop(actors);
+        if was_idle {
+            LaneThreads::schedule(&station, mailbox);
+        }
         Handle { station, lane, stream: self.stream, slot }
     }
 }

@@ -2,6 +2,7 @@
 
 mod agreement;
 mod background;
+mod lane_threads;
 mod perform;
 mod planned;
 mod verbs;
@@ -13,6 +14,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 pub(crate) use agreement::Binding;
 pub use background::Handle;
+pub(crate) use lane_threads::LaneThreads;
 use parking_lot::Mutex;
 pub use perform::{Peer, Results};
 pub(crate) use planned::CallPlan;
