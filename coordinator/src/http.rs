@@ -11,7 +11,7 @@ use actix_web::{App, HttpResponse, HttpServer};
 use reknit_protocol::Security;
 use serde::Deserialize;
 
-use crate::actors::{GatherMetrics, GetStatus, IsReady, Registry};
+use crate::actors::{Failure, GatherMetrics, GetStatus, IsReady, Registry};
 use crate::metrics::Metrics;
 
 /// Further ones wait. One that sends no request is closed after five seconds.
@@ -29,6 +29,7 @@ pub fn serve(
     registry: Addr<Registry>,
     metrics: Metrics,
     security: Security,
+    failure: Failure,
 ) -> io::Result<Server> {
     let app = move || {
         let headers = DefaultHeaders::new()
@@ -40,6 +41,7 @@ pub fn serve(
             .app_data(Data::new(registry.clone()))
             .app_data(Data::new(metrics.clone()))
             .app_data(Data::new(security.clone()))
+            .app_data(Data::new(failure.clone()))
             .route("/healthz", get().to(health))
             .route("/readyz", get().to(readiness))
             .route("/metrics", get().to(scrape))
@@ -55,14 +57,19 @@ fn unavailable(why: &'static str) -> HttpResponse {
     HttpResponse::ServiceUnavailable().body(why)
 }
 
-async fn health(registry: Data<Addr<Registry>>) -> HttpResponse {
-    registry.send(IsReady).await.map_or_else(|_| unavailable("stopping\n"), |_| HttpResponse::Ok().body("ok\n"))
+async fn health(registry: Data<Addr<Registry>>, failure: Data<Failure>) -> HttpResponse {
+    match (registry.send(IsReady).await, failure.get()) {
+        (_, Some(failure)) => HttpResponse::ServiceUnavailable().body(format!("{failure}\n")),
+        (Err(_), None) => unavailable("stopping\n"),
+        (Ok(_), None) => HttpResponse::Ok().body("ok\n"),
+    }
 }
 
 async fn readiness(registry: Data<Addr<Registry>>) -> HttpResponse {
     match registry.send(IsReady).await {
         Ok(true) => HttpResponse::Ok().body("ok\n"),
-        _ => unavailable("a standby that cannot reach the store\n"),
+        Ok(false) => unavailable("a standby that cannot reach the store\n"),
+        Err(_) => unavailable("stopping\n"),
     }
 }
 

@@ -32,6 +32,7 @@ pub struct Metrics {
     registry: Registry,
     pub leader: IntGauge,
     pub elections: IntCounter,
+    pub job_panics: IntCounter,
     pub store_reachable: IntGauge,
     pub store_writes: Histogram,
     pub etcd_requests: Histogram,
@@ -47,6 +48,7 @@ impl Metrics {
         Metrics {
             leader: gauge("reknit_leader", "1 if this coordinator leads, 0 on a standby."),
             elections: counter("reknit_elections_won_total", "Times that this coordinator has taken the lead."),
+            job_panics: counter("reknit_job_panics_total", "Times that the actor of a job has panicked."),
             store_reachable: gauge("reknit_store_reachable", "1 if this coordinator reaches its store."),
             store_writes: latency("reknit_store_write_duration_seconds", "Time to store a view, with all tries."),
             etcd_requests: latency("reknit_etcd_request_duration_seconds", "Time of one request to etcd."),

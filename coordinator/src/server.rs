@@ -4,6 +4,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::rc::Rc;
 use std::sync::mpsc;
+use std::task::Poll;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -13,7 +14,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::oneshot;
 
 use crate::actors::{
-    Connection, Election, Excuse, GetStatus, Lobby, Persist, Reception, Registry, Resign, Round, Rules, StoreActor,
+    Connection, Election, Excuse, Failure, GetStatus, Lobby, Persist, Reception, Registry, Resign, Round, Rules,
+    StoreActor, Vitals, new_context,
 };
 use crate::core::LinkId;
 use crate::metrics::Metrics;
@@ -84,6 +86,7 @@ pub struct Coordinator {
     http: SocketAddr,
     system: System,
     registry: Addr<Registry>,
+    failure: Failure,
     running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
 }
 
@@ -104,20 +107,28 @@ impl Coordinator {
         let (listen, http) = (control.local_addr()?, web.local_addr()?);
         let (started, outcome) = mpsc::channel();
         let (stop, stopped) = oneshot::channel();
-        let thread = thread::Builder::new().name("coordinator".into()).spawn(move || {
+        let failure = Failure::default();
+        let noted = failure.clone();
+        let thread = thread::Builder::new().name("reknit-coordinator".into()).spawn(move || {
             System::new().block_on(async move {
-                match launch(options, control, web).await {
+                match launch(options, control, web, noted.clone()).await {
                     Err(error) => drop(started.send(Err(error))),
-                    Ok((registry, election)) => {
-                        let _ = started.send(Ok((System::current(), registry)));
-                        let _ = stopped.await;
-                        let _ = election.send(Resign).await;
+                    Ok(running) => {
+                        let _ = started.send(Ok((System::current(), running.registry.clone())));
+                        running.supervise(stopped, noted).await;
                     }
                 }
             });
         })?;
-        let (system, registry) = outcome.recv().map_err(io::Error::other)??;
-        Ok(Coordinator { listen, http, system, registry, running: Some((stop, thread)) })
+        // Actix panics if it cannot have a thread or a descriptor.
+        let ended = |_| io::Error::other("its thread has panicked; check `ulimit -u` and `ulimit -n`");
+        let (system, registry) = outcome.recv().map_err(ended)??;
+        Ok(Coordinator { listen, http, system, registry, failure, running: Some((stop, thread)) })
+    }
+
+    /// Why the coordinator has stopped coordinating, if one of its parts has died. `/healthz` then says the same.
+    pub fn failure(&self) -> Option<&str> {
+        self.failure.get().map(String::as_str)
     }
 
     /// Where workers connect.
@@ -151,11 +162,38 @@ impl Drop for Coordinator {
     }
 }
 
+struct Running {
+    registry: Addr<Registry>,
+    election: Addr<Election>,
+    store: Rc<dyn Store>,
+    actors: Vitals,
+    /// It outlives a failure of the actors, in order to report it.
+    web: Vitals,
+}
+
+impl Running {
+    /// Returns once `stopped` comes. If a part dies before, workers are sent away and the lead is given up.
+    async fn supervise(mut self, mut stopped: oneshot::Receiver<()>, failure: Failure) {
+        let cause = tokio::select! {
+            cause = self.actors.first_failure() => cause,
+            cause = self.web.first_failure() => cause,
+            _ = &mut stopped => return self.election.send(Resign).await.unwrap_or_default(),
+        };
+        let cause = failure.get_or_init(|| cause);
+        drop(self.actors);
+        tracing::error!("{cause}; this coordinator has stopped");
+        // If this fails, the lease runs out.
+        let _ = self.store.resign().await;
+        let _ = stopped.await;
+    }
+}
+
 async fn launch(
     options: Options,
     control: TcpListener,
     web: TcpListener,
-) -> Result<(Addr<Registry>, Addr<Election>), StartError> {
+    failure: Failure,
+) -> Result<Running, StartError> {
     let Options { etcd, etcd_prefix, etcd_access, timeouts, security, retention, handover, .. } = options;
     let (address, metrics) = (control.local_addr()?, Metrics::new());
     let advertised = match options.advertise.unwrap_or(address.ip()) {
@@ -169,10 +207,15 @@ async fn launch(
     } else {
         Rc::new(EtcdStore::new(Members::new(&etcd, etcd_access, metrics.clone()), &etcd_prefix, advertised))
     };
-    let writer = StoreActor { store: store.clone(), latency: metrics.store_writes.clone() }.start();
+    let mut actors = Vitals::default();
+    let (context, writer) = new_context();
+    let latency = metrics.store_writes.clone();
+    actors.spawn("store actor", context.into_future(StoreActor { store: store.clone(), latency }));
     let rules = Rules { timeouts, retention, handover };
-    let registry = Registry::new(rules, address.to_string(), writer, metrics.clone()).start();
-    let election = Election::new(store, registry.clone()).start();
+    let ((context, registry), (election_context, election)) = (new_context(), new_context());
+    let actor = Registry::new(rules, address.to_string(), writer, election.clone(), metrics.clone());
+    actors.spawn("registry", context.into_future(actor));
+    actors.spawn("election", election_context.into_future(Election::new(store.clone(), registry.clone())));
 
     let deadline = Instant::now() + timeouts.silence.clamp(Duration::from_secs(3), Duration::from_secs(30));
     while let Err(error) = election.send(Round).await.map_err(io::Error::other)? {
@@ -203,9 +246,15 @@ async fn launch(
         lobby,
         refused: None.into(),
     };
-    actix::spawn(accept(tokio::net::TcpListener::from_std(control)?, Rc::new(reception)));
-    actix::spawn(crate::http::serve(web, registry.clone(), metrics, security)?);
-    Ok((registry, election))
+    actors.spawn("accept loop", accept(tokio::net::TcpListener::from_std(control)?, Rc::new(reception)));
+    let mut server = Box::pin(crate::http::serve(web, registry.clone(), metrics, security, failure)?);
+    // The first poll starts the server's threads, and the coordinator must not be said to be ready without them.
+    if let Poll::Ready(outcome) = std::future::poll_fn(|cx| Poll::Ready(server.as_mut().poll(cx))).await {
+        return Err(outcome.err().unwrap_or_else(|| io::Error::other("its HTTP server has stopped")).into());
+    }
+    let mut web = Vitals::default();
+    web.spawn("HTTP server", async { drop(server.await) });
+    Ok(Running { registry, election, store, actors, web })
 }
 
 async fn accept(listener: tokio::net::TcpListener, reception: Rc<Reception>) {

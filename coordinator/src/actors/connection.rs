@@ -53,7 +53,6 @@ impl Connection {
                     _ = reader.serve(place) => {}
                     () = outbox.serve(LINGER) => {}
                 }
-                reader.job.iter().for_each(|job| job.do_send(Event::Closed(link)));
             };
             ctx.spawn(serve.into_actor(&Connection).map(|(), _, ctx: &mut Context<Self>| ctx.stop()));
             Connection
@@ -83,6 +82,12 @@ struct Reader {
     decoder: Decoder,
     link: LinkId,
     job: Option<Addr<JobActor>>,
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        self.job.iter().for_each(|job| job.do_send(Event::Closed(self.link)));
+    }
 }
 
 impl Reader {

@@ -25,6 +25,8 @@ pub struct Election {
     /// The next round, unless one is running.
     timer: Option<SpawnHandle>,
     hurried: Option<Instant>,
+    /// A term of its own that it is to replace.
+    spent: Option<Term>,
 }
 
 #[derive(Clone, Copy)]
@@ -40,22 +42,34 @@ pub struct Round;
 /// Has rounds go on by themselves, whatever the first one's outcome.
 pub struct Persist;
 pub struct Resign;
+/// Asks for a successor to this term, if this coordinator still leads in it.
+pub struct NewTerm(pub Term);
 /// A worker of this job has lost its leader.
 pub struct Complain(pub String, pub Complaint);
 
-messages!(Round => Result<(), StoreError>, Persist => (), Resign => (), Complain => ());
+messages!(Round => Result<(), StoreError>, Persist => (), Resign => (), NewTerm => (), Complain => ());
 
 impl Election {
     pub fn new(store: Rc<dyn Store>, registry: Addr<Registry>) -> Election {
-        let (resigned, complaints, timer, hurried) = Default::default();
-        Election { store, registry, standing: Standing::Standby, reachable: true, resigned, complaints, timer, hurried }
+        let (resigned, complaints, timer, hurried, spent) = Default::default();
+        Election {
+            store,
+            registry,
+            standing: Standing::Standby,
+            reachable: true,
+            resigned,
+            complaints,
+            timer,
+            hurried,
+            spent,
+        }
     }
 
     fn round(&mut self) -> ResponseActFuture<Self, Result<(), StoreError>> {
         let (store, registry, mut standing) = (self.store.clone(), self.registry.clone(), self.standing);
-        let cases = self.complaints.cases();
+        let (cases, spent) = (self.complaints.cases(), self.spent);
         let round = async move {
-            let outcome = standing.advance(&*store, &registry, &cases).await;
+            let outcome = standing.advance(&*store, &registry, &cases, spent).await;
             (standing, outcome)
         };
         Box::pin(round.into_actor(self).map(|(standing, outcome), election, _| {
@@ -107,11 +121,19 @@ impl Standing {
         store: &dyn Store,
         registry: &Addr<Registry>,
         cases: &[Case],
+        spent: Option<Term>,
     ) -> Result<(), StoreError> {
         match *self {
             Standing::Standby => {
                 let failed = failed_term(store, cases).await?;
                 *self = store.campaign(failed).await?.map_or(Standing::Standby, Standing::Won);
+            }
+            // Jobs go on in the old term until the store has given the new one.
+            Standing::Leading(term) if spent == Some(term) => {
+                *self = store.campaign(spent).await?.map_or(Standing::Standby, Standing::Won);
+                if matches!(self, Standing::Standby) {
+                    registry.do_send(Deposed(term));
+                }
             }
             Standing::Won(term) | Standing::Leading(term) => match store.renew(term).await {
                 Err(StoreError::Deposed) => {
@@ -162,6 +184,18 @@ impl Handler<Complain> for Election {
         if let Some(timer) = self.timer.take_if(|_| may_hurry) {
             ctx.cancel_future(timer);
             self.hurried = Some(Instant::now());
+            self.go_round(ctx);
+        }
+    }
+}
+
+impl Handler<NewTerm> for Election {
+    type Result = ();
+
+    fn handle(&mut self, NewTerm(term): NewTerm, ctx: &mut Context<Self>) {
+        self.spent = Some(term);
+        if let Some(timer) = self.timer.take() {
+            ctx.cancel_future(timer);
             self.go_round(ctx);
         }
     }

@@ -180,8 +180,11 @@ impl Actor for JobActor {
             }
         });
     }
+}
 
-    fn stopped(&mut self, _: &mut Context<Self>) {
+/// However the actor ends, its workers look for the leader again.
+impl Drop for JobActor {
+    fn drop(&mut self) {
         self.links.values().for_each(|outbox| outbox.close());
     }
 }

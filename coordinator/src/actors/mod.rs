@@ -12,12 +12,15 @@ mod job;
 mod lobby;
 mod outbox;
 mod registry;
+mod restarts;
+mod vitals;
 mod writer;
 
 pub use connection::{Connection, Reception};
 pub use election::{Election, Persist, Resign, Round};
 pub use lobby::Lobby;
 pub use registry::{Excuse, GatherMetrics, GetStatus, IsReady, Registry, Rules};
+pub use vitals::{Failure, Vitals, new_context};
 pub use writer::StoreActor;
 
 fn unix_time() -> f64 {

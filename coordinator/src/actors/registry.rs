@@ -1,4 +1,7 @@
 //! The registry actor: it knows whether this coordinator leads, and keeps one actor per job while it does.
+//!
+//! A job whose actor has panicked starts again from the store in a new term, as after a failover. In the same term, its
+//! new core could give out the number of an attempt that the old one has used, and the old one's write could land late.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -7,7 +10,10 @@ use actix::prelude::*;
 use prometheus::proto::MetricFamily;
 use reknit_protocol::{Term, Timeouts};
 
+use super::election::{Election, NewTerm};
 use super::job::{Describe, Drain, Event, Gather, JobActor, Stop};
+use super::restarts::Restart;
+use super::vitals::{describe_end, new_context};
 use super::{StoreActor, messages};
 use crate::metrics::Metrics;
 use crate::record::Record;
@@ -30,6 +36,7 @@ pub struct Registry {
     rules: Rules,
     listen: String,
     store: Addr<StoreActor>,
+    election: Addr<Election>,
     metrics: Metrics,
     term: Option<Term>,
     /// Why the store cannot be reached, if it cannot.
@@ -38,6 +45,8 @@ pub struct Registry {
     follows: Option<String>,
     /// Each job's actor, or why its record cannot be read.
     jobs: BTreeMap<String, Result<Addr<JobActor>, String>>,
+    /// The jobs whose actors have panicked lately.
+    restarts: BTreeMap<String, Restart>,
 }
 
 pub struct Elected {
@@ -82,25 +91,66 @@ messages! {
 }
 
 impl Registry {
-    pub fn new(rules: Rules, listen: String, store: Addr<StoreActor>, metrics: Metrics) -> Registry {
-        let outage = Some("no answer yet".into());
-        Registry { rules, listen, store, metrics, term: None, outage, follows: None, jobs: BTreeMap::new() }
+    pub fn new(
+        rules: Rules,
+        listen: String,
+        store: Addr<StoreActor>,
+        election: Addr<Election>,
+        metrics: Metrics,
+    ) -> Registry {
+        let (outage, jobs, restarts) = (Some("no answer yet".into()), BTreeMap::new(), BTreeMap::new());
+        Registry { rules, listen, store, election, metrics, term: None, outage, follows: None, jobs, restarts }
     }
 
-    fn start_job(&self, name: &str, term: Term, record: Record, ctx: &Context<Self>) -> Addr<JobActor> {
-        let job = JobActor::new(name, term, self.rules, record, self.store.clone(), ctx.address()).start();
+    fn start_job(&self, name: &str, term: Term, record: Record, ctx: &mut Context<Self>) -> Addr<JobActor> {
+        let (context, job) = new_context();
+        let (name, rules, store, registry) = (name.to_owned(), self.rules, self.store.clone(), ctx.address());
+        let (own_name, address) = (name.clone(), job.clone());
+        // The actor is made in its task, because a record may be what makes it panic.
+        let life =
+            async move { context.into_future(JobActor::new(&own_name, term, rules, record, store, registry)).await };
+        ctx.spawn(actix::spawn(life).into_actor(self).map(move |end, registry, ctx| {
+            if let Err(error) = end
+                && registry.jobs.get(&name) == Some(&Ok(address))
+            {
+                registry.restart(name, describe_end(error), ctx);
+            }
+        }));
         job.do_send(Event::StoreReachable(self.outage.is_none()));
         job
     }
 
-    fn find(&mut self, name: String, create: bool, ctx: &Context<Self>) -> Found {
-        let Some(term) = self.term else { return Found::Standby };
+    fn restart(&mut self, name: String, cause: String, ctx: &mut Context<Self>) {
+        let restart = Restart::after(self.restarts.get(&name), cause);
+        self.metrics.job_panics.inc();
+        tracing::error!(job = &name[..], "job {name:?}: {}", restart.reason());
+        self.jobs.remove(&name);
+        ctx.run_later(restart.pause, |registry, _| {
+            let is_wanted = registry.restarts.values().any(|restart| restart.is_pending && restart.is_due());
+            if let Some(term) = registry.term.filter(|_| is_wanted) {
+                registry.election.do_send(NewTerm(term));
+            }
+        });
+        self.restarts.insert(name, restart);
+    }
+
+    fn awaits_restart(&self, job: &str) -> bool {
+        self.restarts.get(job).is_some_and(|restart| restart.is_pending)
+    }
+
+    fn stop_jobs(&mut self) {
+        std::mem::take(&mut self.jobs).values().flatten().for_each(|job| job.do_send(Stop));
+    }
+
+    fn find(&mut self, name: String, create: bool, ctx: &mut Context<Self>) -> Found {
+        let Some(term) = self.term.filter(|_| !self.awaits_restart(&name)) else { return Found::Standby };
         if create && !self.jobs.contains_key(&name) {
             if self.jobs.len() >= MOST_JOBS {
                 let advice = "free a name with `reknit forget`, or shorten --retention";
                 return Found::Refused(format!("the coordinator has its limit of {MOST_JOBS} jobs; {advice}"));
             }
-            self.jobs.insert(name.clone(), Ok(self.start_job(&name, term, Record::default(), ctx)));
+            let job = self.start_job(&name, term, Record::default(), ctx);
+            self.jobs.insert(name.clone(), Ok(job));
         }
         match self.jobs.get(&name) {
             Some(Ok(job)) => Found::Job(job.clone(), term),
@@ -114,6 +164,12 @@ impl Actor for Registry {
     type Context = Context<Self>;
 }
 
+impl Drop for Registry {
+    fn drop(&mut self) {
+        self.stop_jobs();
+    }
+}
+
 impl Handler<Elected> for Registry {
     type Result = ();
 
@@ -122,7 +178,13 @@ impl Handler<Elected> for Registry {
         (self.term, self.outage, self.follows) = (Some(term), None, None);
         self.metrics.elections.inc();
         self.metrics.leader.set(1);
+        self.stop_jobs();
+        self.restarts.retain(|_, restart| !restart.is_history());
+        self.restarts.values_mut().for_each(|restart| restart.is_pending &= !restart.is_due());
         for (name, bytes) in records {
+            if self.awaits_restart(&name) {
+                continue;
+            }
             let job = Record::decode(&bytes)
                 .map(|record| self.start_job(&name, term, record, ctx))
                 .map_err(|problem| format!("the stored record of job {name:?} cannot be read: {problem}"))
@@ -136,12 +198,12 @@ impl Handler<Deposed> for Registry {
     type Result = ();
 
     fn handle(&mut self, Deposed(term): Deposed, _: &mut Context<Self>) {
-        if self.term.take_if(|current| *current == term).is_none() {
+        if self.term.take_if(|current| *current <= term).is_none() {
             return;
         }
         tracing::warn!("another coordinator has taken over; this one is now a standby");
         self.metrics.leader.set(0);
-        std::mem::take(&mut self.jobs).values().flatten().for_each(|job| job.do_send(Stop));
+        self.stop_jobs();
     }
 }
 
@@ -204,7 +266,8 @@ impl Handler<DrainWorker> for Registry {
 
     fn handle(&mut self, DrainWorker { job, worker }: DrainWorker, _: &mut Context<Self>) -> Self::Result {
         let jobs = self.jobs.iter().filter(|(name, _)| job.is_empty() || **name == job);
-        let (jobs, leads): (Vec<_>, _) = (jobs.filter_map(|(_, job)| job.clone().ok()).collect(), self.term.is_some());
+        let (jobs, leads): (Vec<_>, _) =
+            (jobs.filter_map(|(_, job)| job.clone().ok()).collect(), self.term.is_some() && !self.awaits_restart(&job));
         Box::pin(async move {
             let mut having = Vec::new();
             for job in jobs {
@@ -244,13 +307,16 @@ impl Handler<GetStatus> for Registry {
             _ => None,
         };
         let (leader, listen, follows) = (self.term.is_some(), self.listen.clone(), self.follows.clone());
-        let mut status = Status { leader, listen, follows, reason, time: super::unix_time(), jobs: Vec::new() };
+        let restarts = self.restarts.iter().filter(|(_, restart)| leader && restart.is_pending);
+        let jobs = restarts.map(|(name, restart)| restart.status(name)).collect();
+        let mut status = Status { leader, listen, follows, reason, time: super::unix_time(), jobs };
         let jobs = self.jobs.iter().filter_map(|(name, job)| Some((name, job.as_ref().ok()?)));
         let requests: Vec<_> = jobs.map(|(name, job)| job.send(Describe { with_history: *name == history })).collect();
         Box::pin(async move {
             for request in requests {
                 status.jobs.extend(request.await);
             }
+            status.jobs.sort_by(|a, b| a.name.cmp(&b.name));
             status
         })
     }

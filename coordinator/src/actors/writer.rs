@@ -32,12 +32,13 @@ impl Actor for StoreActor {
 }
 
 impl Handler<Write> for StoreActor {
-    type Result = ResponseFuture<bool>;
+    // The write runs in the actor, so that a panic in it is the actor's, and is noticed.
+    type Result = ResponseActFuture<Self, bool>;
 
     fn handle(&mut self, Write { term, job, record }: Write, _: &mut Context<Self>) -> Self::Result {
         let (store, timer) = (self.store.clone(), self.latency.start_timer());
         let bytes = record.as_ref().map(Record::encode);
-        Box::pin(async move {
+        let write = async move {
             let _timer = timer;
             let mut warned = false;
             loop {
@@ -51,6 +52,7 @@ impl Handler<Write> for StoreActor {
                 }
                 tokio::time::sleep(RETRY_PAUSE).await;
             }
-        })
+        };
+        Box::pin(write.into_actor(self))
     }
 }
