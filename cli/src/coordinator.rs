@@ -2,16 +2,20 @@
 
 use std::net::IpAddr;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use clap::Args;
 use clap::builder::BoolishValueParser;
 use reknit_coordinator::{Coordinator, EtcdAccess, Options};
+use reknit_worker::output::{self, STDOUT};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use crate::options::{DEFAULT_HTTP, DEFAULT_LISTEN, Deadlines, Protection, duration, tidy};
+
+/// How long `/healthz` names a part that has died, before the process exits so that it can be started again.
+const REPORT_FAILURE_FOR: Duration = Duration::from_secs(10);
 
 /// Coordinate any number of jobs.
 ///
@@ -115,8 +119,13 @@ impl Serve {
             }
             _ => {}
         }
-        crate::emit(format!("{{\"listen\": \"{listen}\", \"http\": \"{http}\"}}\n"));
-        signals.forever().next();
-        Ok(0)
+        STDOUT.print(format!("{{\"listen\": \"{listen}\", \"http\": \"{http}\"}}\n"));
+        let mut failed: Option<Instant> = None;
+        while signals.pending().next().is_none() && failed.is_none_or(|since| since.elapsed() < REPORT_FAILURE_FOR) {
+            failed = failed.or(coordinator.failure().map(|_| Instant::now()));
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        output::hurry();
+        coordinator.failure().map_or(Ok(0), |failure| Err(anyhow!("{failure}")))
     }
 }

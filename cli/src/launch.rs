@@ -6,13 +6,14 @@ use std::process::ExitStatus;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use reknit_worker::Config;
+use reknit_worker::output::{self, STDOUT};
 use reknit_worker::supervisor::{Event, Supervisor};
 use signal_hook::consts::SIGTERM;
 use signal_hook::iterator::Signals;
 
-/// Lines that may wait for a slow reader before workers are held up.
+/// Events that may wait before workers are held up.
 const BACKLOG: usize = 256;
 
 pub struct Launcher {
@@ -22,19 +23,32 @@ pub struct Launcher {
     workers: Vec<(String, Option<Supervisor>)>,
     sender: SyncSender<Option<(usize, Event)>>,
     events: Receiver<Option<(usize, Event)>>,
+    /// Whether the workers' lines go to stdout, and are no events.
+    passes_output: bool,
     first_sigterm: Option<Instant>,
+    lost_stdout: bool,
 }
 
 impl Launcher {
     pub fn new(command: Vec<OsString>, restarts: u32) -> Launcher {
         let (sender, events) = sync_channel(BACKLOG);
-        Launcher { command, restarts, workers: Vec::new(), sender, events, first_sigterm: None }
+        let (passes_output, first_sigterm, lost_stdout) = Default::default();
+        Launcher { command, restarts, workers: Vec::new(), sender, events, passes_output, first_sigterm, lost_stdout }
     }
 
-    /// Makes SIGTERM drain every worker, and a later one kill them. Any other signal ends this process, and with it the workers.
-    pub fn drain_on_sigterm(self) -> Result<Launcher> {
+    /// Has this process stand for the workers. Their lines go to its stdout, and they are drained if that is closed.
+    /// SIGTERM drains them too, and a later one kills them. Any other signal ends this process, and with it the workers.
+    pub fn in_foreground(mut self) -> Result<Launcher> {
         let (mut signals, sender) = (Signals::new([SIGTERM])?, self.sender.clone());
-        std::thread::spawn(move || signals.forever().try_for_each(|_| sender.send(None)));
+        let forward = move || {
+            for _ in signals.forever() {
+                output::hurry();
+                let _ = sender.send(None);
+            }
+        };
+        let thread = std::thread::Builder::new().name("reknit-signals".into()).spawn(forward);
+        thread.map_err(|error| anyhow!("cannot start a thread for signals: {error}"))?;
+        self.passes_output = true;
         Ok(self)
     }
 
@@ -42,14 +56,24 @@ impl Launcher {
         // Python holds back what it prints to a pipe, and a kill would lose that.
         variables.extend(unless_set("PYTHONUNBUFFERED", "1"));
         let (number, name, sender) = (self.workers.len(), config.name.clone(), self.sender.clone());
-        let report = move |event| drop(sender.send(Some((number, event))));
+        let passes_output = self.passes_output;
+        let report = move |event| match event {
+            Event::Line(line) if passes_output => STDOUT.pass_on(line),
+            event => drop(sender.send(Some((number, event)))),
+        };
         self.workers
             .push((name, Some(Supervisor::start(config, variables, self.command.clone(), self.restarts, report)?)));
         Ok(())
     }
 
+    /// Whether the workers have been told to end, by SIGTERM or because stdout was closed.
     pub fn is_terminated(&self) -> bool {
-        self.first_sigterm.is_some()
+        self.first_sigterm.is_some() || self.lost_stdout
+    }
+
+    /// Whether the workers were drained because stdout was closed, before any SIGTERM.
+    pub fn has_lost_stdout(&self) -> bool {
+        self.lost_stdout
     }
 
     pub fn name(&self, number: usize) -> &str {
@@ -70,6 +94,11 @@ impl Launcher {
 
     /// The next event and whose it is, or `None` if there is none for a moment.
     pub fn poll(&mut self) -> Option<(usize, Event)> {
+        if self.passes_output && !self.is_terminated() && STDOUT.is_closed() {
+            self.lost_stdout = true;
+            tracing::warn!("stdout has been closed; draining {}", self.running_names().join(", "));
+            self.running().for_each(Supervisor::drain);
+        }
         let Some((number, event)) = self.events.recv_timeout(Duration::from_millis(100)).ok()? else {
             // A signal to a process group and one from an orchestrator may come together, and count as one.
             let again = self.first_sigterm.get_or_insert_with(Instant::now).elapsed() > Duration::from_secs(2);

@@ -83,13 +83,15 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, own_command: &[OsStri
         Command::Drain(drain) => drain.run(),
         Command::Forget(forget) => forget.run(),
     };
-    outcome.unwrap_or_else(|error| match error.downcast() {
+    let status = outcome.unwrap_or_else(|error| match error.downcast() {
         Ok(usage) => print_usage(&usage),
         Err(error) => {
             reknit_worker::print_error(&error);
             1
         }
-    })
+    });
+    reknit_worker::output::flush();
+    status
 }
 
 fn print_usage(error: &clap::Error) -> u8 {
@@ -106,12 +108,16 @@ fn check(arguments: &[OsString]) -> anyhow::Result<()> {
     }
 }
 
-/// Writes `text` to stdout in one piece. If nobody reads it any more, this ends the process as SIGPIPE would.
+/// The exit status of a command that has stopped because its stdout was closed, as SIGPIPE would give.
+const STDOUT_CLOSED: u8 = 141;
+
+/// Writes `text` to stdout in one piece, and waits for the reader. If that has closed it, this ends the process. So a
+/// command that holds or looks after a job's state uses [`STDOUT`](reknit_worker::output::STDOUT) instead.
 fn emit(text: impl AsRef<[u8]>) {
     let mut stdout = std::io::stdout().lock();
     match stdout.write_all(text.as_ref()).and_then(|()| stdout.flush()) {
         Ok(()) => {}
-        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => std::process::exit(141),
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => std::process::exit(STDOUT_CLOSED.into()),
         Err(error) => {
             static WARNED: std::sync::Once = std::sync::Once::new();
             WARNED.call_once(|| tracing::error!("cannot write to stdout, so output is being lost: {error}"));

@@ -62,7 +62,7 @@ impl Run {
             coordinator.http()
         );
 
-        let mut launcher = Launcher::new(supervision.command(own_command), supervision.restarts).drain_on_sigterm()?;
+        let mut launcher = Launcher::new(supervision.command(own_command), supervision.restarts).in_foreground()?;
         let torch = TorchEnvironment::new(workers)?;
         let metrics = config.metrics.take();
         for (number, (device, variables)) in (0..).zip(devices) {
@@ -71,10 +71,13 @@ impl Run {
             launcher.start(config.clone(), [torch.variables(number), variables].concat())?;
         }
         let job = || coordinator.status().jobs.into_iter().find(|job| job.name == config.job);
-        let (mut failures, mut leftovers) = (Vec::new(), Leftovers::default());
+        let (mut failures, mut leftovers, mut is_abandoned) = (Vec::new(), Leftovers::default(), false);
         while let running @ 1.. = launcher.running().count() {
+            // Workers that are drained without a coordinator soon give up on it, and write a checkpoint first.
+            if coordinator.failure().is_some() && !std::mem::replace(&mut is_abandoned, true) {
+                launcher.running().for_each(Supervisor::drain);
+            }
             match launcher.poll() {
-                Some((_, Event::Line(line))) => crate::emit(line),
                 Some((number, Event::Ended(status))) => {
                     let status = status?;
                     coordinator.excuse(&config.job);
@@ -99,8 +102,12 @@ impl Run {
             launcher.poll();
         }
 
+        if let Some(failure) = coordinator.failure() {
+            bail!("{failure}");
+        }
         match job() {
             Some(JobStatus { state: JobState::Complete, .. }) => Ok(0),
+            _ if launcher.has_lost_stdout() => Ok(crate::STDOUT_CLOSED),
             _ if launcher.is_terminated() => {
                 tracing::warn!("stopped by SIGTERM before the job finished");
                 Ok(143)

@@ -8,6 +8,7 @@ use anyhow::{Error, Result};
 use clap::Args;
 use clap::builder::BoolishValueParser;
 use reknit_jobs::train::{Committed, Event, Settings, check_output, read_text, train};
+use reknit_worker::output::STDOUT;
 
 use crate::options::{duration, within};
 
@@ -83,18 +84,32 @@ impl Train {
         let adjust = |config: &mut reknit_worker::Config| {
             (config.checkpoint_dir, config.checkpoint_every) = (checkpoint_dir, checkpoint_every)
         };
+        let (mut lost_stdout, mut has_finished) = (false, false);
         let status = reknit_worker::run_with(adjust, |job| {
-            train(job, &text, &settings, |event| match event {
-                _ if json => crate::emit(serde_json::to_string(&event).expect("events always serialise") + "\n"),
-                Event::Commit(Committed { step, loss, members, .. })
-                    if job.world().rank() == Some(0) && (step % steps.div_ceil(20) == 0 || step + 1 == steps) =>
-                {
-                    crate::emit(format!("step {step:>6}   loss {loss:.4}   workers {members}\n"));
+            let outcome = train(job, &text, &settings, |event| {
+                match event {
+                    _ if json => STDOUT.print(serde_json::to_string(&event).expect("events always serialise") + "\n"),
+                    Event::Commit(Committed { step, loss, members, .. })
+                        if job.world().rank() == Some(0) && (step % steps.div_ceil(20) == 0 || step + 1 == steps) =>
+                    {
+                        STDOUT.print(format!("step {step:>6}   loss {loss:.4}   workers {members}\n"));
+                    }
+                    Event::Commit(_) => {}
+                    Event::Done { worker, digest, .. } => {
+                        STDOUT.print(format!("{worker}: done, with weights {digest}\n"))
+                    }
                 }
-                Event::Commit(_) => {}
-                Event::Done { worker, digest, .. } => crate::emit(format!("{worker}: done, with weights {digest}\n")),
-            })
+                if STDOUT.is_closed() && !std::mem::replace(&mut lost_stdout, true) {
+                    tracing::warn!("stdout has been closed; draining {}", job.worker());
+                    job.drain();
+                }
+            });
+            has_finished = outcome.is_ok();
+            outcome.inspect_err(|_| reknit_worker::output::hurry())
         });
-        Ok((status != ExitCode::SUCCESS).into())
+        Ok(match status == ExitCode::SUCCESS {
+            true if lost_stdout && !has_finished => crate::STDOUT_CLOSED,
+            succeeded => (!succeeded).into(),
+        })
     }
 }

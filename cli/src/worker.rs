@@ -69,21 +69,21 @@ impl Worker {
         (config.advertise, config.connect_timeout) = (self.advertise, self.connect_timeout);
 
         let command = self.supervision.command(own_command);
-        let mut launcher = Launcher::new(command, self.supervision.restarts).drain_on_sigterm()?;
+        let mut launcher = Launcher::new(command, self.supervision.restarts).in_foreground()?;
         launcher.start(config, Vec::new())?;
         let mut drained = false;
         let status = loop {
             match launcher.poll() {
-                Some((_, Event::Line(line))) => crate::emit(line),
                 Some((_, Event::Ended(status))) => break status?,
                 Some((_, Event::Drained)) => drained = true,
                 _ => {}
             }
         };
+        let drained_status = if launcher.has_lost_stdout() { crate::STDOUT_CLOSED } else { self.drained_status };
         match status.signal() {
             // It had not joined the job yet, or had left it, so there was nothing to drain.
-            Some(SIGTERM) if launcher.is_terminated() => return Ok(self.drained_status),
-            None if drained && status.success() => return Ok(self.drained_status),
+            Some(SIGTERM) if launcher.is_terminated() => return Ok(drained_status),
+            None if drained && status.success() => return Ok(drained_status),
             Some(_) => tracing::warn!("{} {}", launcher.name(0), describe(status)),
             None => {}
         }

@@ -2,10 +2,14 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
+use std::sync::{Arc, mpsc};
+use std::thread::Builder;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use reknit_worker::Result;
+use reknit_collectives::catch_panic;
+use reknit_worker::{Error, Result};
 
 use crate::calls::Own;
 
@@ -40,19 +44,33 @@ fn register() {
 extern "C" fn run_endings(status: c_int, _: *mut c_void) {
     let endings = ENDINGS.try_lock().map(|mut endings| std::mem::take(&mut *endings)).unwrap_or_default();
     for ending in endings.into_iter().filter_map(Own::into_here) {
-        // On a new thread, because this one's thread-locals have been destroyed by now.
-        if let Ok(Err(error)) = std::thread::spawn(move || ending(status & 0xff == 0)).join() {
+        if let Err(error) = run_ending(ending, status & 0xff == 0) {
             fail(&error);
         }
+    }
+}
+
+/// Runs `ending` on a new thread if the system gives one, because this one's thread-locals have been destroyed by now.
+fn run_ending(ending: Ending, ended_well: bool) -> Result<()> {
+    let ending = Arc::new(Mutex::new(Some(ending)));
+    let run = move || {
+        let run = || ending.lock().take().map_or(Ok(()), |ending| ending(ended_well));
+        catch_panic("the end of the job", run).unwrap_or_else(|panic| Err(Error::System(panic)))
+    };
+    match Builder::new().name("reknit-exit".into()).spawn(run.clone()) {
+        Ok(thread) => thread.join().unwrap_or(Ok(())),
+        Err(_) => run(),
     }
 }
 
 /// Prints `error`, and ends the process at once with status 1.
 pub fn fail(error: &dyn std::fmt::Display) -> ! {
     reknit_worker::print_error(error);
-    // SAFETY: both calls are allowed on any thread, and in an exit handler.
-    unsafe {
-        libc::fflush(std::ptr::null_mut());
-        libc::_exit(1)
-    }
+    // C's buffers are flushed on a thread, because their readers may have stopped.
+    let (flushed, done) = mpsc::channel();
+    // SAFETY: it is allowed on any thread.
+    let _ = Builder::new().spawn(move || flushed.send(unsafe { libc::fflush(std::ptr::null_mut()) }));
+    let _ = done.recv_timeout(Duration::from_secs(1));
+    // SAFETY: it is allowed on any thread, and in an exit handler.
+    unsafe { libc::_exit(1) }
 }

@@ -37,6 +37,8 @@ mod job;
 mod logs;
 mod map;
 mod metrics;
+#[doc(hidden)]
+pub mod output;
 mod request;
 mod security;
 mod station;

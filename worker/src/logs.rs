@@ -1,7 +1,7 @@
 //! Logs for programs that have not set up their own.
 
+use std::backtrace::{Backtrace, BacktraceStatus};
 use std::fmt::Debug;
-use std::io::Write;
 use std::str::FromStr;
 use std::sync::OnceLock;
 
@@ -11,6 +11,8 @@ use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::Context;
 use tracing_subscriber::prelude::*;
+
+use crate::output::{STDERR, STDOUT};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum LogFormat {
@@ -55,10 +57,15 @@ impl tracing::field::Visit for Fields {
     }
 }
 
-/// Writes a line in one piece, so that lines from several workers do not mix.
-fn write_line(level: Level, Fields(mut fields): Fields) {
+impl From<String> for Fields {
+    fn from(message: String) -> Fields {
+        Fields(Map::from_iter([("message".into(), message.into())]))
+    }
+}
+
+fn format_line(level: Level, Fields(mut fields): Fields) -> String {
     let now = humantime::format_rfc3339_millis(std::time::SystemTime::now());
-    let line = if is_json() {
+    if is_json() {
         let own = [("time", now.to_string()), ("level", level.as_str().to_lowercase())];
         for (key, value) in own.iter().chain(IDENTITY.get().into_iter().flatten()) {
             fields.entry(*key).or_insert_with(|| value.as_str().into());
@@ -68,8 +75,12 @@ fn write_line(level: Level, Fields(mut fields): Fields) {
         let message = fields.get("message").and_then(Value::as_str).unwrap_or_default();
         // What a peer has said must not steer the terminal.
         format!("{now} {level:<5} {}\n", message.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}"))
-    };
-    let _ = std::io::stderr().write_all(line.as_bytes());
+    }
+}
+
+/// Logs a loss of output. The line is never dropped, and does not go through `tracing`, which may be the caller.
+pub(crate) fn log_directly(message: String) {
+    STDERR.insist(format_line(Level::ERROR, message.into()));
 }
 
 struct Stderr;
@@ -78,23 +89,40 @@ impl<S: Subscriber> tracing_subscriber::Layer<S> for Stderr {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
         let mut fields = Fields(Map::new());
         event.record(&mut fields);
-        write_line(*event.metadata().level(), fields);
+        STDERR.log(format_line(*event.metadata().level(), fields));
     }
 }
 
 /// Sends Reknit's logs to stderr, unless a `tracing` subscriber is installed already.
 pub fn log_to_stderr(level: Level, format: LogFormat) {
     let _ = FORMAT.set(format);
-    let _ =
-        tracing_subscriber::registry().with(Stderr.with_filter(Targets::new().with_target("reknit", level))).try_init();
+    let logger = Stderr.with_filter(Targets::new().with_target("reknit", level));
+    if tracing_subscriber::registry().with(logger).try_init().is_ok() {
+        log_own_panics();
+    }
 }
 
-/// Writes the error that ends a program, as one line.
+/// Has a panic on one of Reknit's threads logged. The usual hook would wait for stderr before the panic can be handled.
+fn log_own_panics() {
+    let usual = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        let thread = std::thread::current();
+        let Some(name) = thread.name().filter(|name| name.starts_with("reknit-")) else { return usual(panic) };
+        let trace = Some(Backtrace::capture()).filter(|trace| trace.status() == BacktraceStatus::Captured);
+        let trace = trace.map(|trace| format!("\n{trace}")).unwrap_or_default();
+        STDERR.log(format_line(Level::ERROR, format!("thread {name} {panic}{trace}").into()));
+    }));
+}
+
+/// Writes the error that ends a program, as one line after all earlier output.
 pub fn print_error(error: &dyn std::fmt::Display) {
-    if is_json() {
-        return write_line(Level::ERROR, Fields(Map::from_iter([("message".into(), error.to_string().into())])));
-    }
-    let _ = std::io::stderr().write_all(format!("error: {error}\n").as_bytes());
+    STDOUT.flush();
+    STDERR.insist(if is_json() {
+        format_line(Level::ERROR, error.to_string().into())
+    } else {
+        format!("error: {error}\n")
+    });
+    STDERR.flush();
 }
 
 /// Says why this worker leaves. Only a plain drain is routine: otherwise the user may expect a result that never comes.

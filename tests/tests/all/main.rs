@@ -11,6 +11,7 @@ mod data_path;
 mod etcd;
 mod evaluation;
 mod gpu;
+mod panics;
 mod security;
 mod sick_workers;
 mod simulation;

@@ -2,10 +2,11 @@
 
 mod guardian;
 mod lifeline;
+mod relay;
 
 use std::ffi::OsString;
-use std::io::{self, BufRead, BufReader, Read};
-use std::process::{ChildStdout, Command, ExitStatus, Stdio};
+use std::io;
+use std::process::{Command, ExitStatus, Stdio};
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -14,19 +15,17 @@ use guardian::Guarded;
 pub(crate) use lifeline::Lifeline;
 use lifeline::Watcher;
 use parking_lot::{Condvar, Mutex};
-use reknit_collectives::ABORT_HUNG;
+use reknit_collectives::{ABORT_HUNG, catch_panic};
 use reknit_protocol::{Intent, Security};
+use relay::Relay;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, getpgid, kill_process, waitid};
 
+use crate::output::STDERR;
 use crate::request::request;
 use crate::{Config, Error, Result};
 
-/// A longer line is passed on in pieces of this size.
-const LONGEST_LINE: u64 = 64 << 20;
 /// How long the notice of a death can hold up a supervisor that has been told to end.
 const NOTICE_PATIENCE: Duration = Duration::from_secs(1);
-/// How long the last of a dead command's output is waited for. Only a process that left its group can hold it up.
-const OUTPUT_PATIENCE: Duration = Duration::from_secs(2);
 /// Starts are at least this far apart, so that a command that fails at once does not spin.
 const START_INTERVAL: Duration = Duration::from_millis(250);
 /// After three lives in a row that are shorter than this, the interval doubles with each further one, up to this.
@@ -37,7 +36,7 @@ const MOST_HUNG_ABORTS: u32 = 10;
 
 #[derive(Debug)]
 pub enum Event {
-    /// A whole line of the command's stdout, with its line break.
+    /// A whole line of the command's stdout, with its line break. It is reported on a thread that does nothing else.
     Line(Vec<u8>),
     /// The command has failed, and is started again.
     Restarting(ExitStatus),
@@ -77,7 +76,8 @@ impl Supervisor {
             let (mut restarts_left, mut hangs_left, mut short_lives) = (restarts, MOST_HUNG_ABORTS, 0_u32);
             loop {
                 let start = Instant::now();
-                let outcome = this.run(&config, &security, &variables, &command, report.clone());
+                let run = || this.run(&config, &security, &variables, &command, report.clone());
+                let outcome = catch_panic("the supervisor", run).unwrap_or_else(|panic| Err(Error::System(panic)));
                 short_lives = if start.elapsed() < CRASH_LOOP { short_lives + 1 } else { 0 };
                 let next_start = start + (START_INTERVAL * (1 << short_lives.saturating_sub(3).min(8))).min(CRASH_LOOP);
                 let has_hung = outcome.as_ref().is_ok_and(|status| status.code() == Some(ABORT_HUNG));
@@ -143,6 +143,10 @@ impl Supervisor {
                 command.env(name, value)
             };
         }
+        // A command that shared a full pipe would block in its own code, even as it printed why it dies.
+        if STDERR.has_reader() {
+            command.stderr(Stdio::piped());
+        }
         group.adopt(&mut command);
         let mut process = command.spawn().map_err(failed)?;
         let pid = Pid::from_child(&process);
@@ -155,21 +159,22 @@ impl Supervisor {
         let (coordinators, job, lifeline) = (config.coordinators.clone(), config.job.clone(), watcher.clone());
         let security = security.clone();
         let notify = move |dead| drop(request(&coordinators, &security, &job, Intent::Died(dead)));
-        let notices = Helper::spawn(move || lifeline.watch(notify));
-        let reading = Arc::new(Mutex::new(None));
-        let (stdout, since, lines) = (process.stdout.take(), reading.clone(), report.clone());
-        let output = Helper::spawn(move || stdout.into_iter().for_each(|stdout| pass_lines(stdout, &since, &lines)));
+        let (stdout, stderr, lines) = (process.stdout.take(), process.stderr.take(), report.clone());
+        let helpers = || {
+            let stdout = stdout.map(|stdout| Relay::lines(stdout, move |line| lines(Event::Line(line)))).transpose()?;
+            let stderr = stderr.map(|stderr| Relay::bytes(stderr, |bytes| STDERR.pass_on(bytes))).transpose()?;
+            io::Result::Ok((Helper::spawn("reknit-notify", move || lifeline.watch(notify))?, [stdout, stderr]))
+        };
+        let helpers = helpers().inspect_err(|_| _ = kill_process(pid, Signal::KILL));
 
         let _ = rustix::io::retry_on_intr(|| waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT));
         self.0.0.lock().pid = None;
         let status = process.wait();
         drop(group);
         watcher.stop();
+        let (notices, relays) = helpers.map_err(|error| Error::system("start a supervisor's thread", error))?;
         while !notices.ends_within(NOTICE_PATIENCE) && self.0.0.lock().ending.is_none() {}
-        // Time that the output spends on its way out, to a slow reader, is not held against it.
-        while !output.ends_within(OUTPUT_PATIENCE)
-            && reading.lock().is_none_or(|since| since.elapsed() < OUTPUT_PATIENCE)
-        {}
+        relays.iter().flatten().for_each(Relay::wait);
         if watcher.was_drained() {
             report(Event::Drained);
         }
@@ -177,36 +182,17 @@ impl Supervisor {
     }
 }
 
-/// Reports each line of `stdout`. `reading` says since when it has been waiting for the next, if it is.
-fn pass_lines(stdout: ChildStdout, reading: &Mutex<Option<Instant>>, report: &impl Fn(Event)) {
-    let mut stdout = BufReader::with_capacity(64 << 10, stdout);
-    loop {
-        let mut line = Vec::new();
-        *reading.lock() = Some(Instant::now());
-        let read = stdout.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line);
-        *reading.lock() = None;
-        if read.unwrap_or(0) == 0 {
-            return;
-        }
-        // A last line that was cut short must not run into another worker's.
-        if !line.ends_with(b"\n") && (line.len() as u64) < LONGEST_LINE {
-            line.push(b'\n');
-        }
-        report(Event::Line(line));
-    }
-}
-
 /// A thread whose end can be waited for with a deadline.
 struct Helper(std::sync::mpsc::Receiver<()>);
 
 impl Helper {
-    fn spawn(work: impl FnOnce() + Send + 'static) -> Helper {
+    fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<Helper> {
         let (alive, ended) = std::sync::mpsc::channel();
-        thread::spawn(move || {
+        thread::Builder::new().name(name.into()).spawn(move || {
             let _alive = alive;
             work();
-        });
-        Helper(ended)
+        })?;
+        Ok(Helper(ended))
     }
 
     fn ends_within(&self, patience: Duration) -> bool {
