@@ -132,8 +132,8 @@ class Lane:
             here = blocking and not self._busy and not self._queue
             self._busy |= here
             if not here:
-                self._queue.append(work)
                 self._wake()
+                self._queue.append(work)
         if here:
             self._run(work)
         if blocking:
@@ -142,8 +142,8 @@ class Lane:
 
     def _wake(self) -> None:
         if not self._has_thread:
-            self._has_thread = True
             threading.Thread(target=self._serve, name="reknit-lane", daemon=True).start()
+            self._has_thread = True
         self._changed.notify_all()
 
     def _run(self, work: Work) -> None:
