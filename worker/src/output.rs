@@ -188,7 +188,7 @@ impl Outlet {
             state = queue.wait(state, POLL);
         }
         // Once it has begun, dropping goes on until there is much room, so that the output has few gaps.
-        let room = if state.dropped == 0 { CAPACITY } else { 0 };
+        let room = if state.dropped == 0 { CAPACITY } else { CAPACITY / 2 };
         self.push(state, text, room);
     }
 
@@ -234,7 +234,7 @@ impl Outlet {
             return;
         }
         if state.size == 0 {
-            (state.last_empty, state.last_progress) = (Instant::now(), Instant::now());
+            (state.last_empty, state.last_progress, state.first_flush) = (Instant::now(), Instant::now(), None);
         }
         state.size += text.len() + OVERHEAD;
         state.entries.push_back(text);
@@ -310,8 +310,8 @@ impl Outlet {
         poll(&mut [PollFd::new(&self.file, PollFlags::OUT)], within) == Ok(1)
     }
 
-    /// Waits until the reader has taken everything, and drops what is left when patience runs out. All flushes of a
-    /// process share one deadline, so this is for its end.
+    /// Waits until the reader has taken everything, and drops what is left when patience runs out. Flushes share one
+    /// deadline until the reader has caught up.
     pub fn flush(&'static self) {
         let queue = self.queue();
         let mut state = queue.lock();
