@@ -43,6 +43,8 @@ struct Control {
     station: Arc<Station>,
     timeouts: Timeouts,
     reader: Option<SpawnHandle>,
+    /// How many leaders have welcomed this worker.
+    welcomes: u64,
     /// One try to connect for each address, while a leader is looked for.
     dialers: Vec<Option<SpawnHandle>>,
     /// The addresses whose latest answer was in another protocol, or another version of it.
@@ -73,6 +75,7 @@ impl Control {
             station,
             timeouts: Timeouts::default(),
             reader: None,
+            welcomes: 0,
             silence: Duration::ZERO,
             since_heartbeat: Duration::ZERO,
             last_error: "no answer".into(),
@@ -199,12 +202,15 @@ impl Control {
         self.station.gpu.iter().for_each(|gpu| gpu.set_abort_patience(2 * timeouts.silence));
         self.heard(ctx);
         self.reader.take().map(|reader| ctx.cancel_future(reader));
+        self.welcomes += 1;
         self.read(socket, ctx);
     }
 
     fn read(&mut self, mut socket: Socket, ctx: &mut Context<Self>) {
-        let next = async move { (socket.read().await, socket) };
-        self.reader = Some(ctx.spawn(next.into_actor(self).map(|(message, socket), this, ctx| match message {
+        let (next, welcomes) = (async move { (socket.read().await, socket) }, self.welcomes);
+        self.reader = Some(ctx.spawn(next.into_actor(self).map(move |(message, socket), this, ctx| match message {
+            // Actix may poll a cancelled reader once more, and its message is from an earlier leader.
+            _ if welcomes != this.welcomes => {}
             Ok(ToWorker::Dismiss(Dismissal::NameInUse(reason))) => this.wait_for_name(reason, ctx),
             Ok(message) => {
                 this.handle(message, ctx);
