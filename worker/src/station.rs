@@ -18,7 +18,7 @@ use rustix::net::{SendFlags, send};
 use crate::checkpoint::Checkpoints;
 use crate::control::Solo;
 use crate::core::{Core, Roster, Wait};
-use crate::group::CallPlan;
+use crate::group::{CallPlan, LaneThreads};
 use crate::metrics::{Metrics, Stopwatch};
 use crate::steps::Upkeep;
 use crate::{Config, Error, Result};
@@ -53,6 +53,7 @@ pub(crate) struct Station {
     pub gpu: Option<Gpu>,
     /// Where the worker's actors run.
     pub system: System,
+    pub lane_threads: Arc<LaneThreads>,
     /// Whether a top-level loop is open.
     pub in_loop: AtomicBool,
     /// Whether the program is inside a step's micro-batch loop.
@@ -147,6 +148,7 @@ impl Station {
             own,
             system,
             is_attending: AtomicBool::new(false),
+            lane_threads: Arc::default(),
             in_loop: AtomicBool::new(false),
             in_batches: AtomicBool::new(false),
             spoils_loans: AtomicBool::new(false),
