@@ -7,6 +7,7 @@ from typing import Any
 
 from reknit._errors import listed
 from reknit._model import Model
+from reknit._parameter_writes import ParameterWrites
 from reknit._readback import Readback
 from reknit._snapshot import Snapshot, form
 
@@ -19,9 +20,13 @@ _STATISTICS = (
     "torch.optim.swa_utils.update_bn on every member, outside job.steps and job.map; or sum them with step.add"
 )
 _IN_MAPS = (
-    "{} changed in job.map, which puts buffers back after each batch. Call model.eval() first, or return the counts "
+    "{} changed in job.map, which puts buffers back after each batch. Put the model in eval mode, or return the counts "
     "from the function and add them up. To compute BatchNorm's statistics, run torch.optim.swa_utils.update_bn on "
     "every member, outside job.map"
+)
+_PARAMETER_IN_MAPS = (
+    "the parameter {} was written in job.map, which only the worker with that batch sees. Change parameters outside "
+    "the map, on every member, and use no Embedding(max_norm=)"
 )
 _SYNC = (
     "the SyncBatchNorm {} normalises over one micro-batch, as BatchNorm does, and not over the global batch. Use "
@@ -52,8 +57,9 @@ class Warned:
     def of_sync_norms(self, model: Model) -> None:
         self._warn(_SYNC, (name for name, norm in model.sync_norms if norm.training))
 
-    def of_map(self, names: Iterable[str]) -> None:
-        self._warn(_IN_MAPS, names)
+    def of_map(self, buffers: Iterable[str], parameters: Iterable[str]) -> None:
+        self._warn(_IN_MAPS, buffers)
+        self._warn(_PARAMETER_IN_MAPS, parameters)
 
 
 def _mark(x: Any) -> tuple[Any, int]:
@@ -94,28 +100,34 @@ def _value(model: Model, number: int) -> Any:
 
 
 class MapBuffers:
-    """Puts the buffers back after each batch of one map, and remembers which had changed."""
+    """Puts the buffers back after each batch of one map, and remembers which buffers and parameters had changed."""
 
     def __init__(self, warned: Warned) -> None:
         self._warned, self._snapshot = warned, Snapshot()
         self._batch: tuple[Model, BufferWrites] | None = None
         self._names: dict[str, None] = {}
         self._has_compared = False
+        self._parameter_writes, self._parameter_names = ParameterWrites(), dict[str, None]()
 
     def begin_batch(self, model: Model) -> None:
         self._snapshot.take(model.slots)
+        self._parameter_writes.begin(model.parameters)
         self._batch = model, BufferWrites(model)
 
     def end_batch(self) -> None:
         assert self._batch is not None
         model, writes = self._batch
         writes.look()
+        readback = Readback()
+        self._parameter_writes.end(readback)
         # Comparing waits for a GPU, so it is done for one batch.
         compares, self._has_compared = not self._has_compared, True
-        differing = self._snapshot.changes(Readback(), []).confirmed() if compares else {}
+        differing = self._snapshot.changes(readback, []).confirmed() if compares else {}
         changed = writes.with_those(self._snapshot.comparable(differing))
         self._names |= {model.slot_names[at]: None for at in sorted(changed)}
+        if (written := self._parameter_writes.first_written()) is not None:
+            self._parameter_names[model.parameter_names[written]] = None
         self._snapshot.restore()
 
     def warn(self) -> None:
-        self._warned.of_map(self._names)
+        self._warned.of_map(self._names, self._parameter_names)

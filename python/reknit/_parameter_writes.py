@@ -38,10 +38,14 @@ class ParameterWrites:
         self._checksums: dict[int, torch.Tensor] = {}
         #: By position: a number that is 0 if the parameter is the same.
         self._verdicts: dict[int, Reading | float] = {}
+        self._is_watching = False
+        #: A parameter that an aborted attempt has changed. The next attempt may write the same values again.
+        self._left_changed: int | None = None
 
     def begin(self, parameters: Sequence[torch.Tensor]) -> None:
         """Before this worker's first micro-batch of an attempt."""
         self._parameters, self._marks, self._verdicts = parameters, _marks(parameters), {}
+        self._is_watching = True
         each = enumerate(parameters if self._touched is None or self._touched else [])
         chosen = ((at, x) for at, x in each if self._touched is None or id(x) in self._touched)
         self._checksums = {at: _checksum(x) for at, x in chosen if is_regular(x)}
@@ -55,8 +59,13 @@ class ParameterWrites:
         for at, then in self._checksums.items():
             differs = _checksum(self._parameters[at]).to(then.device) != then
             self._verdicts[at] = readback.add(differs) if is_on_gpu(differs) else float(differs)
-        self._checksums = {}
+        self._checksums, self._is_watching = {}, False
+
+    def abort(self, readback: Readback) -> None:
+        if self._is_watching:
+            self.end(readback)
+        self._left_changed = self.first_written()
 
     def first_written(self) -> int | None:
         """The position of a parameter that has changed. This may wait for the GPU."""
-        return min((at for at, verdict in self._verdicts.items() if float(verdict)), default=None)
+        return min((at for at, verdict in self._verdicts.items() if float(verdict)), default=self._left_changed)

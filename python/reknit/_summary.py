@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from reknit import _native, _totals
 from reknit._errors import MismatchError, StepAborted, UsageError
 
-_HEAD = struct.Struct("<II???ddQQq6Q")
+_HEAD = struct.Struct("<II???ddQQq7Q")
 _NUMBERS = 10
 _IN_THE_LOOP = "Call backward() inside `for batch in step:`, before the next batch is taken: not on list(step)"
 
@@ -40,8 +40,9 @@ class Note(NamedTuple):
     buffers: bytes
     #: A byte for each of the model's buffers: 1 if its micro-batches have changed it in a way that may need a warning.
     changed: bytes
-    #: The model's `flags` after its micro-batches.
+    #: The model's `flags` at the commit, and a byte for each that is 1 if its micro-batches have switched it.
     flags: bytes
+    switched: bytes
     #: What it has given to `step.add`.
     terms: bytes
 
@@ -83,7 +84,7 @@ def _check(named: list[tuple[str, Note]], own: Note, parameter_names: Sequence[s
     if len(busy) == 1 and busy[0][1].runs_ahead:
         raise UsageError(
             f"after its micro-batch loop, {busy[0][0]} made other gradients than a regulariser's, since its first "
-            f"micro-batch had none. {_IN_THE_LOOP}"
+            f"micro-batch had none. {_IN_THE_LOOP}. Give a micro-batch that you skip step.weight(0)"
         )
 
 
@@ -111,6 +112,7 @@ class Summary:
         self.source = next((note for note in busy if note.weight), None)
         #: The flags as the step's last micro-batch has left them.
         self.flags = busy[-1].flags if busy else own.flags
+        self.switched = _either([note.switched for note in notes])
         has_buffers = self.source is not None and self.source.has_buffers
         self.has_extras = has_buffers or any(note.has_gradients for note in notes)
 

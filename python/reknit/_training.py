@@ -9,6 +9,7 @@ import math
 import sys
 import threading
 from collections.abc import Callable, Iterable
+from operator import ne
 from typing import Any
 
 import torch
@@ -56,7 +57,8 @@ class Attempt:
         self._batches: list[tuple[Factor, bytes]] = []
         self._changes = FirstChanges(trainer.at_start if run is None else trainer.before_batches, model, readback)
         self._buffer_writes: BufferWrites | None = None
-        self._flags = model.flags()
+        #: The model's flags before this worker's micro-batches, and after them.
+        self._flags_before = self._flags_after = b""
         #: Whether this worker's first micro-batch had no gradient, and how many collectives had been called by its end.
         self._began_empty, self._calls_made = False, 0
         #: The sums of what `step.add` was given, once the attempt has been reduced.
@@ -86,6 +88,7 @@ class Attempt:
         if self._run is not None:
             trainer.before_batches.take(self._model.slots)
             self._buffer_writes = BufferWrites(self._model)
+            self._flags_before = self._flags_after = self._model.flags()
             self._loose.take_outside()
 
     def begin_batch(self, number: int, weight: Callable[[], Number]) -> None:
@@ -139,6 +142,7 @@ class Attempt:
             trainer.begins_with_gradients |= had_gradients
         if self._number == self._run[1] - 1:
             trainer.parameter_writes.end(self._readback)
+            self._flags_after = self._model.flags()
         self._changes.offer(weight)
         self._buffer_writes.look()
         trainer.before_batches.restore()
@@ -290,7 +294,7 @@ class Attempt:
         extras = {kind: part for kind, part in extras.items() if part}
         has_batches = self._run is not None and bool(self._batches)
         late_norm = self._loose.late_norm() if has_batches else math.nan
-        written = trainer.parameter_writes.first_written() if has_batches else None
+        written = trainer.parameter_writes.first_written()
         own = Note(
             trainer.trainable_digest,
             trainer.strides_digest,
@@ -307,6 +311,7 @@ class Attempt:
             buffers=carried,
             changed=bytes(map(changed.__contains__, range(len(self._model.slots)))),
             flags=b"" if self._run is None else self._model.flags(),
+            switched=bytes(map(ne, self._flags_before, self._flags_after)),
             terms=terms.encode(),
         )
         summary = Summary(trainer.group, own, self._model.parameter_names)
@@ -338,8 +343,9 @@ class Attempt:
                     parameter.grad = None
         self._loose.apply(self._extras, scale, is_weightless=not summary.weight)
         # A member without micro-batches has not run the code in them that freezes a layer or switches its mode.
-        if summary.flags and summary.flags != self._model.flags():
-            self._model.set_flags(summary.flags)
+        if any(summary.switched):
+            each = zip(summary.switched, summary.flags, self._model.flags(), strict=False)
+            self._model.set_flags(bytes(last if is_switched else own for is_switched, last, own in each))
         adopted, plan = self._adopt_buffers(summary), self._forecast.buffers
         if summary.source is not None:
             # With weights on a GPU, a member sends its buffers before it knows whether micro-batch 0 has any weight.
@@ -363,7 +369,8 @@ class Attempt:
 
     def undo(self) -> None:
         """The step has not committed: takes back what it did to the buffers, the gradients and the flags."""
-        self._model.set_flags(self._flags)
+        self._model.set_flags(self._flags_before)
+        self._trainer.parameter_writes.abort(self._readback)
         self._trainer.on_gradient = None
         self._trainer.at_start.restore()
         self._trainer.kept_gradients.restore(self._model.parameters)

@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from harness import alone, assert_same, run
+from harness import alone, assert_same, die, outcomes, run
 from torch import nn
 
 import reknit
@@ -58,6 +58,27 @@ def test_any_other_parameter_that_one_micro_batch_writes(write, index, start_dev
         return step.index
 
     assert run(2, program) == [index] * 2
+
+
+def test_a_write_in_an_aborted_attempt_that_the_next_one_only_repeats(start_device, cluster):
+    def program(rank):
+        start_device(rank)
+        model = network()
+        job = reknit.join({"model": model})
+        with pytest.raises(reknit.UsageError, match=r"parameter model.2.bias was written"):
+            for step in job.steps(3, 3, 1, steps=2, shuffle=False):
+                for samples in step:
+                    if samples == [0]:
+                        model[2].bias.detach().fill_(7)
+                with step:
+                    # The third member dies once the first has written.
+                    job.world.barrier()
+                    if rank == 2:
+                        die()
+                step.commit()
+        return step.index
+
+    assert outcomes(cluster.founders(3, program)[:2]) == [0, 0]
 
 
 def test_a_parameter_may_be_perturbed_and_put_back(start_device):

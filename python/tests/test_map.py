@@ -130,5 +130,6 @@ def test_misuse():
 
 def test_a_model_in_train_mode_keeps_its_buffers():
     model = torch.nn.BatchNorm1d(2)
-    reknit.join(state={"model": model}).map(4, lambda _: model(torch.rand(3, 2)))
+    with pytest.warns(UserWarning, match="model.running_mean"):
+        reknit.join(state={"model": model}).map(4, lambda _: model(torch.rand(3, 2)))
     assert model.running_mean.tolist() == [0, 0]

@@ -114,6 +114,18 @@ def test_a_buffer_that_changes_in_a_map(layer, name, start_device):
     assert name in text and "job.map" in text and "update_bn" in text
 
 
+def test_a_parameter_that_changes_in_a_map(start_device):
+    def program():
+        start_device(0)
+        table = nn.Embedding.from_pretrained(torch.arange(4.0)[:, None], max_norm=1.5)
+        with recorded() as texts:
+            reknit.join({"table": table}).map(4, lambda samples: table(torch.tensor(samples)))
+        return texts
+
+    (text,) = alone(program)
+    assert "parameter table.weight was written in job.map" in text
+
+
 def test_a_map_in_eval_mode_is_quiet(start_device):
     def program():
         start_device(0)
