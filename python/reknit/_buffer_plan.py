@@ -68,6 +68,9 @@ class BufferPlan:
         like = {n: part for n, part in self._parts.items() if n in adopted or (adopted and part.nbytes < LARGE_BYTES)}
         resized = set(self._resized)
         for number, value in adopted.items():
+            if number in like and value is like[number]:
+                continue
+            # It has come from a later micro-batch, in the second row or the gather.
             if number in like and value is not None and is_regular(value) and form(value) == self._forms[number]:
                 continue
             if like.pop(number, None) is not None:

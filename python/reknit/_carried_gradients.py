@@ -27,15 +27,19 @@ class CarriedGradients:
         self._accumulating: set[int] = set()
         self._commits = 0
         self._optimizer_has_stepped = False
+        #: One parameter and its gradient's stamp at the last commit, and whether a loop's body has ever kept that.
+        self._sample: tuple[Tensor, object] | None = None
+        self._has_kept = False
         #: During `job.save()` in a loop's body: the parameters whose gradients it saves.
         self._predicted: set[int] | None = None
         #: After it: each pending gradient's parameter, name and stamp, and whether it was saved.
         self._to_verify: list[tuple[Tensor, str, object, bool]] = []
 
-    def committed(self, parameters: "Iterable[Tensor]", accumulating: "Iterable[Tensor]") -> None:
+    def committed(self, parameters: "list[Tensor]", accumulating: "Iterable[Tensor]") -> None:
         self._pending.update((id(parameter), parameter._version) for parameter in parameters)
         self._accumulating.update(map(id, accumulating))
         self._commits += 1
+        self._sample = next(((one, _stamp(one)) for one in parameters if one.grad is not None), None)
         self._optimizer_has_stepped, self._to_verify = False, []
 
     def used(self, optimizer: Any) -> None:
@@ -71,8 +75,8 @@ class CarriedGradients:
         if not all(map(_has_finite_gradient, unused)):
             # A scaler has skipped the optimizer.
             unused = []
-        may_begin = self._commits == 1 and not self._optimizer_has_stepped
-        self._predicted = {id(one) for one in unused if may_begin or id(one) in self._accumulating}
+        keeps_all = (self._commits == 1 or self._has_kept) and not self._optimizer_has_stepped
+        self._predicted = {id(one) for one in unused if keeps_all or id(one) in self._accumulating}
         checked = ((one, name) for one, name in pending if one._version == self._pending[id(one)])
         self._to_verify = [(one, name, _stamp(one), id(one) in self._predicted) for one, name in checked]
         try:
@@ -82,6 +86,8 @@ class CarriedGradients:
 
     def verify_prediction(self) -> None:
         """At the end of a loop's body: warns if a save in it has other gradients than the next step begins with."""
+        if self._sample is not None and not self._optimizer_has_stepped:
+            self._has_kept |= _stamp(self._sample[0]) == self._sample[1]
         checks, self._to_verify = self._to_verify, []
         if cleared := [name for one, name, stamp, saved in checks if saved and _stamp(one) != stamp]:
             warnings.warn(

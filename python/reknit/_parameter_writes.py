@@ -1,6 +1,7 @@
 """Finding a parameter that a micro-batch writes. Importing this imports torch."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 import torch
 
@@ -13,9 +14,13 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def _marks(parameters: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
     """Changes with a write that torch counts, and with `parameter.data = other`."""
-    return [
-        (0 if x.is_inference() else x._version, x.data_ptr() if x.layout is torch.strided else 0) for x in parameters
-    ]
+    try:
+        return list(zip(map(attrgetter("_version"), parameters), map(torch.Tensor.data_ptr, parameters), strict=True))
+    except RuntimeError:
+        return [
+            (0 if x.is_inference() else x._version, x.data_ptr() if x.layout is torch.strided else 0)
+            for x in parameters
+        ]
 
 
 def _checksum(x: torch.Tensor) -> torch.Tensor:

@@ -46,27 +46,29 @@ def plain(habit):
     return dict(model.state_dict())
 
 
-def train(habit, dies_in=None, saves_in=None, **checkpoints):
+def train(habit, dies_in=None, saves_in=None, with_data=True, **checkpoints):
     warnings.simplefilter("error", UserWarning)
     warnings.filterwarnings("ignore", ".*[Ss]parse")
     model, optimizer = make()
     job = reknit.join({"model": model, "optimizer": optimizer}, **checkpoints)
-    for step in job.steps(4 * STEPS, 4, 2, epochs=1, shuffle=False):
+    for step in job.steps(4 * STEPS, 4, 2, epochs=1, shuffle=False) if with_data else job.steps(steps=STEPS):
         if step.index == dies_in:
             die()
         before(habit, optimizer, step.index)
-        for samples in step:
+        for samples in step if with_data else [list(range(4 * step.index, 4 * step.index + 4))]:
             loss(model, samples).backward()
         if step.commit():
             after(habit, optimizer, step.index, job.save if step.index == saves_in else lambda: None)
     return dict(model.state_dict())
 
 
-@pytest.mark.parametrize("habit", ["accumulates", "accumulates, and zeroes first", "never zeroes"])
-def test_a_joiner_gets_the_gradients_and_goes_on_alone(habit, start_device, cluster):
+@pytest.mark.parametrize(
+    ("habit", "with_data"), [("accumulates", False), ("accumulates, and zeroes first", False), ("never zeroes", True)]
+)
+def test_a_joiner_gets_the_gradients(habit, with_data, start_device, cluster):
     def program(number):
         start_device(number)
-        return train(habit, dies_in={0: 5, 1: 4}.get(number))
+        return train(habit, dies_in={0: 5, 1: 4}.get(number), with_data=with_data)
 
     first, second = cluster.founders(2, program, least=2)
     second.killed()
@@ -81,6 +83,12 @@ def test_a_joiner_gets_the_gradients_and_goes_on_alone(habit, start_device, clus
 def test_a_job_resumes_from_a_save_that_comes_before_zero_grad(habit, saves_in, tmp_path):
     Fork(lambda: train(habit, saves_in + 1, saves_in, checkpoint_dir=tmp_path)).killed()
     assert_same(run(2, lambda _: train(habit, checkpoint_dir=tmp_path)), [plain(habit)] * 2, 1e-9)
+
+
+def test_a_loop_without_data_resumes_from_a_save_between_two_updates(tmp_path):
+    Fork(lambda: train("accumulates", 4, 3, False, checkpoint_dir=tmp_path)).killed()
+    resumed = run(2, lambda _: train("accumulates", with_data=False, checkpoint_dir=tmp_path))
+    assert_same(resumed, [plain("accumulates")] * 2, 1e-9)
 
 
 @pytest.mark.parametrize("habit", ["accumulates", "never zeroes", "zeroes first"])

@@ -81,6 +81,20 @@ def test_a_write_in_an_aborted_attempt_that_the_next_one_only_repeats(start_devi
     assert outcomes(cluster.founders(3, program)[:2]) == [0, 0]
 
 
+def test_parameters_without_a_version_or_a_storage():
+    def program():
+        with torch.inference_mode():
+            constant = nn.Parameter(torch.ones(2), requires_grad=False)
+        sparse, weight = nn.Parameter(torch.eye(2).to_sparse(), requires_grad=False), nn.Parameter(torch.ones(2))
+        for step in reknit.join({"parameters": [constant, sparse, weight]}).steps(2, 2, 1, steps=2):
+            for _ in step:
+                (weight + constant + sparse.to_dense()[0]).sum().backward()
+            assert step.commit()
+        return weight.grad.tolist()
+
+    assert alone(program) == [2, 2]
+
+
 def test_a_parameter_may_be_perturbed_and_put_back(start_device):
     def backward(model, samples):
         weight = model[0].weight.detach()

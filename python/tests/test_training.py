@@ -354,9 +354,10 @@ def test_a_worker_without_micro_batches_follows_what_they_freeze_and_switch(star
     assert_same(outcomes(cluster.founders(4, program)[:3]), [(model.state_dict(), flags(model))] * 3, 1e-6)
 
 
-def test_compiled_autograd_with_several_buckets(small_buckets):
+def test_compiled_autograd_with_several_buckets():
     def train(has_job):
-        model = mlp()
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(6, 1100), nn.Tanh(), nn.Linear(1100, 1100), nn.Linear(1100, 1100)).double()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 
         def work(x):
@@ -367,7 +368,7 @@ def test_compiled_autograd_with_several_buckets(small_buckets):
             work = torch.compile(work, backend="aot_eager")
         for step in reknit.join({"model": model}).steps(8, 8, 2, steps=3) if has_job else [[list(range(8))]] * 3:
             for samples in step:
-                work(features(samples))
+                work(features(samples).double())
             assert not has_job or step.commit()
             optimizer.step()
             optimizer.zero_grad()
