@@ -203,3 +203,12 @@ def test_an_asynchronous_distributed_checkpoint(ranks, tmp_path):
         return everything
 
     assert_same(outcomes(ranks(3, program)), [whole] * 3)
+
+
+def test_monitored_barrier_is_refused(ranks):
+    def program(_):
+        with pytest.raises(ValueError, match="monitored_barrier"):
+            dist.monitored_barrier()
+        return dist.get_backend()
+
+    assert outcomes(ranks(1, program)) == ["reknit"]

@@ -394,6 +394,9 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             tasks = [lambda: _device.cuda.current_stream(gpu).synchronize(), self._native.flush, *tasks]
         return self._collectives.submit(self._work(tasks, [], gpu), _blocks(opts))
 
+    def monitored_barrier(self, *_: Any, **__: Any) -> None:
+        raise UsageError("monitored_barrier is for Gloo alone; use barrier()")
+
     def _receiving(self, out: Tensor, source: int, tag: int) -> list[_Task]:
         return self._into(out, lambda target: [self._task(_operation("recv", rank=source), [], [target.view(-1)], tag)])
 
