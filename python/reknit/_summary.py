@@ -12,6 +12,7 @@ from reknit._errors import MismatchError, StepAborted, UsageError
 
 _HEAD = struct.Struct("<II???ddQQq7Q")
 _NUMBERS = 10
+_OTHER_PARAMETERS = "it trains other parameters than the job, or they have another dtype or shape"
 _IN_THE_LOOP = "Call backward() inside `for batch in step:`, before the next batch is taken: not on list(step)"
 
 
@@ -97,8 +98,10 @@ class Summary:
         try:
             _check(named, own, parameter_names)
             self.totals: dict[str, Any] = _totals.add_up(note.terms for note in notes)
-        except (MismatchError, UsageError):
+        except (MismatchError, UsageError) as error:
             _let_all_read(group)
+            if group.blames_newcomers([note.trainable_digest for note in notes], _OTHER_PARAMETERS):
+                raise StepAborted("a member that had just joined was refused") from error
             raise
         self.strides_differ = any(note.strides_digest != own.strides_digest for note in notes)
         if self.strides_differ:

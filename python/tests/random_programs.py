@@ -38,7 +38,8 @@ def execute(text, folder, every, tick):
 class Trial:
     """One program under one series of faults."""
 
-    def __init__(self, seed, folder):
+    def __init__(self, seed, folder, options):
+        self._options = options
         self._program, self._random, self._folder = Program(seed), random.Random(-seed - 1), Path(folder)
         self._every, self._size = self._random.choice([1, 2, 100]), self._random.randint(1, 3)
         # With that many as its minimum, the job waits for each joiner at its next step.
@@ -96,7 +97,9 @@ class Trial:
         def serve():
             self._quiet()
             os.dup2(write, 1)
-            reknit._native.main(["reknit", "coordinator", "--listen=127.0.0.1:0", "--http=127.0.0.1:0"], [])
+            reknit._native.main(
+                ["reknit", "coordinator", "--listen=127.0.0.1:0", "--http=127.0.0.1:0", *self._options], []
+            )
 
         self._coordinator = Fork(serve)
         os.close(write)
@@ -159,10 +162,10 @@ class Trial:
         )
 
 
-def check(seed):
+def check(seed, *options):
     """Whether the program of `seed` ends the "same" or is "refused", and how many faults have struck it."""
     with tempfile.TemporaryDirectory() as folder:
-        trial = Trial(seed, folder)
+        trial = Trial(seed, folder, options)
         try:
             return trial.run(), len(list(Path(folder).glob("struck-*")))
         except AssertionError as failure:
@@ -176,7 +179,8 @@ if __name__ == "__main__":
     totals = Counter()
     for seed in range(first, first + count):
         try:
-            outcome, faults = check(seed)
+            # The coordinator waits that long for holders that have died, since they have no supervisor.
+            outcome, faults = check(seed, "--timeout=1s")
         except AssertionError as failure:
             outcome, faults = "failed", 0
             print(failure, flush=True)

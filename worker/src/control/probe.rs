@@ -16,10 +16,10 @@ pub(super) fn start(station: Arc<Station>, own: Endpoint, suspects: &[Incarnatio
     let prober = station.clone();
     let probe = move || match catch_panic("a probe", || prober.mesh.probe(&own, &peers)) {
         Ok(Ok(failures)) => prober.update(|state| state.core.probed(failures)),
-        Ok(Err(error)) => prober.update(|state| state.core.fail(error.into())),
-        Err(panic) => prober.update(|state| state.core.fail(Error::System(panic))),
+        Ok(Err(error)) => prober.update(|state| state.core.lose_job(error.into())),
+        Err(panic) => prober.update(|state| state.core.lose_job(Error::System(panic))),
     };
     if let Err(error) = std::thread::Builder::new().name("reknit-probe".into()).spawn(probe) {
-        station.update(|state| state.core.fail(Error::system("start a thread to probe other workers", error)));
+        station.update(|state| state.core.lose_job(Error::system("start a thread to probe other workers", error)));
     }
 }

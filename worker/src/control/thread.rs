@@ -34,7 +34,7 @@ fn supervise(station: Arc<Station>, name: &'static str, task: impl Future<Output
     actix::spawn(async move {
         if let Some(panic) = task.await.err().and_then(|error| error.try_into_panic().ok()) {
             let error = Error::System(format!("this worker's {name} has panicked: {}", panic_message(&*panic)));
-            station.update(|state| state.core.fail(error));
+            station.update(|state| state.core.lose_job(error));
         }
     });
 }
@@ -43,7 +43,7 @@ fn supervise(station: Arc<Station>, name: &'static str, task: impl Future<Output
 fn leave_on_own_fault(station: &Arc<Station>) {
     let weak = Arc::downgrade(station);
     station.mesh.on_own_fault(move |error| {
-        weak.upgrade().inspect(|station| station.update(|state| state.core.fail(error.clone().into())));
+        weak.upgrade().inspect(|station| station.update(|state| state.core.lose_job(error.clone().into())));
     });
 }
 

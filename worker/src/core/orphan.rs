@@ -1,9 +1,11 @@
-//! A holder that has lost its job's coordinators for good. It must save before it ends.
+//! A holder that has lost its coordinators for good, or its own means to take part. It must save before it ends.
 //!
 //! Its program goes on to the start of its next step, where the state is whole. Calls outside a step need no
 //! coordinator unless they are disturbed.
 
-use super::{Core, Progress};
+use reknit_protocol::ToCoordinator;
+
+use super::{Core, Link, Progress};
 use crate::Error;
 
 impl Core {
@@ -12,8 +14,13 @@ impl Core {
         if !self.can_save() || self.finishing {
             return self.fail(error);
         }
-        self.orphaned.get_or_insert(error);
+        if self.orphaned.is_some() {
+            return;
+        }
+        let was_linked = self.link != Link::Down;
         self.handle_disconnect();
+        self.outbox.extend(was_linked.then_some(ToCoordinator::Leave));
+        self.orphaned = Some(error);
         self.pushed = None;
         // It will never answer a leader again, so it may take its open vote for lost.
         self.settle_if(Progress::Working, Progress::Aborted);
