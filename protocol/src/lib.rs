@@ -22,7 +22,7 @@ pub use channel::{Channel, Purpose, VERSION};
 pub use frame::{Decoder, FrameError, MAX_TO_COORDINATOR, MAX_TO_WORKER, encode};
 pub use ids::{Attempt, Incarnation, Lane, Position, RunId, Seat, Step, Term, ViewId, WorkerId, check_name};
 pub use messages::{
-    Complaint, Dismissal, Hello, Intent, MAX_SHOWN_GROUPS, Memory, Report, Timeouts, ToCoordinator, ToWorker,
+    Complaint, Dismissal, Hello, Intent, MAX_SHOWN_GROUPS, Memory, Report, Timeouts, ToCoordinator, ToWorker, Trouble,
 };
 pub use places::{Bookmark, Place, Stop, Tally, Trail};
 pub use shapes::{MAX_DECLARATIONS, ShapeKey, ShapeRow};

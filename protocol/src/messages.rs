@@ -103,6 +103,21 @@ pub struct Report {
     pub first_state: Option<u64>,
 }
 
+/// Why work in a checkpoint directory has come to nothing.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Trouble {
+    Error(String),
+    /// It is past its deadline, and may yet be done.
+    Hung(String),
+}
+
+impl Trouble {
+    pub fn into_text(self) -> String {
+        let (Trouble::Error(text) | Trouble::Hung(text)) = self;
+        text
+    }
+}
+
 /// Why a worker's part in the job is over.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Dismissal {
@@ -163,7 +178,7 @@ pub enum ToCoordinator {
     News {
         groups: Vec<String>,
         checkpoint_age: Option<Duration>,
-        trouble: Option<String>,
+        trouble: Option<Trouble>,
     },
     /// What it is doing for all members, such as a `once`. They wait for that without a deadline.
     Busy(Option<String>),

@@ -21,7 +21,7 @@ pub struct Etcd {
     /// The URL that needs TLS, if it was started with certificates.
     pub secure_url: String,
     arguments: String,
-    _data: TempDir,
+    data: TempDir,
 }
 
 impl Etcd {
@@ -45,8 +45,7 @@ impl Etcd {
              --listen-peer-urls {peer} --initial-advertise-peer-urls {peer} --initial-cluster test={peer} {options}",
             data.path().display()
         );
-        let etcd =
-            Etcd { process: Process::start(program(), &arguments), url: client, secure_url, arguments, _data: data };
+        let etcd = Etcd { process: Process::start(program(), &arguments), url: client, secure_url, arguments, data };
         etcd.gateway().wait_until_healthy();
         etcd
     }
@@ -58,6 +57,11 @@ impl Etcd {
     pub fn kill(&self) {
         self.process.signal(Signal::KILL);
         self.process.wait();
+    }
+
+    /// Removes all that it has stored, after [`kill`](Self::kill).
+    pub fn wipe(&self) {
+        std::fs::remove_dir_all(self.data.path().join("member")).expect("it has data");
     }
 
     /// Starts it again after [`kill`](Self::kill), and does not wait until it is healthy.

@@ -1,6 +1,6 @@
 //! The gate's part in checkpoints: founding a job from one, and asking for one before the last holders go.
 
-use reknit_protocol::{Bookmark, Dismissal, Incarnation, ToWorker};
+use reknit_protocol::{Bookmark, Dismissal, Incarnation, ToWorker, Trouble};
 
 use super::{Cause, JobCore};
 
@@ -56,7 +56,10 @@ impl JobCore {
             return Some(self.last_commit.is_some());
         }
         // A directory that hangs on two members hangs on all.
-        let hung = self.holders().filter(|(_, worker)| worker.asked && worker.trouble.is_some()).count();
+        let hung = self
+            .holders()
+            .filter(|(_, worker)| worker.asked && matches!(worker.trouble, Some(Trouble::Hung(_))))
+            .count();
         let next = self.holders().find(|(_, worker)| worker.durable && !worker.asked && hung < 2);
         let Some((id, _)) = next else { return Some(false) };
         let worker = self.workers.get_mut(&id).expect("it is active");

@@ -37,7 +37,7 @@ use std::time::Duration;
 pub use notes::{Cause, Note};
 use reknit_protocol::{
     Attempt, Blocked, Bookmark, CallId, Dismissal, Entry, Incarnation, MAX_SHOWN_GROUPS, Memory, Policy, Position,
-    Profile, Spent, Step, Term, Timeouts, ToCoordinator, ToWorker, Trail, ViewChange, ViewId, check_name,
+    Profile, Spent, Step, Term, Timeouts, ToCoordinator, ToWorker, Trail, Trouble, ViewChange, ViewId, check_name,
 };
 
 use crate::record::{Fate, Record};
@@ -83,7 +83,7 @@ struct Worker {
     blocked: Option<(Blocked, Time)>,
     /// What it is doing for all members, and what is wrong with its checkpoint directory.
     busy: Option<String>,
-    trouble: Option<String>,
+    trouble: Option<Trouble>,
     shapes: shapes::Declared,
     /// Whether it has a checkpoint directory, and whether that had checkpoints when it started.
     durable: bool,
@@ -288,7 +288,7 @@ impl JobCore {
                 let sound = groups.into_iter().filter(|name| check_name("", name).is_ok());
                 worker.groups = sound.take(MAX_SHOWN_GROUPS).collect();
                 let is_news = std::mem::replace(&mut worker.trouble, trouble) != worker.trouble;
-                if let Some(trouble) = worker.trouble.as_ref().filter(|_| is_news) {
+                if let Some(trouble) = worker.trouble.clone().filter(|_| is_news).map(Trouble::into_text) {
                     let text = format!("{}: {trouble}", worker.profile.id.name);
                     self.note(Note::Warning(text));
                 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use reknit_protocol::{Blocked, Incarnation, Profile};
+use reknit_protocol::{Blocked, Incarnation, Profile, Trouble};
 
 use super::{JobCore, Phase, Time, Worker, list};
 use crate::record::Fate;
@@ -115,7 +115,7 @@ impl JobCore {
                 Some(format!("waits in {}, {} s", wait.what, lasted.as_secs()))
             }
             _ if is_late => Some(worker.busy.clone().unwrap_or("busy with its own code".into())),
-            _ => worker.trouble.clone(),
+            _ => worker.trouble.clone().map(Trouble::into_text),
         }
     }
 

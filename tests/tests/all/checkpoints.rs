@@ -208,6 +208,28 @@ fn the_last_holder_saves_on_sigterm_without_a_coordinator_or_without_etcd() {
 }
 
 #[test]
+fn a_holder_saves_when_etcd_is_wiped_or_is_away_while_the_writer_dies() {
+    for is_wiped in [true, false] {
+        let (mut etcd, folder) = (Etcd::start(), TempDir::new().unwrap());
+        let cluster =
+            Cluster::start(REKNIT, Some(&etcd), if is_wiped { "--timeout 2s --step-timeout 10s" } else { "" });
+        let train = format!("{TRAIN} --pace 1s --checkpoint-dir {}", folder.path().display());
+        let [writer, other] = ["a", "b"].map(|name| cluster.train(name, "--start-workers 2", &train));
+        other.wait_for_commit(|commit| commit.step == 1);
+        etcd.kill();
+        writer.signal_child(writer.last_commit().pid, Signal::KILL);
+        if is_wiped {
+            etcd.wipe();
+            etcd.restart();
+        } else {
+            other.signal(Signal::TERM);
+        }
+        assert_eq!(other.wait().success(), !is_wiped);
+        assert_eq!(finishes(&launch("", &self::train(&folder))), other.last_commit().step + 1);
+    }
+}
+
+#[test]
 fn of_two_live_runs_on_one_directory_the_second_is_refused() {
     let folder = TempDir::new().unwrap();
     let first = launch("", &format!("{} --pace 20ms", train(&folder)));

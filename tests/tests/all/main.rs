@@ -12,6 +12,7 @@ mod etcd;
 mod evaluation;
 mod gpu;
 mod panics;
+mod places;
 mod release;
 mod security;
 mod sick_workers;

@@ -1,7 +1,7 @@
 //! The cores in simulation. Every event of every run is checked against promises 1, 5 and 7.
 
 use reknit_coordinator::Fate;
-use reknit_protocol::{Ballot, Position, Term, ToCoordinator};
+use reknit_protocol::{Ballot, Entry, Position, Term, ToCoordinator, ViewId};
 use reknit_tests::sim::{Sim, TIMEOUTS, run_seed};
 use reknit_worker::Error;
 
@@ -23,14 +23,37 @@ fn random_faults_break_no_promise() {
 /// Both members lose their links while one doubts a call, and both come back.
 #[test]
 fn a_member_that_is_back_is_not_left_out_of_a_retry() {
-    assert!(run_seed(245_706).complete && run_seed(657_196).complete);
+    for seed in 0..3000 {
+        let (mut sim, mut random) = (Sim::new(&["a", "b", "c"], 4), fastrand::Rng::with_seed(seed));
+        sim.workers.iter_mut().for_each(|worker| worker.calls = true);
+        sim.run_until(|sim| sim.workers[A].index == 1);
+        for victim in [2, A, B] {
+            for _ in 0..random.usize(..25) {
+                random.choice(sim.moves()).map(|next| sim.perform(next));
+            }
+            if victim == 2 { sim.kill(victim, true) } else { sim.hang_up(victim) }
+        }
+        sim.workers.iter_mut().for_each(|worker| worker.may_connect = true);
+        finish(&mut sim);
+    }
 }
 
-/// A restore is founded twice, and requests for a plan from the first time arrive after the second.
+/// A request for a plan arrives from a membership that has ended.
 #[test]
-fn an_entry_from_an_earlier_seat_does_not_undo_a_restore() {
-    let ending = run_seed(864_464);
-    assert!(ending.complete && ending.restores == 1);
+fn an_entry_from_an_earlier_seat_does_not_open_the_gate() {
+    let mut sim = Sim::new(&["a", "b"], 4);
+    sim.run_until(|sim| sim.workers[B].index == 1);
+    sim.workers[B].vetoes = true;
+    sim.run_until(|sim| sim.workers[B].has_voted());
+    let aborted = sim.workers[B].attempt;
+    sim.workers[B].frozen = true;
+    let entry = Entry { position: Position { loop_number: 0, index: 1 }, settings: Default::default() };
+    let (since, trail) = (Some(ViewId(0)), Default::default());
+    sim.forge(B, ToCoordinator::Enter { entry, since, saved: None, trail, first_state: None });
+    sim.settle();
+    assert_eq!(sim.workers[A].attempt, aborted);
+    sim.workers[B].frozen = false;
+    finish(&mut sim);
 }
 
 #[test]
@@ -275,4 +298,26 @@ fn a_last_holder_whose_disk_outlasts_the_step_timeout_is_waited_for() {
     }
     sim.run_until(Sim::has_ended);
     assert!(sim.record.suspended && sim.ledger.checkpoints.contains_key(&sim.workers[0].index));
+}
+
+/// Three joiners cannot reach the two holders, so each holder has more broken links than any joiner.
+#[test]
+fn in_a_link_fault_the_joiners_go_and_the_holders_stay() {
+    let mut sim = at_work(2, false);
+    let joiners = ["x", "y", "z"].map(|name| sim.start(name));
+    sim.workers[A].lingers = Some(2);
+    sim.settle();
+    sim.workers[A].lingers = None;
+    sim.run_until(|sim| sim.members().len() == 5);
+    sim.workers[B].lingers = Some(2);
+    sim.settle();
+    let id = |worker: usize| sim.workers[worker].profile.id.incarnation;
+    let (peer, broken) = (id(A), [A, B].map(|holder| (id(holder), "no route".to_owned())));
+    sim.workers[joiners[0]].core.vote(Ballot::LinkFailed { peer, error: "no route".into() });
+    sim.settle();
+    for worker in 0..5 {
+        sim.workers[worker].core.probed(if worker > B { broken.to_vec() } else { Vec::new() });
+    }
+    sim.run_until(|sim| sim.members().len() < 5);
+    assert_eq!(sim.members(), ["a", "b"]);
 }

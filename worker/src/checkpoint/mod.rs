@@ -12,14 +12,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use reknit_protocol::{Bookmark, LoopSettings, Position, RunId, Timeouts};
+use reknit_protocol::{Bookmark, LoopSettings, Position, RunId, Timeouts, Trouble};
 
 use self::claim::{Claim, Unclaimed};
 use self::directory::Directory;
 pub use self::format::{Manifest, Tensors};
 use self::origin::foreign;
 pub(crate) use self::origin::{Origin, Resume};
-pub(crate) use self::writer::Failure;
 use self::writer::Writer;
 use crate::metrics::{CheckpointMetrics, Metrics};
 use crate::{Config, Error, Result, State, Tensor};
@@ -185,8 +184,8 @@ impl Checkpoints {
         match checkpoints.run(checkpoints.patience(0), move |disk| disk.open(&job)) {
             Ok(had_any) => checkpoints.had_any = had_any?,
             // A joiner can do without it. A founder finds out when it looks for a checkpoint.
-            Err(Failure::Hung(text)) => tracing::error!("{text}"),
-            Err(Failure::Error(text)) => return Err(Error::System(text)),
+            Err(Trouble::Hung(text)) => tracing::error!("{text}"),
+            Err(Trouble::Error(text)) => return Err(Error::System(text)),
         }
         Ok(Some(checkpoints))
     }
@@ -209,7 +208,7 @@ impl Checkpoints {
         &self,
         patience: Duration,
         work: impl FnOnce(&Disk) -> T + Send + 'static,
-    ) -> Result<T, Failure> {
+    ) -> Result<T, Trouble> {
         let disk = self.disk.clone();
         self.writer.run(patience, false, move || work(&disk))
     }
@@ -230,7 +229,7 @@ impl Checkpoints {
     ) -> Result<Option<Bookmark>> {
         *self.claiming.lock() = Some(run);
         let deadline = Instant::now() + self.patience(0) / 2;
-        self.read(move |disk| {
+        let claimed = self.run(self.patience(0) * 3 / 2, move |disk| {
             let path = &disk.directory.0;
             let is_here =
                 |origin: &Origin| origin.position.loop_number == loop_number && origin.resume != Resume::Never;
@@ -254,6 +253,10 @@ impl Checkpoints {
                 Err(error) => tracing::error!("cannot write to {}: {error}", path.display()),
                 Ok(()) => {}
             }
+            Ok(())
+        });
+        claimed.map_err(|trouble| Error::System(trouble.into_text()))??;
+        self.read(move |disk| {
             let found = disk.directory.to_resume_from().map_err(Error::StateLost)?;
             // One from before the first loop has nothing that the program has not just made again.
             Ok(found.filter(|origin| heir || !origin.settings.is_empty()).map(|origin| origin.bookmark()))
@@ -300,17 +303,17 @@ impl Checkpoints {
         self.start(self.patience_for(&snapshot), true, move || drop(disk.write_for_job(snapshot)));
     }
 
-    pub fn write(&self, snapshot: Snapshot) -> Result<(), Failure> {
+    pub fn write(&self, snapshot: Snapshot) -> Result<(), Trouble> {
         let disk = self.disk.clone();
         self.writer
             .run(self.patience_for(&snapshot), true, move || disk.write_for_job(snapshot))?
-            .map_err(Failure::Error)
+            .map_err(Trouble::Error)
     }
 
     /// Writes for a worker that has lost touch with its job. It takes the directory from nobody.
-    pub fn write_as_orphan(&self, snapshot: Snapshot) -> Result<(), Failure> {
+    pub fn write_as_orphan(&self, snapshot: Snapshot) -> Result<(), Trouble> {
         let (disk, patience) = (self.disk.clone(), self.patience_for(&snapshot));
-        self.writer.run(2 * patience, true, move || disk.write_for_orphan(snapshot, patience))?.map_err(Failure::Error)
+        self.writer.run(2 * patience, true, move || disk.write_for_orphan(snapshot, patience))?.map_err(Trouble::Error)
     }
 
     /// When this worker last wrote one.
@@ -339,7 +342,7 @@ impl Checkpoints {
             let has_written = disk.written.lock().is_some();
             run.filter(|_| job_is_over && has_written).into_iter().for_each(|run| disk.directory.release(run));
         });
-        if let Err(Failure::Hung(text)) = closed {
+        if let Err(Trouble::Hung(text)) = closed {
             tracing::error!("{text}; leaving without it");
         }
     }

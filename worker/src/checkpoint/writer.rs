@@ -11,21 +11,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
-
-/// Why work in the directory has come to nothing.
-#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
-pub enum Failure {
-    Error(String),
-    /// It is past its deadline, and may yet be done.
-    Hung(String),
-}
-
-impl Failure {
-    pub fn into_text(self) -> String {
-        let (Failure::Error(text) | Failure::Hung(text)) = self;
-        text
-    }
-}
+use reknit_protocol::Trouble;
 
 struct Task {
     work: Box<dyn FnOnce() + Send>,
@@ -82,12 +68,12 @@ impl Writer {
         patience: Duration,
         is_write: bool,
         work: impl FnOnce() + Send + 'static,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), Trouble> {
         let mut queue = self.queue.0.lock();
         if !queue.has_thread {
             let shared = self.queue.clone();
             let started = thread::Builder::new().name("reknit-checkpoint".into()).spawn(move || serve(&shared));
-            started.map_err(|error| Failure::Error(format!("cannot start a thread for checkpoints: {error}")))?;
+            started.map_err(|error| Trouble::Error(format!("cannot start a thread for checkpoints: {error}")))?;
             queue.has_thread = true;
         }
         queue.tasks.retain(|task| !(is_write && task.is_write));
@@ -101,18 +87,18 @@ impl Writer {
         patience: Duration,
         is_write: bool,
         work: impl FnOnce() -> T + Send + 'static,
-    ) -> Result<T, Failure> {
+    ) -> Result<T, Trouble> {
         let (sender, outcome) = mpsc::channel();
         self.start(patience, is_write, move || drop(sender.send(work())))?;
         self.wait()?;
-        outcome.try_recv().map_err(|_| Failure::Error(format!("work in {} has panicked", self.directory.display())))
+        outcome.try_recv().map_err(|_| Trouble::Error(format!("work in {} has panicked", self.directory.display())))
     }
 
     /// Waits until all work is done, or some of it is past its deadline.
-    pub fn wait(&self) -> Result<(), Failure> {
+    pub fn wait(&self) -> Result<(), Trouble> {
         let mut queue = self.queue.0.lock();
         while queue.has_thread {
-            self.overdue(&queue).map_or(Ok(()), |text| Err(Failure::Hung(text)))?;
+            self.overdue(&queue).map_or(Ok(()), |text| Err(Trouble::Hung(text)))?;
             match queue.running {
                 Some((since, patience)) => _ = self.queue.1.wait_until(&mut queue, since + patience),
                 None => self.queue.1.wait(&mut queue),

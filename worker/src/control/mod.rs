@@ -15,7 +15,7 @@ use actix::prelude::*;
 use reknit_collectives::{LinkRules, Unshared};
 use reknit_protocol::{
     Dismissal, Endpoint, FrameError, Hello, Intent, MAX_SHOWN_GROUPS, Security, Term, Timeouts, ToCoordinator,
-    ToWorker, View,
+    ToWorker, Trouble, View,
 };
 pub(crate) use socket::{Socket, SocketError};
 pub(crate) use solo::Solo;
@@ -68,7 +68,7 @@ struct Control {
     /// Whether a standby has answered since the leader was last heard, and so may be about to take over.
     has_standby: bool,
     /// The subgroups, the last checkpoint and the trouble with checkpoints that this leader has been told of.
-    told: (Vec<String>, Option<Instant>, Option<String>),
+    told: (Vec<String>, Option<Instant>, Option<Trouble>),
     /// What has been logged of a checkpoint directory that hangs.
     hang: Option<String>,
 }
@@ -306,7 +306,8 @@ impl Control {
     fn send_news(&mut self) {
         let groups = self.station.subgroups.lock().keys().take(MAX_SHOWN_GROUPS).cloned().collect();
         let checkpoints = self.station.checkpoints.as_ref();
-        let trouble = self.hang.clone().or(checkpoints.and_then(Checkpoints::failure));
+        let trouble =
+            self.hang.clone().map(Trouble::Hung).or(checkpoints.and_then(Checkpoints::failure).map(Trouble::Error));
         let news = (groups, checkpoints.and_then(Checkpoints::written), trouble);
         if news != self.told {
             let (groups, written, trouble) = news.clone();

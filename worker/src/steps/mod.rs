@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use reknit_protocol::{Ballot, Bookmark, Entry, LoopSettings, Plan, Position, Trail, Transfer};
+use reknit_protocol::{Ballot, Bookmark, Entry, LoopSettings, Plan, Position, Trail, Transfer, Trouble};
 pub(crate) use save::save;
 pub use schedule::{Loop, MicroBatch};
 pub use step::{Commit, Share, Step};
@@ -25,7 +25,7 @@ pub(crate) use upkeep::Upkeep;
 pub(crate) use self::audit::Digests;
 use self::gradient::Pool;
 use self::schedule::Schedule;
-use crate::checkpoint::{Failure, copy};
+use crate::checkpoint::copy;
 use crate::core::Begin;
 use crate::station::{Station, ending};
 use crate::{Error, Group, Handle, Members, Result};
@@ -209,8 +209,8 @@ impl Steps {
         let outcome = checkpoints.write(station.snapshot(mark, state)?);
         match &outcome {
             Ok(()) => tracing::info!("{name}: wrote a checkpoint at {}", saved.position),
-            Err(Failure::Hung(text)) => tracing::error!("{name}: {text}, so it has not been written to"),
-            Err(Failure::Error(_)) => {}
+            Err(Trouble::Hung(text)) => tracing::error!("{name}: {text}, so it has not been written to"),
+            Err(Trouble::Error(_)) => {}
         }
         station.with(|core| core.set_saved(outcome.ok().map(|()| saved)));
         Ok(())

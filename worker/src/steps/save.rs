@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use reknit_protocol::{Place, Position};
+use reknit_protocol::{Place, Position, Trouble};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::State;
 use super::audit::Digests;
-use crate::checkpoint::{Failure, Origin, Resume, Tensors};
+use crate::checkpoint::{Origin, Resume, Tensors};
 use crate::station::Station;
 use crate::{Error, Group, Members, Result, Tensor};
 
@@ -107,9 +107,9 @@ fn take_turns(station: &Arc<Station>, state: &dyn State, origin: &Origin) -> Res
         let why = match outcomes.into_iter().find_map(|(_, outcome)| outcome) {
             Some(Ok(())) => return Ok(Some(digest)),
             Some(Err(why)) => why,
-            None => Failure::Error(format!("{writer} was lost while it wrote the checkpoint")),
+            None => Trouble::Error(format!("{writer} was lost while it wrote the checkpoint")),
         };
-        hangs += u32::from(matches!(why, Failure::Hung(_)));
+        hangs += u32::from(matches!(why, Trouble::Hung(_)));
         failure = Error::System(why.into_text());
         // A directory that hangs on two members hangs on all.
         if hangs == 2 {
