@@ -83,7 +83,8 @@ pub struct Worker {
     run: RunId,
     pub(super) link: Option<usize>,
     pub(super) heard: Time,
-    pub(super) may_connect: bool,
+    /// Whether it has noticed that it needs a new link.
+    pub may_connect: bool,
 }
 
 impl Worker {
