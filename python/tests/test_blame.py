@@ -141,24 +141,6 @@ def test_a_rolling_shutdown_is_no_poison(victims, cluster, tmp_path):
     assert outcomes(survivors) == [len(survivors)] * len(survivors)
 
 
-def test_a_rolling_shutdown_is_no_poison_in_a_map(cluster, tmp_path):
-    def program(rank):
-        def work(samples):
-            if samples == [0]:
-                (tmp_path / str(rank)).touch()
-                eventually((tmp_path / "end").exists)
-            return samples
-
-        return reknit.join().map(6, work)
-
-    workers = cluster.founders(6, program)
-    for victim in range(3):
-        eventually(lambda victim=victim: len(os.listdir(tmp_path)) > victim)
-        workers[victim].stop()
-    (tmp_path / "end").touch()
-    assert outcomes(workers[3:]) == [[[sample] for sample in range(6)]] * 3
-
-
 @pytest.mark.parametrize("mistake", ["extra call", "extra call after", "other group", "no call", "dtype", "frozen"])
 def test_a_joiner_whose_calls_do_not_fit_is_refused_and_the_others_go_on(mistake, cluster, tmp_path):
     def program(rank):

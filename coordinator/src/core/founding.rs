@@ -60,7 +60,7 @@ impl JobCore {
         }
         let has_its_state = |own: FirstState| match self.source.state {
             FirstState { at_gate: digest @ Some(_), .. } => own.at_gate == digest,
-            FirstState { at_join: digest @ Some(_), .. } => own.at_join == digest,
+            FirstState { at_join: digest @ Some(_), .. } if own.at_join.is_some() => own.at_join == digest,
             _ => self.active().all(|(_, other)| other.first_state.at_gate == own.at_gate),
         };
         let (lost, heir) = (self.source.name.clone(), self.active().find(|(_, one)| has_its_state(one.first_state)));

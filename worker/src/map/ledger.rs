@@ -139,6 +139,16 @@ mod tests {
     }
 
     #[test]
+    fn a_rolling_shutdown_does_not_follow_a_batch_to_its_last_try() {
+        let mut ledger = Ledger::default();
+        for size in [6, 5] {
+            assert_eq!(ledger.deal(1, &vec![member(1); size])[0], [0]);
+            ledger.settle((0, "first"), &[0], None);
+        }
+        assert_eq!(ledger.deal(1, &vec![member(1); 4]), [vec![], vec![], vec![], vec![0]]);
+    }
+
+    #[test]
     fn a_lost_hand_is_dealt_again_one_by_one() {
         let (mut ledger, members) = (Ledger::default(), [member(1), member(1)]);
         let hands = ledger.deal(6, &members);
