@@ -72,6 +72,7 @@ impl Run {
         }
         let job = || coordinator.status().jobs.into_iter().find(|job| job.name == config.job);
         let (mut failures, mut leftovers, mut is_abandoned) = (Vec::new(), Leftovers::default(), false);
+        let mut stranded = None;
         while let running @ 1.. = launcher.running().count() {
             // Workers that are drained without a coordinator soon give up on it, and write a checkpoint first.
             if coordinator.failure().is_some() && !std::mem::replace(&mut is_abandoned, true) {
@@ -84,17 +85,21 @@ impl Run {
                     failures
                         .extend((!status.success()).then(|| format!("{} {}", launcher.name(number), describe(status))));
                 }
+                None if stranded.is_some() => leftovers.wait(&launcher, deadlines.timeouts()),
                 None if running < min as usize
                     && !launcher.is_terminated()
                     && job().is_some_and(|job| is_stranded(&job, running)) =>
                 {
-                    bail!(
-                        "{running} of the {min} workers that --min-workers asks for are left, and none can be restarted"
-                    );
+                    // The last holder writes a checkpoint as it drains.
+                    launcher.running().for_each(Supervisor::drain);
+                    stranded = Some(running);
                 }
                 None if job().is_some_and(|job| has_ended(&job)) => leftovers.wait(&launcher, deadlines.timeouts()),
                 _ => leftovers = Leftovers::default(),
             }
+        }
+        if let Some(running) = stranded {
+            bail!("{running} of the {min} workers that --min-workers asks for are left, and none can be restarted");
         }
         // Workers that were added from outside still need the coordinator.
         let has_workers = |job: &JobStatus| job.members.iter().any(|member| member.state != "missing");

@@ -40,16 +40,23 @@ pub struct Tally {
     pub steps: u64,
     /// Whether the program has left one of them before its end.
     pub left_early: bool,
+    /// Whether every run of the program comes to that call.
+    pub is_unconditional: bool,
 }
 
 /// A program's present loop, and how it has come there. Checkpoints store this as JSON.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Trail {
     pub stop: Stop,
     /// Names the round of the program's own `for` statements that the loop is in; empty if it is in none.
     pub round: String,
     /// Whether it is a map in a branch after another map, whose result has probably chosen that branch.
     pub is_detour: bool,
+    pub is_named: bool,
+    pub is_in_branch: bool,
+    /// Whether the job's members have been seen to call a loop from different places.
+    pub paths_differ: bool,
     /// The latest loops before it, the oldest first.
     pub before: Vec<Stop>,
     /// The loops before it, by call path.

@@ -77,6 +77,8 @@ pub struct Plan {
     pub scribe: Option<Incarnation>,
     /// Members that this view or a later one has admitted are newcomers, who take the blame for a mismatch.
     pub newcomers_since: Option<ViewId>,
+    /// Whether members have called a loop from different places.
+    pub paths_differ: bool,
 }
 
 impl Plan {
@@ -125,6 +127,8 @@ pub struct Effort {
     pub audit: Option<(u64, Duration)>,
     /// Its time since its last yes vote.
     pub spent: Spent,
+    /// A digest of where it has called the loop from.
+    pub site: u64,
 }
 
 /// A member's vote on one attempt.

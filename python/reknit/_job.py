@@ -200,7 +200,7 @@ class Job:
             return AheadLoader(batches, pin_memory, dict(options)) if num_workers else Loader(batches, pin_memory)
 
         make, site = None if dataset is None else make_loader, self._site("steps", name)
-        return Loop(self, settings, make, exact, bool(reduce_in_float32), site, name is not None)
+        return Loop(self, settings, make, exact, bool(reduce_in_float32), site)
 
     def map(
         self,
@@ -285,7 +285,11 @@ class Job:
 
     def _site(self, verb: str, name: str | None) -> Site:
         """Where the program has called `verb`, which is this method's caller. Inside a loop that does not matter."""
-        site = Site("", "") if _map.maps.in_loop and verb != "steps" else self._places.site(sys._getframe(2), verb)
+        site = (
+            Site("", "")
+            if _map.maps.in_loop and verb != "steps"
+            else self._places.site(sys._getframe(2), verb, warns=name is None)
+        )
         return site if name is None else site.named(name)
 
     def _note_search(self) -> None:

@@ -36,11 +36,10 @@ class Loop:
         exact: bool,
         reduce_in_float32: bool,
         site: Site,
-        is_named: bool,
     ):
         self._job, self._settings, self._make_loader = job, settings, make_loader
         self._exact, self._reduce_in_float32 = exact, reduce_in_float32
-        self._site, self._is_named = site, is_named
+        self._site = site
         self._total = settings.total()
 
     def __len__(self) -> int:
@@ -48,7 +47,7 @@ class Loop:
         return self._total
 
     def __iter__(self) -> Iterator[Step]:
-        site = self._site if self._is_named else self._job._places.iterated(self._site, sys._getframe(1))
+        site = self._site if self._site.is_named else self._job._places.iterated(self._site, sys._getframe(1))
         opened = OpenLoop()
         steps = self._run(opened, site)
         opened.steps = weakref.ref(steps)
@@ -103,7 +102,7 @@ class Loop:
                     if step._is_forgotten() and step._begun:
                         job._forgot_a_step, job._broke_off = True, opened.ends_by_break()
                     step._abandon()
-                    steps.rescue(state, not step._has_committed)
+                    steps.rescue(state, not step._has_committed, opened.ends_by_break())
                 job._note_search()
                 for part in (steps, loader, trainer):
                     if part is not None:

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -29,8 +30,8 @@ def _read(parts: Parts) -> dict[str, str]:
                 found |= {f"{path}.param_groups[{number}][{key!r}]": value for key, value in own.items()}
         elif isinstance(part, torch.optim.lr_scheduler.LRScheduler):
             for key, value in vars(part).items():
-                if key not in _PROGRESS and not key.startswith("_"):
-                    found[f"{path}.{key}"] = value
+                if key not in _PROGRESS and (not key.startswith("_") or key == "_milestones"):
+                    found[f"{path}.{key}"] = sorted(value.elements()) if isinstance(value, Counter) else value
             inner = enumerate(getattr(part, "_schedulers", []))
             found |= _read((f"{path}._schedulers[{number}]", one) for number, one in inner)
     return {key: value if isinstance(value, str) else repr(value) for key, value in found.items() if _is_given(value)}

@@ -43,11 +43,11 @@ impl Loop {
 
 /// A `reknit._places.Site`.
 #[derive(FromPyObject)]
-pub struct Site(String, String, String, bool, bool);
+pub struct Site(String, String, String, bool, bool, bool);
 
 impl From<Site> for worker::core::Site {
-    fn from(Site(name, path, round, is_in_branch, is_exhaustive): Site) -> Self {
-        worker::core::Site { name, path, round, is_in_branch: Some(is_in_branch), is_exhaustive }
+    fn from(Site(name, path, round, is_in_branch, is_exhaustive, is_named): Site) -> Self {
+        worker::core::Site { name, path, round, is_in_branch: Some(is_in_branch), is_exhaustive, is_named }
     }
 }
 
@@ -158,12 +158,16 @@ impl Steps {
     }
 
     /// Saves if the program is leaving the loop because its coordinators are gone.
-    fn rescue(&self, py: Python<'_>, state: Py<PyAny>, is_whole: bool) -> PyResult<()> {
+    fn rescue(&self, py: Python<'_>, state: Py<PyAny>, is_whole: bool, breaks: bool) -> PyResult<()> {
         let Some(slot) = self.0.here() else { return Ok(()) };
         let Some((steps, world)) = slot.lock().take() else { return Ok(()) };
         let state = State::new(py, world, state, String::new())?;
         blocking(py, || {
-            steps.rescue(&state, is_whole);
+            if breaks && !is_whole {
+                steps.rescue_at_break(&state)
+            } else {
+                steps.rescue(&state, is_whole)
+            }
             *slot.lock() = Some((steps, state.world));
             Ok(())
         })

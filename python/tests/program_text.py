@@ -127,6 +127,7 @@ class Program:
         variable, count = f"round{self._count}_{self._depth}", self._random.randint(2, 3)
         self._count += 1
         heads = [f"for {variable} in range({count}):", f"for {variable} in {list('abc'[:count])}:"]
+        heads += [f"for _{variable}, {variable} in enumerate({[[number] for number in range(count)]}):"]
         is_while = not self.follows_docs and not self._variables and self._maybe(0.4)
         if is_while:
             self._add(f"{variable} = 0")

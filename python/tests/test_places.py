@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -75,6 +76,24 @@ def score_when_better(run):
             run.validate()
 
 
+def skip_a_stage(run):
+    loss = None
+    for stage in "pretrain", "extra", "tune":
+        if stage != "extra" or loss is None:
+            for epoch in range(3):
+                run.train((stage, epoch), len(stage))
+            loss = run.validate()
+
+
+def stop_by_exception(run):
+    with suppress(StopIteration):
+        for epoch in range(10):
+            run.train(("pretrain", epoch))
+            (loss := run.validate()) is not None and run.is_stale(loss) and next(iter([]))
+    for epoch in range(3):
+        run.train(("tune", epoch), -1)
+
+
 def result_of(program, *arguments, **options):
     program(run := Run(*arguments, **options))
     return run.result()
@@ -84,7 +103,9 @@ def dies_at(*place, worker=None):
     return lambda job, *at: at == place and worker in (None, job.worker) and die()
 
 
-PROGRAMS = pytest.mark.parametrize("program", [stop_early_and_tune, stop_each_stage_early, score_when_better])
+PROGRAMS = pytest.mark.parametrize(
+    "program", [stop_early_and_tune, stop_each_stage_early, score_when_better, skip_a_stage, stop_by_exception]
+)
 
 
 @PROGRAMS
@@ -171,6 +192,25 @@ def test_steps_that_were_added_before_the_checkpoints_loop_are_refused(edit, tmp
     assert "the new steps are not trained" in output and "reknit.load" in output and "steps: " not in output
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "message"),
+    [
+        ("for steps in [3], [4]:\n    train(*steps)", "for steps in [5], [4]:\n    train(*steps)", "are not trained"),
+        ("train(3)\ntrain(3)", "if not sys.argv:\n    train(1)\ntrain(3)\ntrain(3)", "has come by `train#0"),
+        ("train(3, name='first')", "train(3, name='second')", "The job is at `first`"),
+    ],
+)
+def test_an_edit_that_would_resume_wrongly_is_refused(before, after, message, tmp_path):
+    head = SCRIPT.partition("# A line")[0]
+    launch(head + before, tmp_path).wait()
+    assert message in launch(head + after, tmp_path).wait(1)
+
+
+def test_rounds_that_cannot_be_told_apart_get_a_warning(tmp_path):
+    program = SCRIPT.partition("# A line")[0] + "for stage in [1], [2]:\n    if stage:\n        train(1)"
+    assert launch(program, tmp_path).wait().count("can pass without a loop or a map") == 1
+
+
 def test_added_epochs_are_trained_if_only_a_map_and_a_save_follow_them(tmp_path):
     def program(epochs):
         return lambda run: (run.train("only", epochs=epochs), run.validate(), run.job.save())
@@ -250,18 +290,23 @@ def test_ends_epoch_marks_each_epochs_last_step():
     assert alone(program) == [2, 5]
 
 
-def test_members_may_call_a_loop_from_different_places(cluster):
-    def program(rank):
-        run = Run(None, dies_at("second", 1, worker="w2"))
+def by_rank(rank, *arguments):
+    run = Run(*arguments)
+    for epoch in range(3):
         if rank == 0:
-            run.train("first"), run.train("second")
+            run.train(epoch)
         else:
-            run.train("first"), run.train("second")
-        return run.result()
+            run.train(epoch)
+    return run.result()
 
-    founders = cluster.founders(3, program, least=3)
-    founders[2].killed()
-    assert_same(outcomes([*founders[:2], cluster.fork(3, program)]), [alone(lambda: program(0))] * 3)
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_members_may_call_a_loop_from_different_places(victim, cluster, tmp_path):
+    founders = cluster.founders(2, lambda rank: by_rank(rank, tmp_path, dies_at(1, 1, worker=f"w{victim}")), least=2)
+    founders[victim].killed()
+    expected = [alone(lambda: by_rank(0))] * 2
+    assert_same(outcomes([founders[1 - victim], cluster.fork(2, lambda _: by_rank(victim))]), expected)
+    assert_same(run(2, lambda rank: by_rank(rank, tmp_path)), expected)
 
 
 def test_a_micro_batch_that_cannot_fit_in_memory_is_refused():

@@ -102,6 +102,36 @@ def test_another_holder_saves_when_the_coordinator_dies_with_the_writer(in_a_sav
     assert_saved(disk, others)
 
 
+def test_a_holder_saves_before_reknit_run_gives_up_for_want_of_workers(tmp_path):
+    job = Command(*REKNIT, "run", "-n2", "--min-workers=2", "--", sys.executable, "-c", SCRIPT, tmp_path, 10**6, 10**9)
+    job.line("count 3")
+    os.kill(process_of(job), signal.SIGKILL)
+    assert "none can be restarted" in job.wait(1)
+    assert reknit.load(tmp_path / "saved")["count"] >= last_count(job)
+
+
+def test_a_holder_that_breaks_off_its_loop_without_a_coordinator_saves(tmp_path):
+    program = """
+import os, sys, time, numpy, reknit
+count = numpy.zeros(1)
+job = reknit.join({"count": count}, checkpoint_dir=sys.argv[1])
+for step in job.steps(steps=100):
+    count += step.commit()
+    print("validating")
+    while not os.path.exists(sys.argv[1] + "/end"):
+        time.sleep(0.01)
+    break
+"""
+    with Cluster("--timeout=2s", "--step-timeout=3s") as cluster:
+        worker = cluster.supervise(0, "", "-c", program, tmp_path)
+        worker.line("validating")
+        cluster._coordinator.stop()
+        worker.line("saves its state at the next step")
+        (tmp_path / "end").touch()
+        worker.wait(1)
+    assert reknit.load(tmp_path / "loop-0000-the-end")["count"] == 1
+
+
 def test_a_directory_that_hangs_is_named_and_stops_neither_training_nor_a_drain(disk):
     with Cluster("--timeout=2s", "--step-timeout=10s") as cluster:
         workers = start(cluster, disk, 3, every=5)

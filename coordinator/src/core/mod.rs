@@ -178,6 +178,7 @@ pub struct JobCore {
     first_step: Step,
     must_restore: bool,
     source: founding::Source,
+    sites: places::Sites,
     newcomers: newcomers::Newcomers,
     last_commit: Option<Attempt>,
     /// False from a change of leader until a holder has said what the last commit was.
@@ -222,6 +223,7 @@ impl JobCore {
             first_step: if record.after_loss.is_some() || seated.is_empty() { record.steps } else { Step(0) },
             must_restore: record.after_loss.is_some(),
             source: founding::Source::named(record.view.members.first().map_or("", |member| member.name())),
+            sites: Default::default(),
             newcomers: Default::default(),
             audits: Default::default(),
             paces: Default::default(),

@@ -2,17 +2,32 @@
 
 use std::sync::Arc;
 
-use reknit_protocol::{Incarnation, ToWorker, Trail};
+use reknit_protocol::{Attempt, Incarnation, ToWorker, Trail};
 
 use super::{JobCore, Role, Worker};
 
+/// Where members call their loops from, as their votes tell.
+#[derive(Debug, Default)]
+pub(super) struct Sites {
+    last: Option<(Attempt, u64)>,
+    pub differ: bool,
+}
+
+impl Sites {
+    pub fn add(&mut self, attempt: Attempt, site: u64) {
+        self.differ |= self.last.replace((attempt, site)).is_some_and(|last| last.0 == attempt && last.1 != site);
+    }
+}
+
 impl JobCore {
-    /// Whether a candidate has asked for a plan in the loop in which all holders have. No branch comes before loop 0.
+    /// Whether a candidate has asked for a plan in the loop in which all holders have.
     pub(super) fn is_in_this_loop(&self, worker: &Worker) -> bool {
         let number = self.position.loop_number;
+        let has_counted =
+            |trail: &Trail| trail.paths_differ && worker.trail.paths_differ && worker.sent_to == Some(number);
         let is_with = |holder: &Worker| {
             let (own, other) = (&worker.trail, &holder.trail);
-            own.saved_at == other.saved_at && (number == 0 || own.stop == other.stop)
+            own.saved_at == other.saved_at && (number == 0 || own.stop == other.stop || has_counted(other))
         };
         worker.entry.as_ref().is_some_and(|entry| entry.position.loop_number == number)
             && self.holders().any(|(_, holder)| is_with(holder))

@@ -24,6 +24,7 @@ impl JobCore {
         if let (Ballot::Yes { effort, .. }, Some(worker)) = (&ballot, self.workers.get_mut(&id)) {
             worker.task = None;
             worker.pace.add(effort);
+            self.sites.add(voted_on, effort.site);
             let (samples, spent) = self.work;
             self.work = (samples.saturating_add(effort.samples), spent.merge(effort.spent, Duration::saturating_add));
             self.paces.batches = self.paces.batches.saturating_add(effort.batches);
@@ -103,6 +104,7 @@ impl JobCore {
             watched,
             scribe,
             newcomers_since: self.newcomers.since(),
+            paths_differ: self.sites.differ,
             ..Plan::default()
         };
         for (id, share) in members.iter().zip(shares(&parts)) {

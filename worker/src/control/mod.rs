@@ -99,7 +99,13 @@ impl Control {
     }
 
     fn fail(&mut self, error: Error, ctx: &mut Context<Self>) {
-        self.station.update(|state| state.core.lose_job(error));
+        let text = error.to_string();
+        if self.station.update(|state| {
+            state.core.lose_job(error);
+            state.core.is_orphaned()
+        }) {
+            tracing::warn!("{}: saves its state at the next step, and ends: {text}", self.station.config.name);
+        }
         ctx.stop();
     }
 

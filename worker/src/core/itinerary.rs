@@ -28,6 +28,7 @@ pub struct Site {
     pub path: String,
     /// Names those rounds. It begins with the name of each round that is around them.
     pub round: String,
+    pub is_named: bool,
     /// Whether a branch can lead past the call, if that is known.
     pub is_in_branch: Option<bool>,
     /// Whether none can, and nothing can end those `for` statements early either.
@@ -36,7 +37,7 @@ pub struct Site {
 
 impl Site {
     pub fn named(name: &str) -> Site {
-        Site { name: name.into(), path: name.into(), ..Site::default() }
+        Site { name: name.into(), path: name.into(), is_named: true, ..Site::default() }
     }
 }
 
@@ -89,7 +90,8 @@ impl Itinerary {
         let earlier = self.callers.iter().take_while(|&&other| other != (verb, *caller));
         let number = earlier.filter(|(other, at)| kind(*other, at) == kind(verb, caller)).count();
         let (_, file, column) = kind(verb, caller);
-        Site::named(&format!("{verb}#{number} in column {column} of {}", file.unwrap_or_default()))
+        let name = format!("{verb}#{number} in column {column} of {}", file.unwrap_or_default());
+        Site { is_named: false, ..Site::named(&name) }
     }
 
     /// The number that the next loop gets, unless it turns out to be the job's.
@@ -114,16 +116,18 @@ impl Itinerary {
                 let sum = trail.tallies.entry(self.site.path.clone()).or_default();
                 (sum.loops, sum.steps) = (sum.loops + 1, sum.steps.saturating_add(self.tally.steps));
                 sum.left_early |= self.tally.left_early;
+                sum.is_unconditional = self.site.is_in_branch == Some(false);
             }
         }
+        (trail.is_named, trail.is_in_branch) = (site.is_named, site.is_in_branch == Some(true));
         let follows_map = trail.stop.is_map && self.site.path != site.path;
-        trail.is_detour = steps.is_none() && follows_map && site.is_in_branch == Some(true);
+        trail.is_detour = steps.is_none() && follows_map && trail.is_in_branch;
         let visit = self.visits.entry(site.name.clone()).or_default();
         *visit += 1;
         trail.stop = Stop { place: Place { site: site.name.clone(), visit: *visit }, is_map: steps.is_none() };
         self.rounds.insert(site.round.clone());
         self.uncertain.extend((!site.is_exhaustive || steps.is_none()).then(|| site.path.clone()));
-        self.tally = Tally { loops: 1, steps: steps.unwrap_or(0), left_early: false };
+        self.tally = Tally { loops: 1, steps: steps.unwrap_or(0), ..Tally::default() };
         (self.number, self.count, self.site, self.trail) = (self.count, self.count + 1, site, Arc::new(trail));
         self.search.take_if(|search| search.has_arrived);
         Ok(())
@@ -132,6 +136,12 @@ impl Itinerary {
     /// The program has left the latest loop before its last step.
     pub fn leave_early(&mut self) {
         self.tally.left_early = true;
+    }
+
+    pub(super) fn note_that_paths_differ(&mut self) {
+        if !self.trail.paths_differ {
+            Arc::make_mut(&mut self.trail).paths_differ = true;
+        }
     }
 
     pub fn trail(&self) -> &Arc<Trail> {
@@ -174,10 +184,20 @@ impl Itinerary {
             };
         };
         let own = &self.trail;
-        // No branch has come before the first loop, so it is the same one even if the program has been rearranged.
-        let is_first = (self.number, search.number) == (0, 0) && own.stop.is_map == job.stop.is_map;
-        if own.stop == job.stop || is_first {
-            return match self.other_round(&job) {
+        let is_alike = own.stop.is_map == job.stop.is_map && self.number == search.number;
+        // The first loop is the same one even if the program has been rearranged.
+        let is_first = self.number == 0 && !job.is_named && own.is_in_branch == job.is_in_branch;
+        // The trail is that of a member which runs other code than this worker.
+        let is_foreign = job.paths_differ && !job.tallies.contains_key(&self.site.path) && own.stop != job.stop;
+        if is_alike && is_foreign {
+            tracing::warn!(
+                "members call their loops from different places, so this worker has found the job's by counting. That \
+                 is wrong if an earlier part has stopped early; give each loop a name"
+            );
+            return self.arrive();
+        }
+        if own.stop == job.stop || is_alike && is_first {
+            return match self.other_round(&job).or_else(|| self.missing_loop(&job)) {
                 Some(_) if job.stop.is_map && !resumes => Finding::Stay,
                 Some(problem) => Finding::Refuse(self.refusal(search, &problem)),
                 None => {
@@ -228,11 +248,19 @@ impl Itinerary {
         problem.then(|| "the job has come to its loop in another round than this worker; give each round's loops names of their own".into())
     }
 
+    /// Evidence that an edit has given this loop the place of another.
+    fn missing_loop(&self, job: &Trail) -> Option<String> {
+        let is_comparable = !self.site.is_named && !job.paths_differ && self.trail.tallies.len() < MOST_PATHS;
+        let mut paths = job.tallies.iter().filter(|(_, tally)| is_comparable && tally.is_unconditional);
+        let (path, _) = paths.find(|(path, _)| !self.trail.tallies.contains_key(*path))?;
+        Some(format!("the job has come by `{path}`, and this program has not"))
+    }
+
     /// The error for a program whose earlier loops are longer than when its checkpoint was written.
     fn dropped_steps(&self, job: &Trail) -> Option<String> {
         let cure = "To train them, load the checkpoint with reknit.load and start a job in another directory";
         let is_known = job.tallies.len() < MOST_PATHS;
-        for (path, own) in self.trail.tallies.iter().filter(|(path, _)| is_known && **path != self.site.path) {
+        for (path, own) in self.trail.tallies.iter().filter(|_| is_known) {
             let theirs = job.tallies.get(path).copied().unwrap_or_default();
             let skipped = format!(
                 "`{path}` now has {} steps and had {}, but the checkpoint is from the later loop {}, so the new steps \
@@ -253,11 +281,11 @@ impl Itinerary {
         let Some(search) = &mut self.search else { return Finding::Stay };
         (search.has_arrived, self.number, self.count) = (true, search.number, search.number + 1);
         if let Some(job) = &search.trail {
-            self.displaced = (job.stop != self.trail.stop).then(|| job.stop.place.site.clone());
+            self.displaced = (job.stop != self.trail.stop && !job.paths_differ).then(|| job.stop.place.site.clone());
             self.visits.extend(job.before.iter().map(|Stop { place, .. }| (place.site.clone(), place.visit)));
-            let stop = self.trail.stop.clone();
+            let Trail { stop, round, is_named, is_in_branch, .. } = Trail::clone(&self.trail);
             self.visits.insert(stop.place.site.clone(), stop.place.visit);
-            self.trail = Arc::new(Trail { stop, round: self.site.round.clone(), ..Trail::clone(job) });
+            self.trail = Arc::new(Trail { stop, round, is_named, is_in_branch, ..Trail::clone(job) });
         }
         Finding::Arrive(self.number)
     }

@@ -321,6 +321,7 @@ impl Core {
             self.shapes.retain(&self.view);
         }
         self.shapes.take_rows(&plan.shapes);
+        plan.paths_differ.then(|| self.itinerary.note_that_paths_differ());
         self.pushed = Some(Planned { plan, view: self.view.clone(), progress: Progress::Working });
         self.entered = false;
     }

@@ -25,7 +25,7 @@ pub(crate) use upkeep::Upkeep;
 pub(crate) use self::audit::Digests;
 use self::gradient::Pool;
 use self::schedule::Schedule;
-use crate::checkpoint::copy;
+use crate::checkpoint::{Origin, copy};
 use crate::core::Begin;
 use crate::station::{Station, ending};
 use crate::{Error, Group, Handle, Members, Result};
@@ -237,11 +237,15 @@ impl Steps {
         let station = &shared.station;
         let fetches = restores || matches!(&plan.transfer, Transfer::To(joiners) if joiners.contains(&station.own));
         self.check_restored_save(fetches)?;
+        if plan.paths_differ {
+            self.trail = station.with(|core| core.itinerary.trail().clone());
+        }
         if fetches {
             // A map whose `save` has been restored runs again.
             shared.index.store(if restores && self.is_map() { 0 } else { plan.position.index }, Relaxed);
         }
         let mut step = Step::new(shared.clone(), plan, digest, self.mark(shared.index.load(Relaxed).saturating_add(1)));
+        step.effort.site = xxhash_rust::xxh3::xxh3_64(self.trail.stop.place.site.as_bytes());
         if matches!(plan.transfer, Transfer::Founding(_)) && station.with(|core| core.lacks_restored_state()) {
             return Err(Error::StateLost("the only workers that had the job's checkpoint are gone".into()));
         }
@@ -249,7 +253,15 @@ impl Steps {
         if let Some(checkpoints) = &station.checkpoints {
             if plan.transfer == Transfer::Restore(station.own) {
                 let _waiting = station.attend(Some("reads a checkpoint"));
-                state.load(checkpoints.restore(plan.position, entry.settings.clone())?)?;
+                let loaded = state.load(checkpoints.restore(plan.position, entry.settings.clone())?);
+                if let Some(place) = self.trail.saved_at.as_ref().filter(|_| loaded.is_err()) {
+                    tracing::error!(
+                        "the checkpoint is from the save() at {place}, and is loaded at the end of the loop before. \
+                         If the code in between changes the state's form, call save() before that code. Remove that \
+                         checkpoint to resume from an earlier one"
+                    );
+                }
+                loaded?;
             }
             let (run, is_heir) = station.with(|core| (core.run(), core.is_heir()));
             checkpoints.claim(run, is_heir);
@@ -341,7 +353,14 @@ impl Steps {
                 return;
             }
             station.with(|core| core.itinerary.leave_early());
-            let position = &mut station.upkeep.lock().mark.position;
+            let Upkeep { mark: Origin { position, .. }, last_save, .. } = &mut *station.upkeep.lock();
+            if last_save.is_some_and(|(saved, _)| saved == *position && saved.loop_number == self.number()) {
+                tracing::warn!(
+                    "{}: has left its loop just after save(), and a job that resumes from there trains on at \
+                     {position}. If the stop is final, call save() after the loop",
+                    station.config.name
+                );
+            }
             if self.durable.is_some() && position.loop_number == self.number() {
                 position.index = Position::END;
             }

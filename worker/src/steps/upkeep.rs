@@ -60,6 +60,12 @@ impl Station {
 }
 
 impl Steps {
+    /// Saves if this worker has lost its coordinators, and the program leaves the loop after a commit and its update.
+    #[doc(hidden)]
+    pub fn rescue_at_break(&self, state: &dyn State) {
+        self.shared.station.save_as_orphan(self.mark(Position::END), state);
+    }
+
     /// Takes a digest and a snapshot of the state as an attempt begins, if they are due.
     pub(super) fn keep_up(&self, plan: &Plan, step: &mut Step, state: &dyn State) -> Result<()> {
         let (station, index) = (&self.shared.station, step.index());

@@ -95,7 +95,8 @@ impl Worker {
         }
         let time = Duration::from_millis(300);
         let spent = Spent { compute: time, communication: time, waiting: time };
-        let effort = Effort { batches: 1, samples: 32, compute: time, audit: plan.audit.then_some((1, time)), spent };
+        let effort =
+            Effort { batches: 1, samples: 32, compute: time, audit: plan.audit.then_some((1, time)), spent, site: 0 };
         let ballot = Ballot::Yes { position: self.next, settings: u64::MAX, effort };
         self.send(&ToCoordinator::Vote { attempt: plan.attempt, ballot });
     }
