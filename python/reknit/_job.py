@@ -110,7 +110,8 @@ class Job:
         self._device = _device.choose([] if model is None else model.parameters)
         sample = state.sample() if os.environ.get("REKNIT_COORDINATOR") else []
         self._native = _native.Job(self._device, checkpoint_dir, checkpoint_every, sample)
-        self._places = _map.maps.places = Places()
+        self._places = Places()
+        _map.maps.places = None if self._native.alone else self._places
         _device.start(self._device)
         self._gradients = self._native.gradient_group()
         #: Whether a loop has ended in a step without a commit, and whether `break` or `return` has ended it.

@@ -67,7 +67,7 @@ class _Maps:
         self.updates: list[tuple[str, Any]] | None = None
         #: For each live array that a map has returned, by id: the map, and how many predictions it has returned.
         self._origins: dict[int, tuple[weakref.ref[Any], tuple[str, int]]] = {}
-        #: The sites of the latest job's calls.
+        #: The sites of the job's calls, once this process has joined one that can have other workers.
         self.places: Places | None = None
         #: The step that the program is in or after; None outside a loop.
         self._step: str | None = None
