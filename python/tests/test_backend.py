@@ -143,13 +143,13 @@ def test_a_rank_that_never_comes_is_a_timeout(ranks, tmp_path):
 def test_under_each_launcher(launcher, tmp_path):
     (tmp_path / "script.py").write_text(
         "import torch, torch.distributed as dist, reknit.torch\n"
-        "for _ in range(2):\n"
+        "for _ in range(20):\n"
         "    dist.init_process_group('reknit')\n"
         "    dist.all_reduce(x := torch.ones(1))\n"
         "    print(f'sum {x.item()} by {dist.get_backend()}\\n', end='')\n"
         "    dist.destroy_process_group()\n"
     )
-    assert Command(*launcher, tmp_path / "script.py").wait().count("sum 2.0 by reknit") == 4
+    assert Command(*launcher, tmp_path / "script.py").wait().count("sum 2.0 by reknit") == 40
 
 
 def test_the_port_of_torchs_store_is_kept_free_on_every_address():

@@ -12,8 +12,14 @@ from typing import Any
 from reknit import _native
 from reknit._errors import UsageError
 
+#: Under `reknit run`, rank 0 serves the store. If that ended with its group, a rank that is quick to make the next one
+#: would connect to it just before. So the first is kept, as torchrun keeps its own.
+_kept_store: list[Any] = []
+
 
 def connect(store: Any, name: str, rank: int, names: list[str], timeout: timedelta) -> _native.FixedGroup:
+    if os.environ.get("REKNIT_COORDINATOR") and not _kept_store:
+        _kept_store.append(store)
     # A store may outlive a group, and then serve another of the same name.
     generation = store.add(f"reknit/generation/{rank}", 1)
 
