@@ -2,6 +2,7 @@
 
 mod audit;
 mod gradient;
+mod opening;
 mod pieces;
 mod save;
 mod schedule;
@@ -15,7 +16,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use reknit_protocol::{Ballot, Bookmark, Entry, LoopSettings, Plan, Position, Trail, Transfer, Trouble};
+use reknit_protocol::{Entry, LoopSettings, Position, Trail};
 pub(crate) use save::save;
 pub use schedule::{Loop, MicroBatch};
 pub use step::{Commit, Share, Step};
@@ -25,10 +26,10 @@ pub(crate) use upkeep::Upkeep;
 pub(crate) use self::audit::Digests;
 use self::gradient::Pool;
 use self::schedule::Schedule;
-use crate::checkpoint::{Origin, copy};
+use crate::checkpoint::Origin;
 use crate::core::Begin;
 use crate::station::{Station, ending};
-use crate::{Error, Group, Handle, Members, Result};
+use crate::{Error, Group, Members, Result};
 
 /// One top-level loop of a job. Drop it to leave the loop early; all members must do so after the same commit.
 pub struct Steps {
@@ -190,32 +191,6 @@ impl Steps {
         Ok(())
     }
 
-    fn survey(&self, Entry { position, settings }: Entry) -> Result<()> {
-        let station = &self.shared.station;
-        let Some(checkpoints) = &station.checkpoints else { return Ok(()) };
-        let (run, is_heir) = station.with(|core| (core.run(), core.is_heir()));
-        let _waiting = station.attend(Some("looks for a checkpoint"));
-        let saved = checkpoints.survey(run, is_heir, position.loop_number, settings)?;
-        station.with(|core| core.set_saved(saved));
-        Ok(())
-    }
-
-    /// The coordinator asks the next holder if this fails.
-    fn save_on_request(&self, state: &dyn State) -> Result<()> {
-        let (station, mark) = (&self.shared.station, self.mark(self.index()));
-        let Some(checkpoints) = &station.checkpoints else { return Ok(()) };
-        let (name, _waiting) = (&station.config.name, station.attend(Some("writes a checkpoint")));
-        let saved = Bookmark { position: Position { index: self.index(), ..mark.position }, trail: None };
-        let outcome = checkpoints.write(station.snapshot(mark, state)?);
-        match &outcome {
-            Ok(()) => tracing::info!("{name}: wrote a checkpoint at {}", saved.position),
-            Err(Trouble::Hung(text)) => tracing::error!("{name}: {text}, so it has not been written to"),
-            Err(Trouble::Error(_)) => {}
-        }
-        station.with(|core| core.set_saved(outcome.ok().map(|()| saved)));
-        Ok(())
-    }
-
     /// Adds the samples to the error of a job that was stopped for a micro-batch.
     fn name_samples(&self, error: Error) -> Error {
         let Shared { station, schedule, index, .. } = &*self.shared;
@@ -228,120 +203,6 @@ impl Steps {
                 ))
             }
             (_, error) => error,
-        }
-    }
-
-    /// Opens the attempt of `plan`. `None` if the program has no part in it.
-    fn begin(&mut self, plan: &Plan, entry: &Entry, digest: u64, state: &mut dyn State) -> Result<Option<Step>> {
-        let (shared, restores) = (self.shared.clone(), matches!(plan.transfer, Transfer::Restore(_)));
-        let station = &shared.station;
-        let fetches = restores || matches!(&plan.transfer, Transfer::To(joiners) if joiners.contains(&station.own));
-        self.check_restored_save(fetches)?;
-        if plan.paths_differ {
-            self.trail = station.with(|core| core.itinerary.trail().clone());
-        }
-        if fetches {
-            // A map whose `save` has been restored runs again.
-            shared.index.store(if restores && self.is_map() { 0 } else { plan.position.index }, Relaxed);
-        }
-        let mut step = Step::new(shared.clone(), plan, digest, self.mark(shared.index.load(Relaxed).saturating_add(1)));
-        step.effort.site = xxhash_rust::xxh3::xxh3_64(self.trail.stop.place.site.as_bytes());
-        if matches!(plan.transfer, Transfer::Founding(_)) && station.with(|core| core.lacks_restored_state()) {
-            return Err(Error::StateLost("the only workers that had the job's checkpoint are gone".into()));
-        }
-        self.durable = Some(plan.scribe.is_some());
-        if let Some(checkpoints) = &station.checkpoints {
-            if plan.transfer == Transfer::Restore(station.own) {
-                let _waiting = station.attend(Some("reads a checkpoint"));
-                let loaded = state.load(checkpoints.restore(plan.position, entry.settings.clone())?);
-                if let Some(place) = self.trail.saved_at.as_ref().filter(|_| loaded.is_err()) {
-                    tracing::error!(
-                        "the checkpoint is from the save() at {place}, and is loaded at the end of the loop before. \
-                         If the code in between changes the state's form, call save() before that code. Remove that \
-                         checkpoint to resume from an earlier one"
-                    );
-                }
-                loaded?;
-            }
-            let (run, is_heir) = station.with(|core| (core.run(), core.is_heir()));
-            checkpoints.claim(run, is_heir);
-        }
-        match self.transfer(plan, state) {
-            Ok(sending) => step.sending = sending,
-            // Without the state a joiner has no business in the step's body.
-            Err(Error::StepAborted) if fetches => step.give_up(),
-            Err(Error::StepAborted) => station.update(|state| state.core.vote(Ballot::No)),
-            Err(error) => return Err(error),
-        }
-        let is_step = !restores && !step.has_given_up();
-        let mut has_loaded = fetches && is_step;
-        if is_step {
-            station.upkeep.lock().mark = self.mark(self.index());
-            self.keep_up(plan, &mut step, state)?;
-        }
-        let step = match is_step {
-            true => Some(step),
-            false if restores => {
-                let index = self.index();
-                step.mark = self.mark(index);
-                has_loaded = !step.has_given_up() && step.commit()?.is_some();
-                self.first_index = index;
-                shared.index.store(if has_loaded { index } else { entry.position.index }, Relaxed);
-                has_loaded.then(|| state.on_restore()).transpose()?;
-                None
-            }
-            false => None,
-        };
-        if has_loaded {
-            let restored = self.trail.saved_at.as_ref().map(|_| copy(state)).transpose()?;
-            station.upkeep.lock().restored = restored;
-        }
-        Ok(step)
-    }
-
-    /// Fails if the job has resumed from a `save` before this loop, and has not come to that call again.
-    fn check_restored_save(&self, fetches: bool) -> Result<()> {
-        let station = &self.shared.station;
-        let upkeep = station.upkeep.lock();
-        let place = upkeep.mark.trail.as_ref().and_then(|trail| trail.saved_at.clone());
-        let is_missed = !fetches && upkeep.restored.is_some() && self.trail.saved_at.is_none();
-        drop(upkeep);
-        let Some(place) = place.filter(|_| is_missed) else { return Ok(()) };
-        let refusal = Error::Refused(format!(
-            "the job has resumed from the save() at {place}, but has come to {} without passing that call again. A \
-             save() between loops must not depend on what it saves; call it in any case",
-            self.trail.stop.place
-        ));
-        station.update(|state| state.core.fail(refusal.clone()));
-        Err(refusal)
-    }
-
-    fn transfer(&self, plan: &Plan, state: &mut dyn State) -> Result<Option<Handle<()>>> {
-        if plan.transfer == Transfer::None {
-            return Ok(None);
-        }
-        let transfers = &self.transfers.on_stream(state.stream());
-        let team = transfers.team().ok_or(Error::StepAborted)?;
-        let senders: Vec<usize> = match &plan.transfer {
-            Transfer::To(joiners) => {
-                (0..team.size()).filter(|&rank| !joiners.contains(&team.members()[rank].incarnation())).collect()
-            }
-            _ if team.size() == 1 => return Ok(None),
-            Transfer::Restore(source) | Transfer::Founding(source) => {
-                team.members().iter().position(|member| member.incarnation() == *source).into_iter().collect()
-            }
-            Transfer::None => Vec::new(),
-        };
-        match senders.binary_search(&team.rank()) {
-            Ok(index) => transfer::send(transfers, senders, index, state),
-            Err(_) => {
-                // A transfer that fails leaves garbage, so only a state that nobody could need is overwritten by it.
-                let has_committed = self.shared.station.with(|core| core.has_committed());
-                let in_place =
-                    transfers.gpu().is_some() && !matches!(plan.transfer, Transfer::Founding(_)) && !has_committed;
-                let homes = if in_place { state.homes()? } else { Default::default() };
-                state.load(transfer::fetch(transfers, &senders, &homes)?).map(|()| None)
-            }
         }
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use reknit_protocol::{Plan, Position, Transfer};
+use reknit_protocol::{Bookmark, Entry, Plan, Position, Transfer, Trouble};
 
 use super::audit::Digests;
 use super::{State, Step, Steps};
@@ -60,6 +60,33 @@ impl Station {
 }
 
 impl Steps {
+    /// Looks for the checkpoint that this founder would resume from.
+    pub(super) fn survey(&self, Entry { position, settings }: Entry) -> Result<()> {
+        let station = &self.shared.station;
+        let Some(checkpoints) = &station.checkpoints else { return Ok(()) };
+        let (run, is_heir) = station.with(|core| (core.run(), core.is_heir()));
+        let _waiting = station.attend(Some("looks for a checkpoint"));
+        let saved = checkpoints.survey(run, is_heir, position.loop_number, settings)?;
+        station.with(|core| core.set_saved(saved));
+        Ok(())
+    }
+
+    /// The coordinator asks the next holder if this fails.
+    pub(super) fn save_on_request(&self, state: &dyn State) -> Result<()> {
+        let (station, mark) = (&self.shared.station, self.mark(self.index()));
+        let Some(checkpoints) = &station.checkpoints else { return Ok(()) };
+        let (name, _waiting) = (&station.config.name, station.attend(Some("writes a checkpoint")));
+        let saved = Bookmark { position: Position { index: self.index(), ..mark.position }, trail: None };
+        let outcome = checkpoints.write(station.snapshot(mark, state)?);
+        match &outcome {
+            Ok(()) => tracing::info!("{name}: wrote a checkpoint at {}", saved.position),
+            Err(Trouble::Hung(text)) => tracing::error!("{name}: {text}, so it has not been written to"),
+            Err(Trouble::Error(_)) => {}
+        }
+        station.with(|core| core.set_saved(outcome.ok().map(|()| saved)));
+        Ok(())
+    }
+
     /// Saves if this worker has lost its coordinators, and the program leaves the loop after a commit and its update.
     #[doc(hidden)]
     pub fn rescue_at_break(&self, state: &dyn State) {
