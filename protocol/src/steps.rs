@@ -71,7 +71,7 @@ pub struct Plan {
     pub shapes: Arc<Vec<ShapeRow>>,
     /// Whether votes are to carry a digest of the state.
     pub audit: bool,
-    /// Whether members are to say which micro-batch they are working on, because one has died in this step.
+    /// Whether members are to say which micro-batch they are working on, so that a death can be put down to one.
     pub watched: bool,
     /// The holder that writes checkpoints, if any member has a directory for them.
     pub scribe: Option<Incarnation>,

@@ -114,7 +114,7 @@ class Trial:
                 self._served.add(number)
                 if fault == "lose all":
                     self._start_afresh()
-                elif fault == "join":
+                elif fault == "join" and not self._is_draining:
                     self._start(f"j{number}")
                 else:
                     self._is_draining = True

@@ -141,6 +141,22 @@ def test_a_rolling_shutdown_is_no_poison(victims, cluster, tmp_path):
     assert outcomes(survivors) == [len(survivors)] * len(survivors)
 
 
+def test_a_death_between_steps_is_not_put_down_to_a_micro_batch(cluster):
+    def program(rank):
+        job = reknit.join()
+        for step in job.steps(2, global_batch=1, epochs=1):
+            for _ in step:
+                if step.index == 1 and job.world.size == 2:
+                    die()
+            if step.commit() and rank == 0:
+                die()
+        return job.world.size
+
+    workers = cluster.founders(3, program)
+    eventually(lambda: all([worker.poll() for worker in workers]))
+    assert sorted(worker.status for worker in workers) == [-9, -9, 0]
+
+
 @pytest.mark.parametrize("mistake", ["extra call", "extra call after", "other group", "no call", "dtype", "frozen"])
 def test_a_joiner_whose_calls_do_not_fit_is_refused_and_the_others_go_on(mistake, cluster, tmp_path):
     def program(rank):

@@ -24,7 +24,7 @@ pub(super) enum Task {
 /// The deaths in one step.
 #[derive(Debug, Default)]
 pub(super) struct Casualties {
-    pub any: bool,
+    any: bool,
     unwatched: Vec<(String, Share)>,
     by_batch: BTreeMap<u64, Vec<String>>,
     /// The micro-batches that a member has got through.
@@ -82,6 +82,12 @@ impl JobCore {
             self.casualties.by_batch.remove(&done);
             self.casualties.harmless.insert(done);
         }
+    }
+
+    /// Whether members are to say which micro-batch they are in. Of three holders, two deaths condemn a micro-batch, so
+    /// the first must not be a guess.
+    pub(super) fn is_watched(&self) -> bool {
+        self.casualties.any || self.holders().take(4).count() == 3
     }
 
     /// Chooses the members that get no data in the next attempt.

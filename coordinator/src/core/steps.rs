@@ -90,7 +90,7 @@ impl JobCore {
             other => other,
         };
         let (view, last_commit, position) = (self.record.view.id, self.last_commit, self.position);
-        let (audit, watched) = (last_commit.is_some() && self.last_tick >= self.audits.due, self.casualties.any);
+        let (audit, watched) = (last_commit.is_some() && self.last_tick >= self.audits.due, self.is_watched());
         let rows = self.take_rows(&members);
         let uneven_parts = Arc::new((0..).zip(parts.iter().copied()).filter(|&(_, parts)| parts != 1).collect());
         let common = Plan {

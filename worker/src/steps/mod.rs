@@ -213,9 +213,12 @@ impl Steps {
             if self.has_run_out || self.is_map() {
                 return;
             }
-            station.with(|core| core.itinerary.leave_early());
+            let goes_on = station.with(|core| {
+                core.itinerary.leave_early();
+                core.end().is_none()
+            });
             let Upkeep { mark: Origin { position, .. }, last_save, .. } = &mut *station.upkeep.lock();
-            if last_save.is_some_and(|(saved, _)| saved == *position && saved.loop_number == self.number()) {
+            if goes_on && last_save.is_some_and(|(saved, _)| saved == *position && saved.loop_number == self.number()) {
                 tracing::warn!(
                     "{}: has left its loop just after save(), and a job that resumes from there trains on at \
                      {position}. If the stop is final, call save() after the loop",
