@@ -15,6 +15,9 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+# NumPy imports these at their first use, which would take most of each fork's time.
+import numpy.ma
+import numpy.random  # noqa: F401
 from harness import Fork, alone, die, eventually
 from program_text import Program
 
