@@ -171,12 +171,17 @@ def test_a_writer_that_freezes_in_a_save_joins_again(disk):
         os.kill(process_of(writer), signal.SIGCONT)
         eventually(lambda: last_count(writer) > 3 + int(other.line("members 1").split()[-1]) or writer.process.poll())
         (disk / "end").touch()
-        assert "done" in writer.wait() and "done" in other.wait()
+        assert "done" in writer.wait() and "done" in other.wait() and "caught:" not in writer.output
 
 
 def test_a_save_on_a_full_disk_raises_on_every_member_and_the_job_goes_on(cluster, disk):
     workers = start(cluster, disk)
-    (disk / "is full").touch(), (disk / "save").touch()
+    (disk / "is full once").touch(), (disk / "save").touch()
+    workers[0].line("No space left on device")
+    workers[0].line(f"count {last_count(workers[0]) + 2}")
+    # The second member has written that one.
+    assert "caught:" not in workers[0].output
+    (disk / "is full").touch()
     assert all("No space left on device" in worker.line("caught:") for worker in workers)
     (disk / "is full").unlink(), (disk / "end").touch()
     assert all("done" in worker.wait() for worker in workers)
