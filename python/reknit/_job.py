@@ -274,6 +274,7 @@ class Job:
         self._check_no_step_forgotten()
         with self._state.gradients.predicting(self._state.model(afresh=False) if _map.maps.in_loop else None):
             self._native.save(self._state, self._site("save", None).name)
+        self._note_search()
 
     def drain(self) -> None:
         """Leaves at the next commit with no abort, and then exits with status 0. SIGTERM does the same."""
@@ -289,7 +290,7 @@ class Job:
         site = (
             Site("", "")
             if _map.maps.in_loop and verb != "steps"
-            else self._places.site(sys._getframe(2), verb, warns=name is None)
+            else self._places.site(sys._getframe(2), verb, warns=name is None and verb == "steps")
         )
         return site if name is None else site.named(name)
 

@@ -5,27 +5,22 @@ many such calls come before it in its function, so lines may be added and files 
 objects, since the files may be edited while the job runs.
 """
 
-import dis
-import functools
 import inspect
 import numbers
 import sys
 import warnings
 import zlib
 from collections.abc import Iterator
-from itertools import takewhile
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, NamedTuple
 
+from reknit._bytecode import read
 from reknit._errors import UsageError
 
 _LONGEST = 250
-_VARIABLES = ("LOAD_NAME", "LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF")
-_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
-_STORES = ("STORE_NAME", "STORE_GLOBAL", "STORE_FAST", "STORE_DEREF")
 _UNSURE = (
-    "a round of `for {0}` can pass without a loop or a map, so a joiner or a resumed job may mistake it; "
-    "write `for number, {0} in enumerate(...)`, or give each round's loops a name="
+    "a round of `{}` can pass without this call, so a joiner or a resumed job may mistake it; "
+    "{}give each round's loops a name="
 )
 _warned: dict[Any, Any] = {}
 
@@ -48,91 +43,15 @@ class Site(NamedTuple):
         return self._replace(name=_short(name), path=_short(name), is_named=True)
 
 
-class _For(NamedTuple):
-    start: int
-    end: int
-    #: The first of its variables that its body does not assign too.
-    variable: str | None
-
-
-def _names(instruction: dis.Instruction) -> list[str]:
-    """One instruction may store or load two variables."""
-    return list(instruction.argval) if isinstance(instruction.argval, tuple) else [instruction.argval]
-
-
-def _stored(instruction: dis.Instruction) -> list[str]:
-    if not instruction.opname.startswith(_STORES):
-        return []
-    return _names(instruction)[:1] if "LOAD" in instruction.opname else _names(instruction)
-
-
-def _is_target(instruction: dis.Instruction) -> bool:
-    return instruction.opname.startswith((*_STORES, "UNPACK_", "EXTENDED_ARG", "SWAP"))
-
-
-class _Code:
-    """What one function's bytecode says of its calls."""
-
-    def __init__(self, code: CodeType) -> None:
-        self._instructions = instructions = list(dis.get_instructions(code))
-        self._handlers = getattr(dis.Bytecode(code), "exception_entries", None)
-        self._lines = {at: line or 0 for start, end, line in code.co_lines() for at in range(start, end, 2)}
-        #: The dotted names that it loads, each with its line.
-        self._loads: list[tuple[int, str]] = []
-        self.fors: list[_For] = []
-        dotted = ""
-        for number, instruction in enumerate(instructions):
-            kind, line = instruction.opname, self._lines.get(instruction.offset, 0)
-            if kind.startswith(_ATTRIBUTES):
-                self._loads[len(self._loads) - bool(dotted) :] = [(line, dotted := f"{dotted}.{instruction.argval}")]
-            elif kind.startswith(_VARIABLES) or kind == "STORE_FAST_LOAD_FAST":
-                self._loads.append((line, dotted := _names(instruction)[-1]))
-            elif kind not in ("EXTENDED_ARG", "PUSH_NULL"):
-                dotted = ""
-            if kind == "FOR_ITER":
-                body = list(takewhile(lambda one, end=instruction.argval: one.offset < end, instructions[number + 1 :]))  # type: ignore[misc]
-                stores = [name for one in body for name in _stored(one)]
-                targets = [name for one in takewhile(_is_target, body) for name in _stored(one)]
-                variable = next((name for name in targets if stores.count(name) == 1), None)
-                self.fors.append(_For(instruction.offset, instruction.argval, variable))
-        self.call = functools.cache(self._call)
-        self.branches = functools.cache(self._branches)
-
-    def around(self, offset: int) -> list[_For]:
-        return [one for one in self.fors if one.start < offset < one.end]
-
-    def _call(self, offset: int, callee: str) -> str:
-        line = self._lines.get(offset, 0)
-        names = [name for at, name in self._loads if at == line]
-        name = next((name for name in names if name.rpartition(".")[2] == callee), names[0] if names else callee)
-        return f"{name}#{len({at for at, other in self._loads if other == name and at < line})}"
-
-    def _branches(self, offset: int, since: int) -> tuple[bool, bool]:
-        """Whether the code after `since` can lead past `offset`, and whether the call's rounds can end early."""
-        around = self.around(offset)
-        passes, leaves = False, self._handlers is None or any(one.start <= offset < one.end for one in self._handlers)
-        for loop in around:
-            line = self._lines.get(loop.start, 0)
-            leaves |= next((name for at, name in self._loads if at == line), "") != "range"
-        for one in self._instructions:
-            returns = one.opname.startswith("RETURN_") and one.opname != "RETURN_GENERATOR"
-            target = one.argval if "JUMP" in one.opname else -1
-            continues = any(0 <= loop.start - target <= 4 for loop in around)
-            if since < one.offset < offset:
-                passes |= returns or target > offset or continues
-            # The jump back of a `while` statement.
-            leaves |= one.offset > offset >= target >= 0 and not continues
-            leaves |= any(loop.start < one.offset < loop.end and (returns or target >= loop.end) for loop in around)
-        return passes, leaves
-
-
-_read = functools.lru_cache(256)(_Code)
-
-
 def _outward(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def _warn(frame: FrameType, statement: str, cure: str) -> None:
+    text = _UNSURE.format(statement, cure)
+    warnings.warn_explicit(text, UserWarning, frame.f_code.co_filename, frame.f_lineno, registry=_warned)
 
 
 def _short(text: str) -> str:
@@ -157,27 +76,38 @@ class Places:
                 break
         name = path = rounds = ""
         passes = leaves = False
-        #: The variables that have just been counted, while no branch inside their rounds has been found.
+        #: The statements whose rounds are only counted, so that a branch inside them makes the count unsure.
         counted: list[str] = []
+        #: The `while` statements around the call, and whether anything inside them can pass it by.
+        whiles: list[tuple[FrameType, list[str]]] = []
+        is_optional = False
         for caller, callee in reversed(calls):
-            code, offset = _read(caller.f_code), caller.f_lasti
-            since = self._roots.get((id(caller), caller.f_code), -1)
-            is_in_branch, ends_early = code.branches(offset, since)
-            unsure = counted if is_in_branch else []
+            code, offset = read(caller.f_code), caller.f_lasti
+            is_in_branch, ends_early = code.branches(offset, self._roots.get((id(caller), caller.f_code), -1))
+            for variable in counted if is_in_branch and warns else []:
+                _warn(caller, f"for {variable}", "use enumerate, or ")
+            is_optional |= bool(whiles) and (is_in_branch or any(code.can_break(one) for one in code.around(offset)))
+            for repeat in code.whiles_around(offset):
+                whiles.append((caller, repeat.variables))
+                is_optional |= code.can_pass(repeat, offset)
             for loop in code.around(offset):
                 if loop.variable is not None:
                     value, is_counted = self._value(caller, (path, loop.start, loop.variable), name)
-                    counted = counted + [loop.variable] * is_counted
-                    unsure = unsure + [loop.variable] * (is_counted and code.branches(offset, loop.start)[0])
+                    counted += [loop.variable] * is_counted
+                    if is_counted and warns and code.branches(offset, loop.start)[0]:
+                        _warn(caller, f"for {loop.variable}", "use enumerate, or ")
                     name += f"for {loop.variable}{value}: "
                     rounds += f"{zlib.crc32(f'{name}{loop.start}'.encode()):08x};"
-            if unsure and warns:
-                warnings.warn_explicit(
-                    _UNSURE.format(unsure[0]), UserWarning, caller.f_code.co_filename, caller.f_lineno, registry=_warned
-                )
             call = code.call(offset, callee)
             name, path = f"{name}{call} > ", f"{path}{call} > "
             passes, leaves = passes or is_in_branch, leaves or ends_early
+        # Visits count the rounds of a `while`, unless it has rounds without one. Then its condition's counters must.
+        for caller, variables in whiles if is_optional else []:
+            values = {variable: caller.f_locals.get(variable) for variable in variables}
+            counters = [f"{key}={int(value)}" for key, value in values.items() if isinstance(value, numbers.Integral)]
+            name = f"while {', '.join(counters)}: {name}" if counters else name
+            if not counters and warns:
+                _warn(caller, "while", "")
         return Site(_short(name[:-3]), _short(path[:-3]), rounds, passes, not passes and not leaves)
 
     def _value(self, frame: FrameType, key: tuple[str, int, str], around: str) -> tuple[str, bool]:

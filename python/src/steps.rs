@@ -164,7 +164,7 @@ impl Steps {
         let state = State::new(py, world, state, String::new())?;
         blocking(py, || {
             if breaks && !is_whole {
-                steps.rescue_at_break(&state)
+                steps.break_off(&state)
             } else {
                 steps.rescue(&state, is_whole)
             }

@@ -95,6 +95,7 @@ class Trial:
     def _start_afresh(self):
         """Starts all processes, with a coordinator that knows nothing of the job."""
         self.stop()
+        self._is_draining = False
         read, write = os.pipe()
 
         def serve():
@@ -155,7 +156,7 @@ class Trial:
         return None
 
     def run(self):
-        self._has_finished = self._is_draining = False
+        self._has_finished = False
         self._start_afresh()
         return eventually(self._attend)
 

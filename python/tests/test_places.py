@@ -85,6 +85,15 @@ def skip_a_stage(run):
             loss = run.validate()
 
 
+def tune_in_some_rounds(run):
+    epoch = 0
+    while epoch < 4:
+        run.train(("pretrain", epoch))
+        if run.validate() is None or epoch:
+            run.train(("tune", epoch), -epoch)
+        epoch += 1
+
+
 def stop_by_exception(run):
     with suppress(StopIteration):
         for epoch in range(10):
@@ -104,7 +113,15 @@ def dies_at(*place, worker=None):
 
 
 PROGRAMS = pytest.mark.parametrize(
-    "program", [stop_early_and_tune, stop_each_stage_early, score_when_better, skip_a_stage, stop_by_exception]
+    "program",
+    [
+        stop_early_and_tune,
+        stop_each_stage_early,
+        score_when_better,
+        skip_a_stage,
+        tune_in_some_rounds,
+        stop_by_exception,
+    ],
 )
 
 
@@ -208,7 +225,7 @@ def test_an_edit_that_would_resume_wrongly_is_refused(before, after, message, tm
 
 def test_rounds_that_cannot_be_told_apart_get_a_warning(tmp_path):
     program = SCRIPT.partition("# A line")[0] + "for stage in [1], [2]:\n    if stage:\n        train(1)"
-    assert launch(program, tmp_path).wait().count("can pass without a loop or a map") == 1
+    assert launch(program, tmp_path).wait().count("can pass without this call") == 1
 
 
 def test_added_epochs_are_trained_if_only_a_map_and_a_save_follow_them(tmp_path):
@@ -238,6 +255,16 @@ def test_a_change_that_is_saved_between_loops_is_made_once(before, workers, tmp_
     assert reknit.load(tmp_path)["optimizer"]["param_groups"][0]["lr"] == pytest.approx(0.005)
     resumed = [alone(lambda: program(tmp_path))] if workers == 1 else run(workers, lambda _: program(tmp_path))
     assert_same(resumed, [alone(lambda: program(tmp_path / "undisturbed"))] * workers)
+
+
+@pytest.mark.parametrize("change", [0, 1])
+def test_a_save_that_a_resumed_job_does_not_come_to_is_an_error_if_it_has_a_change(change, tmp_path):
+    program = SCRIPT.partition("# A line")[0] + (
+        "stopped = False\nfor step in job.steps(steps=9):\n    stopped = step.commit()\n    break\n"
+        f"count['steps'] += {change}\nif stopped:\n    job.save()"
+    )
+    launch(program, tmp_path).wait()
+    assert ("without passing that call again" in launch(program, tmp_path).wait(change)) == change
 
 
 def test_a_change_after_a_save_in_a_step_is_saved_too(tmp_path):

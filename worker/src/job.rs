@@ -204,9 +204,9 @@ impl Job {
             return Err(Error::Invalid("finish() was called inside a step; call commit() first".into()));
         }
         self.astray().map_or(Ok(()), Err)?;
-        if let Some(place) = self.station.with(|core| core.itinerary.trail().saved_at.clone()) {
+        if self.station.with(|core| core.itinerary.trail().saved_at.is_some()) {
             tracing::warn!(
-                "the job has resumed from the save() at {place}, and has ended without coming to it again. If the code \
+                "the job has resumed from a save(), and has ended without coming to it again. If the code \
                  before that call changes the state, it has done so twice"
             );
         }

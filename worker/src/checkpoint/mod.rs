@@ -231,8 +231,9 @@ impl Checkpoints {
         let deadline = Instant::now() + self.patience(0) / 2;
         let claimed = self.run(self.patience(0) * 3 / 2, move |disk| {
             let path = &disk.directory.0;
-            let is_here =
-                |origin: &Origin| origin.position.loop_number == loop_number && origin.resume != Resume::Never;
+            let is_here = |origin: &Origin| {
+                (origin.position.loop_number, loop_number) == (0, 0) && origin.resume != Resume::Never
+            };
             // Another job's directory is left as it is.
             if let Some(origin) = disk.directory.origins().next().filter(is_here) {
                 origin.check(path, &settings)?;
@@ -259,7 +260,9 @@ impl Checkpoints {
         self.read(move |disk| {
             let found = disk.directory.to_resume_from().map_err(Error::StateLost)?;
             // One from before the first loop has nothing that the program has not just made again.
-            Ok(found.filter(|origin| heir || !origin.settings.is_empty()).map(|origin| origin.bookmark()))
+            Ok(found
+                .filter(|origin| !origin.settings.is_empty() || heir && origin.resume == Resume::Always)
+                .map(|origin| origin.bookmark()))
         })
     }
 

@@ -19,6 +19,14 @@ const CURE: &str = "Past loops yield nothing and past maps give None, so the pro
     results: validate and stop inside one loop, or let None take the branch. If the program has been edited, give \
     that loop its old place as its name";
 
+/// The error for a program that has gone on, as `how` says, without the `save` at `place`.
+pub fn missed_save(place: &Place, how: &str) -> String {
+    format!(
+        "the job has resumed from the save() at {place}, but {how} without passing that call again. A save() between \
+         loops must not depend on what it saves; call it in any case"
+    )
+}
+
 /// Where a loop or a map is called from.
 #[derive(Clone, Debug, Default)]
 pub struct Site {
@@ -161,8 +169,12 @@ impl Itinerary {
         self.search.is_some()
     }
 
-    /// The error for a program that ends now, if it has not come to the job's loop.
+    /// The error for a program that ends now, if it has not come to the job's loop, or to the `save` that its state is
+    /// from. Rust's saves have no site, and Rust cannot tell whether one is needed again.
     pub(super) fn astray(&self, resumes: bool) -> Option<String> {
+        if let Some(place) = self.trail.saved_at.as_ref().filter(|place| !place.site.is_empty()) {
+            return Some(missed_save(place, "has ended"));
+        }
         let search = self.search.as_ref().filter(|search| !search.has_arrived)?;
         let goal = if resumes { "the loop of its checkpoint" } else { "the job's loop" };
         Some(self.refusal(search, &format!("the program has ended before {goal}")))

@@ -20,7 +20,7 @@ use std::sync::Arc;
 
 pub use calls::{Narrowed, Roster, Stop};
 pub use entering::Begin;
-pub use itinerary::{Itinerary, Site};
+pub use itinerary::{Itinerary, Site, missed_save};
 use reknit_protocol::{
     Attempt, Ballot, Bookmark, Complaint, Dismissal, Incarnation, Memory, Plan, Policy, Profile, Report, RunId, Scope,
     Seat, Term, ToCoordinator, ToWorker, Transfer, View, ViewId,

@@ -94,6 +94,7 @@ impl Steps {
             opened.inspect_err(|refusal| core.fail(refusal.clone())).map(|()| core.itinerary.trail().clone())
         })?;
         station.in_loop.store(true, Relaxed);
+        station.upkeep.lock().digest_at_break = None;
         let has_saved = !std::mem::take(&mut station.upkeep.lock().saves).is_empty();
         let is_entry_point = is_unconditional && (has_saved || trail.before.last().is_none_or(|stop| !stop.is_map));
         let transfers = Group::new(station.clone(), "reknit:state", Members::All);

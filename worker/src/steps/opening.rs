@@ -6,6 +6,7 @@ use reknit_protocol::{Ballot, Entry, Plan, Transfer};
 
 use super::{State, Step, Steps, transfer};
 use crate::checkpoint::copy;
+use crate::core::missed_save;
 use crate::{Error, Handle, Result};
 
 impl Steps {
@@ -96,11 +97,7 @@ impl Steps {
         let is_missed = !fetches && upkeep.restored.is_some() && self.trail.saved_at.is_none();
         drop(upkeep);
         let Some(place) = place.filter(|_| is_missed) else { return Ok(()) };
-        let refusal = Error::Refused(format!(
-            "the job has resumed from the save() at {place}, but has come to {} without passing that call again. A \
-             save() between loops must not depend on what it saves; call it in any case",
-            self.trail.stop.place
-        ));
+        let refusal = Error::Refused(missed_save(&place, &format!("has come to {}", self.trail.stop.place)));
         station.update(|state| state.core.fail(refusal.clone()));
         Err(refusal)
     }

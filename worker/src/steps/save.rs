@@ -13,6 +13,9 @@ use crate::checkpoint::{Origin, Resume, Tensors};
 use crate::station::Station;
 use crate::{Error, Group, Members, Result, Tensor};
 
+/// Stands for a `save` outside any loop, which the next step supersedes.
+const OUTSIDE: Position = Position { loop_number: u32::MAX, index: Position::END };
+
 /// [`Job::save`](crate::Job::save), called from `site`.
 ///
 /// A job that has resumed from a `save` between loops runs the code before it again, on a state that has been through
@@ -34,9 +37,14 @@ pub(crate) fn save(station: &Arc<Station>, state: &dyn State, site: &str) -> Res
         let has_left_early = origin.position.index == Position::END;
         origin.resume = if has_left_early { Resume::Always } else { Resume::IfAlone };
         origin.position.index = Position::END;
-        Arc::make_mut(trail).saved_at = place;
+        let at_break = station.upkeep.lock().digest_at_break.filter(|_| has_left_early);
+        let is_unchanged = at_break.is_some() && at_break == Some(Digests::of(state)?.whole());
+        Arc::make_mut(trail).saved_at = place.filter(|_| !is_unchanged);
     }
-    let position = origin.position;
+    let position = if origin.trail.is_some() { origin.position } else { OUTSIDE };
+    if origin.trail.is_none() {
+        origin.resume = Resume::IfAlone;
+    }
     let digest = save_together(station, state, origin)?;
     station.upkeep.lock().last_save = digest.map(|digest| (position, digest));
     Ok(None)
@@ -46,7 +54,7 @@ fn pass_restored_save(station: &Station, state: &dyn State) -> Result<Option<Ten
     station.with(|core| core.itinerary.pass_save());
     let Some(saved) = station.upkeep.lock().restored.take() else { return Ok(None) };
     let digest = Digests::of_tensors(&saved)?.whole();
-    station.upkeep.lock().last_save = Some((Position { loop_number: 0, index: Position::END }, digest));
+    station.upkeep.lock().last_save = Some((OUTSIDE, digest));
     Ok((Digests::of(state)?.whole() != digest).then_some(saved))
 }
 

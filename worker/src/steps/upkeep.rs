@@ -26,6 +26,8 @@ pub(crate) struct Upkeep {
     pub(super) owes_audit: bool,
     /// The position and the digest of the last `save`, until the next step has begun.
     pub(super) last_save: Option<(Position, u64)>,
+    /// The state's digest as the program broke off the last loop, if a binding has said so.
+    pub(super) digest_at_break: Option<u64>,
     has_warned_of_late_change: bool,
     /// How often each call of `save` has been made since the last loop.
     pub(super) saves: BTreeMap<String, u64>,
@@ -87,9 +89,11 @@ impl Steps {
         Ok(())
     }
 
-    /// Saves if this worker has lost its coordinators, and the program leaves the loop after a commit and its update.
+    /// The program leaves the loop after a commit and its update. This saves if it has lost its coordinators.
     #[doc(hidden)]
-    pub fn rescue_at_break(&self, state: &dyn State) {
+    pub fn break_off(&self, state: &dyn State) {
+        let digest = (self.durable == Some(true)).then(|| Digests::of(state).ok()).flatten();
+        self.shared.station.upkeep.lock().digest_at_break = digest.map(|digests| digests.whole());
         self.shared.station.save_as_orphan(self.mark(Position::END), state);
     }
 
