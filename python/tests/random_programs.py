@@ -140,7 +140,9 @@ class Trial:
                 assert any(text in outcome for text in REFUSALS) and not self._program.follows_docs, outcome
                 return "refused"
             elif worker.status > 0 and "has lost its state" in outcome:
-                assert not list(self._folder.glob("saved/loop-*")), outcome
+                # A save before the first loop has no place, and no job resumes from it.
+                manifests = [json.loads(path.read_text()) for path in self._folder.glob("saved/loop-*/manifest.json")]
+                assert not any(manifest["checkpoint"]["trail"] for manifest in manifests), outcome
                 return self._start_afresh()
             elif worker.status and not self._has_finished and not self._is_draining:
                 # The coordinator would wait for the dead, since no supervisor has told it of them.
