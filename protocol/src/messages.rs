@@ -215,6 +215,8 @@ pub enum ToWorker {
         begun: Option<Attempt>,
         /// Whether this run follows one that has lost its state.
         after_loss: bool,
+        /// Founders that have been candidates. They have passed the calls before the first loop without making them.
+        ahead: Arc<Vec<Incarnation>>,
     },
     View(Arc<ViewChange>),
     /// "Break off what you are doing with these." The view without them follows once it is stored.

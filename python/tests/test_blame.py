@@ -110,6 +110,28 @@ def test_founders_with_the_same_state_do_not_wait(tmp_path):
     assert load_on("all", 0, tmp_path).wait().count("weights 7.0") == 2
 
 
+def test_a_job_forms_again_from_a_candidate_and_a_new_worker_that_makes_calls_before_its_loop(cluster, tmp_path):
+    def program(rank):
+        job = reknit.join()
+        if rank < 2:
+            eventually((tmp_path / "candidate waits").exists)
+            die()
+        ran = job.once(lambda: job.worker)
+        for step in job.steps(steps=1):
+            step.commit()
+        return ran, job.world.size
+
+    founders = cluster.founders(2, program)
+    cluster.wait_for("running")
+    candidate = cluster.fork(2, program)
+    eventually(lambda: [one.get("doing") for one in cluster.job()["candidates"]] == ["waits for the next step"])
+    (tmp_path / "candidate waits").touch()
+    for founder in founders:
+        founder.killed()
+    cluster.wait_for("forming")
+    assert outcomes([candidate, cluster.fork(3, program)]) == [(None, 2), ("w3", 2)]
+
+
 @pytest.mark.parametrize("victims", [[0, 1, 2], [5, 4, 3], [0, 1, 2, 3, 4]])
 def test_a_rolling_shutdown_is_no_poison(victims, cluster, tmp_path):
     def program(rank):

@@ -312,6 +312,10 @@ impl JobCore {
     fn seat(&mut self, members: BTreeSet<Incarnation>, begun: Option<Attempt>) {
         let Record { run, view, after_loss, .. } = self.record.clone();
         let (last_commit, after_loss) = (self.last_commit, after_loss.is_some());
+        let was_candidate = |id: &&Incarnation| self.workers.get(id).is_some_and(|one| one.role == Role::Candidate);
+        let ahead = Arc::new(
+            members.iter().filter(|_| last_commit.is_none()).filter(was_candidate).copied().collect::<Vec<_>>(),
+        );
         for member in view.members.iter().filter(|member| members.contains(&member.incarnation())) {
             let id = member.incarnation();
             if let Some(worker) = self.workers.get_mut(&id).filter(|_| !self.leaving.contains_key(&id)) {
@@ -320,7 +324,8 @@ impl JobCore {
                     (worker.entry, worker.sent_to) = (None, None);
                 }
                 worker.shapes.start_over();
-                self.tell(id, ToWorker::Seated { run, view: view.clone(), last_commit, begun, after_loss });
+                let (view, ahead) = (view.clone(), ahead.clone());
+                self.tell(id, ToWorker::Seated { run, view, ahead, last_commit, begun, after_loss });
             }
         }
     }

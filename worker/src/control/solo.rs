@@ -35,6 +35,7 @@ impl Solo {
                     last_commit: None,
                     begun: None,
                     after_loss: false,
+                    ahead: Arc::default(),
                 }
             }
             ToCoordinator::Enter { .. } if self.draining => {

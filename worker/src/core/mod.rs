@@ -207,9 +207,9 @@ impl Core {
                 self.calls.rebase(None);
                 self.resume();
             }
-            ToWorker::Seated { run, view, last_commit, begun, after_loss } => {
+            ToWorker::Seated { run, view, last_commit, begun, after_loss, ahead } => {
                 self.after_loss = after_loss;
-                self.seat(run, view, last_commit, begun);
+                self.seat(run, view, last_commit, begun, &ahead);
             }
             ToWorker::View(change) => {
                 self.note_lost(|worker| change.removed.contains(worker));
@@ -258,12 +258,21 @@ impl Core {
             .extend(self.view.members.iter().map(|member| member.seat()).filter(|seat| is_lost(&seat.incarnation)));
     }
 
-    fn seat(&mut self, run: RunId, view: Arc<View>, last_commit: Option<Attempt>, begun: Option<Attempt>) {
+    fn seat(
+        &mut self,
+        run: RunId,
+        view: Arc<View>,
+        last_commit: Option<Attempt>,
+        begun: Option<Attempt>,
+        ahead: &[Incarnation],
+    ) {
         let Some(own) = view.member(self.own) else { return };
         let standing = Standing::Member { since: own.since };
         if self.standing != standing || self.run != run {
             // One that has been a candidate is anywhere in its program, so it is in no group before its first plan.
-            self.calls.rebase(Some(view.clone()).filter(|_| self.standing == Standing::Unknown));
+            let at_start = view.members.iter().filter(|member| !ahead.contains(&member.incarnation())).cloned();
+            let base = || Arc::new(View { id: view.id, members: at_start.collect() });
+            self.calls.rebase((self.standing == Standing::Unknown).then(base));
             (self.last_commit, self.is_founder) = (None, last_commit.is_none());
             if self.is_founder {
                 (self.entered, self.saved) = (false, None);
