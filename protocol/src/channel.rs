@@ -255,7 +255,7 @@ mod tests {
                 let shows = |text: &[u8]| seen.windows(text.len()).any(|window| window == text);
                 assert_eq!(outcomes, [Ok(vec![]), Ok(b"message".into())]);
                 assert_eq!((shows(b"secret"), shows(b"message")), (false, tls == [false; 2]));
-                assert_eq!(seen[..8], *b"RKNT\x02\0\x02\0");
+                assert_eq!(seen[..8], *b"RKNT\x03\0\x03\0");
             }
         }
     }
@@ -294,6 +294,6 @@ mod tests {
         assert_eq!(hear(b"RKNT\x07\0\x09\0"), Err(FrameError::Version(7, 9)));
         assert_eq!(hear(b"RKNT\x01\0\x09\0"), Ok(()));
         let refusal = hear(b"RKNT\x01\0\x01\0").unwrap_err().to_string();
-        assert!(refusal.contains("versions 1 to 1, and this one 2 to 2"), "{refusal}");
+        assert!(refusal.contains("versions 1 to 1, and this one 3 to 3"), "{refusal}");
     }
 }

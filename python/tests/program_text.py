@@ -41,6 +41,8 @@ class Program:
         if self.follows_docs:
             self._add("train(0)")
         self._block(self._random.randint(2, 4))
+        if not any(call in line for line in self._lines for call in ("train(", "job.steps(", "job.map(")):
+            self._call()
         self.text = PRELUDE + "\n".join(self._lines) + "\n"
 
     def _add(self, line):

@@ -127,7 +127,7 @@ fn workers_that_do_not_fit_and_strangers_leave_the_job_unharmed() {
     assert!(cluster.worker("misfit", "", &other_data).fail().contains("its data digest is"));
 
     for garbage in
-        [&b"GET / HTTP/1.1\r\n\r\n"[..], &[&b"RKNT\x02\0\x02\0"[..], &[0; 33], &[255; 4]].concat(), b"RKNT\x09\0\x09\0"]
+        [&b"GET / HTTP/1.1\r\n\r\n"[..], &[&b"RKNT\x03\0\x03\0"[..], &[0; 33], &[255; 4]].concat(), b"RKNT\x09\0\x09\0"]
     {
         let mut stranger = TcpStream::connect(&cluster.listen).unwrap();
         stranger.write_all(garbage).unwrap();
