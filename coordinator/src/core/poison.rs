@@ -97,10 +97,11 @@ impl JobCore {
         let is_decisive = victims > 0 && victims + 1 >= enough(self.holders().count().saturating_sub(1));
         let ids = || view.members.iter().map(|member| member.incarnation());
         let works = |id: &Incarnation| self.is_active(*id) && !self.joiners.contains(id) && !self.workers[id].draining;
-        let neighbours = [ids().take(*rank).rfind(works), ids().skip(*rank).find(works)];
-        let neighbours: BTreeSet<_> = neighbours.into_iter().flatten().collect();
-        let others_can_work = || self.holders().any(|(id, _)| !neighbours.contains(&id));
-        let spared = if is_decisive && others_can_work() { neighbours } else { BTreeSet::new() };
+        let [lower, higher] = [ids().take(*rank).rfind(works), ids().skip(*rank).find(works)];
+        // Someone has to work. Shutdowns mostly go upwards.
+        let choices = [[lower, higher], [None, higher]].map(|ids| ids.into_iter().flatten().collect::<BTreeSet<_>>());
+        let leaves_a_worker = |spared: &BTreeSet<_>| is_decisive && self.holders().any(|(id, _)| !spared.contains(&id));
+        let spared = choices.into_iter().find(leaves_a_worker).unwrap_or_default();
         (self.casualties.is_decisive, self.casualties.on_trial) = (is_decisive, BTreeSet::new());
         spared
     }
