@@ -58,11 +58,13 @@ fn unavailable(why: &'static str) -> HttpResponse {
 }
 
 async fn health(registry: Data<Addr<Registry>>, failure: Data<Failure>) -> HttpResponse {
-    match (registry.send(IsReady).await, failure.get()) {
-        (_, Some(failure)) => HttpResponse::ServiceUnavailable().body(format!("{failure}\n")),
-        (Err(_), None) => unavailable("stopping\n"),
-        (Ok(_), None) => HttpResponse::Ok().body("ok\n"),
+    let mut failure = Failure::clone(&failure);
+    if registry.send(IsReady).await.is_ok() && failure.borrow().is_none() {
+        return HttpResponse::Ok().body("ok\n");
     }
+    // A registry that panics closes its mailbox before its supervisor learns why.
+    let cause = failure.wait_for(Option::is_some).await.ok().and_then(|cause| cause.clone());
+    HttpResponse::ServiceUnavailable().body(format!("{}\n", cause.as_deref().unwrap_or("stopping")))
 }
 
 async fn readiness(registry: Data<Addr<Registry>>) -> HttpResponse {

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use actix::prelude::*;
 use reknit_protocol::{Security, Timeouts, every_address};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 
 use crate::actors::{
     Connection, Election, Excuse, Failure, GetStatus, Lobby, Persist, Reception, Registry, Resign, Round, Rules,
@@ -107,15 +107,14 @@ impl Coordinator {
         let (listen, http) = (control.local_addr()?, web.local_addr()?);
         let (started, outcome) = mpsc::channel();
         let (stop, stopped) = oneshot::channel();
-        let failure = Failure::default();
-        let noted = failure.clone();
+        let (report, failure) = watch::channel(None);
         let thread = thread::Builder::new().name("reknit-coordinator".into()).spawn(move || {
             System::new().block_on(async move {
-                match launch(options, control, web, noted.clone()).await {
+                match launch(options, control, web, report.subscribe()).await {
                     Err(error) => drop(started.send(Err(error))),
                     Ok(running) => {
                         let _ = started.send(Ok((System::current(), running.registry.clone())));
-                        running.supervise(stopped, noted).await;
+                        running.supervise(stopped, report).await;
                     }
                 }
             });
@@ -127,8 +126,8 @@ impl Coordinator {
     }
 
     /// Why the coordinator has stopped coordinating, if one of its parts has died. `/healthz` then says the same.
-    pub fn failure(&self) -> Option<&str> {
-        self.failure.get().map(String::as_str)
+    pub fn failure(&self) -> Option<String> {
+        self.failure.borrow().clone()
     }
 
     /// Where workers connect.
@@ -173,13 +172,13 @@ struct Running {
 
 impl Running {
     /// Returns once `stopped` comes. If a part dies before, workers are sent away and the lead is given up.
-    async fn supervise(mut self, mut stopped: oneshot::Receiver<()>, failure: Failure) {
+    async fn supervise(mut self, mut stopped: oneshot::Receiver<()>, report: watch::Sender<Option<String>>) {
         let cause = tokio::select! {
             cause = self.actors.first_failure() => cause,
             cause = self.web.first_failure() => cause,
             _ = &mut stopped => return self.election.send(Resign).await.unwrap_or_default(),
         };
-        let cause = failure.get_or_init(|| cause);
+        report.send_replace(Some(cause.clone()));
         drop(self.actors);
         tracing::error!("{cause}; this coordinator has stopped");
         // If this fails, the lease runs out.

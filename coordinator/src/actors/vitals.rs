@@ -1,14 +1,14 @@
 //! The parts that a coordinator cannot do without. When one ends, all are stopped, so that a standby takes over.
 
 use std::collections::HashMap;
-use std::sync::{Arc, OnceLock};
 
 use actix::dev::{Context, channel};
 use actix::{Actor, Addr};
+use tokio::sync::watch;
 use tokio::task::{Id, JoinError, JoinSet};
 
-/// Why the coordinator has stopped, once it has.
-pub type Failure = Arc<OnceLock<String>>;
+/// Why the coordinator has stopped, once it has. An ordinary stop closes it without a cause.
+pub type Failure = watch::Receiver<Option<String>>;
 
 #[derive(Default)]
 pub struct Vitals {
