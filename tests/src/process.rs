@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::io::{BufRead, BufReader, Read};
 use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -27,10 +28,29 @@ pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
     }
 }
 
+/// The state of a process or a thread, by its folder in `/proc`.
+fn state(folder: &Path) -> Option<char> {
+    std::fs::read_to_string(folder.join("stat")).ok()?.rsplit_once(") ")?.1.chars().next()
+}
+
+/// The folders of a process's threads.
+fn threads(pid: u32) -> impl Iterator<Item = PathBuf> {
+    std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten().map(|thread| thread.path())
+}
+
 /// Whether a process exists and is not a zombie.
 pub fn is_running(pid: u32) -> bool {
-    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
-    stat.rsplit_once(") ").is_some_and(|(_, rest)| !rest.starts_with('Z'))
+    state(format!("/proc/{pid}").as_ref()).is_some_and(|state| state != 'Z')
+}
+
+/// Sends a signal, and for SIGSTOP waits until the process is frozen. The kernel hands that signal to one thread, and the
+/// others run on until that one gets a core.
+pub(crate) fn send(pid: u32, signal: Signal) {
+    kill_process(Pid::from_raw(pid as i32).expect("a process id"), signal).expect("the process exists");
+    if signal == Signal::STOP {
+        let is_still = |thread: PathBuf| matches!(state(&thread), None | Some('T' | 'Z' | 'X'));
+        eventually("every thread to stop", || threads(pid).all(is_still).then_some(()));
+    }
 }
 
 #[derive(Default)]
@@ -95,16 +115,15 @@ impl Process {
     pub fn signal(&self, signal: Signal) {
         let mut child = self.child.lock();
         assert!(matches!(child.try_wait(), Ok(None)), "{} has ended already", self.label);
-        kill_process(Pid::from_child(&child), signal).expect("the process exists");
+        send(child.id(), signal);
     }
 
     /// This process's children, and theirs.
     pub fn descendants(&self) -> Vec<u32> {
         let (mut found, mut next) = (vec![self.pid()], 0);
-        while let Some(pid) = found.get(next) {
-            let tasks = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+        while let Some(&pid) = found.get(next) {
             let lists: Vec<_> =
-                tasks.filter_map(|task| std::fs::read_to_string(task.path().join("children")).ok()).collect();
+                threads(pid).filter_map(|thread| std::fs::read_to_string(thread.join("children")).ok()).collect();
             found.extend(
                 lists.iter().flat_map(|list| list.split_whitespace()).filter_map(|pid| pid.parse::<u32>().ok()),
             );
@@ -117,7 +136,7 @@ impl Process {
     pub fn signal_child(&self, pid: u32, signal: Signal) {
         let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
         assert!(status.contains(&format!("\nPPid:\t{}\n", self.pid())), "{pid} is not a child of {}", self.label);
-        kill_process(Pid::from_raw(pid as i32).expect("a process id"), signal).expect("the process exists");
+        send(pid, signal);
     }
 
     #[track_caller]

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use reknit_coordinator::status::Status;
 use reknit_jobs::train::Committed;
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 use tempfile::TempDir;
 
 use super::job::{Job, ROUND_STEPS};
@@ -39,7 +39,7 @@ impl Node {
     /// Signals a process under this worker's supervisor.
     pub fn signal(&self, pid: u32, signal: Signal) {
         assert!(self.process.descendants().contains(&pid), "{pid} is not a process of {}", self.command);
-        kill_process(Pid::from_raw(pid as i32).expect("a process id"), signal).expect("the process exists");
+        crate::process::send(pid, signal);
     }
 
     /// Waits for the end of the PyTorch job's present life, and returns its exit status.
