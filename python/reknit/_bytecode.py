@@ -1,12 +1,12 @@
 """What a function's bytecode says of its calls, and of the loops and branches around them."""
 
-import dis
 import functools
-import sys
 from collections import defaultdict
 from itertools import takewhile
 from types import CodeType
 from typing import NamedTuple
+
+from reknit._instructions import Instruction, Listing
 
 _VARIABLES = ("LOAD_NAME", "LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
@@ -27,114 +27,121 @@ class _While(NamedTuple):
     variables: list[str]
 
 
-def _names(instruction: dis.Instruction) -> list[str]:
+def _names(instruction: Instruction) -> list[str]:
     """One instruction may store or load two variables."""
-    return list(instruction.argval) if isinstance(instruction.argval, tuple) else [instruction.argval]
+    return list(instruction.argument) if isinstance(instruction.argument, tuple) else [instruction.argument]
 
 
-def _stored(instruction: dis.Instruction) -> list[str]:
-    if not instruction.opname.startswith(_STORES):
+def _stored(instruction: Instruction) -> list[str]:
+    if not instruction.kind.startswith(_STORES):
         return []
-    return _names(instruction)[:1] if "LOAD" in instruction.opname else _names(instruction)
+    return _names(instruction)[:1] if "LOAD" in instruction.kind else _names(instruction)
 
 
-def _is_target(instruction: dis.Instruction) -> bool:
-    return instruction.opname.startswith((*_STORES, "UNPACK_", "EXTENDED_ARG", "SWAP"))
+def _is_target(instruction: Instruction) -> bool:
+    return instruction.kind.startswith((*_STORES, "UNPACK_", "SWAP"))
 
 
 class _Code:
-    """What one function's bytecode says of its calls."""
+    """What one function's bytecode says of its calls. Each is given by its `index`."""
 
     def __init__(self, code: CodeType) -> None:
-        self._instructions = instructions = list(dis.get_instructions(code))
-        self._handlers = getattr(dis.Bytecode(code), "exception_entries", None)
-        self._lines = {at: line or 0 for start, end, line in code.co_lines() for at in range(start, end, 2)}
+        listing = Listing(code)
+        self.index, self._instructions = listing.index, listing.instructions
+        self._jumps = [one for one in self._instructions if "JUMP" in one.kind]
         #: The dotted names that it loads, each with its line.
         self._loads: list[tuple[int, str]] = []
         #: The variables that each line loads.
         self._named: defaultdict[int, set[str]] = defaultdict(set)
-        self.fors: list[_For] = []
+        self._fors: list[_For] = []
         dotted = ""
-        for number, instruction in enumerate(instructions):
-            kind, line = instruction.opname, self._lines.get(instruction.offset, 0)
+        for instruction in self._instructions:
+            at, kind, argument, line, *_ = instruction
             if kind.startswith(_ATTRIBUTES):
-                self._loads[len(self._loads) - bool(dotted) :] = [(line, dotted := f"{dotted}.{instruction.argval}")]
+                self._loads[len(self._loads) - bool(dotted) :] = [(line, dotted := f"{dotted}.{argument}")]
             elif kind.startswith(_VARIABLES) or kind == "STORE_FAST_LOAD_FAST":
                 self._named[line].update(_names(instruction))
                 self._loads.append((line, dotted := _names(instruction)[-1]))
-            elif kind not in ("EXTENDED_ARG", "PUSH_NULL"):
+            elif kind != "PUSH_NULL":
                 dotted = ""
             if kind == "FOR_ITER":
-                body = list(takewhile(lambda one, end=instruction.argval: one.offset < end, instructions[number + 1 :]))  # type: ignore[misc]
+                body = self._instructions[at + 1 : argument]
                 stores = [name for one in body for name in _stored(one)]
                 targets = [name for one in takewhile(_is_target, body) for name in _stored(one)]
-                variable = next((name for name in targets if stores.count(name) == 1), None)
-                self.fors.append(_For(instruction.offset, instruction.argval, variable))
+                self._fors.append(_For(at, argument, next((name for name in targets if stores.count(name) == 1), None)))
         self._whiles = self._find_whiles()
         self.call = functools.cache(self._call)
         self.branches = functools.cache(self._branches)
 
-    def around(self, offset: int) -> list[_For]:
-        return [one for one in self.fors if one.start < offset < one.end]
+    def around(self, at: int) -> list[_For]:
+        return [one for one in self._fors if one.start < at < one.end]
 
     def _find_whiles(self) -> list[_While]:
         spans: dict[int, tuple[int, int]] = {}
-        for one in self._instructions:
-            # From here on are the handlers of exceptions, which jump back too.
-            if one.opname == "PUSH_EXC_INFO" and sys.version_info >= (3, 12):
-                break
-            is_back = "JUMP" in one.opname and "INTERRUPT" not in one.opname and one.argval < one.offset
-            if is_back and not any(0 <= loop.start - one.argval <= 4 for loop in self.fors):
+        heads = {loop.start for loop in self._fors}
+        for jump in self._jumps:
+            # An `await` jumps back too.
+            if jump.argument < jump.at and jump.argument not in heads and not self._is_await(jump):
                 line = min(
-                    filter(None, (self._lines.get(at) for at in range(one.argval, one.offset + 1, 2))), default=0
+                    filter(None, (one.line for one in self._instructions[jump.argument : jump.at + 1])), default=0
                 )
-                spans[line] = min(one.argval, spans.get(line, (one.argval,))[0]), one.offset
+                spans[line] = min(jump.argument, spans.get(line, (jump.argument,))[0]), jump.at
         found = []
         for line, (start, end) in spans.items():
-            stores = {name for one in self._instructions if start <= one.offset <= end for name in _stored(one)}
+            stores = {name for one in self._instructions[start : end + 1] for name in _stored(one)}
             found.append(_While(start, end, sorted(stores & self._named[line])))
         return found
 
-    def whiles_around(self, offset: int) -> list[_While]:
-        return [one for one in self._whiles if one.start <= offset < one.end]
+    def _is_await(self, jump: Instruction) -> bool:
+        target: Instruction = self._instructions[jump.argument]
+        return target.kind == "SEND"
 
-    def _jumps(self, start: int, end: int) -> list[int]:
-        return [one.argval for one in self._instructions if start <= one.offset < end and "JUMP" in one.opname]
+    def whiles_around(self, at: int) -> list[_While]:
+        return [one for one in self._whiles if one.start <= at < one.end and not self._has_left(one, at)]
+
+    def _has_left(self, repeat: _While, at: int) -> bool:
+        """Whether `at` follows a `while` that only a handler breaks off, which puts it among that handler's code."""
+        if not self._instructions[at].is_aside or self._instructions[repeat.start].is_aside:
+            return False
+        rest = takewhile(lambda one: one.is_aside, self._instructions[at:])
+        targets = (self._instructions[one.argument] for one in rest if "JUMP" in one.kind)
+        return not any(repeat.start <= target.at <= repeat.end and not target.is_aside for target in targets)
+
+    def _targets(self, start: int, end: int) -> list[int]:
+        return [one.argument for one in self._jumps if start <= one.at < end]
 
     def can_break(self, loop: _For) -> bool:
-        return any(not loop.start - 4 <= target < loop.end for target in self._jumps(loop.start, loop.end))
+        return any(not loop.start <= target < loop.end for target in self._targets(loop.start, loop.end))
 
-    def can_pass(self, repeat: _While, offset: int) -> bool:
-        """Whether a round of `repeat` can end without coming to `offset`, or without all the rounds around that."""
-        inner = [loop for loop in self.around(offset) if loop.start > repeat.start]
+    def can_pass(self, repeat: _While, at: int) -> bool:
+        """Whether a round of `repeat` can end without coming to `at`, or without all the rounds around that."""
+        inner = [loop for loop in self.around(at) if loop.start > repeat.start]
         starts = [repeat.start, *(loop.start for loop in inner)]
-        skips = (
-            offset < to <= repeat.end or to <= repeat.start or to in starts for to in self._jumps(repeat.start, offset)
-        )
-        return any(skips) or any(map(self.can_break, inner))
+        skips = (at < to <= repeat.end or to <= repeat.start or to in starts for to in self._targets(repeat.start, at))
+        return self._instructions[at].is_aside or any(skips) or any(map(self.can_break, inner))
 
-    def _call(self, offset: int, callee: str) -> str:
-        line = self._lines.get(offset, 0)
-        names = [name for at, name in self._loads if at == line]
+    def _call(self, at: int, callee: str) -> str:
+        line = self._instructions[at].line
+        names = [name for other, name in self._loads if other == line]
         name = next((name for name in names if name.rpartition(".")[2] == callee), names[0] if names else callee)
-        return f"{name}#{len({at for at, other in self._loads if other == name and at < line})}"
+        return f"{name}#{len({earlier for earlier, other in self._loads if other == name and earlier < line})}"
 
-    def _branches(self, offset: int, since: int) -> tuple[bool, bool]:
-        """Whether the code after `since` can lead past `offset`, and whether the call's rounds can end early."""
-        around = self.around(offset)
-        passes, leaves = False, self._handlers is None or any(one.start <= offset < one.end for one in self._handlers)
+    def _branches(self, at: int, since: int) -> tuple[bool, bool]:
+        """Whether the code after `since` can lead past `at`, and whether the call's rounds can end early."""
+        around = self.around(at)
+        passes, leaves = self._instructions[at].is_aside, self._instructions[at].is_guarded
         for loop in around:
-            line = self._lines.get(loop.start, 0)
-            leaves |= next((name for at, name in self._loads if at == line), "") != "range"
+            line = self._instructions[loop.start].line
+            leaves |= next((name for other, name in self._loads if other == line), "") != "range"
         for one in self._instructions:
-            returns = one.opname.startswith("RETURN_") and one.opname != "RETURN_GENERATOR"
-            target = one.argval if "JUMP" in one.opname else -1
-            continues = any(0 <= loop.start - target <= 4 for loop in around)
-            if since < one.offset < offset:
-                passes |= returns or target > offset or continues
+            returns = one.kind.startswith("RETURN_") and one.kind != "RETURN_GENERATOR"
+            target = one.argument if "JUMP" in one.kind else -1
+            continues = any(loop.start == target for loop in around)
+            if since < one.at < at:
+                passes |= returns or target > at or continues
             # The jump back of a `while` statement.
-            leaves |= one.offset > offset >= target >= 0 and not continues
-            leaves |= any(loop.start < one.offset < loop.end and (returns or target >= loop.end) for loop in around)
+            leaves |= one.at > at >= target >= 0 and not continues
+            leaves |= any(loop.start < one.at < loop.end and (returns or target >= loop.end) for loop in around)
         return passes, leaves
 
 

@@ -82,23 +82,24 @@ class Places:
         whiles: list[tuple[FrameType, list[str]]] = []
         is_optional = False
         for caller, callee in reversed(calls):
-            code, offset = read(caller.f_code), caller.f_lasti
-            is_in_branch, ends_early = code.branches(offset, self._roots.get((id(caller), caller.f_code), -1))
+            code, joined = read(caller.f_code), self._roots.get((id(caller), caller.f_code))
+            at = code.index(caller.f_lasti)
+            is_in_branch, ends_early = code.branches(at, -1 if joined is None else code.index(joined))
             for variable in counted if is_in_branch and warns else []:
                 _warn(caller, f"for {variable}", "use enumerate, or ")
-            is_optional |= bool(whiles) and (is_in_branch or any(code.can_break(one) for one in code.around(offset)))
-            for repeat in code.whiles_around(offset):
+            is_optional |= bool(whiles) and (is_in_branch or any(code.can_break(one) for one in code.around(at)))
+            for repeat in code.whiles_around(at):
                 whiles.append((caller, repeat.variables))
-                is_optional |= code.can_pass(repeat, offset)
-            for loop in code.around(offset):
+                is_optional |= code.can_pass(repeat, at)
+            for loop in code.around(at):
                 if loop.variable is not None:
                     value, is_counted = self._value(caller, (path, loop.start, loop.variable), name)
                     counted += [loop.variable] * is_counted
-                    if is_counted and warns and code.branches(offset, loop.start)[0]:
+                    if is_counted and warns and code.branches(at, loop.start)[0]:
                         _warn(caller, f"for {loop.variable}", "use enumerate, or ")
                     name += f"for {loop.variable}{value}: "
                     rounds += f"{zlib.crc32(f'{name}{loop.start}'.encode()):08x};"
-            call = code.call(offset, callee)
+            call = code.call(at, callee)
             name, path = f"{name}{call} > ", f"{path}{call} > "
             passes, leaves = passes or is_in_branch, leaves or ends_early
         # Visits count the rounds of a `while`, unless it has rounds without one. Then its condition's counters must.
