@@ -1,4 +1,4 @@
-"""Seeded programs of loops, maps, `once`, saves, breaks and branches that depend on results.
+"""Seeded programs of loops, maps, `once`, saves, handlers, breaks and branches that depend on results.
 
 Their state is one number, into which everything that they do is mixed. `tick` marks where a fault can strike.
 """
@@ -7,6 +7,8 @@ import random
 from contextlib import contextmanager
 
 PRELUDE = """
+from contextlib import suppress
+
 def mix(*values):
     state["w"] = zlib.crc32(repr((state["w"], values)).encode())
     tick("mix")
@@ -68,6 +70,7 @@ class Program:
 
     def _block(self, length):
         kinds = [self._loop, self._loop, self._call, self._map, self._map, self._change, self._save, self._once]
+        kinds += [self._guarded] * (self._depth < 3)
         kinds += [self._rounds] * 3 * (len(self._variables) < 2) + [self._branch] * (not self.follows_docs)
         for _ in range(length):
             self._random.choice(kinds)()
@@ -124,6 +127,15 @@ class Program:
     def _branch(self):
         with self._under(f"if {self._chance()}:"):
             self._block(1)
+
+    def _guarded(self):
+        """Code in a `with`, in a `try`, or in a handler that every run comes to."""
+        kind = self._random.randrange(3)
+        with self._under("try:" if kind else "with suppress(KeyError):"):
+            self._add("state['missing']") if kind == 2 else self._block(1)
+        if kind:
+            with self._under("except KeyError:"):
+                self._block(1) if kind == 2 else self._add("pass")
 
     def _rounds(self):
         variable, count = f"round{self._count}_{self._depth}", self._random.randint(2, 3)

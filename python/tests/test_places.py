@@ -202,6 +202,13 @@ def test_a_lone_worker_that_misses_its_loop_fails_and_a_name_brings_it_there(tmp
     assert "steps: 11" in launch(renamed.replace("(5)", "(5, name='train#1 > job.steps#0')"), tmp_path).wait()
 
 
+def test_a_first_loop_that_has_moved_resumes_with_a_warning(tmp_path):
+    head = SCRIPT.partition("# A line")[0]
+    launch(head + "train(3)", tmp_path).wait()
+    output = launch(head + "tune = train\ntune(5)\nprint(count)", tmp_path).wait()
+    assert "{'steps': 5}" in output and output.count("is taken for that one") == 1
+
+
 @pytest.mark.parametrize("edit", [("train(3)", "train(5)"), ("range(2)", "range(4)")])
 def test_steps_that_were_added_before_the_checkpoints_loop_are_refused(edit, tmp_path):
     launch(SCRIPT, tmp_path).wait()

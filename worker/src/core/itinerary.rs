@@ -197,8 +197,10 @@ impl Itinerary {
         };
         let own = &self.trail;
         let is_alike = own.stop.is_map == job.stop.is_map && self.number == search.number;
-        // The first loop is the same one even if the program has been rearranged.
-        let is_first = self.number == 0 && !job.is_named && own.is_in_branch == job.is_in_branch;
+        // The first loop is the same one even if the program has been rearranged. But a program that skips the parts
+        // which it has finished may begin after its checkpoint's loop, in another branch or round.
+        let may_be_later = resumes && (job.is_in_branch || !job.round.is_empty() && !own.round.is_empty());
+        let is_first = self.number == 0 && !job.is_named && own.is_in_branch == job.is_in_branch && !may_be_later;
         // The trail is that of a member which runs other code than this worker.
         let is_foreign = job.paths_differ && !job.tallies.contains_key(&self.site.path) && own.stop != job.stop;
         if is_alike && is_foreign {
@@ -207,6 +209,14 @@ impl Itinerary {
                  is wrong if an earlier part has stopped early; give each loop a name"
             );
             return self.arrive();
+        }
+        if resumes && is_alike && is_first && own.stop != job.stop {
+            tracing::warn!(
+                "the checkpoint is from the loop {}, and this program's first loop, {}, is taken for that one. That is \
+                 wrong if the program has skipped it; give each loop a name",
+                job.stop.place,
+                own.stop.place
+            );
         }
         if own.stop == job.stop || is_alike && is_first {
             return match self.other_round(&job).or_else(|| self.missing_loop(&job)) {
@@ -257,7 +267,9 @@ impl Itinerary {
                 problem |= own < place.visit || own > place.visit && previous.is_some_and(|previous| previous < at);
             }
         }
-        problem.then(|| "the job has come to its loop in another round than this worker; give each round's loops names of their own".into())
+        let text = "the job has come to its loop in another round than this worker, or by rounds that this one has \
+                    skipped; give each round's loops names of their own";
+        problem.then(|| text.into())
     }
 
     /// Evidence that an edit has given this loop the place of another.
