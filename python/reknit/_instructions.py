@@ -30,6 +30,16 @@ def _handlers(code: CodeType) -> list[tuple[range, int]]:
     return [(range(one.start, one.end), one.target) for one in dis.Bytecode(code).exception_entries]  # type: ignore[attr-defined]
 
 
+def _last_guarded(instructions: list[dis.Instruction], handlers: list[tuple[range, int]]) -> dict[int, int]:
+    """The offset of the last instruction that each handler guards. Python may leave a loop's jump back unguarded."""
+    return {
+        target: one.offset
+        for one in instructions
+        for span, target in handlers
+        if one.offset in span or (one.opname == "JUMP_BACKWARD" and one.argval in span)
+    }
+
+
 class Listing:
     """From 3.12 on, Python moves handlers to a function's end. Here each is back behind the code that it guards."""
 
@@ -37,7 +47,7 @@ class Listing:
         every, handlers = list(dis.get_instructions(code)), _handlers(code)
         compiled = [one for one in every if one.opname != "EXTENDED_ARG"]
         aside = min([len(code.co_code), *(target for _, target in handlers if sys.version_info >= (3, 12))])
-        last_guarded = {target: span[-1] for span, target in handlers if span.start < aside}
+        last_guarded = _last_guarded([one for one in compiled if one.offset < aside], handlers)
         home, order = 0, []
         for one in compiled:
             home = max(home, last_guarded.get(one.offset, 0))
