@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use reknit_collectives::Team;
 use reknit_coordinator::{Fate, Record};
-use reknit_protocol::{Attempt, CallId, Incarnation, Retry, RunId, ToWorker, View, ViewId};
+use reknit_protocol::{
+    Attempt, Ballot, CallId, Incarnation, Retry, RunId, Term, ToCoordinator, ToWorker, View, ViewId,
+};
 
 /// A frame's name: the try at a call, the team that the sender takes it for, and the exchange within it.
 pub(super) type Label = (CallId, Retry, u64, u8);
@@ -26,12 +28,29 @@ pub struct Ledger {
     views: BTreeMap<ViewId, View>,
     frames: BTreeMap<Label, BTreeMap<Incarnation, u64>>,
     fate: Fate,
+    /// Each attempt's view, and the workers that have voted yes on it.
+    votes: BTreeMap<Attempt, (ViewId, BTreeSet<Incarnation>)>,
+    /// The latest term that each worker has answered.
+    terms: BTreeMap<Incarnation, Term>,
 }
 
 impl Ledger {
     pub(super) fn new(steps: u64) -> Ledger {
-        let (history, run, earlier, checkpoints, restores, outcomes, views, frames) = Default::default();
-        Ledger { steps, history, run, earlier, checkpoints, restores, outcomes, views, frames, fate: Fate::Unformed }
+        let (history, run, earlier, checkpoints, restores, outcomes, views, frames, votes, terms) = Default::default();
+        Ledger {
+            steps,
+            history,
+            run,
+            earlier,
+            checkpoints,
+            restores,
+            outcomes,
+            views,
+            frames,
+            fate: Fate::Unformed,
+            votes,
+            terms,
+        }
     }
 
     /// Sends `value` to the team, and returns everyone's once all have sent theirs.
@@ -112,9 +131,32 @@ impl Ledger {
         }
     }
 
-    /// Rule 3: nobody hears of a view before it is stored.
-    pub(super) fn check_message(&self, message: &ToWorker) {
+    /// Rule 4: a worker never goes back to an earlier term.
+    pub(super) fn check_answer(&mut self, worker: Incarnation, term: Term) {
+        assert!(self.terms.insert(worker, term) <= Some(term), "{worker:?} answers the earlier {term:?}");
+    }
+
+    pub(super) fn note_vote(&mut self, worker: Incarnation, message: &ToCoordinator) {
+        if let ToCoordinator::Vote { attempt, ballot: Ballot::Yes { .. }, .. } = message {
+            self.votes.get_mut(attempt).expect("a vote is on a plan").1.insert(worker);
+        }
+    }
+
+    /// Rules 1 to 3: each of the attempt's members has voted yes, or a stored view has dropped it.
+    fn check_verdict(&self, attempt: Attempt) {
+        let (planned, yes) = &self.votes[&attempt];
+        let is_dropped = |id| self.views.range(planned..).any(|(_, view)| view.member(id).is_none());
+        let mut members = self.views[planned].members.iter().map(|member| member.incarnation());
+        assert!(members.all(|id| yes.contains(&id) || is_dropped(id)), "{attempt:?} commits without a member's yes");
+    }
+
+    /// Checks what a leader sends. Rule 3: nobody hears of a view before it is stored.
+    pub(super) fn check_message(&mut self, message: &ToWorker) {
+        if let ToWorker::Plan(plan) | ToWorker::Verdict { next: Some(plan), .. } = message {
+            self.votes.entry(plan.attempt).or_insert((plan.view, BTreeSet::new()));
+        }
         match message {
+            ToWorker::Verdict { attempt, committed: true, .. } => self.check_verdict(*attempt),
             ToWorker::Seated { view, .. } => assert_eq!(self.views.get(&view.id), Some(&**view)),
             ToWorker::View(change) => assert!(self.views.contains_key(&change.id), "{change:?} is not stored"),
             _ => {}

@@ -214,13 +214,17 @@ impl Sim {
                 self.links.push(Link { worker, leader, up: VecDeque::new(), down: VecDeque::new() });
                 let Worker { link, heard, may_connect, core, profile, .. } = &mut self.workers[worker];
                 (*link, *heard, *may_connect) = (Some(self.links.len() - 1), self.now, false);
+                self.ledger.check_answer(profile.id.incarnation, term);
                 core.handle_welcome(term, profile.clone());
                 self.flush_worker(worker);
             }
             Move::Up(link) => {
                 let (leader, id) = (self.links[link].leader, LinkId(link as u64));
                 match self.links[link].up.pop_front().flatten() {
-                    Some(message) => self.leaders[leader].core.handle_message(id, message, self.now),
+                    Some(message) => {
+                        self.ledger.note_vote(self.workers[self.links[link].worker].profile.id.incarnation, &message);
+                        self.leaders[leader].core.handle_message(id, message, self.now);
+                    }
                     None => self.leaders[leader].core.handle_close(id),
                 }
                 self.flush_leader(leader);
@@ -230,7 +234,6 @@ impl Sim {
                 match self.links[link].down.pop_front().flatten() {
                     Some(ToWorker::Dismiss(Dismissal::NameInUse(_))) => self.hang_up(worker),
                     Some(message) => {
-                        self.ledger.check_message(&message);
                         self.workers[worker].is_condemned |= message == ToWorker::Diverged;
                         self.workers[worker].heard = self.now;
                         self.workers[worker].core.handle_message(message);
@@ -278,7 +281,10 @@ impl Sim {
         let Leader { core, alive, write, .. } = &mut self.leaders[leader];
         while let Some(action) = core.poll_action(self.now).filter(|_| *alive) {
             match action {
-                Action::Send(link, message) => self.links[link.0 as usize].down.push_back(Some(message)),
+                Action::Send(link, message) => {
+                    self.ledger.check_message(&message);
+                    self.links[link.0 as usize].down.push_back(Some(message));
+                }
                 Action::Close(link) => self.links[link.0 as usize].down.push_back(None),
                 Action::Store(record) => assert!(write.replace((record, false)).is_none(), "two writes at once"),
                 Action::Note(_) => {}
