@@ -23,11 +23,14 @@ impl JobCore {
     /// Whether a candidate has asked for a plan in the loop in which all holders have.
     pub(super) fn is_in_this_loop(&self, worker: &Worker) -> bool {
         let number = self.position.loop_number;
-        let has_counted =
-            |trail: &Trail| trail.paths_differ && worker.trail.paths_differ && worker.sent_to == Some(number);
+        // One that has been sent here may have found that this is its loop, although it has another place.
+        let has_counted = |trail: &Trail| {
+            let is_first = number == 0 && trail.round.is_empty();
+            worker.sent_to == Some(number) && (is_first || trail.paths_differ && worker.trail.paths_differ)
+        };
         let is_with = |holder: &Worker| {
             let (own, other) = (&worker.trail, &holder.trail);
-            own.saved_at == other.saved_at && (number == 0 || own.stop == other.stop || has_counted(other))
+            own.saved_at == other.saved_at && (own.stop == other.stop || has_counted(other))
         };
         worker.entry.as_ref().is_some_and(|entry| entry.position.loop_number == number)
             && self.holders().any(|(_, holder)| is_with(holder))

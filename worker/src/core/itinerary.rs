@@ -198,8 +198,8 @@ impl Itinerary {
         let own = &self.trail;
         let is_alike = own.stop.is_map == job.stop.is_map && self.number == search.number;
         // The first loop is the same one even if the program has been rearranged. But a program that skips the parts
-        // which it has finished may begin after its checkpoint's loop, in another branch or round.
-        let may_be_later = resumes && (job.is_in_branch || !job.round.is_empty() && !own.round.is_empty());
+        // which it has finished may begin after the job's loop, in another branch or round.
+        let may_be_later = !job.round.is_empty() || resumes && job.is_in_branch;
         let is_first = self.number == 0 && !job.is_named && own.is_in_branch == job.is_in_branch && !may_be_later;
         // The trail is that of a member which runs other code than this worker.
         let is_foreign = job.paths_differ && !job.tallies.contains_key(&self.site.path) && own.stop != job.stop;
@@ -210,9 +210,9 @@ impl Itinerary {
             );
             return self.arrive();
         }
-        if resumes && is_alike && is_first && own.stop != job.stop {
+        if is_alike && is_first && own.stop != job.stop {
             tracing::warn!(
-                "the checkpoint is from the loop {}, and this program's first loop, {}, is taken for that one. That is \
+                "the job is at the loop {}, and this program's first loop, {}, is taken for that one. That is \
                  wrong if the program has skipped it; give each loop a name",
                 job.stop.place,
                 own.stop.place
