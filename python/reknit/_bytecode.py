@@ -16,13 +16,17 @@ _STORES = ("STORE_NAME", "STORE_GLOBAL", "STORE_FAST", "STORE_DEREF")
 class _For(NamedTuple):
     start: int
     end: int
-    #: The first of its variables that its body does not assign too.
-    variable: str | None
+    #: The dotted names that it assigns in each round, and where its body begins.
+    targets: list[str]
+    body: int
 
 
-class _While(NamedTuple):
+class Repeat(NamedTuple):
+    """A `while`, or a `for` without a variable that can be read."""
+
     start: int
     end: int
+    statement: str
     #: The variables of its condition that its body assigns.
     variables: list[str]
 
@@ -38,11 +42,15 @@ def _stored(instruction: Instruction) -> list[str]:
     return _names(instruction)[:1] if "LOAD" in instruction.kind else _names(instruction)
 
 
+def _returns(instruction: Instruction) -> bool:
+    return instruction.kind.startswith("RETURN_") and instruction.kind != "RETURN_GENERATOR"
+
+
 def _is_target(instruction: Instruction) -> bool:
     return instruction.kind.startswith((*_STORES, "UNPACK_", "SWAP"))
 
 
-class _Code:
+class Code:
     """What one function's bytecode says of its calls. Each is given by its `index`."""
 
     def __init__(self, code: CodeType) -> None:
@@ -53,7 +61,8 @@ class _Code:
         self._loads: list[tuple[int, str]] = []
         #: The variables that each line loads.
         self._named: defaultdict[int, set[str]] = defaultdict(set)
-        self._fors: list[_For] = []
+        #: The dotted names that each instruction assigns.
+        self._assigned = [_stored(one) for one in self._instructions]
         dotted = ""
         for instruction in self._instructions:
             at, kind, argument, line, *_ = instruction
@@ -63,43 +72,79 @@ class _Code:
                 self._named[line].update(_names(instruction))
                 self._loads.append((line, dotted := _names(instruction)[-1]))
             elif kind != "PUSH_NULL":
+                self._assigned[at] += [f"{dotted}.{argument}"] * (kind == "STORE_ATTR" and dotted[:1].isidentifier())
                 dotted = ""
-            if kind == "FOR_ITER":
-                body = self._instructions[at + 1 : argument]
-                stores = [name for one in body for name in _stored(one)]
-                targets = [name for one in takewhile(_is_target, body) for name in _stored(one)]
-                self._fors.append(_For(at, argument, next((name for name in targets if stores.count(name) == 1), None)))
+        self._fors = [self._read_for(one) for one in self._instructions if one.kind == "FOR_ITER"]
+        self._shadowed = self._find_shadowed()
         self._whiles = self._find_whiles()
         self.call = functools.cache(self._call)
         self.branches = functools.cache(self._branches)
+        self.variables = functools.cache(self._variables)
+
+    def _read_for(self, head: Instruction) -> _For:
+        rest = self._instructions[head.at + 1 : head.argument]
+        prefix = list(takewhile(lambda one: _is_target(one) or one.line <= head.line, rest))
+        targets = [name for one in prefix for name in self._assigned[one.at]]
+        return _For(head.at, head.argument, targets, head.at + 1 + len(prefix))
+
+    def _find_shadowed(self) -> set[tuple[int, str]]:
+        """Lines, each with a name that is a comprehension's own there. From 3.12 on, its code is the function's."""
+        found = set()
+        for hiding in (one for one in self._instructions if one.kind == "LOAD_FAST_AND_CLEAR"):
+            end = next((loop.end for loop in self._fors if loop.start > hiding.at), hiding.at + 1)
+            found |= {(one.line, hiding.argument) for one in self._instructions[hiding.at : end]}
+        return found
+
+    def _variables(self, at: int) -> list[str | None]:
+        """For each `for` around `at`, the first of its variables that still tells the round there."""
+        spans: list[_For | Repeat] = [*self.around(at), *self._whiles_around(at)]
+        found = []
+        for loop in self.around(at):
+            # An inner loop comes back to the call after all of its own body.
+            before = self._instructions[loop.body : max([at, *(one.end for one in spans if one.start > loop.start)])]
+            lost = {name for one in before for name in self._assigned[one.at] if self._replaces(one.line, name)}
+            found.append(next((name for name in loop.targets if name not in lost), None))
+        return found
+
+    def _replaces(self, line: int, name: str) -> bool:
+        """Whether a line that assigns `name` gives it a value that has nothing to do with the one before."""
+        return name not in self._named[line] and (line, name) not in self._shadowed
 
     def around(self, at: int) -> list[_For]:
         return [one for one in self._fors if one.start < at < one.end]
 
-    def _find_whiles(self) -> list[_While]:
-        spans: dict[int, tuple[int, int]] = {}
+    def _find_whiles(self) -> list[Repeat]:
+        #: By its line, each copy of a statement. A `finally` has several.
+        copies: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
         heads = {loop.start for loop in self._fors}
         for jump in self._jumps:
-            # An `await` jumps back too.
             if jump.argument < jump.at and jump.argument not in heads and not self._is_await(jump):
-                line = min(
-                    filter(None, (one.line for one in self._instructions[jump.argument : jump.at + 1])), default=0
-                )
-                spans[line] = min(jump.argument, spans.get(line, (jump.argument,))[0]), jump.at
+                start, body = jump.argument, self._instructions[jump.argument : jump.at + 1]
+                spans = copies[min(filter(None, (one.line for one in body)), default=0)]
+                if spans and start <= spans[-1][1]:
+                    start = min(start, spans.pop()[0])
+                spans.append((start, jump.at))
         found = []
-        for line, (start, end) in spans.items():
-            stores = {name for one in self._instructions[start : end + 1] for name in _stored(one)}
-            found.append(_While(start, end, sorted(stores & self._named[line])))
+        for line, spans in copies.items():
+            for start, end in spans:
+                stores = {name for names in self._assigned[start : end + 1] for name in names}
+                found.append(Repeat(start, end, "while", sorted(stores & self._named[line])))
         return found
 
     def _is_await(self, jump: Instruction) -> bool:
         target: Instruction = self._instructions[jump.argument]
         return target.kind == "SEND"
 
-    def whiles_around(self, at: int) -> list[_While]:
+    def _whiles_around(self, at: int) -> list[Repeat]:
         return [one for one in self._whiles if one.start <= at < one.end and not self._has_left(one, at)]
 
-    def _has_left(self, repeat: _While, at: int) -> bool:
+    def repeats_around(self, at: int) -> list[Repeat]:
+        """The statements whose rounds only visits count, outermost first."""
+        unread = [loop for loop, name in zip(self.around(at), self.variables(at), strict=True) if name is None]
+        repeats = [*self._whiles_around(at), *(Repeat(loop.start, loop.end, "for", []) for loop in unread)]
+        return sorted(repeats, key=lambda one: (one.start, -one.end))
+
+    def _has_left(self, repeat: Repeat, at: int) -> bool:
         """Whether `at` follows a `while` that only a handler breaks off, which puts it among that handler's code."""
         if not self._instructions[at].is_aside or self._instructions[repeat.start].is_aside:
             return False
@@ -111,9 +156,10 @@ class _Code:
         return [one.argument for one in self._jumps if start <= one.at < end]
 
     def can_break(self, loop: _For) -> bool:
-        return any(not loop.start <= target < loop.end for target in self._targets(loop.start, loop.end))
+        leaves = any(not loop.start <= target < loop.end for target in self._targets(loop.start, loop.end))
+        return leaves or any(map(_returns, self._instructions[loop.start : loop.end]))
 
-    def can_pass(self, repeat: _While, at: int) -> bool:
+    def can_pass(self, repeat: Repeat, at: int) -> bool:
         """Whether a round of `repeat` can end without coming to `at`, or without all the rounds around that."""
         inner = [loop for loop in self.around(at) if loop.start > repeat.start]
         starts = [repeat.start, *(loop.start for loop in inner)]
@@ -133,16 +179,15 @@ class _Code:
         for loop in around:
             line = self._instructions[loop.start].line
             leaves |= next((name for other, name in self._loads if other == line), "") != "range"
+            leaves |= self.can_break(loop)
         for one in self._instructions:
-            returns = one.kind.startswith("RETURN_") and one.kind != "RETURN_GENERATOR"
             target = one.argument if "JUMP" in one.kind else -1
             continues = any(loop.start == target for loop in around)
             if since < one.at < at:
-                passes |= returns or target > at or continues
+                passes |= _returns(one) or target > at or continues
             # The jump back of a `while` statement.
             leaves |= one.at > at >= target >= 0 and not continues
-            leaves |= any(loop.start < one.at < loop.end and (returns or target >= loop.end) for loop in around)
         return passes, leaves
 
 
-read = functools.lru_cache(256)(_Code)
+read = functools.lru_cache(256)(Code)

@@ -31,13 +31,15 @@ def _handlers(code: CodeType) -> list[tuple[range, int]]:
 
 
 def _last_guarded(instructions: list[dis.Instruction], handlers: list[tuple[range, int]]) -> dict[int, int]:
-    """The offset of the last instruction that each handler guards. Python may leave a loop's jump back unguarded."""
-    return {
-        target: one.offset
-        for one in instructions
-        for span, target in handlers
-        if one.offset in span or (one.opname == "JUMP_BACKWARD" and one.argval in span)
-    }
+    """The offset of the last of `instructions` that each handler guards, itself or through the handlers inside it."""
+    handler_of = {offset: target for span, target in handlers for offset in span}
+    last: dict[int, int] = {}
+    for one in instructions:
+        # Python may leave the jump back of a guarded loop unguarded.
+        handler = handler_of.get(one.argval if one.opname == "JUMP_BACKWARD" else one.offset)
+        while handler is not None and last.get(handler) != one.offset:
+            last[handler], handler = one.offset, handler_of.get(handler)
+    return last
 
 
 class Listing:
@@ -50,7 +52,7 @@ class Listing:
         last_guarded = _last_guarded([one for one in compiled if one.offset < aside], handlers)
         home, order = 0, []
         for one in compiled:
-            home = max(home, last_guarded.get(one.offset, 0))
+            home = last_guarded.get(one.offset, home)
             order.append((home if one.offset >= aside else one.offset, one.offset))
         at = {offset: index for index, (_, offset) in enumerate(sorted(order))}
         #: The offset at which each instruction begins, with its prefixes.

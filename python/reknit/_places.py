@@ -5,8 +5,10 @@ many such calls come before it in its function, so lines may be added and files 
 objects, since the files may be edited while the job runs.
 """
 
+import functools
 import inspect
 import numbers
+import os
 import sys
 import warnings
 import zlib
@@ -14,12 +16,12 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
-from reknit._bytecode import read
+from reknit._bytecode import Code, Repeat, read
 from reknit._errors import UsageError
 
 _LONGEST = 250
 _UNSURE = (
-    "a round of `{}` can pass without this call, so a joiner or a resumed job may mistake it; "
+    "a round of `{}` can pass without this call or end early, so a joiner or a resumed job may mistake it; "
     "{}give each round's loops a name="
 )
 _warned: dict[Any, Any] = {}
@@ -58,6 +60,48 @@ def _short(text: str) -> str:
     return text if len(text) <= _LONGEST else f"{zlib.crc32(text.encode()):08x} ... {text[-_LONGEST:]}"
 
 
+def _value_of(frame: FrameType, dotted: str) -> Any:
+    first, *attributes = dotted.split(".")
+    value = frame.f_locals.get(first, frame.f_globals.get(first))
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), attributes, value)
+
+
+class _Call(NamedTuple):
+    """One call of a path."""
+
+    frame: FrameType
+    code: Code
+    at: int
+    name: str
+    is_in_branch: bool
+    ends_early: bool
+
+
+def _counters(calls: list[_Call], warns: bool) -> str:
+    """What tells apart the rounds that no `for` variable does.
+
+    Visits count them, as long as each has the same number of visits. If not, the whole numbers in each condition must.
+    """
+    repeats: list[tuple[FrameType, Repeat]] = []
+    #: How many of them, from the outermost, may have uneven rounds.
+    uneven = 0
+    for frame, code, at, _, is_in_branch, _ in calls:
+        if is_in_branch or any(map(code.can_break, code.around(at))):
+            uneven = len(repeats)
+        for repeat in code.repeats_around(at):
+            uneven = len(repeats) if repeat.statement == "while" else uneven
+            repeats.append((frame, repeat))
+            uneven = len(repeats) if code.can_pass(repeat, at) else uneven
+    text = ""
+    for number, (frame, repeat) in enumerate(repeats if uneven else []):
+        values = {variable: _value_of(frame, variable) for variable in repeat.variables}
+        counters = [f"{key}={int(value)}" for key, value in values.items() if isinstance(value, numbers.Integral)]
+        text = f"while {', '.join(counters)}: {text}" if counters else text
+        if not counters and warns and number < uneven:
+            _warn(frame, repeat.statement, "")
+    return text
+
+
 class Places:
     """One job's sites. A path begins at the function that has joined, as workers start differently."""
 
@@ -65,64 +109,58 @@ class Places:
         self._roots = {(id(frame), frame.f_code): frame.f_lasti for frame in _outward(sys._getframe())}
         #: For each variable that is counted: the rounds around it, its last value, and how often that has changed.
         self._values: dict[tuple[str, int, str], tuple[str, Any, int]] = {}
+        #: For each variable, the rounds around it and a last component: the paths that have ended in that.
+        self._paths: dict[tuple[str, str, str], dict[str, int]] = {}
+
+    def _calls(self, frame: FrameType, callee: str) -> list[_Call]:
+        """The calls that have led to `frame`'s call of `callee`, outermost first."""
+        calls = []
+        for caller in _outward(frame):
+            code, joined = read(caller.f_code), self._roots.get((id(caller), caller.f_code))
+            at, since = code.index(caller.f_lasti), -1 if joined is None else code.index(joined)
+            calls.append(_Call(caller, code, at, code.call(at, callee), *code.branches(at, since)))
+            callee = caller.f_code.co_name
+            if callee == "<module>" or joined is not None:
+                break
+        return calls[::-1]
 
     def site(self, frame: FrameType, callee: str, warns: bool = False) -> Site:
         """The site of `frame`'s call of `callee`."""
-        calls: list[tuple[FrameType, str]] = []
-        for caller in _outward(frame):
-            calls.append((caller, callee))
-            callee = caller.f_code.co_name
-            if callee == "<module>" or (id(caller), caller.f_code) in self._roots:
-                break
-        name = path = rounds = ""
-        passes = leaves = False
-        #: The statements whose rounds are only counted, so that a branch inside them makes the count unsure.
+        calls, name, path, rounds = self._calls(frame, callee), "", "", ""
+        #: The variables whose rounds are only counted, so that a branch inside them makes the count unsure.
         counted: list[str] = []
-        #: The `while` statements around the call, and whether anything inside them can pass it by.
-        whiles: list[tuple[FrameType, list[str]]] = []
-        is_optional = False
-        for caller, callee in reversed(calls):
-            code, joined = read(caller.f_code), self._roots.get((id(caller), caller.f_code))
-            at = code.index(caller.f_lasti)
-            is_in_branch, ends_early = code.branches(at, -1 if joined is None else code.index(joined))
-            for variable in counted if is_in_branch and warns else []:
-                _warn(caller, f"for {variable}", "use enumerate, or ")
-            is_optional |= bool(whiles) and (is_in_branch or any(code.can_break(one) for one in code.around(at)))
-            for repeat in code.whiles_around(at):
-                whiles.append((caller, repeat.variables))
-                is_optional |= code.can_pass(repeat, at)
-            for loop in code.around(at):
-                if loop.variable is not None:
-                    value, is_counted = self._value(caller, (path, loop.start, loop.variable), name)
-                    counted += [loop.variable] * is_counted
+        for caller, code, at, call, is_in_branch, _ in calls:
+            for outer in counted if is_in_branch and warns else []:
+                _warn(caller, f"for {outer}", "use enumerate, or ")
+            for loop, variable in zip(code.around(at), code.variables(at), strict=True):
+                if variable is not None:
+                    value, is_counted = self._value(caller, (path, loop.start, variable), name)
+                    counted += [variable] * is_counted
                     if is_counted and warns and code.branches(at, loop.start)[0]:
-                        _warn(caller, f"for {loop.variable}", "use enumerate, or ")
-                    name += f"for {loop.variable}{value}: "
+                        _warn(caller, f"for {variable}", "use enumerate, or ")
+                    name += f"for {variable}{value}: "
                     rounds += f"{zlib.crc32(f'{name}{loop.start}'.encode()):08x};"
-            call = code.call(at, callee)
             name, path = f"{name}{call} > ", f"{path}{call} > "
-            passes, leaves = passes or is_in_branch, leaves or ends_early
-        # Visits count the rounds of a `while`, unless it has rounds without one. Then its condition's counters must.
-        for caller, variables in whiles if is_optional else []:
-            values = {variable: caller.f_locals.get(variable) for variable in variables}
-            counters = [f"{key}={int(value)}" for key, value in values.items() if isinstance(value, numbers.Integral)]
-            name = f"while {', '.join(counters)}: {name}" if counters else name
-            if not counters and warns:
-                _warn(caller, "while", "")
-        return Site(_short(name[:-3]), _short(path[:-3]), rounds, passes, not passes and not leaves)
+        name, passes = _counters(calls, warns) + name, any(call.is_in_branch for call in calls)
+        is_exhaustive = not passes and not any(call.ends_early for call in calls)
+        return Site(_short(name[:-3]), _short(path[:-3]), rounds, passes, is_exhaustive)
 
     def _value(self, frame: FrameType, key: tuple[str, int, str], around: str) -> tuple[str, bool]:
         """What tells a variable's rounds apart, and whether that is a count which has just gone up.
 
         Only whole numbers and names are the same on every worker. Other values are counted as calls see them change.
         """
-        value = frame.f_locals.get(key[2])
+        value = _value_of(frame, key[2])
         if isinstance(value, numbers.Integral):
             return f"={int(value)}", False
-        if isinstance(value, str):
-            return f"={value.rstrip('/').rpartition('/')[2]!r}", False
-        then, last, count = self._values.get(key, (None, None, 0))
-        is_same = then == around and (value is last or (type(value) is type(last) is float and value == last))
+        if isinstance(value, str | os.PathLike):
+            whole = os.fsdecode(value)
+            last = whole.rstrip("/").rpartition("/")[2]
+            seen = self._paths.setdefault((f"{key[0]}{key[1]}", around, last), {})
+            is_new, number = whole not in seen, seen.setdefault(whole, len(seen))
+            return (f"={last!r}#{number}", is_new) if number else (f"={last!r}", False)
+        then, before, count = self._values.get(key, (None, None, 0))
+        is_same = then == around and (value is before or (type(value) is type(before) is float and value == before))
         count = 0 if then != around else count + (not is_same)
         self._values[key] = around, value, count
         return f"#{count}", not is_same

@@ -8,6 +8,9 @@ from contextlib import contextmanager
 
 PRELUDE = """
 from contextlib import suppress
+from types import SimpleNamespace
+
+self = SimpleNamespace()
 
 def mix(*values):
     state["w"] = zlib.crc32(repr((state["w"], values)).encode())
@@ -129,24 +132,29 @@ class Program:
             self._block(1)
 
     def _guarded(self):
-        """Code in a `with`, in a `try`, or in a handler that every run comes to."""
-        kind = self._random.randrange(3)
-        with self._under("try:" if kind else "with suppress(KeyError):"):
-            self._add("state['missing']") if kind == 2 else self._block(1)
-        if kind:
-            with self._under("except KeyError:"):
-                self._block(1) if kind == 2 else self._add("pass")
+        """Code in a `with`, a `try` or a `finally`, or in a handler that every run comes to."""
+        forms = [
+            {"with suppress(KeyError):": None},
+            {"try:": None, "except KeyError:": "pass"},
+            {"try:": "state['missing']", "except KeyError:": None},
+            {"try:": "pass", "finally:": None},
+        ]
+        for head, line in self._random.choice(forms).items():
+            with self._under(head):
+                self._add(line) if line else self._block(1)
 
     def _rounds(self):
         variable, count = f"round{self._count}_{self._depth}", self._random.randint(2, 3)
         self._count += 1
         heads = [f"for {variable} in range({count}):", f"for {variable} in {list('abc'[:count])}:"]
         heads += [f"for _{variable}, {variable} in enumerate({[[number] for number in range(count)]}):"]
+        heads += [f"for self.{variable} in range({count}):"]
         is_while = not self.follows_docs and not self._variables and self._maybe(0.4)
         if is_while:
             self._add(f"{variable} = 0")
-        with self._under(f"while {variable} < {count}:" if is_while else self._random.choice(heads)):
-            self._variables.append(variable)
+        head = f"while {variable} < {count}:" if is_while else self._random.choice(heads)
+        with self._under(head):
+            self._variables.append(f"self.{variable}" if "self." in head else variable)
             if is_while:
                 self._add(f"{variable} += 1")
             self._block(self._random.randint(1, 3))

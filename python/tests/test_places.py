@@ -69,6 +69,15 @@ def stop_each_stage_early(run):
                 break
 
 
+def stop_each_numbered_stage_early(run):
+    for stage in range(2):
+        run.best.update(loss=1e9, bad=0)
+        for epoch in range(10):
+            run.train((("pretrain", "tune")[stage], epoch), stage + 1)
+            if (loss := run.validate()) is not None and run.is_stale(loss):
+                break
+
+
 def score_when_better(run):
     for epoch in range(4):
         run.train(("tune", epoch), -1)
@@ -103,6 +112,18 @@ def stop_by_exception(run):
         run.train(("tune", epoch), -1)
 
 
+class Stages:
+    """A program that keeps its counters in attributes."""
+
+    def __call__(self, run):
+        for self.stage in "pretrain", "tune":
+            run.best.update(loss=1e9, bad=0)
+            for self.epoch in range(10):
+                run.train((self.stage, self.epoch), 1 if self.stage == "pretrain" else 2)
+                if (loss := run.validate()) is not None and run.is_stale(loss):
+                    break
+
+
 def result_of(program, *arguments, **options):
     program(run := Run(*arguments, **options))
     return run.result()
@@ -117,10 +138,12 @@ PROGRAMS = pytest.mark.parametrize(
     [
         stop_early_and_tune,
         stop_each_stage_early,
+        stop_each_numbered_stage_early,
         score_when_better,
         skip_a_stage,
         tune_in_some_rounds,
         stop_by_exception,
+        Stages(),
     ],
 )
 

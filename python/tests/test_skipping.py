@@ -1,8 +1,8 @@
 """Programs that leave a file for each part that they have finished, and skip those parts when they start again."""
 
 import pytest
-from harness import Fork, assert_same, die, eventually
-from test_places import Run
+from harness import Fork, alone, assert_same, die, eventually, outcomes
+from test_places import Run, dies_at
 
 
 def tune_and_mark(run, fold, folder):
@@ -51,6 +51,11 @@ def tune_what_is_left(run, folder):
         tune_and_mark(run, fold, folder)
 
 
+def tune_the_missing_files(run, folder):
+    for path in [path for path in (folder / str(fold) for fold in range(4)) if not path.exists()]:
+        tune_and_mark(run, int(path.name), folder)
+
+
 def tune_in_two_branches(run, folder):
     if not (folder / "0").exists():
         tune_and_mark(run, 0, folder)
@@ -92,7 +97,7 @@ def resume(program, folder, checkpoint, gives_names=False):
     return start(program, folder, gives_names)
 
 
-@pytest.mark.parametrize("program", [*IN_ROUNDS, tune_in_two_branches])
+@pytest.mark.parametrize("program", [*IN_ROUNDS, tune_the_missing_files, tune_in_two_branches])
 def test_a_later_part_does_not_take_the_checkpoint_of_one_that_is_skipped(program, tmp_path):
     assert "has ended before the loop of its checkpoint" in resume(program, tmp_path, "first").outcome(1)
 
@@ -109,3 +114,29 @@ def test_skipped_rounds_without_names_are_refused_in_the_round_of_the_checkpoint
 def test_named_rounds_and_branches_may_be_skipped(program, gives_names, tmp_path):
     resumed = resume(program, tmp_path, "second", gives_names).outcome()
     assert_same(resumed, start(program, tmp_path / "undisturbed", False).outcome())
+
+
+def test_a_joiner_that_skips_the_first_round_is_not_taken_into_it(cluster, tmp_path):
+    def main(_):
+        run = Run(None, dies_at(("tune", 0), 1, worker="w1"))
+        run.gives_names = False
+        tune_unless_marked(run, tmp_path)
+
+    cluster.founders(2, main, least=2)[1].killed()
+    (tmp_path / "0").touch()
+    assert "has ended before the job's loop" in cluster.fork(2, main).outcome(1)
+
+
+def test_a_joiner_that_comes_to_the_first_loop_by_another_branch_gets_a_warning(cluster, capfd):
+    def main(_):
+        run = Run(None, dies_at(("tune", 0), 1, worker="w1"))
+        if run.job.worker == "w2":
+            run.train(("tune", 0), epochs=2)
+        else:
+            run.train(("tune", 0), epochs=2)
+        return run.result()
+
+    founders = cluster.founders(2, main, least=2)
+    founders[1].killed()
+    assert_same(outcomes([founders[0], cluster.fork(2, main)]), [alone(lambda: main(0))] * 2)
+    assert capfd.readouterr().err.count("is taken for that one") == 1
