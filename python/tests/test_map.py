@@ -104,19 +104,22 @@ def test_a_batch_that_kills_does_not_eat_the_job(cluster):
 
 
 def test_misuse():
-    job = reknit.join()
-    for message, arguments in {
-        "or a map's function": (4, lambda _: job.world.barrier()),
-        "do not nest": (4, lambda _: job.map(1, len)),
-        "at least 1": (4, len, 0),
-        "then a function": (len, 4),
-        "not a DataLoader": (torch.utils.data.DataLoader(range(4)), len),
-    }.items():
-        with pytest.raises(reknit.UsageError, match=message):
-            job.map(*arguments)
-    with pytest.raises(TypeError, match="cannot be sent"):
-        job.map(1, lambda _: object())
-    assert job.map(3, len, 2) == [2, 1]
+    def lone():
+        job = reknit.join()
+        for message, arguments in {
+            "or a map's function": (4, lambda _: job.world.barrier()),
+            "do not nest": (4, lambda _: job.map(1, len)),
+            "at least 1": (4, len, 0),
+            "then a function": (len, 4),
+            "not a DataLoader": (torch.utils.data.DataLoader(range(4)), len),
+        }.items():
+            with pytest.raises(reknit.UsageError, match=message):
+                job.map(*arguments)
+        with pytest.raises(TypeError, match="cannot be sent"):
+            job.map(1, lambda _: object())
+        assert job.map(3, len, 2) == [2, 1]
+
+    alone(lone)
 
     def program(rank):
         job = reknit.join()
