@@ -9,6 +9,7 @@ mod channel;
 mod frame;
 mod ids;
 mod messages;
+pub mod placement;
 mod places;
 mod shapes;
 mod steps;
