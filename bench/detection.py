@@ -55,7 +55,7 @@ def merged(everyone: list[Found]) -> dict[int, Any]:
 
 
 def with_mpi(world: Any, found: Found) -> dict[int, Any]:
-    """The widths in one call, and all values in another."""
+    """Gathers the widths with one MPI call, and all values with another."""
     own, widths = joined(found), np.empty((world.size, CLASSES), np.int64)
     world.Allgather(np.array([own[label].shape[1] if label in own else 0 for label in range(CLASSES)]), widths)
     counts = 3 * widths.sum(1)

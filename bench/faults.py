@@ -13,7 +13,7 @@ from fleet import Fleet
 from trainer import EMPTY_STEPS
 
 TIMEOUT, PERIOD = 5, 15
-#: The repeats of what takes long.
+#: How often a slow experiment is repeated.
 FEW = max(1, ROUNDS - 2)
 SYSTEMS = ("reknit", "torchft", "torchrun")
 
@@ -103,7 +103,7 @@ EXPERIMENTS = {
 def run(
     experiment: Callable[[Fleet], list[float]], system: str, work: str, workers: int, tries: int = 3
 ) -> list[float]:
-    """A peer that is tuned this hard can get stuck. That is said, and is not held against it."""
+    """A peer with such short timeouts can get stuck. Such a run is reported and repeated, and is not counted."""
     try:
         with Fleet(system, work, workers) as fleet:
             values = experiment(fleet)

@@ -32,7 +32,7 @@ class Worker:
         os.kill(self.commits[-1]["pid"], number)
 
     def end(self) -> None:
-        """As when its machine is lost."""
+        """Kills the launcher and its children, as the loss of their machine would."""
         if self.launcher.poll() is None:
             tasks = Path(f"/proc/{self.launcher.pid}/task").glob("*/children")
             for child in [int(pid) for task in tasks for pid in task.read_text().split()]:
@@ -62,11 +62,11 @@ class Fleet:
                 [*REKNIT, "coordinator", f"--listen={self._address}", "--http=127.0.0.1:0", f"--etcd={client}"],
             ]
         if self.system == "torchft":
-            # With long steps, the aggressive waits make quorums of some of the workers in turn, for ever.
+            # With long steps, short timeouts make every quorum leave out some workers, so the job never settles.
             silence, join = (1000, 5000) if self._work == "heavy" else (100, 50)
             tuned = f"--heartbeat_timeout_ms {silence} --join_timeout_ms {join} --quorum_tick_ms 5"
             return [["torchft_lighthouse", "--bind", self._address, "--min_replicas", "1", *tuned.split()]]
-        # torchrun's store is on its own, so that no kill takes it along.
+        # torchrun's store has a process of its own, so that it survives the kill of any worker.
         store = f"torch.distributed.TCPStore('127.0.0.1', {self._address.split(':')[1]}, None, True)"
         return [[sys.executable, "-c", f"import signal, torch; store = {store}; signal.pause()"]]
 
@@ -100,7 +100,7 @@ class Fleet:
         self._folder.cleanup()
 
     def _check(self) -> None:
-        """All must have the same state. A peer may run a step twice, so for those only the last one counts."""
+        """Checks that all workers have the same state. A peer may run a step twice, so only its last is compared."""
         last = min(worker.commits[-1]["step"] for worker in self.workers)
         digests: dict[int, object] = {}
         for commit in self.commits():

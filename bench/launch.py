@@ -35,5 +35,5 @@ def rows_of(*command: object) -> list[Any]:
 
 
 def schedule_for(system: str) -> None:
-    """Gloo is several times faster in the batch class when ranks outnumber cores. Its threads inherit the class."""
+    """Gloo is several times faster under SCHED_BATCH when ranks outnumber cores. Its threads inherit that."""
     os.sched_setscheduler(0, os.SCHED_OTHER if system in ("reknit", "mpi") else os.SCHED_BATCH, os.sched_param(0))

@@ -114,7 +114,7 @@ def work(size: int, rounds: int) -> None:
         end = time.perf_counter()
         assert all(np.array_equal(got, part(member, number, way)) for member, got in enumerate(gathered))
         assert len(gathered) == world.size and step.commit()
-        # Every gather finds the heap as the one before it did.
+        # Free the result now, so that every gather starts from the same heap.
         del gathered
         if number >= WARM_UP:
             assert job.shape_exchanges - exchanges == (way != "pushed"), f"a gather was not really {way}"

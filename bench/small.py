@@ -41,7 +41,7 @@ def work() -> None:
     rank, ranks = dist.get_rank(), dist.get_world_size()
 
     def case(name: str, size: int) -> tuple[Callable[[Any], object], torch.Tensor, torch.Tensor]:
-        """The call, what it writes, and what that must be."""
+        """A function that makes the call, its output tensor, and the expected value of that."""
         whole, part = torch.full((size // 4,), float(rank)), torch.full((size // 4 // ranks,), float(rank))
         if name == "all_reduce":
             return lambda group: dist.all_reduce(whole, dist.ReduceOp.MAX, group), whole, torch.tensor(ranks - 1)

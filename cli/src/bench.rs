@@ -71,24 +71,21 @@ fn one_of<T: Display + Copy, const N: usize>(all: [T; N]) -> impl Fn(&str) -> Re
 }
 
 fn size(text: &str) -> Result<usize, String> {
-    let (number, unit) =
-        text.trim().split_at(text.trim().find(|c: char| !c.is_ascii_digit()).unwrap_or(text.trim().len()));
-    let shift = ["", "K", "M", "G"].iter().position(|&known| known == unit.to_uppercase().trim_end_matches(['I', 'B']));
     let bytes =
-        number.parse::<usize>().ok().zip(shift).and_then(|(number, shift)| number.checked_mul(1 << (10 * shift)));
+        parse_size::Config::new().with_binary().parse_size(text.trim()).ok().and_then(|bytes| bytes.try_into().ok());
     bytes
         .filter(|bytes| (1..=1 << 36).contains(bytes))
         .ok_or_else(|| "expected a size from 1 to 64G, such as 256K".into())
 }
 
 impl Bench {
-    /// `arguments` is the whole command line, which each worker gets again.
-    pub fn run(self, arguments: &[OsString], own_command: &[OsString]) -> Result<u8> {
+    /// `arguments` is the whole command line, which each worker gets again. `launch` runs a `reknit` command line.
+    pub fn run(self, arguments: &[OsString], launch: impl FnOnce(Vec<OsString>) -> u8) -> Result<u8> {
         let Bench { workers, collectives, min_bytes, max_bytes, step_factor, transport, json, .. } = self;
         ensure!(min_bytes <= max_bytes, "--min-bytes {min_bytes} is above --max-bytes {max_bytes}");
         if std::env::var_os("REKNIT_COORDINATOR").is_none_or(|addresses| addresses.is_empty()) {
             let run = format!("reknit run -n {workers} --transport {transport} --device {} -- reknit", self.device);
-            return Ok(crate::main(run.split(' ').map(Into::into).chain(arguments[1..].to_vec()), own_command));
+            return Ok(launch(run.split(' ').map(Into::into).chain(arguments[1..].to_vec()).collect()));
         }
         let sizes = std::iter::successors(Some(min_bytes), |size| size.checked_mul(step_factor));
         let settings = Settings {
@@ -103,7 +100,7 @@ impl Bench {
         let mut table = String::new();
         let status = reknit_worker::run(|job| {
             let print = |row: Row| match json {
-                true => crate::emit(serde_json::to_string(&row).expect("rows always serialise") + "\n"),
+                true => crate::stdout::write(serde_json::to_string(&row).expect("rows always serialise") + "\n"),
                 false => print_row(&row, &mut table),
             };
             match bench(job, &settings, print)? {
@@ -124,10 +121,31 @@ fn print_row(row: &Row, table: &mut String) {
     if *table != title {
         let names = line([&"size", &"count", &"type", &"redop", &"time", &"algbw", &"busbw", &"#wrong"]);
         let units = line([&"(B)", &"(elements)", &"", &"", &"(us)", &"(GB/s)", &"(GB/s)", &""]);
-        crate::emit(format!("{}{title}#{names}#{}\n", if table.is_empty() { "" } else { "\n" }, units.trim_end()));
+        crate::stdout::write(format!(
+            "{}{title}#{names}#{}\n",
+            if table.is_empty() { "" } else { "\n" },
+            units.trim_end()
+        ));
         *table = title;
     }
     let [time, algbw, busbw] = [row.time_us, row.algbw, row.busbw].map(|figure| format!("{figure:.2}"));
     let op = row.op.as_deref().unwrap_or("none");
-    crate::emit(format!(" {}", line([&row.size, &row.count, &row.dtype, &op, &time, &algbw, &busbw, &row.wrong])));
+    crate::stdout::write(format!(
+        " {}",
+        line([&row.size, &row.count, &row.dtype, &op, &time, &algbw, &busbw, &row.wrong])
+    ));
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_unit_of_size_is_binary() {
+        for text in ["2048", "2048B", "2K", "2k", " 2KB ", "2KiB", "2Ki"] {
+            assert_eq!(super::size(text), Ok(2048), "{text}");
+        }
+        assert_eq!(super::size("64G"), Ok(64 << 30));
+        for text in ["", "0", "-1", "65G", "K", "2 apples", "99999999999999999999"] {
+            assert!(super::size(text).is_err(), "{text}");
+        }
+    }
 }

@@ -80,9 +80,10 @@ struct EtcdFiles {
 impl EtcdFiles {
     fn read(self) -> Result<EtcdAccess> {
         let read = |path: PathBuf| {
-            let text =
-                std::fs::read_to_string(&path).map_err(|error| anyhow!("cannot read {}: {error}", path.display()))?;
-            anyhow::Ok(text.trim_start_matches('\u{feff}').trim().to_owned())
+            let bytes = std::fs::read(&path).map_err(|error| anyhow!("cannot read {}: {error}", path.display()))?;
+            let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+            anyhow::ensure!(!is_malformed, "cannot read {}: it is not text in UTF-8", path.display());
+            Ok(text.trim().to_owned())
         };
         let [ca, cert, key, password] = [self.etcd_ca, self.etcd_cert, self.etcd_key, self.etcd_password_file]
             .map(|path| path.map(read).transpose());

@@ -24,7 +24,7 @@ impl FromStr for Choice {
     }
 }
 
-/// Finds a missing driver or GPU once, before any worker starts. NCCL is for the worker to find: it may be torch's.
+/// Finds a missing driver or GPU once, before any worker starts. Only the worker can find NCCL, which may be torch's.
 pub fn check(device: Device) -> Result<()> {
     let Device::Cuda(index) = device else { return Ok(()) };
     let count = Gpu::count().map_err(|problem| anyhow!("cannot use {device}: {problem}"))?;

@@ -28,7 +28,7 @@ pub struct Doctor {
 }
 
 fn line(topic: &str, mark: &str, text: &str) {
-    crate::emit(format!("{topic:<12} {mark:<7} {text}\n"));
+    crate::stdout::write(format!("{topic:<12} {mark:<7} {text}\n"));
 }
 
 /// Prints an outcome, and says whether it is good.

@@ -65,7 +65,7 @@ impl EvalCoco {
         Ok(settings)
     }
 
-    /// Finds what would make every worker fail. A pipe can be read only once, so it is left alone.
+    /// Finds what would make every worker fail. A pipe can be read only once, so it is not checked.
     pub fn check(&self) -> Result<()> {
         self.settings()?;
         if [&self.annotations, &self.detections].iter().all(|path| path.is_file() || !path.exists()) {
@@ -82,7 +82,7 @@ impl EvalCoco {
             let Some(summary) = evaluate(job, dataset, &settings)? else { return Ok(()) };
             job.once(|| {
                 warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-                crate::emit(self.render(&summary, &categories));
+                crate::stdout::write(self.render(&summary, &categories));
                 Ok(())
             })?;
             Ok(())

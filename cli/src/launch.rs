@@ -23,7 +23,7 @@ pub struct Launcher {
     workers: Vec<(String, Option<Supervisor>)>,
     sender: SyncSender<Option<(usize, Event)>>,
     events: Receiver<Option<(usize, Event)>>,
-    /// Whether the workers' lines go to stdout, and are no events.
+    /// Whether the workers' lines go to stdout instead of becoming events.
     passes_output: bool,
     first_sigterm: Option<Instant>,
     lost_stdout: bool,
@@ -36,7 +36,7 @@ impl Launcher {
         Launcher { command, restarts, workers: Vec::new(), sender, events, passes_output, first_sigterm, lost_stdout }
     }
 
-    /// Has this process stand for the workers. Their lines go to its stdout, and they are drained if that is closed.
+    /// Runs the workers in the foreground. Their lines go to this process's stdout, and they are drained if that is closed.
     /// SIGTERM drains them too, and a later one kills them. Any other signal ends this process, and with it the workers.
     pub fn in_foreground(mut self) -> Result<Launcher> {
         let (mut signals, sender) = (Signals::new([SIGTERM])?, self.sender.clone());

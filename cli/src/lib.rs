@@ -11,12 +11,12 @@ mod operate;
 mod options;
 mod run;
 mod status;
+mod stdout;
 mod torch;
 mod train;
 mod worker;
 
 use std::ffi::OsString;
-use std::io::Write;
 
 use clap::{Parser, Subcommand};
 
@@ -64,7 +64,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, own_command: &[OsStri
         Err(error) => return print_usage(&error),
     };
     let level = log.unwrap_or(match command {
-        // These tell their own story.
+        // These print their own progress, which logs would interrupt.
         Command::Demo(_) => tracing::Level::ERROR,
         Command::Bench(_) => tracing::Level::WARN,
         _ => tracing::Level::INFO,
@@ -72,12 +72,12 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, own_command: &[OsStri
     reknit_worker::log_to_stderr(level, log_format.unwrap_or_default());
     let outcome = match command {
         Command::Demo(demo) => demo.run(own_command),
-        Command::Run(run) => run.run(own_command),
+        Command::Run(run) => run.run(own_command, check),
         Command::Coordinator(serve) => serve.run(),
-        Command::Worker(worker) => worker.run(own_command),
+        Command::Worker(worker) => worker.run(own_command, check),
         Command::Train(train) => train.run(),
         Command::EvalCoco(evaluation) => evaluation.run(),
-        Command::Bench(bench) => bench.run(&arguments, own_command),
+        Command::Bench(bench) => bench.run(&arguments, |launch| main(launch, own_command)),
         Command::Doctor(doctor) => doctor.run(own_command),
         Command::Status(status) => status.run(),
         Command::Drain(drain) => drain.run(),
@@ -105,23 +105,6 @@ fn check(arguments: &[OsString]) -> anyhow::Result<()> {
         Command::Train(train) => train.check(),
         Command::EvalCoco(evaluation) => evaluation.check(),
         _ => Ok(()),
-    }
-}
-
-/// The exit status of a command that has stopped because its stdout was closed, as SIGPIPE would give.
-const STDOUT_CLOSED: u8 = 141;
-
-/// Writes `text` to stdout in one piece, and waits for the reader. If that has closed it, this ends the process. So a
-/// command that holds or looks after a job's state uses [`STDOUT`](reknit_worker::output::STDOUT) instead.
-fn emit(text: impl AsRef<[u8]>) {
-    let mut stdout = std::io::stdout().lock();
-    match stdout.write_all(text.as_ref()).and_then(|()| stdout.flush()) {
-        Ok(()) => {}
-        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => std::process::exit(STDOUT_CLOSED.into()),
-        Err(error) => {
-            static WARNED: std::sync::Once = std::sync::Once::new();
-            WARNED.call_once(|| tracing::error!("cannot write to stdout, so output is being lost: {error}"));
-        }
     }
 }
 

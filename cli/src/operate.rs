@@ -22,7 +22,7 @@ pub struct Forget {
 impl Forget {
     pub fn run(self) -> Result<u8> {
         reknit_worker::forget(&tidy(&self.coordinator), &self.token.security()?, &self.job)?;
-        crate::emit(format!("Job {:?} is forgotten.\n", self.job));
+        crate::stdout::write(format!("Job {:?} is forgotten.\n", self.job));
         Ok(0)
     }
 }
@@ -56,7 +56,7 @@ impl Drain {
             Some(http) => coordinators.push(leader_behind(http)?),
         }
         reknit_worker::drain(&coordinators, &self.token.security()?, self.job.as_deref(), &self.worker)?;
-        crate::emit(format!("{} leaves at the next commit.\n", self.worker));
+        crate::stdout::write(format!("{} leaves at the next commit.\n", self.worker));
         Ok(0)
     }
 }

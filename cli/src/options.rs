@@ -89,6 +89,9 @@ impl Protection {
     }
 }
 
+/// Checks a command line that begins with `reknit`, without running it.
+pub type CheckBuiltIn = fn(&[OsString]) -> anyhow::Result<()>;
+
 /// What `run` and `worker` both need to know.
 #[derive(Args)]
 pub struct Supervision {
@@ -125,13 +128,13 @@ impl Supervision {
     }
 
     /// Finds the mistakes in a built-in command here and once, so that no worker has to fail for them.
-    pub fn check_command(&self) -> anyhow::Result<()> {
+    pub fn check_command(&self, check_built_in: CheckBuiltIn) -> anyhow::Result<()> {
         let script = std::path::Path::new(&self.command[0]);
         anyhow::ensure!(
             script.extension().is_none_or(|kind| kind != "py") || script.exists(),
             "there is no {script:?}"
         );
-        if self.command[0] == "reknit" { crate::check(&self.command) } else { Ok(()) }
+        if self.command[0] == "reknit" { check_built_in(&self.command) } else { Ok(()) }
     }
 
     /// The command. A bare `reknit` means this very program, whether or not it is on the path, and a Python

@@ -12,7 +12,7 @@ use reknit_worker::supervisor::{Event, Supervisor};
 
 use crate::devices::Choice;
 use crate::launch::{Launcher, describe};
-use crate::options::{Deadlines, Supervision, within};
+use crate::options::{CheckBuiltIn, Deadlines, Supervision, within};
 use crate::torch::TorchEnvironment;
 
 /// Run a job on this machine: a coordinator, and N supervised workers named w0, w1 and so on.
@@ -42,11 +42,11 @@ pub struct Run {
 }
 
 impl Run {
-    pub fn run(self, own_command: &[OsString]) -> Result<u8> {
+    pub fn run(self, own_command: &[OsString], check_built_in: CheckBuiltIn) -> Result<u8> {
         let Run { workers, supervision, deadlines, device, listen, http } = self;
         let min = supervision.min_workers;
         ensure!(min <= workers, "--min-workers {min} is more than the {workers} that -n starts");
-        supervision.check_command()?;
+        supervision.check_command(check_built_in)?;
         let devices = device.assign(workers)?;
         let mut config = supervision.config();
         config.start_workers = Some(workers);
@@ -112,7 +112,7 @@ impl Run {
         }
         match job() {
             Some(JobStatus { state: JobState::Complete, .. }) => Ok(0),
-            _ if launcher.has_lost_stdout() => Ok(crate::STDOUT_CLOSED),
+            _ if launcher.has_lost_stdout() => Ok(crate::stdout::CLOSED_STATUS),
             _ if launcher.is_terminated() => {
                 tracing::warn!("stopped by SIGTERM before the job finished");
                 Ok(143)
@@ -129,7 +129,7 @@ impl Run {
     }
 }
 
-/// `address` with a port that is higher `by` this much, unless any port will do.
+/// Adds `by` to the port of `address`. Port 0, which means any free port, is kept.
 fn shift_port(address: &str, by: u32) -> String {
     match address.rsplit_once(':').map(|(host, port)| (host, port.parse::<u32>())) {
         Some((host, Ok(port @ 1..))) => format!("{host}:{}", port + by),

@@ -52,7 +52,7 @@ impl ShowStatus {
             anyhow::Ok(if self.json { body + "\n" } else { describe(&status)? })
         };
         if !self.watch {
-            crate::emit(show()?);
+            crate::stdout::write(show()?);
             return Ok(0);
         }
         let frame = match (self.json, std::io::stdout().is_terminal()) {
@@ -62,10 +62,10 @@ impl ShowStatus {
         };
         loop {
             match show() {
-                Ok(text) => crate::emit(format!("{frame}{text}")),
-                // The coordinator may be restarting, which is just when one watches.
+                Ok(text) => crate::stdout::write(format!("{frame}{text}")),
+                // The coordinator may be restarting, so keep watching.
                 Err(error) if self.json => tracing::warn!("{error}"),
-                Err(error) => crate::emit(format!("{frame}{error}\n")),
+                Err(error) => crate::stdout::write(format!("{frame}{error}\n")),
             }
             std::thread::sleep(Duration::from_secs(1));
         }
@@ -94,7 +94,7 @@ fn describe(status: &Status) -> Result<String> {
         None => {}
     }
     status.jobs.iter().try_for_each(|job| describe_job(job, status.time, &mut text))?;
-    // What a peer has said must not steer the terminal.
+    // Names and reasons come from other processes, so their control characters must not reach the terminal.
     Ok(text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}"))
 }
 

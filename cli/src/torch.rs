@@ -34,7 +34,7 @@ impl TorchEnvironment {
             ("MASTER_ADDR", Ipv4Addr::LOCALHOST.to_string()),
             ("MASTER_PORT", self.store_port.to_string()),
         ];
-        // With any number of workers, because the number of threads changes how sums round.
+        // This is set even for one worker, because the number of threads changes how sums round.
         let threads = unless_set("OMP_NUM_THREADS", "1");
         variables.into_iter().map(|(name, value)| (name.into(), value)).chain(threads).collect()
     }

@@ -55,7 +55,7 @@ pub struct Train {
 }
 
 impl Train {
-    /// Finds what would make `run` fail at once. A pipe can be read only once, so it is left alone.
+    /// Finds what would make `run` fail at once. A pipe can be read only once, so it is not checked.
     pub fn check(&self) -> Result<()> {
         if !self.data.metadata().is_ok_and(|file| !file.is_dir() && (!file.is_file() || file.len() > 0)) {
             read_text(&self.data).map_err(Error::msg)?;
@@ -108,7 +108,7 @@ impl Train {
             outcome.inspect_err(|_| reknit_worker::output::hurry())
         });
         Ok(match status == ExitCode::SUCCESS {
-            true if lost_stdout && !has_finished => crate::STDOUT_CLOSED,
+            true if lost_stdout && !has_finished => crate::stdout::CLOSED_STATUS,
             succeeded => (!succeeded).into(),
         })
     }

@@ -12,7 +12,7 @@ use reknit_worker::{Config, Device};
 use signal_hook::consts::SIGTERM;
 
 use crate::launch::{Launcher, describe, exit_code};
-use crate::options::{Supervision, duration, tidy, within};
+use crate::options::{CheckBuiltIn, Supervision, duration, tidy, within};
 
 /// Supervise one worker of a job.
 ///
@@ -56,9 +56,9 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn run(self, own_command: &[OsString]) -> Result<u8> {
+    pub fn run(self, own_command: &[OsString], check_built_in: CheckBuiltIn) -> Result<u8> {
         crate::devices::check(self.device)?;
-        self.supervision.check_command()?;
+        self.supervision.check_command(check_built_in)?;
         let mut config = self.supervision.config();
         config.coordinators = tidy(&self.coordinator);
         ensure!(!config.coordinators.is_empty(), "--coordinator is empty; give it HOST:PORT");
@@ -79,7 +79,8 @@ impl Worker {
                 _ => {}
             }
         };
-        let drained_status = if launcher.has_lost_stdout() { crate::STDOUT_CLOSED } else { self.drained_status };
+        let drained_status =
+            if launcher.has_lost_stdout() { crate::stdout::CLOSED_STATUS } else { self.drained_status };
         match status.signal() {
             // It had not joined the job yet, or had left it, so there was nothing to drain.
             Some(SIGTERM) if launcher.is_terminated() => return Ok(drained_status),

@@ -11,11 +11,9 @@ use std::io::{Read, Write};
 use ring::hmac;
 use ring::rand::SecureRandom;
 
+use crate::version::{OLDEST_VERSION, VERSION};
 use crate::{FrameError, Security, tls};
 
-/// The newest version of the wire protocol that this build speaks.
-pub const VERSION: u16 = 3;
-pub(crate) const OLDEST_VERSION: u16 = 3;
 const MAGIC: [u8; 4] = *b"RKNT";
 const OPENING: usize = 41;
 const PROOF: usize = 32;
@@ -255,7 +253,7 @@ mod tests {
                 let shows = |text: &[u8]| seen.windows(text.len()).any(|window| window == text);
                 assert_eq!(outcomes, [Ok(vec![]), Ok(b"message".into())]);
                 assert_eq!((shows(b"secret"), shows(b"message")), (false, tls == [false; 2]));
-                assert_eq!(seen[..8], *b"RKNT\x03\0\x03\0");
+                assert_eq!(seen[..8], *b"RKNT\x04\0\x04\0");
             }
         }
     }
@@ -294,6 +292,8 @@ mod tests {
         assert_eq!(hear(b"RKNT\x07\0\x09\0"), Err(FrameError::Version(7, 9)));
         assert_eq!(hear(b"RKNT\x01\0\x09\0"), Ok(()));
         let refusal = hear(b"RKNT\x01\0\x01\0").unwrap_err().to_string();
-        assert!(refusal.contains("versions 1 to 1, and this one 3 to 3"), "{refusal}");
+        assert!(refusal.contains("versions 1 to 1, and this one 4 to 4"), "{refusal}");
+        let refusal = hear(b"RKNT\x03\0\x03\0").unwrap_err().to_string();
+        assert!(refusal.contains("versions 3 to 3, and this one 4 to 4"), "{refusal}");
     }
 }

@@ -2,12 +2,14 @@
 
 use std::fmt;
 
+use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
 macro_rules! id {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Encode, Decode)]
+        #[cbor(transparent)]
         pub struct $name(pub u64);
 
         impl fmt::Display for $name {
@@ -44,25 +46,32 @@ id! {
 }
 
 /// A worker: its stable name, and which start of it this is.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Encode, Decode)]
 pub struct WorkerId {
+    #[n(0)]
     pub name: String,
+    #[n(1)]
     pub incarnation: Incarnation,
 }
 
 /// One unbroken membership of one worker. A worker that is dropped and admitted again has a new seat.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Encode, Decode)]
 pub struct Seat {
     /// The view that admitted the worker.
+    #[n(0)]
     pub since: ViewId,
+    #[n(1)]
     pub incarnation: Incarnation,
 }
 
 /// One try at a step. Attempts are ordered as a worker meets them.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Encode, Decode)]
 pub struct Attempt {
+    #[n(0)]
     pub term: Term,
+    #[n(1)]
     pub step: Step,
+    #[n(2)]
     pub number: u32,
 }
 
@@ -73,11 +82,13 @@ impl fmt::Display for Attempt {
 }
 
 /// Where a step stands in the user's program.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Encode, Decode)]
 pub struct Position {
     /// Which top-level loop, from 0.
+    #[n(0)]
     pub loop_number: u32,
     /// Which step of that loop, from 0.
+    #[n(1)]
     pub index: u64,
 }
 

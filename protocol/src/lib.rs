@@ -2,10 +2,12 @@
 //!
 //! Invariants:
 //! - No I/O, no clock and no runtime.
-//! - Within a protocol version, variants and fields are only ever appended, and only at the end of a message.
+//! - Within a protocol version, fields and variants keep their numbers, and new ones take the next.
+//! - The types that also derive `serde`'s traits are stored, hashed or sent inside a collective in that form.
 
 mod calls;
 mod channel;
+mod error;
 mod frame;
 mod ids;
 mod messages;
@@ -16,11 +18,14 @@ mod steps;
 mod tensor;
 mod tls;
 mod token;
+mod version;
 mod view;
+mod wire;
 
 pub use calls::{Awaited, Blocked, CallId, Holding, Retry, Ruling, Scope};
-pub use channel::{Channel, Purpose, VERSION};
-pub use frame::{Decoder, FrameError, MAX_TO_COORDINATOR, MAX_TO_WORKER, encode};
+pub use channel::{Channel, Purpose};
+pub use error::FrameError;
+pub use frame::{Decoder, MAX_TO_COORDINATOR, MAX_TO_WORKER, Message, decode, encode};
 pub use ids::{Attempt, Incarnation, Lane, Position, RunId, Seat, Step, Term, ViewId, WorkerId, check_name};
 pub use messages::{
     Complaint, Dismissal, Hello, Intent, MAX_SHOWN_GROUPS, Memory, Report, Timeouts, ToCoordinator, ToWorker, Trouble,
@@ -30,4 +35,5 @@ pub use shapes::{MAX_DECLARATIONS, ShapeKey, ShapeRow};
 pub use steps::{Ballot, Effort, Entry, LoopSettings, Plan, Share, Spent, Transfer};
 pub use tensor::{DType, Descriptor};
 pub use token::{Security, Token};
+pub use version::VERSION;
 pub use view::{Endpoint, Labels, LocalAddress, Member, Policy, Profile, View, ViewChange, every_address};

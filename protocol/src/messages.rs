@@ -4,23 +4,28 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     Attempt, Ballot, Blocked, Bookmark, CallId, Descriptor, Entry, Holding, Incarnation, Plan, Policy, Profile, Ruling,
-    RunId, ShapeKey, Term, Trail, View, ViewChange, ViewId,
+    RunId, ShapeKey, Term, Trail, View, ViewChange, ViewId, wire,
 };
 
 /// The most subgroups that a worker tells its coordinator of.
 pub const MAX_SHOWN_GROUPS: usize = 64;
 
 /// The first message on a control link.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Hello {
+    #[n(0)]
     pub job: String,
+    #[n(1)]
     pub intent: Intent,
+    #[n(2)]
     pub complaint: Option<Complaint>,
     /// Room for optional features. Unknown keys are ignored.
+    #[n(3)]
     pub extras: BTreeMap<String, Vec<u8>>,
 }
 
@@ -30,36 +35,46 @@ impl Hello {
     }
 }
 
-/// A worker has lost the leader of `term`. It is for a standby to hear.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// A worker's report to a standby that it has lost the leader of `term`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Complaint {
+    #[n(0)]
     pub worker: Incarnation,
+    #[n(1)]
     pub term: Term,
-    /// Whether its address no longer leads to it. Otherwise it has only been silent.
+    /// Whether the leader's address is closed, or answers as a standby. Otherwise the leader has only been silent.
+    #[n(2)]
     pub gone: bool,
 }
 
 /// Why a client has connected.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub enum Intent {
     /// To work on the job.
+    #[n(0)]
     Work,
     /// A supervisor has seen this worker's process die.
-    Died(Incarnation),
+    #[n(1)]
+    Died(#[n(0)] Incarnation),
     /// To remove the record of a job that has ended, so that its name can be used again.
+    #[n(2)]
     Forget,
     /// To drain the worker of this name. With an empty job's name, it is looked for in all jobs.
-    Drain(String),
+    #[n(3)]
+    Drain(#[n(0)] String),
     /// To get the leader's status, with the history of the job if one is named.
+    #[n(4)]
     Status,
 }
 
 /// The coordinator's deadlines, which its workers adopt.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Timeouts {
     /// How long a process may be silent.
+    #[n(0)]
     pub silence: Duration,
     /// How long a live worker may keep the others waiting.
+    #[n(1)]
     pub step: Duration,
 }
 
@@ -77,38 +92,51 @@ impl Default for Timeouts {
 }
 
 /// What a worker remembers of the job, for a leader that has to find out where the job stands.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub struct Memory {
-    /// The job in which it has seen a commit.
+    /// The run in which it has seen a commit.
+    #[n(0)]
     pub run: Option<RunId>,
-    /// The view that admitted it, if it takes itself for a member.
+    /// The view that admitted it, if it believes that it is a member.
+    #[n(1)]
     pub since: Option<ViewId>,
+    #[n(2)]
     pub last_commit: Option<Attempt>,
     /// Its yes vote that has had no verdict.
+    #[n(3)]
     pub open_yes: Option<Attempt>,
     /// The last attempt that its program began, in this membership.
+    #[n(4)]
     pub begun: Option<Attempt>,
 }
 
 /// A worker's answer to a leader's welcome.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Report {
+    #[cbor(n(0), with = "wire::arc")]
     pub profile: Arc<Profile>,
+    #[n(1)]
     pub policy: Policy,
+    #[n(2)]
     pub memory: Memory,
+    #[n(3)]
     pub draining: bool,
     /// `None` without a checkpoint directory, and otherwise whether that had checkpoints when the worker started.
+    #[n(4)]
     pub checkpoints: Option<bool>,
     /// A digest of the state that it had when it joined, if it had been given one.
+    #[n(5)]
     pub first_state: Option<u64>,
 }
 
-/// Why work in a checkpoint directory has come to nothing.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// Why an operation in a checkpoint directory has not succeeded.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
 pub enum Trouble {
-    Error(String),
-    /// It is past its deadline, and may yet be done.
-    Hung(String),
+    #[n(0)]
+    Error(#[n(0)] String),
+    /// The operation is past its deadline, and may still complete.
+    #[n(1)]
+    Hung(#[n(0)] String),
 }
 
 impl Trouble {
@@ -119,144 +147,227 @@ impl Trouble {
 }
 
 /// Why a worker's part in the job is over.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub enum Dismissal {
     /// Its request to finish has been stored.
+    #[n(0)]
     Finished,
     /// It is not needed: it was drained, or the job is complete. Not a failure.
-    Released(String),
+    #[n(1)]
+    Released(#[n(0)] String),
     /// It may not take part.
-    Refused(String),
-    /// Another live worker has its name. Worth another try, as that one may be about to time out.
-    NameInUse(String),
+    #[n(2)]
+    Refused(#[n(0)] String),
+    /// Another live worker has its name. The worker tries again, as the other may be about to time out.
+    #[n(3)]
+    NameInUse(#[n(0)] String),
     /// The job's state is gone.
-    StateLost(String),
+    #[n(4)]
+    StateLost(#[n(0)] String),
     /// These workers have died, one after another, with this micro-batch of the next step.
-    Poisoned { batch: u64, victims: String },
+    #[n(5)]
+    Poisoned {
+        #[n(0)]
+        batch: u64,
+        #[n(1)]
+        victims: String,
+    },
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub enum ToCoordinator {
-    Hello(Hello),
-    Report(Report),
+    #[n(0)]
+    Hello(#[n(0)] Hello),
+    #[n(1)]
+    Report(#[n(0)] Report),
+    #[n(2)]
     Heartbeat,
     /// `since` is the view that had admitted the worker when it asked, or `None` from a candidate. `saved` is the
     /// newest checkpoint that it has found or written on request. A founder adds a digest of its state.
+    #[n(3)]
     Enter {
+        #[n(0)]
         entry: Entry,
+        #[n(1)]
         since: Option<ViewId>,
+        #[n(2)]
         saved: Option<Bookmark>,
+        #[cbor(n(3), with = "wire::arc")]
         trail: Arc<Trail>,
+        #[n(4)]
         first_state: Option<u64>,
     },
+    #[n(4)]
     Vote {
+        #[n(0)]
         attempt: Attempt,
+        #[n(1)]
         ballot: Ballot,
     },
     /// "Let me go at the next commit."
+    #[n(5)]
     Drain,
     /// "My program has ended well."
+    #[n(6)]
     Finish,
     /// "My program has ended without finishing the job."
+    #[n(7)]
     Leave,
     /// What its program has been waiting for, or that it waits no more.
-    Blocked(Option<Blocked>),
+    #[n(8)]
+    Blocked(#[cbor(n(0), decode_with = "wire::strictly")] Option<Blocked>),
     /// "This call outside a step, among these members, may not have completed everywhere. This is what I have."
+    #[n(9)]
     Doubt {
+        #[n(0)]
         call: CallId,
+        #[n(1)]
         members: Vec<Incarnation>,
+        #[n(2)]
         holding: Holding,
     },
     /// Its named tensors that have changed. It comes just before a vote or a request for a plan.
-    Declare(Vec<(ShapeKey, Descriptor)>),
+    #[n(10)]
+    Declare(#[n(0)] Vec<(ShapeKey, Descriptor)>),
     /// In an attempt that is watched: the micro-batch that it is working on, and how many the step has.
-    Taking(Option<(u64, u64)>),
+    #[n(11)]
+    Taking(#[n(0)] Option<(u64, u64)>),
     /// The answer to a probe: the workers that it could not open a link to, and why.
-    Probed(Vec<(Incarnation, String)>),
+    #[n(12)]
+    Probed(#[n(0)] Vec<(Incarnation, String)>),
     /// For status alone: the subgroups that it is in, the age of the last checkpoint that it wrote, and what is
     /// wrong with its checkpoint directory.
+    #[n(13)]
     News {
+        #[n(0)]
         groups: Vec<String>,
+        #[n(1)]
         checkpoint_age: Option<Duration>,
+        #[n(2)]
         trouble: Option<Trouble>,
     },
     /// What it is doing for all members, such as a `once`. They wait for that without a deadline.
-    Busy(Option<String>),
+    #[n(14)]
+    Busy(#[n(0)] Option<String>),
     /// The digest of each tensor in its last audit.
-    Itemized(BTreeMap<String, u64>),
+    #[n(15)]
+    Itemized(#[n(0)] BTreeMap<String, u64>),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub enum ToWorker {
     /// From a leader, in answer to [`Intent::Work`].
+    #[n(0)]
     Welcome {
+        #[n(0)]
         term: Term,
+        #[n(1)]
         timeouts: Timeouts,
     },
     /// From a coordinator that does not lead.
+    #[n(1)]
     Standby,
     /// The answer to any other intent.
-    Done(Result<(), String>),
+    #[n(2)]
+    Done(#[n(0)] Result<(), String>),
     /// `waiting` says why the job is not moving, if it is not. A leader that is `cut_off` from its store may have been
     /// replaced without knowing it. It is `stalled` if the job has been waiting for the store.
+    #[n(3)]
     Heartbeat {
+        #[cbor(n(0), with = "wire::optional_arc_str")]
         waiting: Option<Arc<str>>,
+        #[n(1)]
         cut_off: bool,
+        #[n(2)]
         stalled: bool,
     },
     /// "You are not in the view. Forget your votes and commits."
+    #[n(4)]
     Candidate,
     /// "You are in this view." It settles an open vote: committed if it is `last_commit`, and aborted if not.
+    #[n(5)]
     Seated {
+        #[n(0)]
         run: RunId,
+        #[cbor(n(1), with = "wire::arc")]
         view: Arc<View>,
+        #[n(2)]
         last_commit: Option<Attempt>,
         /// The last attempt that any member's program began. Those that missed it run it as an aborted one.
+        #[n(3)]
         begun: Option<Attempt>,
         /// Whether this run follows one that has lost its state.
+        #[n(4)]
         after_loss: bool,
         /// Founders that have been candidates. They have passed the calls before the first loop without making them.
+        #[cbor(n(5), with = "wire::arc")]
         ahead: Arc<Vec<Incarnation>>,
     },
-    View(Arc<ViewChange>),
+    #[n(6)]
+    View(#[cbor(n(0), with = "wire::arc")] Arc<ViewChange>),
     /// "Break off what you are doing with these." The view without them follows once it is stored.
-    Lost(Arc<Vec<Incarnation>>),
+    #[n(7)]
+    Lost(#[cbor(n(0), with = "wire::arc")] Arc<Vec<Incarnation>>),
     /// To a candidate, or to a founder that is to restore a checkpoint: "The job is in this loop. Skip to it."
+    #[n(8)]
     Skip {
+        #[n(0)]
         run: RunId,
+        #[n(1)]
         to_loop: u32,
+        #[cbor(n(2), with = "wire::optional_arc")]
         trail: Option<Arc<Trail>>,
     },
-    Plan(Plan),
+    #[n(9)]
+    Plan(#[n(0)] Plan),
     /// Without `next`, members ask for the plan as they enter the next step.
+    #[n(10)]
     Verdict {
+        #[n(0)]
         attempt: Attempt,
+        #[n(1)]
         committed: bool,
+        #[cbor(n(2), decode_with = "wire::strictly")]
         next: Option<Plan>,
     },
-    Dismiss(Dismissal),
+    #[n(11)]
+    Dismiss(#[n(0)] Dismissal),
     /// "Another member doubts this call. Break it off and say what you have."
-    Poll(CallId),
+    #[n(12)]
+    Poll(#[n(0)] CallId),
+    #[n(13)]
     Ruling {
+        #[n(0)]
         call: CallId,
+        #[n(1)]
         ruling: Ruling,
     },
     /// These calls wait for each other and can never run. `caught` says that this worker is one of those waiting.
+    #[n(14)]
     Deadlock {
+        #[n(0)]
         calls: Vec<CallId>,
+        #[n(1)]
         caught: bool,
+        #[cbor(n(2), with = "wire::arc_str")]
         text: Arc<str>,
     },
     /// "An operator wants you to leave."
+    #[n(15)]
     Drain,
     /// "You are about to be sent away with the last copy of the state. Write a checkpoint, and enter again."
+    #[n(16)]
     Save,
     /// "Try to open a link to each of these."
-    Probe(Arc<Vec<Incarnation>>),
+    #[n(17)]
+    Probe(#[cbor(n(0), with = "wire::arc")] Arc<Vec<Incarnation>>),
     /// The answer to [`Intent::Status`], as JSON.
-    Status(String),
+    #[n(18)]
+    Status(#[n(0)] String),
     /// "Send the digest of each tensor in your last audit."
+    #[n(19)]
     Itemize,
     /// "Your state is wrong. Never offer it to anyone." The member is dropped next.
+    #[n(20)]
     Diverged,
 }

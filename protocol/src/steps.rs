@@ -5,25 +5,30 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use minicbor::{Decode, Encode};
 
-use crate::{Attempt, Incarnation, Position, ShapeRow, ViewId};
+use crate::{Attempt, Incarnation, Position, ShapeRow, ViewId, wire};
 
 /// What every worker in a loop must agree on (seed, batch sizes, the model's layout), by name.
 pub type LoopSettings = BTreeMap<String, String>;
 
 /// A worker's request for a plan, as it enters a step.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Entry {
+    #[n(0)]
     pub position: Position,
+    #[cbor(n(1), with = "wire::arc")]
     pub settings: Arc<LoopSettings>,
 }
 
 /// A worker's part of a step's data: the slice `start..end` out of `total` equal parts.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub struct Share {
+    #[n(0)]
     pub start: u32,
+    #[n(1)]
     pub end: u32,
+    #[n(2)]
     pub total: u32,
 }
 
@@ -43,41 +48,58 @@ impl Share {
 }
 
 /// The copy of state that opens an attempt.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub enum Transfer {
     #[default]
+    #[n(0)]
     None,
     /// Nothing has been committed yet: everyone takes this member's state.
-    Founding(Incarnation),
+    #[n(1)]
+    Founding(#[n(0)] Incarnation),
     /// These members fetch the state in stripes from all the others.
-    To(Arc<BTreeSet<Incarnation>>),
+    #[n(2)]
+    To(#[cbor(n(0), with = "wire::arc")] Arc<BTreeSet<Incarnation>>),
     /// This member loads the checkpoint of the plan's position, and everyone takes it. The attempt does nothing else.
-    Restore(Incarnation),
+    #[n(3)]
+    Restore(#[n(0)] Incarnation),
 }
 
 /// What the coordinator pushes to one member before a step.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub struct Plan {
+    #[n(0)]
     pub attempt: Attempt,
+    #[n(1)]
     pub view: ViewId,
+    #[n(2)]
     pub last_commit: Option<Attempt>,
     /// Where the job's program stands. Only a worker that fetches state needs to be told.
+    #[n(3)]
     pub position: Position,
+    #[n(4)]
     pub share: Share,
     /// The rank and the number of parts of each member whose share is not one part, so that all know every share.
+    #[cbor(n(5), with = "wire::arc")]
     pub uneven_parts: Arc<Vec<(u32, u32)>>,
+    #[n(6)]
     pub transfer: Transfer,
     /// The rows of the shape table that this member has not been sent.
+    #[cbor(n(7), with = "wire::arc")]
     pub shapes: Arc<Vec<ShapeRow>>,
     /// Whether votes are to carry a digest of the state.
+    #[n(8)]
     pub audit: bool,
-    /// Whether members are to say which micro-batch they are working on, so that a death can be put down to one.
+    /// Whether members are to say which micro-batch they are working on, so that a batch that kills workers is found.
+    #[n(9)]
     pub watched: bool,
     /// The holder that writes checkpoints, if any member has a directory for them.
+    #[n(10)]
     pub scribe: Option<Incarnation>,
     /// Members that this view or a later one has admitted are newcomers, who take the blame for a mismatch.
+    #[n(11)]
     pub newcomers_since: Option<ViewId>,
     /// Whether members have called a loop from different places.
+    #[n(12)]
     pub paths_differ: bool,
 }
 
@@ -91,13 +113,16 @@ impl Plan {
 }
 
 /// Where a member's time has gone.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub struct Spent {
     /// In the program's own code.
+    #[cbor(n(0), with = "wire::nanoseconds")]
     pub compute: Duration,
     /// Blocked on a collective that all members had come to.
+    #[cbor(n(1), with = "wire::nanoseconds")]
     pub communication: Duration,
     /// Blocked on other members, or on the coordinator.
+    #[cbor(n(2), with = "wire::nanoseconds")]
     pub waiting: Duration,
 }
 
@@ -117,33 +142,47 @@ impl Spent {
 }
 
 /// What an attempt has cost one member.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub struct Effort {
+    #[n(0)]
     pub batches: u64,
+    #[n(1)]
     pub samples: u64,
     /// In its micro-batches.
+    #[cbor(n(2), with = "wire::nanoseconds")]
     pub compute: Duration,
     /// A digest of the state that it began with, and how long that took to make.
+    #[n(3)]
     pub audit: Option<(u64, Duration)>,
     /// Its time since its last yes vote.
+    #[n(4)]
     pub spent: Spent,
     /// A digest of where it has called the loop from.
+    #[n(5)]
     pub site: u64,
 }
 
 /// A member's vote on one attempt.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub enum Ballot {
     /// "I hold the complete result of everything in this attempt." `settings` is a digest of the loop's settings.
+    #[n(0)]
     Yes {
+        #[n(0)]
         position: Position,
+        #[n(1)]
         settings: u64,
+        #[n(2)]
         effort: Effort,
     },
+    #[n(1)]
     No,
     /// A no, because the link to `peer` failed.
+    #[n(2)]
     LinkFailed {
+        #[n(0)]
         peer: Incarnation,
+        #[n(1)]
         error: String,
     },
 }

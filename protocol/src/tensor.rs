@@ -2,36 +2,57 @@
 
 use std::fmt;
 
+use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
 /// The type of a tensor's elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Encode, Decode)]
 #[non_exhaustive]
 pub enum DType {
+    #[n(0)]
     F16,
+    #[n(1)]
     BF16,
+    #[n(2)]
     F32,
+    #[n(3)]
     F64,
+    #[n(4)]
     I8,
+    #[n(5)]
     I16,
+    #[n(6)]
     I32,
+    #[n(7)]
     I64,
+    #[n(8)]
     U8,
+    #[n(9)]
     U16,
+    #[n(10)]
     U32,
+    #[n(11)]
     U64,
+    #[n(12)]
     Bool,
     /// Two `f32`s.
+    #[n(13)]
     Complex64,
     /// Two `f64`s.
+    #[n(14)]
     Complex128,
     /// Can be moved but not reduced.
+    #[n(15)]
     F8E4M3,
     /// Can be moved but not reduced.
+    #[n(16)]
     F8E5M2,
     /// Any other type, of `size` bytes, which can be moved but not reduced. `code` is the caller's own.
+    #[n(17)]
     Opaque {
+        #[n(0)]
         code: u32,
+        #[n(1)]
         size: u8,
     },
 }
@@ -76,9 +97,11 @@ impl fmt::Display for DType {
 }
 
 /// A tensor's dtype and shape.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
 pub struct Descriptor {
+    #[n(0)]
     pub dtype: DType,
+    #[n(1)]
     pub shape: Vec<usize>,
 }
 

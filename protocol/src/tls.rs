@@ -53,7 +53,7 @@ impl ServerCertVerifier for AnyKey {
     }
 }
 
-// The other provider, which has post-quantum key exchange, takes minutes to build.
+// This uses `ring`. `aws-lc-rs` has post-quantum key exchange, but takes minutes to build.
 #[allow(deprecated)]
 fn configure() -> Result<(Arc<ClientConfig>, Arc<ServerConfig>), Error> {
     let (provider, versions) = (Arc::new(rustls::crypto::ring::default_provider()), &[&rustls::version::TLS13]);
@@ -80,7 +80,7 @@ pub(crate) fn start(dials: bool) -> Result<Connection, Error> {
         true => ClientConnection::new(client, std::net::Ipv4Addr::UNSPECIFIED.into())?.into(),
         false => ServerConnection::new(server)?.into(),
     };
-    // The channel takes everything out at once, and its owner bounds that.
+    // The channel empties this buffer after each write, and the channel's owner limits how much is written.
     connection.set_buffer_limit(None);
     Ok(connection)
 }

@@ -4,26 +4,31 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
+use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
-use crate::{Incarnation, Seat, ViewId, WorkerId, check_name};
+use crate::{Incarnation, Seat, ViewId, WorkerId, check_name, wire};
 
 pub type Labels = BTreeMap<String, String>;
 
 const MAX_LABELS: usize = 64;
 
 /// An abstract UNIX socket, which only processes in the same network namespace of the same kernel can reach.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
 pub struct LocalAddress {
     /// Identifies the kernel and the network namespace.
+    #[n(0)]
     pub host: u64,
+    #[cbor(n(1), with = "minicbor::bytes")]
     pub name: Vec<u8>,
 }
 
 /// Where a worker accepts links from other workers. A transport that is switched off has no address.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
 pub struct Endpoint {
+    #[cbor(n(0), with = "wire::optional_address")]
     pub tcp: Option<SocketAddr>,
+    #[n(1)]
     pub local: Option<LocalAddress>,
 }
 
@@ -34,10 +39,13 @@ pub fn every_address(address: &str) -> Option<Vec<SocketAddr>> {
 }
 
 /// What a worker says about itself.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
 pub struct Profile {
+    #[n(0)]
     pub id: WorkerId,
+    #[n(1)]
     pub labels: Labels,
+    #[n(2)]
     pub endpoint: Endpoint,
 }
 
@@ -56,10 +64,12 @@ impl Profile {
 }
 
 /// A worker in a view.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
 pub struct Member {
+    #[cbor(n(0), with = "wire::arc")]
     pub profile: Arc<Profile>,
     /// The view that admitted it.
+    #[n(1)]
     pub since: ViewId,
 }
 
@@ -78,9 +88,11 @@ impl Member {
 }
 
 /// A numbered, ordered list of a job's members. A member's rank is its position.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
 pub struct View {
+    #[n(0)]
     pub id: ViewId,
+    #[n(1)]
     pub members: Vec<Member>,
 }
 
@@ -102,21 +114,27 @@ impl View {
 }
 
 /// The difference between a view and the one before it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct ViewChange {
+    #[n(0)]
     pub id: ViewId,
+    #[n(1)]
     pub removed: BTreeSet<Incarnation>,
+    #[cbor(n(2), with = "wire::arcs")]
     pub added: Vec<Arc<Profile>>,
 }
 
 /// How many workers a job wants. The first worker to arrive sets it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
 pub struct Policy {
     /// The job begins when this many are present.
+    #[n(0)]
     pub start: u32,
     /// It pauses below this many.
+    #[n(1)]
     pub min: u32,
     /// Workers above this many wait as spares.
+    #[n(2)]
     pub max: u32,
 }
 

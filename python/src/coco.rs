@@ -55,12 +55,14 @@ impl Coco {
         check("object", &truths, Truth::check)?;
         check("detection", &detections, Detection::check)?;
         let mut words = Vec::new();
-        self.0.match_image(&truths, &detections, &mut words);
+        reknit_jobs::coco::match_image(&self.0, &truths, &detections, &mut words);
         Ok(PyBytes::new(py, cast_slice(&words)))
     }
 
     fn summarise(&self, py: Python<'_>, matched: &[u8]) -> PyResult<Summary> {
-        let summary = py.detach(|| self.0.summarise(&[Matched(&pod_collect_to_vec(matched))])).map_err(usage)?;
+        let summary = py
+            .detach(|| reknit_jobs::coco::summarise(&self.0, &[Matched(&pod_collect_to_vec(matched))]))
+            .map_err(usage)?;
         Ok((summary.stats, summary.per_class.into_iter().collect()))
     }
 }

@@ -137,4 +137,6 @@ def test_bad_files_are_named_once(tmp_path):
     assert re.fullmatch(r"error: \S+truth.json: it is a list.* annotations first.*\n", error(detections, annotations))
     assert "found.json: entry annotations[0]: it has no" in error(annotations, annotations)
     assert "found.json: entry [2]: the JSON is cut off" in error(annotations, json.dumps(detections[:3])[:-9].encode())
+    for encoding in ("utf-16-le", "utf-16-be", "utf-32"):
+        assert "save it as JSON in UTF-8" in error(annotations, json.dumps(detections).encode(encoding))
     assert "found.json: it is empty" in error(annotations, b"")

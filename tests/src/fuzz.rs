@@ -3,7 +3,8 @@
 //! `fuzz/` runs them under libFuzzer, and a test runs them on mutations of valid inputs.
 
 use reknit_protocol::{
-    Channel, Decoder, Descriptor, MAX_TO_COORDINATOR, Purpose, Security, ToCoordinator, ToWorker, Token,
+    Channel, Decoder, Descriptor, Endpoint, MAX_TO_COORDINATOR, Profile, Purpose, Security, ToCoordinator, ToWorker,
+    Token, ViewChange, WorkerId,
 };
 use reknit_worker::Manifest;
 
@@ -44,7 +45,7 @@ pub fn manifests(bytes: &[u8]) {
 
 /// Valid inputs of the target `name`, to start from.
 pub fn seeds(name: &str) -> Vec<Vec<u8>> {
-    let opening = |flags: u8| [&[flags | 0x78][..], b"RKNT\x03\0\x03\0", &[flags], &[7; 32]].concat();
+    let opening = |flags: u8| [&[flags | 0x78][..], b"RKNT\x04\0\x04\0", &[flags], &[7; 32]].concat();
     match name {
         "frames" => {
             let mut plain = opening(0);
@@ -54,10 +55,24 @@ pub fn seeds(name: &str) -> Vec<Vec<u8>> {
             );
             reknit_protocol::encode(&ToCoordinator::Probed(vec![(Default::default(), "refused".into())]), &mut plain);
             reknit_protocol::encode(&ToWorker::Plan(Default::default()), &mut plain);
+            let endpoint = Endpoint { tcp: Some(([127, 0, 0, 1], 80).into()), local: None };
+            let id = WorkerId { name: "w0".into(), incarnation: Default::default() };
+            let added = vec![Profile { id, labels: [("zone".into(), "a".into())].into(), endpoint }.into()];
+            let change = ViewChange { id: Default::default(), removed: Default::default(), added };
+            // Each decoder stops at its first error, so these follow no message that is meant for the other.
+            let mut newer = opening(0);
+            newer.extend(b"\x04\0\0\0\x82\x18\x63\x80"); // an unknown message
+            newer.extend(b"\x08\0\0\0\x82\x04\x81\x9f\xa1\0\x60\xff"); // an unknown field, with nesting
+            reknit_protocol::encode(&ToWorker::View(change.into()), &mut newer);
+            let next = Some(Default::default());
+            reknit_protocol::encode(
+                &ToWorker::Verdict { attempt: Default::default(), committed: true, next },
+                &mut newer,
+            );
             let security = Security { token: Token::new(b"s"), tls: true, insecure: false };
             let mut dialer = Channel::dial(Purpose::Control, &security);
             dialer.receive(&opening(3)[1..], |_| {}).expect("that is an opening");
-            vec![plain, [opening(1), vec![0; 40]].concat(), [vec![0x7b], dialer.outgoing].concat()]
+            vec![plain, newer, [opening(1), vec![0; 40]].concat(), [vec![0x7b], dialer.outgoing].concat()]
         }
         "descriptors" => {
             vec![b"\x02\x02\x03\x04".into(), b"\x03\x02\x02\0\x02\x02\x03\x04\0\x08\x01\x05\x02\0\0".into()]

@@ -15,7 +15,18 @@ use rustix::fs::{FileType, fstat};
 use rustix::io::Errno;
 use rustix::pipe::PIPE_BUF;
 
-use crate::logs::log_directly;
+/// The target of the few logs that are queued even when the queue is full.
+pub(crate) const NEVER_DROPPED: &str = "reknit::never_dropped";
+
+/// Logs an error that is never dropped. It does so on a new thread, because the caller may be an exit handler, where the
+/// thread-locals that the formatter needs are gone. If the system denies a thread, the line is plain text.
+pub(crate) fn log_directly(message: String) {
+    let plain = format!("error: {message}\n");
+    let thread = std::thread::Builder::new().spawn(move || tracing::error!(target: NEVER_DROPPED, "{message}"));
+    if !thread.is_ok_and(|thread| thread.join().is_ok()) {
+        STDERR.insist(plain);
+    }
+}
 
 /// How many bytes of a program's output may wait for a reader.
 const CAPACITY: usize = 16 << 20;

@@ -136,7 +136,7 @@ impl Demo {
     }
 }
 
-/// Follows a run to its end, and calls `on_step` with the first line that tells of each step.
+/// Follows a run to its end, and calls `on_step` with the first report of each step.
 fn follow(
     launcher: &mut Launcher,
     victim: Option<usize>,
@@ -154,7 +154,7 @@ fn follow(
                     ending.digests.insert(digest);
                     ending.finishers.push(worker);
                 }
-                // A step that another worker has told of, or a line that the kill cut short.
+                // A step that another worker has already reported, or a line that the kill cut short.
                 _ => {}
             },
             Some((number, Event::Ended(status))) => {

@@ -27,7 +27,7 @@ impl Screen {
     }
 
     pub fn say(&self, line: &str) {
-        self.bar.suspend(|| crate::emit(format!("{line}\n")));
+        self.bar.suspend(|| crate::stdout::write(format!("{line}\n")));
     }
 
     pub fn advance(&self, commit: &Committed) {

@@ -4,11 +4,9 @@ use std::collections::VecDeque;
 use std::io::{self, Read, Write};
 use std::time::{Duration, Instant};
 
-use reknit_protocol::{Channel, Decoder, encode};
+use reknit_protocol::{Channel, Decoder, Message, encode};
 use rustix::fd::AsFd;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 
 const MAX_MESSAGE: usize = 1024;
 
@@ -54,14 +52,14 @@ impl<S: Read + Write + AsFd> Greeting<S> {
         received.map_err(io::Error::other).and(flushed)
     }
 
-    pub fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
+    pub fn send(&mut self, message: &impl Message) -> io::Result<()> {
         let mut bytes = Vec::new();
         encode(message, &mut bytes);
         self.channel.send(&bytes);
         self.flush()
     }
 
-    pub fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {
+    pub fn receive<T: Message>(&mut self) -> io::Result<T> {
         let mut decoder = Decoder::new(MAX_MESSAGE);
         loop {
             match self.unread.pop_front() {

@@ -12,13 +12,13 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{self, UnixListener, UnixStream};
 use std::time::Duration;
 
+use minicbor::{Decode, Encode};
 use reknit_protocol::{Channel, Endpoint, Incarnation, LocalAddress, Purpose, Seat, Security, ViewId};
 use rustix::io::Errno;
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType, recvmsg, sendmsg,
 };
-use serde::{Deserialize, Serialize};
 
 use super::Transport;
 use super::fault::Fault;
@@ -50,9 +50,11 @@ impl LinkRules {
 }
 
 /// The two ends of a link. The newer seat dials.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
 pub(super) struct Ends {
+    #[n(0)]
     pub dialer: Seat,
+    #[n(1)]
     pub acceptor: Seat,
 }
 

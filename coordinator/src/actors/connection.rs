@@ -153,7 +153,7 @@ impl Reader {
     async fn forward(&mut self, job: &Addr<JobActor>, mut first: ToCoordinator) -> Option<()> {
         loop {
             let mut batch = vec![first];
-            while let Some(message) = self.decoder.pop().ok()? {
+            while let Some(message) = self.decoder.pop().inspect_err(|error| self.log_refusal(error)).ok()? {
                 batch.push(message);
             }
             job.send(Event::Messages(self.link, batch)).await.ok()?;

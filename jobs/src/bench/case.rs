@@ -1,83 +1,10 @@
 //! One collective at one size: its buffers, one call of it, and the check of its result.
 
-use std::fmt;
-
 use reknit_worker::{Descriptor, Error, Group, Job, Result, Tensor, TensorMut};
 
-use super::Settings;
+use super::settings::Collective::{self, *};
+use super::settings::{Settings, Shapes};
 use super::values::Values;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Collective {
-    AllReduce,
-    AllGather,
-    ReduceScatter,
-    Broadcast,
-    Reduce,
-    Gather,
-    Scatter,
-    AllToAll,
-    /// Each rank sends to the next, in a ring.
-    SendRecv,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Shapes {
-    Discovered,
-    Pushed,
-    Given,
-}
-
-impl Shapes {
-    pub const ALL: [Shapes; 3] = [Shapes::Discovered, Shapes::Pushed, Shapes::Given];
-}
-
-impl fmt::Display for Shapes {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
-    }
-}
-
-use Collective::*;
-
-impl Collective {
-    pub const ALL: [Collective; 9] =
-        [AllReduce, AllGather, ReduceScatter, Broadcast, Reduce, Gather, Scatter, AllToAll, SendRecv];
-
-    pub(super) fn reduces(self) -> bool {
-        matches!(self, AllReduce | ReduceScatter | Reduce)
-    }
-
-    /// Whether the size is divided among the ranks.
-    fn is_divided(self) -> bool {
-        matches!(self, AllGather | ReduceScatter | Gather | Scatter | AllToAll)
-    }
-
-    pub(super) fn bus_factor(self, ranks: usize) -> f64 {
-        let others = (ranks - 1) as f64 / ranks as f64;
-        match self {
-            AllReduce => 2.0 * others,
-            _ if self.is_divided() => others,
-            _ => 1.0,
-        }
-    }
-}
-
-impl fmt::Display for Collective {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            AllReduce => "all_reduce",
-            AllGather => "all_gather",
-            ReduceScatter => "reduce_scatter",
-            Broadcast => "broadcast",
-            Reduce => "reduce",
-            Gather => "gather",
-            Scatter => "scatter",
-            AllToAll => "all_to_all",
-            SendRecv => "sendrecv",
-        })
-    }
-}
 
 pub(super) struct Case {
     pub kind: Collective,
@@ -90,7 +17,7 @@ pub(super) struct Case {
     input: Tensor<'static>,
     /// The parts of a result that is written in place, as words so that they are aligned.
     outputs: Vec<Vec<u64>>,
-    /// What stands in for those on a GPU.
+    /// Used instead of `outputs` on a GPU.
     on_gpu: Vec<Tensor<'static>>,
     /// The parts of a result that is returned.
     results: Vec<Tensor<'static>>,
@@ -120,7 +47,7 @@ impl Case {
             AllGather | AllToAll => (0..ranks).map(|_| words(count)).collect::<Result<_>>()?,
             _ => Vec::new(),
         };
-        // In ordinary pages, as a program's own tensors are.
+        // The input stays in a `Vec`'s ordinary pages, as a program's own tensors do.
         let input = Tensor::from(input).part(0, Descriptor { dtype, shape: vec![elements] })?;
         let (results, on_gpu) = (Vec::new(), Vec::new());
         let mut case =

@@ -1,29 +1,17 @@
 //! The benchmark of the collectives, with the sizes, columns and bus bandwidths of nccl-tests.
 
 mod case;
+mod settings;
 mod values;
 
 use std::time::Instant;
 
-pub use case::{Collective, Shapes};
-use reknit_worker::{DType, Error, Job, Loop, Op, Result, Stream, Tensor};
+use reknit_worker::{Error, Job, Loop, Result, Stream, Tensor};
 use serde::{Deserialize, Serialize};
+pub use settings::{Collective, Settings, Shapes};
 pub use values::DTYPES;
 
 use self::case::Case;
-
-#[derive(Clone, Debug)]
-pub struct Settings {
-    pub collectives: Vec<Collective>,
-    pub sizes: Vec<usize>,
-    pub dtype: DType,
-    pub op: Op,
-    /// How all-gather learns its shapes. Without one it writes into outputs, as nccl-tests does.
-    pub shapes: Option<Shapes>,
-    pub warmup: u32,
-    /// Without a number, small sizes are repeated more often.
-    pub iterations: Option<u32>,
-}
 
 /// One collective at one size.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

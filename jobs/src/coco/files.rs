@@ -6,7 +6,7 @@ use std::path::Path;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::json::{self, Entry, Id, List, Scalar, Sink};
-use super::{Detection, Truth};
+use super::matching::{Detection, Truth};
 
 const SWAPPED: &str = "Give the annotations first, and then the detections";
 
@@ -163,7 +163,7 @@ impl Sink for Boxes<Detection> {
 fn read<S: Sink>(path: &Path) -> Result<(S, u64), String> {
     let bytes = std::fs::read(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
     let digest = xxh3_64_with_seed(&bytes, 0);
-    Ok((json::read(bytes).map_err(|problem| format!("{}: {problem}", path.display()))?, digest))
+    Ok((json::read(&bytes).map_err(|problem| format!("{}: {problem}", path.display()))?, digest))
 }
 
 /// Images in the order of their ids. Categories are numbered from 0, in the order of theirs.
@@ -172,7 +172,7 @@ pub struct Dataset {
     detections: Sorted<Detection>,
     /// Each category's id, as JSON, and its name.
     pub categories: Vec<(String, String)>,
-    /// What is odd about the files, though there is a natural result.
+    /// Oddities in the files that do not prevent a result.
     pub warnings: Vec<String>,
     pub(super) digest: u64,
 }

@@ -215,11 +215,15 @@ impl<'de, S: Sink> Visitor<'de> for Reader<'_, S> {
     }
 }
 
+const ZERO_BYTES: &str = "this is not one valid JSON document: it has zero bytes, as binary files, UTF-32, and UTF-16 \
+                          without a byte-order mark have; save it as JSON in UTF-8";
+
 /// What a bare `NaN` becomes: a string of the same length, so that positions in messages stay right.
 const NAN: &str = "~";
 
-/// Python writes `NaN` and `Infinity`, which JSON lacks. Makes strings of them, and says whether there were any.
-fn quote_specials(bytes: &mut [u8]) -> bool {
+/// Python writes `NaN` and `Infinity`, which JSON lacks. Gives `text` with those as strings, if it has any.
+fn quote_specials(text: &str) -> Option<String> {
+    let mut bytes = text.as_bytes().to_vec();
     let specials: [(&[u8], &[u8]); 3] =
         [(b"NaN", b"\"~\""), (b"-Infinity", b"\"-inf\"   "), (b"Infinity", b"\"inf\"   ")];
     let (mut at, mut in_string, mut any) = (0, false, false);
@@ -235,52 +239,36 @@ fn quote_specials(bytes: &mut [u8]) -> bool {
             }
         }
     }
-    any
+    any.then(|| String::from_utf8(bytes).expect("only ASCII has been replaced, by ASCII"))
 }
 
-/// The text as UTF-8, without a byte-order mark. Only names can be in a legacy encoding, so those are replaced.
-fn to_utf8(mut bytes: Vec<u8>) -> Vec<u8> {
-    let unit: Option<fn([u8; 2]) -> u16> = match bytes[..] {
-        [0xff, 0xfe, ..] | [1..=255, 0, ..] => Some(u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, 1..=255, ..] => Some(u16::from_be_bytes),
-        _ => None,
-    };
-    if let Some(unit) = unit {
-        bytes = String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).into();
-    } else if let Cow::Owned(mended) = String::from_utf8_lossy(&bytes) {
-        bytes = mended.into();
-    }
-    if bytes.starts_with("\u{feff}".as_bytes()) {
-        bytes.drain(..3);
-    }
-    bytes
-}
-
-fn parse<S: Sink>(bytes: &[u8]) -> Result<S, (serde_json::Error, Option<(List, usize)>)> {
+fn parse<S: Sink>(text: &str) -> Result<S, (serde_json::Error, Option<(List, usize)>)> {
     let (mut sink, place) = (S::default(), Cell::new(None));
-    let mut parser = serde_json::Deserializer::from_str(std::str::from_utf8(bytes).unwrap_or_default());
+    let mut parser = serde_json::Deserializer::from_str(text);
     let outcome = Reader { sink: &mut sink, list: List::Whole, place: &place }.deserialize(&mut parser);
     outcome.and_then(|()| parser.end()).map(|()| sink).map_err(|error| (error, place.get()))
 }
 
-pub(super) fn read<S: Sink>(bytes: Vec<u8>) -> Result<S, String> {
-    let mut bytes = to_utf8(bytes);
-    if bytes.trim_ascii().is_empty() {
+/// Reads UTF-8, or UTF-16 with a byte-order mark. Bytes of a legacy encoding, which only names can have, are replaced.
+pub(super) fn read<S: Sink>(bytes: &[u8]) -> Result<S, String> {
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    if text.trim_ascii().is_empty() {
         return Err("it is empty".into());
     }
-    let outcome = match parse(&bytes) {
-        Err((error, _)) if error.is_syntax() && quote_specials(&mut bytes) => parse(&bytes),
+    let outcome = match parse(&text) {
+        Err(failure) if failure.0.is_syntax() => quote_specials(&text).map_or(Err(failure), |quoted| parse(&quoted)),
         outcome => outcome,
     };
     outcome.map_err(|(error, place)| {
         let place = place.map(|(list, index)| list.place(index) + ": ").unwrap_or_default();
         let (line, column) = (error.line(), error.column());
-        let text = error.to_string();
-        let text = text.trim_end_matches(&format!(" at line {line} column {column}"));
+        let cause = error.to_string();
+        let cause = cause.trim_end_matches(&format!(" at line {line} column {column}"));
         let problem = match error.classify() {
             serde_json::error::Category::Eof => "the JSON is cut off here".into(),
-            serde_json::error::Category::Syntax => format!("this is not one valid JSON document: {text}"),
-            _ => text.to_owned(),
+            serde_json::error::Category::Syntax if text.contains('\0') => ZERO_BYTES.into(),
+            serde_json::error::Category::Syntax => format!("this is not one valid JSON document: {cause}"),
+            _ => cause.to_owned(),
         };
         format!("{place}{problem} (line {line}, column {column})")
     })

@@ -1,6 +1,6 @@
 //! Matching one image's detections to its truth, for every IoU threshold and area range.
 
-use super::Settings;
+use super::settings::Settings;
 
 /// A box is `[x, y, width, height]`.
 #[derive(Clone, Copy, Debug)]
@@ -67,63 +67,61 @@ fn overlap([x, y, width, height]: [f64; 4], truth: &Truth) -> f64 {
     shared / if truth.crowd { own } else { own + across * down - shared }
 }
 
-impl Settings {
-    /// How many words a detection takes in a [`Matched`].
-    pub(super) fn row(&self) -> usize {
-        1 + (self.area_ranges.len() * self.iou_thresholds.len()).div_ceil(32)
-    }
+/// How many words a detection takes in a [`Matched`].
+pub(super) fn row_words(settings: &Settings) -> usize {
+    1 + (settings.area_ranges.len() * settings.iou_thresholds.len()).div_ceil(32)
+}
 
-    /// Appends one image to the words of a [`Matched`]. The order within either list breaks ties.
-    pub fn match_image(&self, truths: &[Truth], detections: &[Detection], out: &mut Vec<i64>) {
-        let (mut truths, mut detections): (Vec<_>, Vec<_>) = (truths.iter().collect(), detections.iter().collect());
-        truths.sort_by_key(|truth| truth.category);
-        detections.sort_by(|a, b| a.category.cmp(&b.category).then((b.score + 0.0).total_cmp(&(a.score + 0.0))));
-        let (mut truths, mut detections) = (&truths[..], &detections[..]);
-        let next = |truths: &[&Truth], detections: &[&Detection]| {
-            truths.first().map(|one| one.category).into_iter().chain(detections.first().map(|one| one.category)).min()
-        };
-        while let Some(category) = next(truths, detections) {
-            let (own_truths, found);
-            (own_truths, truths) = truths.split_at(truths.partition_point(|one| one.category == category));
-            (found, detections) = detections.split_at(detections.partition_point(|one| one.category == category));
-            let found = &found[..found.len().min(self.max_detections[2] as usize)];
-            out.extend([category, found.len() as i64]);
-            self.match_category(own_truths, found, out);
-        }
+/// Appends one image to the words of a [`Matched`]. The order within either list breaks ties.
+pub fn match_image(settings: &Settings, truths: &[Truth], detections: &[Detection], out: &mut Vec<i64>) {
+    let (mut truths, mut detections): (Vec<_>, Vec<_>) = (truths.iter().collect(), detections.iter().collect());
+    truths.sort_by_key(|truth| truth.category);
+    detections.sort_by(|a, b| a.category.cmp(&b.category).then((b.score + 0.0).total_cmp(&(a.score + 0.0))));
+    let (mut truths, mut detections) = (&truths[..], &detections[..]);
+    let next = |truths: &[&Truth], detections: &[&Detection]| {
+        truths.first().map(|one| one.category).into_iter().chain(detections.first().map(|one| one.category)).min()
+    };
+    while let Some(category) = next(truths, detections) {
+        let (own_truths, found);
+        (own_truths, truths) = truths.split_at(truths.partition_point(|one| one.category == category));
+        (found, detections) = detections.split_at(detections.partition_point(|one| one.category == category));
+        let found = &found[..found.len().min(settings.max_detections[2] as usize)];
+        out.extend([category, found.len() as i64]);
+        match_category(settings, own_truths, found, out);
     }
+}
 
-    fn match_category(&self, truths: &[&Truth], detections: &[&Detection], out: &mut Vec<i64>) {
-        let counts = |truth: &Truth, [least, most]: [f64; 2]| !truth.crowd && (least..=most).contains(&truth.area);
-        out.extend(self.area_ranges.map(|range| truths.iter().filter(|truth| counts(truth, range)).count() as i64));
-        let thresholds = self.iou_thresholds.len();
-        let lowest = self.iou_thresholds.iter().fold(1.0 - 1e-10, |lowest, &threshold| threshold.min(lowest));
-        let mut taken = vec![false; self.area_ranges.len() * thresholds * truths.len()];
-        let mut near = Vec::new();
-        for detection in detections {
-            near.clear();
-            let overlaps = truths.iter().map(|truth| overlap(detection.bbox, truth));
-            near.extend(overlaps.enumerate().filter(|&(_, iou)| iou >= lowest));
-            let start = out.len();
-            out.push((detection.score + 0.0).to_bits() as i64);
-            out.resize(start + self.row(), 0);
-            for (area, &range) in self.area_ranges.iter().enumerate() {
-                let in_range = (range[0]..=range[1]).contains(&(detection.bbox[2] * detection.bbox[3]));
-                for (cell, threshold) in (area * thresholds..).zip(&self.iou_thresholds) {
-                    let taken = &mut taken[cell * truths.len()..];
-                    let free = near.iter().filter(|&&(at, iou)| iou >= threshold.min(1.0 - 1e-10) && !taken[at]);
-                    // A truth that counts comes before any that does not, then the greater overlap, then the later one.
-                    let ranked = free.map(|&(at, iou)| (counts(truths[at], range), iou, at));
-                    let best = ranked.max_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
-                    let outcome = match best {
-                        Some((counts, _, at)) => {
-                            taken[at] = !truths[at].crowd;
-                            if counts { TRUE } else { 0 }
-                        }
-                        None if in_range => FALSE,
-                        None => 0,
-                    };
-                    out[start + 1 + cell / 32] |= (outcome << (cell % 32 * 2)) as i64;
-                }
+fn match_category(settings: &Settings, truths: &[&Truth], detections: &[&Detection], out: &mut Vec<i64>) {
+    let counts = |truth: &Truth, [least, most]: [f64; 2]| !truth.crowd && (least..=most).contains(&truth.area);
+    out.extend(settings.area_ranges.map(|range| truths.iter().filter(|truth| counts(truth, range)).count() as i64));
+    let thresholds = settings.iou_thresholds.len();
+    let lowest = settings.iou_thresholds.iter().fold(1.0 - 1e-10, |lowest, &threshold| threshold.min(lowest));
+    let mut taken = vec![false; settings.area_ranges.len() * thresholds * truths.len()];
+    let mut near = Vec::new();
+    for detection in detections {
+        near.clear();
+        let overlaps = truths.iter().map(|truth| overlap(detection.bbox, truth));
+        near.extend(overlaps.enumerate().filter(|&(_, iou)| iou >= lowest));
+        let start = out.len();
+        out.push((detection.score + 0.0).to_bits() as i64);
+        out.resize(start + row_words(settings), 0);
+        for (area, &range) in settings.area_ranges.iter().enumerate() {
+            let in_range = (range[0]..=range[1]).contains(&(detection.bbox[2] * detection.bbox[3]));
+            for (cell, threshold) in (area * thresholds..).zip(&settings.iou_thresholds) {
+                let taken = &mut taken[cell * truths.len()..];
+                let free = near.iter().filter(|&&(at, iou)| iou >= threshold.min(1.0 - 1e-10) && !taken[at]);
+                // A truth that counts comes before any that does not, then the greater overlap, then the later one.
+                let ranked = free.map(|&(at, iou)| (counts(truths[at], range), iou, at));
+                let best = ranked.max_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
+                let outcome = match best {
+                    Some((counts, _, at)) => {
+                        taken[at] = !truths[at].crowd;
+                        if counts { TRUE } else { 0 }
+                    }
+                    None if in_range => FALSE,
+                    None => 0,
+                };
+                out[start + 1 + cell / 32] |= (outcome << (cell % 32 * 2)) as i64;
             }
         }
     }

@@ -5,8 +5,8 @@ use std::fmt;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
-use super::matching::{FALSE, HEADER, Matched, TRUE};
-use super::{Settings, evenly_spaced};
+use super::matching::{FALSE, HEADER, Matched, TRUE, row_words};
+use super::settings::{Settings, evenly_spaced};
 
 const AREAS: [&str; 4] = ["all", "small", "medium", "large"];
 
@@ -80,80 +80,78 @@ fn mean(values: impl Iterator<Item = f64>) -> f64 {
     if count == 0.0 { -1.0 } else { sum / count }
 }
 
-impl Settings {
-    /// The result for the images in `parts`. Their order breaks ties between scores.
-    pub fn summarise(&self, parts: &[Matched<'_>]) -> Result<Summary, String> {
-        let mut categories = BTreeMap::<i64, Category<'_>>::new();
-        let damaged = || "these images were matched under other settings".to_owned();
-        for &Matched(mut words) in parts {
-            while !words.is_empty() {
-                let (&[category, count, ref truths @ ..], rest) =
-                    words.split_first_chunk::<HEADER>().ok_or_else(damaged)?;
-                let (rows, rest) =
-                    rest.split_at_checked((count as usize).saturating_mul(self.row())).ok_or_else(damaged)?;
-                let category = categories.entry(category).or_default();
-                category.truths.iter_mut().zip(truths).for_each(|(total, more)| *total += more);
-                category.rows.push(rows);
-                words = rest;
-            }
+/// The result for the images in `parts`. Their order breaks ties between scores.
+pub fn summarise(settings: &Settings, parts: &[Matched<'_>]) -> Result<Summary, String> {
+    let mut categories = BTreeMap::<i64, Category<'_>>::new();
+    let damaged = || "these images were matched under other settings".to_owned();
+    for &Matched(mut words) in parts {
+        while !words.is_empty() {
+            let (&[category, count, ref truths @ ..], rest) =
+                words.split_first_chunk::<HEADER>().ok_or_else(damaged)?;
+            let (rows, rest) =
+                rest.split_at_checked((count as usize).saturating_mul(row_words(settings))).ok_or_else(damaged)?;
+            let category = categories.entry(category).or_default();
+            category.truths.iter_mut().zip(truths).for_each(|(total, more)| *total += more);
+            category.rows.push(rows);
+            words = rest;
         }
-        let (categories, next): (Vec<_>, _) = (categories.into_iter().collect(), AtomicUsize::new(0));
-        let work = || {
-            let taken = std::iter::from_fn(|| categories.get(next.fetch_add(1, Relaxed)));
-            taken.map(|(id, category)| (*id, self.score(category))).collect::<Vec<_>>()
-        };
-        let threads = thread::available_parallelism().map_or(1, usize::from).min(8);
-        let scores: BTreeMap<i64, Scores> = thread::scope(|scope| {
-            let helpers: Vec<_> = (1..threads).map(|_| scope.spawn(work)).collect();
-            work().into_iter().chain(helpers.into_iter().flat_map(|helper| helper.join().expect("scoring"))).collect()
-        });
-
-        let value = |Stat { precision, iou, area, limit }: &Stat, categories: &mut dyn Iterator<Item = &Scores>| {
-            let cells = categories.flat_map(|scores| scores[*area].iter().zip(&self.iou_thresholds));
-            let cells = cells.filter(|&(_, threshold)| iou.is_none_or(|iou| (iou - threshold).abs() < 1e-12));
-            mean(cells.map(|((average, recalls), _)| if *precision { *average } else { recalls[*limit] }))
-        };
-        let stats = stats();
-        let of_class = |scores| [0, 8].map(|at| value(&stats[at], &mut std::iter::once(scores))).into();
-        Ok(Summary {
-            stats: stats.each_ref().map(|stat| value(stat, &mut scores.values())),
-            per_class: scores.iter().map(|(id, scores)| (*id, of_class(scores))).collect(),
-            settings: self.clone(),
-        })
     }
+    let (categories, next): (Vec<_>, _) = (categories.into_iter().collect(), AtomicUsize::new(0));
+    let work = || {
+        let taken = std::iter::from_fn(|| categories.get(next.fetch_add(1, Relaxed)));
+        taken.map(|(id, category)| (*id, score(settings, category))).collect::<Vec<_>>()
+    };
+    let threads = thread::available_parallelism().map_or(1, usize::from).min(8);
+    let scores: BTreeMap<i64, Scores> = thread::scope(|scope| {
+        let helpers: Vec<_> = (1..threads).map(|_| scope.spawn(work)).collect();
+        work().into_iter().chain(helpers.into_iter().flat_map(|helper| helper.join().expect("scoring"))).collect()
+    });
 
-    fn score(&self, category: &Category<'_>) -> Scores {
-        if category.truths == [0; 4] {
-            return Scores::default();
-        }
-        let rows = category.rows.iter().flat_map(|image| image.chunks_exact(self.row()).zip(0_u32..));
-        let mut rows: Vec<_> = rows.map(|(row, rank)| (f64::from_bits(row[0] as u64), rank, &row[1..])).collect();
-        rows.sort_by(|a, b| b.0.total_cmp(&a.0));
-        let thresholds = self.iou_thresholds.len();
-        let mut curves = vec![Curve::default(); AREAS.len() * thresholds];
-        for (_, rank, words) in rows {
-            for (&word, curves) in words.iter().zip(curves.chunks_mut(32)) {
-                for (at, curve) in curves.iter_mut().enumerate() {
-                    let outcome = word as u64 >> (2 * at) & 3;
-                    curve.wrong += u64::from(outcome == FALSE);
-                    if outcome == TRUE {
-                        let limits = curve.found.iter_mut().zip(self.max_detections);
-                        limits.for_each(|(found, limit)| *found += u64::from(rank < limit));
-                        let found = curve.found[2] as f64;
-                        curve.precisions.push(found / (curve.wrong as f64 + found + f64::EPSILON));
-                    }
+    let value = |Stat { precision, iou, area, limit }: &Stat, categories: &mut dyn Iterator<Item = &Scores>| {
+        let cells = categories.flat_map(|scores| scores[*area].iter().zip(&settings.iou_thresholds));
+        let cells = cells.filter(|&(_, threshold)| iou.is_none_or(|iou| (iou - threshold).abs() < 1e-12));
+        mean(cells.map(|((average, recalls), _)| if *precision { *average } else { recalls[*limit] }))
+    };
+    let stats = stats();
+    let of_class = |scores| [0, 8].map(|at| value(&stats[at], &mut std::iter::once(scores))).into();
+    Ok(Summary {
+        stats: stats.each_ref().map(|stat| value(stat, &mut scores.values())),
+        per_class: scores.iter().map(|(id, scores)| (*id, of_class(scores))).collect(),
+        settings: settings.clone(),
+    })
+}
+
+fn score(settings: &Settings, category: &Category<'_>) -> Scores {
+    if category.truths == [0; 4] {
+        return Scores::default();
+    }
+    let rows = category.rows.iter().flat_map(|image| image.chunks_exact(row_words(settings)).zip(0_u32..));
+    let mut rows: Vec<_> = rows.map(|(row, rank)| (f64::from_bits(row[0] as u64), rank, &row[1..])).collect();
+    rows.sort_by(|a, b| b.0.total_cmp(&a.0));
+    let thresholds = settings.iou_thresholds.len();
+    let mut curves = vec![Curve::default(); AREAS.len() * thresholds];
+    for (_, rank, words) in rows {
+        for (&word, curves) in words.iter().zip(curves.chunks_mut(32)) {
+            for (at, curve) in curves.iter_mut().enumerate() {
+                let outcome = word as u64 >> (2 * at) & 3;
+                curve.wrong += u64::from(outcome == FALSE);
+                if outcome == TRUE {
+                    let limits = curve.found.iter_mut().zip(settings.max_detections);
+                    limits.for_each(|(found, limit)| *found += u64::from(rank < limit));
+                    let found = curve.found[2] as f64;
+                    curve.precisions.push(found / (curve.wrong as f64 + found + f64::EPSILON));
                 }
             }
         }
-        let levels = evenly_spaced(0.0, 1.0, 101);
-        std::array::from_fn(|area| {
-            let truths = category.truths[area] as f64;
-            let curves = curves[area * thresholds..][..thresholds].iter_mut().filter(|_| truths > 0.0);
-            curves
-                .map(|curve| (curve.average_precision(truths, &levels), curve.found.map(|found| found as f64 / truths)))
-                .collect()
-        })
     }
+    let levels = evenly_spaced(0.0, 1.0, 101);
+    std::array::from_fn(|area| {
+        let truths = category.truths[area] as f64;
+        let curves = curves[area * thresholds..][..thresholds].iter_mut().filter(|_| truths > 0.0);
+        curves
+            .map(|curve| (curve.average_precision(truths, &levels), curve.found.map(|found| found as f64 / truths)))
+            .collect()
+    })
 }
 
 impl fmt::Display for Summary {

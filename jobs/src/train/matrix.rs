@@ -1,6 +1,6 @@
 //! Matrix products on row-major slices. They run on one thread, so equal inputs give equal bits.
-#![allow(unsafe_code)]
 
+/// A view of a slice as a matrix. Every element that `rows`, `columns` and `strides` reach lies within `values`.
 #[derive(Clone, Copy)]
 pub(super) struct Matrix<'a> {
     values: &'a [f32],
@@ -19,12 +19,13 @@ impl<'a> Matrix<'a> {
     }
 
     /// Overwrites `out` with `self * right`.
+    #[allow(unsafe_code)]
     pub fn times(self, right: Matrix<'_>, out: &mut [f32]) {
         assert!(self.columns == right.rows && out.len() == self.rows * right.columns);
         let (m, k, n) = (self.rows, self.columns, right.columns);
         let ([a0, a1], [b0, b1]) = (self.strides, right.strides);
         let (a, b, c) = (self.values.as_ptr(), right.values.as_ptr(), out.as_mut_ptr());
-        // SAFETY: both matrices lie within their slices by construction, and `out` has m * n elements.
+        // SAFETY: `new` and `transposed` keep each matrix within its slice, and `out` has m * n elements.
         unsafe { matrixmultiply::sgemm(m, k, n, 1.0, a, a0, a1, b, b0, b1, 0.0, c, n as isize, 1) };
     }
 }

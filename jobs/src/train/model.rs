@@ -7,7 +7,7 @@ const BYTES: usize = 256;
 const CONTEXT: usize = 12;
 const EMBEDDING: usize = 16;
 const INPUT: usize = CONTEXT * EMBEDDING;
-/// Out of 256.
+/// How many hidden units in 256 are dropped.
 const DROPOUT: u8 = 26;
 
 /// The model's sizes. Its weights are one flat vector, laid out as [`Model::layers`] says.

@@ -41,7 +41,7 @@ impl Crowd {
     /// their own, so here that is done once and the others' bytes are compared.
     fn pop(&self, inbox: &mut Vec<u8>) -> Option<ToWorker> {
         let frame = inbox.get(..4 + u32::from_le_bytes(*inbox.first_chunk()?) as usize)?;
-        let decode = || postcard::from_bytes::<ToWorker>(&frame[4..]).expect("the frame is a message");
+        let decode = || decode::<ToWorker>(&frame[4..]).expect("the frame is valid").expect("the message is known");
         let mut decoded = self.decoded.borrow_mut();
         let message = match &*decoded {
             _ if frame.len() < 1024 => decode(),
