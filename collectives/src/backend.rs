@@ -2,98 +2,15 @@
 //!
 //! The CPU's work is done when a call returns. A GPU's has been put on a stream, after the caller's own.
 
-use std::fmt;
-use std::str::FromStr;
-
-use crate::{Buffer, BufferMut, Call, Reduction, Result};
-
-/// Where a worker computes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Device {
-    #[default]
-    Cpu,
-    Cuda(u32),
-}
-
-impl fmt::Display for Device {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Device::Cpu => f.write_str("cpu"),
-            Device::Cuda(index) => write!(f, "cuda:{index}"),
-        }
-    }
-}
-
-impl FromStr for Device {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Device, String> {
-        let cuda = text.strip_prefix("cuda:").and_then(|index| index.parse().ok()).map(Device::Cuda);
-        cuda.or((text == "cpu").then_some(Device::Cpu)).ok_or_else(|| "expected cpu or cuda:N".into())
-    }
-}
-
-/// A GPU's queue of work, by its raw CUDA handle. The default is the default stream.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Stream(pub usize);
-
-/// One of an [`Exchange`]'s buffers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
-    Input(usize),
-    Output(usize),
-}
-
-/// `rows` runs of `width` bytes in a buffer, which start `pitch` bytes apart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Region {
-    pub place: Place,
-    pub offset: usize,
-    pub width: usize,
-    pub rows: usize,
-    pub pitch: usize,
-}
-
-impl Region {
-    /// One run of bytes.
-    pub fn run(place: Place, bytes: std::ops::Range<usize>) -> Region {
-        Region { place, offset: bytes.start, width: bytes.len(), rows: 1, pitch: bytes.len() }
-    }
-
-    /// Rows that follow each other without a gap are made one run.
-    pub(crate) fn rows(place: Place, offset: usize, width: usize, rows: usize, pitch: usize) -> Region {
-        match width == pitch {
-            true => Region::run(place, offset..offset.saturating_add(width * rows)),
-            false => Region { place, offset, width, rows, pitch },
-        }
-    }
-
-    pub(crate) fn len(&self) -> usize {
-        self.width * self.rows
-    }
-}
-
-/// Sends and receives that run together. What one rank sends another is one stream of bytes, so the two may cut it
-/// into regions differently. A rank's entries for itself are a copy on a GPU, and are ignored on the CPU.
-#[derive(Debug)]
-pub struct Exchange<'a> {
-    pub inputs: Vec<Buffer<'a>>,
-    pub outputs: Vec<BufferMut<'a>>,
-    /// What goes to each rank.
-    pub sends: Vec<&'a [Region]>,
-    /// Where each rank's bytes go. These are regions of outputs.
-    pub receives: Vec<&'a [Region]>,
-    /// Whether each rank sends the same to all. It must be equal on all of them.
-    pub same_to_all: bool,
-}
+use crate::settle::HostCall;
+use crate::{Buffer, BufferMut, Exchange, Reduction, Result, cpu};
 
 /// Every member makes the same calls, with sizes that agree.
-pub trait Backend: Sync {
+pub(crate) trait Backend {
     /// Reduces every rank's `terms` into `output` everywhere. Without `terms`, `output` is this rank's one term.
     fn all_reduce(
-        &self,
-        call: &mut Call<'_>,
+        &mut self,
+        host: &mut HostCall<'_>,
         terms: Option<&[Buffer<'_>]>,
         output: BufferMut<'_>,
         reduction: Reduction<'_>,
@@ -101,12 +18,54 @@ pub trait Backend: Sync {
 
     /// Reduces every rank's `chunks[r]` into rank `r`'s `output`. Chunks may differ in size.
     fn reduce_scatter(
-        &self,
-        call: &mut Call<'_>,
+        &mut self,
+        host: &mut HostCall<'_>,
         chunks: &[Buffer<'_>],
         output: BufferMut<'_>,
         reduction: Reduction<'_>,
     ) -> Result<()>;
 
-    fn exchange(&self, call: &mut Call<'_>, exchange: Exchange<'_>) -> Result<()>;
+    fn exchange(&mut self, host: &mut HostCall<'_>, exchange: Exchange<'_>) -> Result<()>;
+}
+
+pub(crate) struct Cpu;
+
+fn on_host<'a>(buffers: &[Buffer<'a>]) -> Result<Vec<&'a [u8]>> {
+    buffers.iter().map(Buffer::host).collect()
+}
+
+impl Backend for Cpu {
+    fn all_reduce(
+        &mut self,
+        host: &mut HostCall<'_>,
+        terms: Option<&[Buffer<'_>]>,
+        output: BufferMut<'_>,
+        reduction: Reduction<'_>,
+    ) -> Result<()> {
+        let terms = terms.map(on_host).transpose()?;
+        if terms.as_ref().is_none_or(|terms| !terms.is_empty()) {
+            host.note_data_leaving();
+        }
+        cpu::all_reduce(host.wire_mut(), terms.as_deref(), output.host()?, reduction)
+    }
+
+    fn reduce_scatter(
+        &mut self,
+        host: &mut HostCall<'_>,
+        chunks: &[Buffer<'_>],
+        output: BufferMut<'_>,
+        reduction: Reduction<'_>,
+    ) -> Result<()> {
+        host.note_data_leaving();
+        cpu::reduce_scatter(host.wire_mut(), &on_host(chunks)?, output.host()?, reduction)
+    }
+
+    fn exchange(&mut self, host: &mut HostCall<'_>, exchange: Exchange<'_>) -> Result<()> {
+        let inputs = on_host(&exchange.inputs)?;
+        if exchange.sends.iter().any(|regions| !regions.is_empty()) {
+            host.note_data_leaving();
+        }
+        let mut outputs = exchange.outputs.into_iter().map(BufferMut::host).collect::<Result<Vec<_>>>()?;
+        cpu::exchange(host.wire_mut(), &inputs, &mut outputs, &exchange.sends, &exchange.receives)
+    }
 }

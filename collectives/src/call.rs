@@ -1,212 +1,145 @@
-//! One collective: who is in it, what names its frames, and when to give up on it.
+//! The interface of one collective.
 
-use std::cell::Cell;
+use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use reknit_protocol::{CallId, Descriptor, Incarnation, Member, Retry};
-use xxhash_rust::xxh3::Xxh3Default;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use crate::cpu::{Cpu, Wire};
-use crate::gpu::{Claims, Ticket};
+use crate::call_state::CallState;
+use crate::cpu::Wire;
+use crate::settle::HostCall;
 use crate::{
-    Backend, Block, DeviceBuffer, Doom, EarlyLaunch, Error, Event, Mesh, OnGpu, Planned, Result, Storage, Tensor,
+    BegunSum, Block, Descriptor, DeviceBuffer, EarlyLaunch, Encoded, Error, Event, Exchange, Gathering, Launched, Mesh,
+    Nested, OnGpu, Op, Operation, Planned, Result, Route, Tag, Team, Tensor, TensorMut, Watch, ops,
 };
 
-/// The members of a call in rank order, and which of them this worker is.
-#[derive(Clone, Debug)]
-pub struct Team {
-    name: String,
-    members: Vec<Member>,
-    rank: usize,
-    digest: u64,
-}
-
-impl Team {
-    /// `None` if `own` is not among `members`. The name is for messages.
-    pub fn new(name: &str, members: Vec<Member>, own: Incarnation) -> Option<Team> {
-        let rank = members.iter().position(|member| member.incarnation() == own)?;
-        let mut digest = Xxh3Default::new();
-        digest.update(name.as_bytes());
-        for seat in members.iter().map(Member::seat) {
-            digest.update(&seat.since.0.to_le_bytes());
-            digest.update(&seat.incarnation.0.to_le_bytes());
-        }
-        Some(Team { name: name.into(), members, rank, digest: digest.digest() })
-    }
-
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    pub fn members(&self) -> &[Member] {
-        &self.members
-    }
-
-    pub fn rank(&self) -> usize {
-        self.rank
-    }
-
-    pub fn size(&self) -> usize {
-        self.members.len()
-    }
-
-    /// A hash of the name and the members' seats.
-    pub fn digest(&self) -> u64 {
-        self.digest
-    }
-}
-
-/// One try at a call. All of its frames carry this.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Tag {
-    pub call: CallId,
-    pub retry: Retry,
-}
-
-impl Tag {
-    /// Whether the try `self` is over, given that this worker has come to `current`.
-    pub(crate) fn is_before(&self, current: &Tag) -> bool {
-        let (own, now) = (self.call, current.call);
-        let same_lane = own.scope == now.scope && own.lane == now.lane;
-        own.scope < now.scope || same_lane && (own.sequence, self.retry) < (now.sequence, current.retry)
-    }
-}
-
-/// Decides when a call is given up.
-pub trait Watch {
-    /// An error ends the call. It is asked after every [`Mesh::wake`], and ten times a second while the call is
-    /// stuck; `stuck` is the time since any byte moved.
-    fn check(&self, stuck: Duration) -> Result<()>;
-}
-
-impl<F: Fn(Duration) -> Result<()>> Watch for F {
-    fn check(&self, stuck: Duration) -> Result<()> {
-        self(stuck)
-    }
-}
-
 /// One member's side of a call. Operations on it run in order, and every member must make the same ones.
-pub struct Call<'a> {
-    pub(crate) wire: Wire<'a>,
-    gpu: Option<OnGpu<'a>>,
-    pub(crate) device: OnDevice,
-    pub(crate) plan: Planned,
-    /// How many rounds of headers there have been, and how many had been when the first data left or was launched.
-    pub(crate) rounds: u64,
-    pub(crate) rounds_before_data: Option<u64>,
-    pub(crate) exchanged_shapes: bool,
-    pub(crate) only_plain: bool,
-    /// For each rank in the last mismatch, a number that those which did the same share.
-    pub(crate) kinds: Cell<Vec<usize>>,
-}
+pub struct Call<'a>(CallState<'a>);
 
-/// What a call has put on a GPU.
-#[derive(Default)]
-pub(crate) struct OnDevice {
-    pub tickets: Vec<Arc<Ticket>>,
-    /// Set while the next launch is to be an early one, with that launch's [`Planned::early`].
-    pub launching_early: Option<Doom>,
-    /// This member's early launch until it is verified, and what the headers have said of everyone's.
-    pub early: Option<EarlyLaunch>,
-    pub claims: Claims,
-    /// Why the call has broken off its own work.
-    trouble: Option<Error>,
-}
-
-/// Work that one call has launched, and that another is to wait for.
-pub struct Launched(Vec<Arc<Ticket>>);
-
+/// Setting a call up, and asking how it went.
 impl<'a> Call<'a> {
     /// A call that can take only tensors on the host.
     pub fn new(mesh: &'a Mesh, team: &'a Team, tag: Tag, watch: &'a dyn Watch) -> Call<'a> {
-        let wire = Wire::new(mesh, team, tag, watch);
-        Call {
-            wire,
-            gpu: None,
-            device: OnDevice::default(),
-            plan: Planned::default(),
-            rounds: 0,
-            rounds_before_data: None,
-            exchanged_shapes: false,
-            only_plain: false,
-            kinds: Cell::default(),
-        }
+        Call(CallState::new(HostCall::new(Wire::new(mesh, team, tag, watch))))
     }
 
     /// Lets the call take tensors on a GPU too.
     pub fn use_gpu(&mut self, on: OnGpu<'a>) {
-        self.gpu = Some(on);
+        self.0.with_gpu(|gpu, host| gpu.use_gpu(host, on));
     }
 
-    pub(crate) fn has_gpu(&self) -> bool {
-        self.gpu.is_some()
+    /// Says whether this member can take nothing but plain tensors. If so, a structure is a mismatch on every member.
+    pub fn take_only_plain(&mut self, only_plain: bool) {
+        self.0.host_mut().announce_only_plain(only_plain);
     }
 
-    pub(crate) fn on_gpu(&self) -> Result<&OnGpu<'a>> {
-        self.gpu.as_ref().ok_or_else(|| Error::Invalid("a tensor is on a GPU that this worker was not given".into()))
+    /// `early` is what [`launch_ahead`](Self::launch_ahead) has launched for this call already.
+    #[doc(hidden)]
+    pub fn follow(&mut self, plan: Planned, early: Option<EarlyLaunch>) {
+        self.0.follow(plan, early);
     }
 
-    pub(crate) fn backend(&self, on_gpu: bool) -> Result<&'a dyn Backend> {
-        Ok(if on_gpu { self.on_gpu()?.gpu } else { &Cpu })
+    #[doc(hidden)]
+    pub fn forgo_early_launch(&mut self) {
+        self.0.forgo_early_launch();
+    }
+
+    pub fn team(&self) -> &'a Team {
+        self.0.team()
     }
 
     /// Memory for a result of this call.
     pub fn allocate(&self, len: usize, on_gpu: bool) -> Result<Block> {
-        match on_gpu {
-            true => self.on_gpu().and_then(|on| on.gpu.result(len, on.stream)).map(Block::Device),
-            false => Storage::zeroed(len).map(Block::Host),
-        }
+        self.0.allocate(len, on_gpu)
     }
 
+    /// When the last member had come to the call, if all have.
+    pub fn met(&self) -> Option<Instant> {
+        self.0.host().wire().met()
+    }
+
+    /// The bytes that this member has sent, or has given NCCL.
+    pub fn bytes_sent(&self) -> usize {
+        self.0.host().wire().bytes_sent()
+    }
+
+    /// How many rounds on the host this member made before its first data left, or was launched.
+    #[doc(hidden)]
+    pub fn rounds_before_data(&self) -> u64 {
+        self.0.host().rounds_before_data()
+    }
+
+    /// The error that lists what each member did, in `describe`'s words. Members that did the same are named together.
+    pub fn mismatch(&self, describe: impl Fn(usize) -> String) -> Error {
+        self.0.host().mismatch(describe)
+    }
+
+    /// Takes a number for each rank in the last mismatch. Those that did the same have the same.
+    pub fn mismatched_kinds(&self) -> Vec<usize> {
+        self.0.host().take_mismatched_kinds()
+    }
+
+    /// Whether any member had to send its shapes in the latest all-gather.
+    pub fn exchanged_shapes(&self) -> bool {
+        self.0.exchanged_shapes()
+    }
+
+    /// Whether the other member of a team of two has begun this call. It does not wait.
+    pub fn peer_has_called(&mut self) -> Result<bool> {
+        let peer = 1 - self.team().rank();
+        self.0.host_mut().wire_mut().has_frame(peer)
+    }
+}
+
+/// A call's work on a GPU.
+impl Call<'_> {
     /// A tensor on the GPU that the caller will keep, so its memory belongs to the caller's stream.
     #[doc(hidden)]
     pub fn allocate_to_keep(&self, descriptor: &Descriptor) -> Result<Tensor<'static>> {
-        let (on, len) = (self.on_gpu()?, descriptor.checked_bytes().map_err(Error::Invalid)?);
-        Tensor::on_gpu(on.gpu.allocate(len, on.stream)?, descriptor.clone())
-    }
-
-    /// While the call waits for the GPU: breaks off its work if its watch says so, or if a member's link has closed.
-    pub(crate) fn look_around(&mut self, stuck: Duration) {
-        let (rank, size) = (self.team().rank(), self.team().size());
-        let links = (0..size).filter(|&peer| peer != rank).try_for_each(|peer| self.wire.has_frame(peer).map(drop));
-        if let (Err(trouble), Some(on)) = (links.and(self.wire.check(stuck)), &self.gpu) {
-            self.device.trouble.get_or_insert(trouble);
-            on.gpu.break_off(&self.device.tickets);
-        }
+        let len = descriptor.checked_bytes().map_err(Error::Invalid)?;
+        Tensor::on_gpu(self.0.gpu().allocate_to_keep(len)?, descriptor.clone())
     }
 
     /// Waits for what the call has put on a GPU, and fails if that was broken off. It passes on `outcome`.
     pub fn complete<T>(&mut self, outcome: Result<T>) -> Result<T> {
-        let Some(gpu) = self.gpu.as_ref().map(|on| on.gpu).filter(|_| self.has_launched()) else { return outcome };
-        let waited = gpu.wait_for(&self.device.tickets.clone(), |stuck| self.look_around(stuck));
-        // A kernel that is broken off passes garbage on, so a result is good only if every member's kernel has ended well.
-        let outcome = outcome.and_then(|value| waited.and_then(|()| self.barrier()).map(|()| value));
-        outcome.map_err(|error| self.explain(error))
+        self.0.with_gpu(|gpu, host| gpu.complete(host, outcome))
     }
 
     /// The cause in place of `error`, if that only says that the call has broken off its own work.
     #[doc(hidden)]
     pub fn explain(&mut self, error: Error) -> Error {
-        self.device.trouble.take_if(|_| error == Error::Interrupted).unwrap_or(error)
+        self.0.with_gpu(|gpu, _| gpu.explain(error))
+    }
+
+    /// Whether the call has put work on a GPU.
+    pub fn has_launched(&self) -> bool {
+        self.0.gpu().has_launched()
+    }
+
+    /// Whether any member has launched work for this call before it had settled.
+    #[doc(hidden)]
+    pub fn any_launched_early(&self) -> bool {
+        self.0.any_launched_early()
     }
 
     /// What the call has launched, for another call to [`adopt`](Self::adopt).
     #[doc(hidden)]
     pub fn launched(&self) -> Launched {
-        Launched(self.device.tickets.clone())
+        self.0.gpu().launched()
     }
 
     /// Makes [`complete`](Self::complete) wait for another call's work.
     #[doc(hidden)]
-    pub fn adopt(&mut self, Launched(tickets): Launched) {
-        self.device.tickets.extend(tickets);
+    pub fn adopt(&mut self, launched: Launched) {
+        self.0.with_gpu(|gpu, _| gpu.adopt(launched));
     }
 
     /// The end of the work that the call has put on a GPU.
     #[doc(hidden)]
     pub fn done(&self) -> Option<Arc<Event>> {
-        self.device.tickets.last()?.done()
+        self.0.gpu().done()
     }
 
     /// Sends each buffer on a GPU to its ranks, and fills each from its rank. Between two ranks, the buffers must have
@@ -217,55 +150,159 @@ impl<'a> Call<'a> {
         sends: &[(DeviceBuffer, &[usize])],
         receives: &[(DeviceBuffer, usize)],
     ) -> Result<()> {
-        self.on_gpu()?.gpu.pass(self, sends, receives)
+        self.0.with_gpu(|gpu, host| gpu.pass(host, sends, receives))
+    }
+}
+
+/// The operations.
+impl Call<'_> {
+    /// Returns once every member has called it.
+    pub fn barrier(&mut self) -> Result<()> {
+        self.0.host_mut().barrier()
     }
 
-    pub(crate) fn note_data_leaving(&mut self) {
-        self.rounds_before_data.get_or_insert(self.rounds);
+    /// Gathers one small value from every member, in rank order. `signature` says what for, and must be equal on all
+    /// of them. An error in place of the value fails the call everywhere.
+    pub fn share<T: Serialize + DeserializeOwned>(
+        &mut self,
+        signature: &str,
+        own: Result<T, String>,
+    ) -> Result<Vec<T>> {
+        self.0.host_mut().share(signature, own)
     }
 
-    /// How many rounds on the host this member made before its first data left, or was launched.
+    /// Moves raw bytes between the members, who must have agreed on the sizes earlier in this call.
+    pub fn exchange(&mut self, exchange: Exchange<'_>, on_gpu: bool) -> Result<()> {
+        self.0.exchange(exchange, on_gpu)
+    }
+
+    /// Takes this member's part in a call that its arguments rule out, so that every member learns why.
+    pub fn refuse(&mut self, called: &str, problem: &str) -> Error {
+        self.0.host_mut().refuse(called, problem)
+    }
+
+    /// The `x` of rank `source`. The others may pass nothing; a plain tensor that they do pass must have the same dtype
+    /// and shape.
+    pub fn broadcast(&mut self, x: Option<&Nested<Tensor<'_>>>, source: usize) -> Result<Nested<Tensor<'static>>> {
+        ops::broadcast(&mut self.0, x, source)
+    }
+
+    /// Overwrites every member's `out` with the `x` of rank `source`, or with its `out` if it has no `x`.
+    pub fn broadcast_into(&mut self, x: Option<&Tensor<'_>>, source: usize, out: &mut TensorMut<'_>) -> Result<()> {
+        ops::broadcast_into(&mut self.0, x, source, out)
+    }
+
+    /// Every member's `x`, reduced. The result keeps the layout if all members have the same; otherwise each converts
+    /// with `to_dense`, and the result is a plain tensor. Other members may call [`all_reduce`](Self::all_reduce).
+    pub fn all_reduce_encoded(
+        &mut self,
+        x: &Encoded<Tensor<'_>>,
+        to_dense: &dyn Fn() -> Option<Tensor<'static>>,
+        op: Op,
+    ) -> Result<Nested<Tensor<'static>>> {
+        ops::all_reduce_encoded(&mut self.0, x, to_dense, op)
+    }
+
+    /// Every member's `x` in rank order, or with `concat` one joined structure. With `outputs`, one for each rank, the
+    /// tensors are written there and nothing is returned.
+    pub fn all_gather(
+        &mut self,
+        x: &Nested<Tensor<'_>>,
+        gathering: &Gathering,
+        outputs: Option<&mut [TensorMut<'_>]>,
+    ) -> Result<Vec<Nested<Tensor<'static>>>> {
+        ops::all_gather(&mut self.0, x, gathering, outputs)
+    }
+
+    /// Launches the work of a call that will be made later, on another thread, if the plan covers it. This call only
+    /// stands in for that one, and sends nothing.
     #[doc(hidden)]
-    pub fn rounds_before_data(&self) -> u64 {
-        self.rounds_before_data.unwrap_or(0)
+    pub fn launch_ahead(
+        mut self,
+        operation: &Operation,
+        inputs: &[Nested<Tensor<'_>>],
+        out: &TensorMut<'_>,
+    ) -> Option<EarlyLaunch> {
+        ops::launch_ahead(&mut self.0, operation, inputs, out)
     }
 
-    /// When the last member had come to the call, if all have.
-    pub fn met(&self) -> Option<Instant> {
-        self.wire.met
+    /// Runs `operation`, and returns its results unless it is given `outputs` for them.
+    pub fn perform(
+        &mut self,
+        operation: &Operation,
+        inputs: &[Nested<Tensor<'_>>],
+        outputs: Option<&mut [TensorMut<'_>]>,
+    ) -> Result<Vec<Nested<Tensor<'static>>>> {
+        ops::perform(&mut self.0, operation, inputs, outputs)
     }
 
-    /// The bytes that this member has sent, or has given NCCL.
-    pub fn bytes_sent(&self) -> usize {
-        self.wire.sent
+    /// Shares a note from each member while their gradients start to move. This member has one term or none; or with
+    /// `exact`, one for each [block](crate::Order::blocks) of the run that the plan gives it.
+    #[doc(hidden)]
+    pub fn begin_sum<T: Serialize + DeserializeOwned>(
+        &mut self,
+        signature: &str,
+        note: T,
+        terms: &[Vec<f32>],
+        exact: bool,
+    ) -> Result<BegunSum<T>> {
+        ops::begin_sum(&mut self.0, signature, note, terms, exact)
     }
 
-    /// Whether the call has put work on a GPU.
-    pub fn has_launched(&self) -> bool {
-        !self.device.tickets.is_empty()
+    /// Finishes the sum into `out`, once the notes have shown that all terms are as long as that. Unless the sum is
+    /// exact, `out` holds this member's term, or zeros, and there are no `terms`.
+    #[doc(hidden)]
+    pub fn finish_sum<T>(&mut self, begun: BegunSum<T>, terms: &[Vec<f32>], out: &mut [f32]) -> Result<()> {
+        ops::finish_sum(&mut self.0, begun, terms, out)
     }
 
-    pub fn team(&self) -> &'a Team {
-        self.wire.team
+    /// Every member's `x`, reduced element by element.
+    pub fn all_reduce(&mut self, x: &Tensor<'_>, op: Op) -> Result<Tensor<'static>> {
+        ops::all_reduce(&mut self.0, x, op)
     }
 
-    /// Says whether this member can take nothing but plain tensors. If so, a structure is a mismatch on every member.
-    pub fn take_only_plain(&mut self, only_plain: bool) {
-        self.only_plain = only_plain;
+    /// [`all_reduce`](Self::all_reduce) into `out`, which is also the input if there is no `x`.
+    pub fn all_reduce_into(&mut self, x: Option<&Tensor<'_>>, op: Op, out: &mut TensorMut<'_>) -> Result<()> {
+        ops::all_reduce_into(&mut self.0, x, op, out)
     }
 
-    /// Takes a number for each rank in the last mismatch. Those that did the same have the same.
-    pub fn mismatched_kinds(&self) -> Vec<usize> {
-        self.kinds.take()
+    /// Sums numbered leaves in one fixed [`Order`](crate::Order) into `out` on every member, so that the bytes do not
+    /// depend on who had which. This member holds the `run` of them, and its `terms` are the sums of that run's
+    /// [blocks](crate::Order::blocks), each with the dtype (`f32` or `f64`) and the shape of `out`.
+    pub fn sum_in_order(&mut self, terms: &[Tensor<'_>], run: Range<u64>, out: &mut TensorMut<'_>) -> Result<()> {
+        ops::sum_in_order(&mut self.0, terms, run, out)
     }
 
-    /// Whether any member had to send its shapes in the latest all-gather.
-    pub fn exchanged_shapes(&self) -> bool {
-        self.exchanged_shapes
+    /// Sends `items` along `route`, and returns what arrives in rank order, or writes it to `outputs`. A rank that the
+    /// route gives nothing to send, or nothing to receive, has that argument ignored.
+    pub fn route(
+        &mut self,
+        route: Route,
+        items: &[Nested<Tensor<'_>>],
+        outputs: Option<&mut [TensorMut<'_>]>,
+    ) -> Result<Vec<Nested<Tensor<'static>>>> {
+        ops::route(&mut self.0, route, items, outputs)
     }
 
-    /// Whether the other member of a team of two has begun this call. It does not wait.
-    pub fn peer_has_called(&mut self) -> Result<bool> {
-        self.wire.has_frame(1 - self.team().rank())
+    /// Every member's `chunks[r]`, reduced on rank `r`. It is returned, or else written to `out`.
+    pub fn reduce_scatter(
+        &mut self,
+        chunks: &[Tensor<'_>],
+        op: Op,
+        out: Option<&mut TensorMut<'_>>,
+    ) -> Result<Option<Tensor<'static>>> {
+        ops::reduce_scatter(&mut self.0, chunks, op, out)
+    }
+
+    /// Every member's `x`, reduced on rank `root` alone. It is returned, or else written to `out`, which is also the
+    /// input if there is no `x`.
+    pub fn reduce(
+        &mut self,
+        x: Option<&Tensor<'_>>,
+        op: Op,
+        root: usize,
+        out: Option<&mut TensorMut<'_>>,
+    ) -> Result<Option<Tensor<'static>>> {
+        ops::reduce(&mut self.0, x, op, root, out)
     }
 }

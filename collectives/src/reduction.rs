@@ -58,10 +58,8 @@ pub struct Reduction<'a> {
 /// for each largest whole block in it (see [`Order::blocks`]).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Order {
-    /// How many terms each rank contributes.
-    pub(crate) terms: Vec<usize>,
-    /// The sum as a stack program: push each term in turn, then add the top two this many times.
-    pub(crate) merges: Vec<u8>,
+    terms: Vec<usize>,
+    merges: Vec<u8>,
 }
 
 impl Order {
@@ -78,6 +76,16 @@ impl Order {
             *last += stack.len() as u8 - 1;
         }
         order
+    }
+
+    /// How many terms each rank contributes.
+    pub(crate) fn terms(&self) -> &[usize] {
+        &self.terms
+    }
+
+    /// The sum as a stack program: push each term in turn, then add the top two this many times.
+    pub(crate) fn merges(&self) -> &[u8] {
+        &self.merges
     }
 
     /// The largest whole blocks that make up `run`, in order.

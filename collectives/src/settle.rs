@@ -3,17 +3,18 @@
 //! A header has three parts: a *signature*, which is text that must be equal on every member; a *detail*, which may
 //! differ and says what this member brings, or why its arguments are unusable; and a *payload* of small data. Every
 //! member sees every header, so all of them reach the same conclusion. A header also says how much memory its member
-//! has, so that all of them refuse a result that one could never hold, and what its member has launched on a GPU already.
+//! has, so that all of them refuse a result that one could never hold, and what its member has launched on a GPU
+//! already.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::LazyLock;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::cpu::{Notes, Wire, gather_notes};
-use crate::gpu::Claims;
-use crate::{Call, EarlyLaunch, Error, Result};
+use crate::cpu::{Headers, Wire, gather_headers};
+use crate::{Error, Result, Team};
 
 /// A call's data travels in its headers when all members together have no more than this.
 const INLINE_BYTES: usize = 64 << 10;
@@ -32,28 +33,53 @@ static MEMORY: LazyLock<u64> = LazyLock::new(|| {
     (machine.totalram + machine.totalswap) * u64::from(machine.mem_unit)
 });
 
+/// What the members' first headers say of their early launches.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Claims {
+    #[default]
+    None,
+    /// All have made this launch at the same place.
+    All,
+    /// Some have made it, with this claim, and the others have made none.
+    Some(u64),
+    Conflicting,
+}
+
+impl Claims {
+    /// A claim names an early launch on a GPU and its place in the order. 0 stands for no launch.
+    fn of(claims: impl Iterator<Item = u64> + Clone) -> Claims {
+        let mut made = claims.clone().filter(|&claim| claim != 0);
+        match made.next() {
+            None => Claims::None,
+            Some(first) if made.any(|other| other != first) => Claims::Conflicting,
+            Some(first) if claims.into_iter().any(|claim| claim == 0) => Claims::Some(first),
+            Some(_) => Claims::All,
+        }
+    }
+}
+
 /// Every member's header, in rank order.
 pub(crate) struct Settled<D> {
     pub details: Vec<D>,
-    notes: Notes,
+    headers: Headers,
 }
 
 impl<D> Settled<D> {
     pub fn takes_only_plain(&self, rank: usize) -> bool {
-        self.notes.of(rank)[FLAGS] & ONLY_PLAIN != 0
+        self.headers.of(rank)[FLAGS] & ONLY_PLAIN != 0
     }
 
     pub fn has_gpu(&self, rank: usize) -> bool {
-        self.notes.of(rank)[FLAGS] & HAS_GPU != 0
+        self.headers.of(rank)[FLAGS] & HAS_GPU != 0
     }
 
     pub fn payload_len(&self, rank: usize) -> usize {
-        let note = self.notes.of(rank);
-        parts(note).map_or(0, |(_, _, start)| note.len() - start)
+        let header = self.headers.of(rank);
+        parts(header).map_or(0, |(_, _, start)| header.len() - start)
     }
 
     fn memory(&self, rank: usize) -> u64 {
-        u64::from_le(bytemuck::pod_read_unaligned(&self.notes.of(rank)[8..CLAIM])) << 8 >> 8
+        u64::from_le(bytemuck::pod_read_unaligned(&self.headers.of(rank)[8..CLAIM])) << 8 >> 8
     }
 }
 
@@ -67,12 +93,12 @@ fn check_memory(need: usize, memory: u64) -> Result<(), String> {
 }
 
 /// Where a header's signature and detail are, and where its payload starts.
-fn parts(note: &[u8]) -> Option<(Range<usize>, Range<usize>, usize)> {
-    let &[a, b, c, d, e, f, g, h, ..] = note.first_chunk::<SIZES>()?;
+fn parts(header: &[u8]) -> Option<(Range<usize>, Range<usize>, usize)> {
+    let &[a, b, c, d, e, f, g, h, ..] = header.first_chunk::<SIZES>()?;
     let detail = SIZES + u32::from_le_bytes([a, b, c, d]) as usize;
     let end = detail + u32::from_le_bytes([e, f, g, h]) as usize;
     let payload = end.next_multiple_of(16);
-    (payload <= note.len()).then_some((SIZES..detail, detail..end, payload))
+    (payload <= header.len()).then_some((SIZES..detail, detail..end, payload))
 }
 
 fn header<D: Serialize>(signature: &str, detail: &Result<D, String>, flags: u8, claim: u64) -> Vec<u8> {
@@ -90,14 +116,110 @@ fn header<D: Serialize>(signature: &str, detail: &Result<D, String>, flags: u8, 
     header
 }
 
-impl Call<'_> {
+/// The part of a call that is on the host: its use of the links, and its rounds of headers.
+pub(crate) struct HostCall<'a> {
+    wire: Wire<'a>,
+    /// What this member's headers say of it.
+    only_plain: bool,
+    has_gpu: bool,
+    claim: u64,
+    claims: Claims,
+    /// How many rounds of headers there have been, and how many had been when the first data left or was launched.
+    rounds: u64,
+    rounds_before_data: Option<u64>,
+    /// For each rank in the last mismatch, a number that those which did the same share.
+    kinds: Cell<Vec<usize>>,
+}
+
+impl<'a> HostCall<'a> {
+    pub fn new(wire: Wire<'a>) -> HostCall<'a> {
+        let (only_plain, has_gpu, claim, claims, rounds, rounds_before_data, kinds) = Default::default();
+        HostCall { wire, only_plain, has_gpu, claim, claims, rounds, rounds_before_data, kinds }
+    }
+
+    pub fn team(&self) -> &'a Team {
+        self.wire.team()
+    }
+
+    pub fn wire(&self) -> &Wire<'a> {
+        &self.wire
+    }
+
+    pub fn wire_mut(&mut self) -> &mut Wire<'a> {
+        &mut self.wire
+    }
+
+    pub fn announce_only_plain(&mut self, only_plain: bool) {
+        self.only_plain = only_plain;
+    }
+
+    pub fn announce_gpu(&mut self) {
+        self.has_gpu = true;
+    }
+
+    pub fn announce_claim(&mut self, claim: u64) {
+        self.claim = claim;
+    }
+
+    pub fn claims(&self) -> Claims {
+        self.claims
+    }
+
+    pub fn has_exchanged_headers(&self) -> bool {
+        self.rounds > 0
+    }
+
+    pub fn note_data_leaving(&mut self) {
+        self.rounds_before_data.get_or_insert(self.rounds);
+    }
+
+    /// Notes that data was launched before the first round.
+    pub fn note_data_left_first(&mut self) {
+        self.rounds_before_data.get_or_insert(0);
+    }
+
+    pub fn rounds_before_data(&self) -> u64 {
+        self.rounds_before_data.unwrap_or(0)
+    }
+
+    pub fn take_mismatched_kinds(&self) -> Vec<usize> {
+        self.kinds.take()
+    }
+
+    /// Returns once every member has called it.
+    pub fn barrier(&mut self) -> Result<()> {
+        self.settle("barrier()", Ok(()), &[]).map(drop)
+    }
+
+    /// Gathers one small value from every member, in rank order.
+    pub fn share<T: Serialize + DeserializeOwned>(
+        &mut self,
+        signature: &str,
+        own: Result<T, String>,
+    ) -> Result<Vec<T>> {
+        Ok(self.settle(signature, own, &[])?.details)
+    }
+
+    /// Takes this member's part in a call that its arguments rule out, so that every member learns why.
+    pub fn refuse(&mut self, called: &str, problem: &str) -> Error {
+        let signature = format!("{called} with unusable arguments ({problem})");
+        self.share(&signature, Ok(())).err().unwrap_or_else(|| self.mismatch(|_| format!("called {signature}")))
+    }
+
+    /// How a root is named in a signature: by worker, so that members who mean different workers find out.
+    pub fn root_name(&mut self, verb: &str, rank: usize) -> Result<&'a str> {
+        let members = self.team().members();
+        let member = members.get(rank).map(|member| member.name());
+        member.ok_or_else(|| self.refuse(verb, &format!("there is no rank {rank} among {}", members.len())))
+    }
+
     /// Whether a member's `bytes` of data are few enough to travel in its header.
-    pub(crate) fn fits_inline(&self, bytes: usize) -> bool {
+    pub fn fits_inline(&self, bytes: usize) -> bool {
         bytes <= INLINE_BYTES / self.team().size()
     }
 
     /// Exchanges headers. A member whose `detail` is an error makes the call fail on every member.
-    pub(crate) fn settle<D: Serialize + DeserializeOwned>(
+    pub fn settle<D: Serialize + DeserializeOwned>(
         &mut self,
         signature: &str,
         detail: Result<D, String>,
@@ -107,15 +229,15 @@ impl Call<'_> {
     }
 
     /// [`settle`](Self::settle), with something to do once this member's header has left.
-    pub(crate) fn settle_with<D: Serialize + DeserializeOwned>(
+    pub fn settle_with<D: Serialize + DeserializeOwned>(
         &mut self,
         signature: &str,
         detail: Result<D, String>,
         payload: &[&[u8]],
         meanwhile: impl FnMut(&mut Wire<'_>) -> Result<()>,
     ) -> Result<Settled<D>> {
-        let flags = (u8::from(self.only_plain) * ONLY_PLAIN) | (u8::from(self.has_gpu()) * HAS_GPU);
-        let claim = self.device.early.as_ref().map_or(0, EarlyLaunch::claim);
+        let flags = (u8::from(self.only_plain) * ONLY_PLAIN) | (u8::from(self.has_gpu) * HAS_GPU);
+        let claim = self.claim;
         let mut own = header(signature, &detail, flags, claim);
         if own.len() > MAX_HEADER {
             let problem = format!("describing them takes {} bytes; the limit is {MAX_HEADER}", own.len());
@@ -124,30 +246,30 @@ impl Call<'_> {
         if payload.iter().any(|part| !part.is_empty()) {
             self.note_data_leaving();
         }
-        let notes = gather_notes(&mut self.wire, &own, payload, MAX_HEADER + INLINE_BYTES, meanwhile)?;
+        let headers = gather_headers(&mut self.wire, &own, payload, MAX_HEADER + INLINE_BYTES, meanwhile)?;
 
         let size = self.team().size();
-        let mut headers = Vec::with_capacity(size);
+        let mut described = Vec::with_capacity(size);
         for rank in 0..size {
-            let note = notes.of(rank);
-            let (signature, detail, _) = parts(note).ok_or_else(|| self.wire.garbled(rank))?;
-            headers.push((&note[signature], &note[detail]));
+            let header = headers.of(rank);
+            let (signature, detail, _) = parts(header).ok_or_else(|| self.wire.garbled(rank))?;
+            described.push((&header[signature], &header[detail]));
         }
         if self.rounds == 0 {
-            let claim = |rank| u64::from_le(bytemuck::pod_read_unaligned(&notes.of(rank)[CLAIM..SIZES]));
-            self.device.claims = Claims::of((0..size).map(claim));
+            let claim = |rank| u64::from_le(bytemuck::pod_read_unaligned(&headers.of(rank)[CLAIM..SIZES]));
+            self.claims = Claims::of((0..size).map(claim));
         }
         self.rounds += 1;
-        if headers.iter().any(|(other, _)| *other != signature.as_bytes()) {
-            return Err(self.mismatch(|rank| format!("called {}", String::from_utf8_lossy(headers[rank].0))));
+        if described.iter().any(|(other, _)| *other != signature.as_bytes()) {
+            return Err(self.mismatch(|rank| format!("called {}", String::from_utf8_lossy(described[rank].0))));
         }
-        let decode = |rank: usize| postcard::from_bytes(headers[rank].1).map_err(|_| self.wire.garbled(rank));
+        let decode = |rank: usize| postcard::from_bytes(described[rank].1).map_err(|_| self.wire.garbled(rank));
         let details = self.all_usable(signature, (0..size).map(decode).collect::<Result<_>>()?)?;
-        Ok(Settled { details, notes })
+        Ok(Settled { details, headers })
     }
 
     /// Every member's value, or the error that says whose arguments are unusable.
-    pub(crate) fn all_usable<T>(&self, signature: &str, values: Vec<Result<T, String>>) -> Result<Vec<T>> {
+    pub fn all_usable<T>(&self, signature: &str, values: Vec<Result<T, String>>) -> Result<Vec<T>> {
         if values.iter().any(Result::is_err) {
             return Err(self.mismatch(|rank| match &values[rank] {
                 Ok(_) => format!("called {signature}"),
@@ -158,25 +280,20 @@ impl Call<'_> {
     }
 
     /// Fails if a member's result, which has `need` bytes, is larger than its machine's memory.
-    pub(crate) fn check_room<D>(
-        &self,
-        signature: &str,
-        settled: &Settled<D>,
-        need: impl Fn(usize) -> usize,
-    ) -> Result<()> {
+    pub fn check_room<D>(&self, signature: &str, settled: &Settled<D>, need: impl Fn(usize) -> usize) -> Result<()> {
         let fits = |rank: usize| check_memory(need(rank), settled.memory(rank));
         self.all_usable(signature, (0..self.team().size()).map(fits).collect()).map(drop)
     }
 
     /// Refuses the call if this member would need more memory than its machine has. It comes before `settle`.
-    pub(crate) fn check_own_room(&mut self, verb: &str, need: usize) -> Result<()> {
+    pub fn check_own_room(&mut self, verb: &str, need: usize) -> Result<()> {
         check_memory(need, *MEMORY).map_err(|problem| self.refuse(verb, &problem))
     }
 
     /// The payload of `rank`'s header, which must have `len` bytes. It is aligned for any dtype.
-    pub(crate) fn payload<'s, D>(&self, settled: &'s Settled<D>, rank: usize, len: usize) -> Result<&'s [u8]> {
-        let note = settled.notes.of(rank);
-        let payload = parts(note).map(|(_, _, start)| &note[start..]);
+    pub fn payload<'s, D>(&self, settled: &'s Settled<D>, rank: usize, len: usize) -> Result<&'s [u8]> {
+        let header = settled.headers.of(rank);
+        let payload = parts(header).map(|(_, _, start)| &header[start..]);
         payload.filter(|payload| payload.len() == len).ok_or_else(|| self.wire.garbled(rank))
     }
 
@@ -197,7 +314,7 @@ impl Call<'_> {
             Some((shown, more)) if !more.is_empty() => format!("{} and {} more {did}", shown.join(", "), more.len()),
             _ => format!("{} {did}", names.join(", ")),
         });
-        let (group, sequence) = (self.team().name(), self.wire.tag.call.sequence);
+        let (group, sequence) = (self.team().name(), self.wire.tag().call.sequence);
         Error::Mismatch(format!(
             "call #{sequence} of group {group:?} cannot run: {}",
             lines.collect::<Vec<_>>().join("; ")

@@ -6,16 +6,10 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use reknit_coordinator::status::JobStatus;
 use reknit_coordinator::status::Status;
 
-use crate::{Etcd, PATIENCE, Process, eventually};
+use crate::{Etcd, Process, eventually, http_get};
 
 /// The text that tests train on.
 pub const TEXT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../LICENSE");
-
-/// The body of a successful answer.
-pub fn http_get(url: &str) -> Option<String> {
-    let request = ureq::get(url).config().proxy(None).timeout_global(Some(PATIENCE)).build();
-    request.call().ok()?.body_mut().read_to_string().ok()
-}
 
 pub struct Cluster {
     pub coordinator: Process,

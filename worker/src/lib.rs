@@ -34,6 +34,9 @@ pub mod core;
 mod error;
 mod group;
 mod job;
+#[doc(hidden)]
+pub mod launch;
+mod lifeline;
 mod logs;
 mod map;
 mod metrics;
@@ -43,8 +46,6 @@ mod request;
 mod security;
 mod station;
 mod steps;
-#[doc(hidden)]
-pub mod supervisor;
 
 #[doc(hidden)]
 pub use checkpoint::Manifest;
@@ -55,6 +56,8 @@ pub use group::{Group, Handle, Members, Outcome, Reply};
 #[doc(hidden)]
 pub use group::{Peer, Results};
 pub use job::{Job, run, run_with};
+#[doc(hidden)]
+pub use launch as supervisor;
 #[doc(hidden)]
 pub use logs::{LogFormat, log_as_configured, log_release, log_to_stderr, print_error};
 pub use map::Map;

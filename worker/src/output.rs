@@ -1,4 +1,5 @@
-//! This process's stdout and stderr, each behind a bounded queue and a thread, so that control never waits for a reader.
+//! This process's stdout and stderr, each behind a bounded queue and a thread, so that heartbeats never wait for a
+//! reader.
 //!
 //! The locks are std's. Those of `parking_lot` share a table, which a fork can copy while it is locked.
 
@@ -30,15 +31,15 @@ pub(crate) fn log_directly(message: String) {
 
 /// How many bytes of a program's output may wait for a reader.
 const CAPACITY: usize = 16 << 20;
-/// Further room for logs, which cannot wait for any.
+/// Further room for logs, since a thread that logs never waits for room.
 const LOG_RESERVE: usize = 1 << 20;
 /// What an entry costs beyond its text.
 const OVERHEAD: usize = 64;
-/// A reader that takes nothing for this long holds nobody up any more.
+/// Once the reader has taken nothing for this long, output is dropped instead of waiting for room.
 const STALL: Duration = Duration::from_secs(5);
 /// For this long after the queue was last empty, a thread waits until its own line is out. While the reader keeps up, a
 /// line thus keeps its place among the program's own output, and survives a kill or an `_exit` that follows it.
-const HANDOFF: Duration = Duration::from_millis(25);
+const WRITE_WAIT: Duration = Duration::from_millis(25);
 const POLL: Duration = Duration::from_millis(50);
 
 /// How long a flush goes on while the reader takes nothing, and in all.
@@ -59,7 +60,8 @@ pub static STDERR: Outlet = Outlet::new(
     Patience { stalled: Duration::from_secs(2), total: Duration::from_secs(30) },
 );
 
-/// Says that this process has been told to end. A slow reader holds up nobody from now on, and the exit only briefly.
+/// Says that this process has been told to end. From now on, writes do not wait for a slow reader, and the
+/// exit waits only briefly.
 pub fn hurry() {
     HURRY.store(true, SeqCst);
 }
@@ -70,12 +72,10 @@ pub extern "C" fn flush() {
     STDERR.flush();
 }
 
-#[allow(unsafe_code)]
 fn flush_at_exit() {
     static REGISTERED: AtomicBool = AtomicBool::new(false);
     if !REGISTERED.swap(true, SeqCst) {
-        // SAFETY: the function uses only statics that are never dropped.
-        unsafe { libc::atexit(flush) };
+        reknit_collectives::os::at_exit(flush);
     }
 }
 
@@ -186,7 +186,7 @@ impl Outlet {
     }
 
     /// Queues a program's output. If the queue is full, this waits as long as the reader goes on reading, and otherwise
-    /// drops `text`. So it is not for a thread of control.
+    /// drops `text`. A thread that sends heartbeats must not call it.
     pub fn pass_on(&'static self, text: Vec<u8>) {
         let queue = self.queue();
         let mut state = queue.lock();
@@ -206,13 +206,13 @@ impl Outlet {
     /// [`pass_on`](Self::pass_on) for this process's own output.
     pub fn print(&'static self, text: impl Into<Vec<u8>>) {
         self.pass_on(text.into());
-        self.hand_off();
+        self.wait_until_written();
     }
 
     /// Queues a log line, or drops it if there is no room.
     pub(crate) fn log(&'static self, line: String) {
         self.push(self.queue().lock(), line.into(), CAPACITY + LOG_RESERVE);
-        self.hand_off();
+        self.wait_until_written();
     }
 
     /// Queues one of the few lines that are never dropped.
@@ -220,11 +220,11 @@ impl Outlet {
         self.push(self.queue().lock(), line.into(), usize::MAX);
     }
 
-    fn hand_off(&self) {
+    fn wait_until_written(&self) {
         let queue = self.queue();
         let mut state = queue.lock();
         let since = state.last_empty;
-        while let Some(left) = HANDOFF.checked_sub(since.elapsed()).filter(|_| state.size > 0) {
+        while let Some(left) = WRITE_WAIT.checked_sub(since.elapsed()).filter(|_| state.size > 0) {
             state = queue.wait(state, left);
         }
     }
@@ -253,12 +253,12 @@ impl Outlet {
         queue.filled.notify_one();
     }
 
-    /// Starts the thread. While the system denies one, the caller writes what the file takes without a wait.
+    /// Starts the thread. While none can be started, the caller writes what the file takes without a wait.
     fn start_writing(&'static self, mut state: MutexGuard<'static, State>) -> MutexGuard<'static, State> {
         if !state.has_thread {
             flush_at_exit();
             let thread = std::thread::Builder::new().name(format!("reknit-{}", self.name));
-            state.has_thread = thread.spawn(|| self.write_for_good()).is_ok();
+            state.has_thread = thread.spawn(|| self.write_forever()).is_ok();
         }
         while !state.has_thread && state.size > 0 && self.becomes_writable(Some(&Timespec::default())) {
             let piece = state.take_piece(PIPE_BUF);
@@ -268,7 +268,7 @@ impl Outlet {
         state
     }
 
-    fn write_for_good(&self) {
+    fn write_forever(&self) {
         // A pipe takes a short piece whole, so lines from several processes do not mix. A file takes any piece whole.
         let limit = if self.file_type() == Some(FileType::RegularFile) { 1 << 20 } else { PIPE_BUF };
         let queue = self.queue();

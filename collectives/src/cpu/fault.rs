@@ -1,13 +1,13 @@
 //! Why a link cannot be opened, and whose fault that is.
 
-use std::io;
+use std::{io, thread};
 
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
 #[derive(Clone, Debug)]
 pub(super) enum Fault {
-    /// This worker lacks descriptors, memory or threads. It must go, or a healthy peer would be blamed.
+    /// This worker lacks descriptors, memory or threads. It must leave the job, or a healthy peer would be blamed.
     Own(String),
     /// The peer or the network may be the cause.
     Path(String),
@@ -36,4 +36,9 @@ impl From<io::Error> for Fault {
             _ => Fault::Path(error.to_string()),
         }
     }
+}
+
+/// Starts a thread for opening links. If the system refuses, that is this worker's own fault.
+pub(super) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<(), Fault> {
+    thread::Builder::new().name(name.into()).spawn(work).map(drop).map_err(|error| Fault::no_thread(&error))
 }

@@ -1,7 +1,7 @@
 //! Opening a link. These calls block, so each runs on a thread of its own.
 //!
-//! After the channel's handshake the dialer names both seats, and the acceptor repeats them if it is the worker that was meant. Over a UNIX socket
-//! the acceptor then passes a new segment.
+//! After the channel's handshake the dialer names both seats, and the acceptor repeats them if it is the worker that
+//! was meant. Over a UNIX socket the acceptor then passes a new segment.
 
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
@@ -59,7 +59,7 @@ pub(super) struct Ends {
 }
 
 impl Ends {
-    /// Those of a link that is opened only to see that it can be. No member is admitted by the last view.
+    /// The ends of a link that is opened only as a test. The dialer names a view that no real seat has.
     pub fn probe(own: Incarnation, peer: Seat) -> Ends {
         Ends { dialer: Seat { since: ViewId(u64::MAX), incarnation: own }, acceptor: peer }
     }
@@ -80,7 +80,7 @@ pub(super) fn listen_locally() -> io::Result<(UnixListener, LocalAddress)> {
     Ok((listener, LocalAddress { host: host_id(), name: name.into() }))
 }
 
-/// Equal for processes that share abstract sockets. It keeps a probe from knocking at a stranger's socket that
+/// Equal for processes that share abstract sockets. It keeps a probe from connecting to an unrelated socket that
 /// happens to have a remote peer's address; where `/proc` is missing, the probe alone decides.
 fn host_id() -> u64 {
     let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();

@@ -12,7 +12,8 @@ const DIRECT_BYTES: usize = 1 << 20;
 
 /// How much of a buffer may leave before the call has settled. It leaves room in the link for other calls.
 pub(crate) const HEAD_START: usize = 512 << 10;
-/// In a gather through shared memory, this much takes as long as the headers do. More would only push data out of the cache.
+/// In a gather through shared memory, this much takes as long as the headers do. More would only push data out of the
+/// cache.
 const NEAR_HEAD_START: usize = 32 << 10;
 
 /// Large buffers flow down a chain, piece by piece, so that every rank sends and receives each byte at most once.
@@ -25,7 +26,7 @@ pub(crate) struct Broadcast {
 
 impl Broadcast {
     pub fn new(wire: &Wire<'_>, len: usize, root: usize) -> Broadcast {
-        let (rank, size) = (wire.team.rank(), wire.team.size());
+        let (rank, size) = (wire.team().rank(), wire.team().size());
         let (source, targets) = if len.saturating_mul(size - 1) <= DIRECT_BYTES {
             (root, wire.peers().filter(|_| rank == root).map(|peer| (peer, 0)).collect())
         } else {
@@ -124,21 +125,20 @@ impl<'a> Cursor<'a> {
 
 /// Sends each peer the next piece of `bytes`, with which this rank's part in the coming [`exchange`] begins.
 pub(crate) fn send_first_bytes(wire: &mut Wire<'_>, bytes: &[u8]) -> Result<()> {
-    wire.head_start.resize(wire.team.size(), 0);
     for peer in wire.peers() {
-        let sent = wire.head_start[peer];
+        let sent = wire.head_start(peer);
         // A link's kind is known only once this call has used it, which may be for the piece before.
         let most = if wire.shares_memory(peer) { NEAR_HEAD_START.max(sent) } else { HEAD_START };
         let piece = &bytes[sent..bytes.len().min(most).min(sent + wire.piece(peer, bytes.len()))];
         if !piece.is_empty() && wire.send_early(peer, &[piece])? {
-            wire.head_start[peer] += piece.len();
+            wire.advance_head_start(peer, piece.len());
         }
     }
     Ok(())
 }
 
 /// Every pair of ranks streams directly. Small regions are packed together into frames.
-pub(super) fn exchange(
+pub(crate) fn exchange(
     wire: &mut Wire<'_>,
     inputs: &[&[u8]],
     outputs: &mut [&mut [u8]],

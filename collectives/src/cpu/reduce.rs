@@ -7,8 +7,9 @@
 
 use std::ops::Range;
 
+use super::Wire;
 use super::transport::MAX_PAYLOAD;
-use super::{Wire, fold};
+use crate::fold::fold;
 use crate::{Order, Reduction, Result, Storage};
 
 /// Chunks and pieces are multiples of this, which is a whole number of elements of any dtype that can be reduced.
@@ -43,7 +44,7 @@ struct Cut {
 
 impl Cut {
     fn new(chunks: Vec<Range<usize>>, order: Option<&Order>) -> Cut {
-        let most_terms = order.and_then(|order| order.terms.iter().copied().max()).unwrap_or(1);
+        let most_terms = order.and_then(|order| order.terms().iter().copied().max()).unwrap_or(1);
         let piece = MAX_PAYLOAD / most_terms.max(1) / GRAIN * GRAIN;
         let pieces = chunks.iter().map(|chunk| chunk.len().div_ceil(piece)).max().unwrap_or(0);
         Cut { chunks, piece, pieces }
@@ -78,29 +79,28 @@ struct Pipeline<'a> {
 /// Sends each peer the next of the pieces with which the coming [`all_reduce`] of `terms` begins.
 pub(crate) fn send_first_terms(wire: &mut Wire<'_>, terms: &[&[u8]], order: Option<&Order>) -> Result<()> {
     let Some(first) = terms.first() else { return Ok(()) };
-    let cut = Cut::even(first.len(), wire.team.size(), order);
-    wire.head_start.resize(wire.team.size(), 0);
+    let cut = Cut::even(first.len(), wire.team().size(), order);
     for peer in wire.peers() {
-        let index = wire.head_start[peer];
+        let index = wire.head_start(peer);
         let parts: Vec<_> = terms.iter().map(|term| &term[cut.span(peer, index)]).collect();
         if index < LEAD.min(cut.pieces) && wire.send_early(peer, &parts)? {
-            wire.head_start[peer] += 1;
+            wire.advance_head_start(peer, 1);
         }
     }
     Ok(())
 }
 
-pub(super) fn all_reduce(
+pub(crate) fn all_reduce(
     wire: &mut Wire<'_>,
     terms: Option<&[&[u8]]>,
     output: &mut [u8],
     reduction: Reduction<'_>,
 ) -> Result<()> {
-    let cut = Cut::even(output.len(), wire.team.size(), reduction.order);
+    let cut = Cut::even(output.len(), wire.team().size(), reduction.order);
     Pipeline::new(terms.map_or(Terms::InPlace, Terms::Whole), output, reduction, cut, wire.take_head_start()).run(wire)
 }
 
-pub(super) fn reduce_scatter(
+pub(crate) fn reduce_scatter(
     wire: &mut Wire<'_>,
     chunks: &[&[u8]],
     output: &mut [u8],
@@ -158,7 +158,7 @@ impl<'a> Pipeline<'a> {
                 self.given(peer, span.clone()).unwrap_or_else(|| vec![&self.output[span]])
             }
             Some(Item::Result(index)) if index < self.reduced => {
-                vec![&self.output[self.cut.span(wire.team.rank(), index)]]
+                vec![&self.output[self.cut.span(wire.team().rank(), index)]]
             }
             _ => return Ok(false),
         };
@@ -173,16 +173,16 @@ impl<'a> Pipeline<'a> {
         if self.reduced == self.cut.pieces || wire.peers().any(|peer| self.item(self.received[peer]) != next) {
             return Ok(());
         }
-        let (rank, reduction) = (wire.team.rank(), self.reduction);
+        let (rank, reduction) = (wire.team().rank(), self.reduction);
         let span = self.cut.span(rank, self.reduced);
         let (len, own) = (span.len(), self.given(rank, span.clone()));
-        let frame = |peer: usize| (peer, len * reduction.order.map_or(1, |order| order.terms[peer]));
+        let frame = |peer: usize| (peer, len * reduction.order.map_or(1, |order| order.terms()[peer]));
         let senders: Vec<_> =
-            (0..wire.team.size()).filter(|&peer| peer != rank).map(frame).filter(|sender| sender.1 > 0).collect();
+            (0..wire.team().size()).filter(|&peer| peer != rank).map(frame).filter(|sender| sender.1 > 0).collect();
         let arrived = wire.receive_all(&senders, |frames| {
             let (before, after) = frames.split_at(senders.partition_point(|&(peer, _)| peer < rank));
             let [before, after] = [before, after].map(|frames| frames.iter().flat_map(|frame| frame.chunks(len)));
-            // In place, this rank's term comes first, which makes no difference only to the first two ranks.
+            // In place, this rank's term is added first. That keeps the result of rank order only on ranks 0 and 1.
             let own = own.or_else(|| (rank >= 2).then(|| vec![self.scratch.set(&self.output[span.clone()])]));
             let terms: Vec<_> = before.chain(own.iter().flatten().copied()).chain(after).collect();
             if len > 0 {

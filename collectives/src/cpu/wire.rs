@@ -26,12 +26,12 @@ thread_local! {
 }
 
 pub(crate) struct Wire<'a> {
-    pub team: &'a Team,
-    pub tag: Tag,
+    team: &'a Team,
+    tag: Tag,
     /// When the first exchange ended, which is when the last member had come.
-    pub met: Option<Instant>,
+    met: Option<Instant>,
     /// The bytes that the call has sent.
-    pub sent: usize,
+    sent: usize,
     mesh: &'a Mesh,
     watch: &'a dyn Watch,
     links: Vec<Option<Arc<Link>>>,
@@ -39,16 +39,18 @@ pub(crate) struct Wire<'a> {
     unflushed: Vec<usize>,
     /// The stream that `send` and `receive` use.
     content: Content,
-    /// Whether bulk follows the next notes at once, so that they may leave together.
-    pub bulk_follows: bool,
-    /// How far the bulk for each rank has come before the call settled, in the unit of the algorithm that goes on with it.
-    pub(super) head_start: Vec<usize>,
-    /// Peers whose last frame of that has not left entirely. They may never read it, so notes do not wait for it.
+    /// Whether bulk follows the next headers at once, so that they may leave together.
+    bulk_follows: bool,
+    /// How far the bulk for each rank has come before the call settled, in the unit of the algorithm that goes on with
+    /// it.
+    head_start: Vec<usize>,
+    /// Peers whose last frame of that head start has not left entirely. They may never read it, so headers do not wait
+    /// for it.
     unflushed_early: Vec<usize>,
     /// What the algorithm found it had to wait for, in its latest pass.
     needs: Vec<(usize, Need)>,
     progressed: bool,
-    /// False until the watch has let the call begin. One that is doomed from the start sends nothing.
+    /// False until the watch has let the call begin. A call that it stops at once sends nothing.
     begun: bool,
     /// The mesh's generation when the watch was last asked.
     checked: Option<u64>,
@@ -77,14 +79,45 @@ impl<'a> Wire<'a> {
         }
     }
 
+    pub fn team(&self) -> &'a Team {
+        self.team
+    }
+
+    pub fn tag(&self) -> Tag {
+        self.tag
+    }
+
+    pub fn met(&self) -> Option<Instant> {
+        self.met
+    }
+
+    /// Undoes [`met`](Self::met), after work that has involved no other member.
+    pub fn forget_met(&mut self) {
+        self.met = None;
+    }
+
+    pub fn bytes_sent(&self) -> usize {
+        self.sent
+    }
+
+    /// Counts bytes that the call sends by other means than the links.
+    pub fn count_sent(&mut self, bytes: usize) {
+        self.sent += bytes;
+    }
+
+    /// Says whether bulk follows the next headers at once. If so, the two may leave in one system call.
+    pub fn set_bulk_follows(&mut self, follows: bool) {
+        self.bulk_follows = follows;
+    }
+
     /// The other ranks, starting after this one so that the members do not all turn to the same peer first.
     pub(super) fn peers(&self) -> impl Iterator<Item = usize> + Clone + use<> {
         let (rank, size) = (self.team.rank(), self.team.size());
         (1..size).map(move |distance| (rank + distance) % size)
     }
 
-    /// How much of `len` bytes to send `peer` in one frame. Through shared memory, short frames let it copy one out while
-    /// the next is copied in. Over TCP, each costs system calls.
+    /// How much of `len` bytes to send `peer` in one frame. Through shared memory, short frames let it copy one out
+    /// while the next is copied in. Over TCP, each costs system calls.
     pub(super) fn piece(&self, peer: usize, len: usize) -> usize {
         if self.shares_memory(peer) {
             (len / 16).next_multiple_of(64).clamp(32 << 10, MAX_PAYLOAD)
@@ -95,19 +128,29 @@ impl<'a> Wire<'a> {
 
     /// Whether this call has used a link to `peer`, and that is shared memory.
     pub(super) fn shares_memory(&self, peer: usize) -> bool {
-        self.links[peer].as_ref().is_some_and(|link| link.transport == Transport::Shm)
+        self.links[peer].as_ref().is_some_and(|link| link.transport() == Transport::Shm)
     }
 
     fn label(&self) -> Label {
         Label { tag: self.tag, team: self.team.digest(), content: self.content }
     }
 
-    /// Runs `exchange` on the stream of notes.
-    pub(super) fn with_notes<T>(&mut self, exchange: impl FnOnce(&mut Self) -> T) -> T {
-        self.content = Content::Notes;
+    /// Runs `exchange` on the stream of headers.
+    pub(super) fn with_headers<T>(&mut self, exchange: impl FnOnce(&mut Self) -> T) -> T {
+        self.content = Content::Headers;
         let outcome = exchange(self);
         (self.content, self.bulk_follows) = (Content::Bulk, false);
         outcome
+    }
+
+    /// How much bulk has been sent to `peer` while the headers were exchanged.
+    pub(super) fn head_start(&self, peer: usize) -> usize {
+        self.head_start.get(peer).copied().unwrap_or(0)
+    }
+
+    pub(super) fn advance_head_start(&mut self, peer: usize, by: usize) {
+        self.head_start.resize(self.team.size(), 0);
+        self.head_start[peer] += by;
     }
 
     /// How far the bulk has come for each rank. An algorithm takes this once, as it begins.
@@ -118,7 +161,7 @@ impl<'a> Wire<'a> {
     }
 
     fn failure(&self, peer: usize, cause: impl ToString) -> Error {
-        self.links[peer].iter().for_each(|link| self.mesh.discard(link));
+        self.links[peer].iter().for_each(|link| self.mesh.links().discard(link));
         Error::Link { peer: self.team.members()[peer].profile.id.clone(), cause: cause.to_string() }
     }
 
@@ -138,9 +181,9 @@ impl<'a> Wire<'a> {
             })?;
         }
         let Some(link) = &self.links[peer] else { return Ok(None) };
-        let mut state = link.state.lock();
+        let mut state = link.lock();
         let outcome = action(&mut state);
-        let wake = std::mem::take(&mut state.disturbed) && state.sleepers > 0;
+        let wake = state.must_wake_sleepers();
         drop(state);
         if wake {
             self.mesh.wake();
@@ -164,7 +207,7 @@ impl<'a> Wire<'a> {
             return Ok(true);
         }
         let (label, send) = (self.label(), if self.bulk_follows { Pipe::hold } else { Pipe::send });
-        let sent = self.with_link(peer, |link| send(&mut *link.pipe, label, parts))?;
+        let sent = self.with_link(peer, |link| send(link.pipe(), label, parts))?;
         if sent == Some(true) {
             self.sent += parts.iter().map(|part| part.len()).sum::<usize>();
             if !self.unflushed.contains(&peer) {
@@ -174,14 +217,15 @@ impl<'a> Wire<'a> {
         Ok(self.attempt(peer, Need::Room, sent))
     }
 
-    /// Sends a frame of bulk while the notes are being exchanged. If the call does not run, it is dropped unread. A peer
-    /// that has found a mismatch may have left already, and its note says more than a failed write would.
+    /// Sends a frame of bulk while the headers are being exchanged. If the call does not run, it is dropped unread. A
+    /// peer that has found a mismatch may have left already, and its header gives a better error than a failed write
+    /// would.
     pub(super) fn send_early(&mut self, peer: usize, parts: &[&[u8]]) -> Result<bool> {
         if parts.iter().all(|part| part.is_empty()) {
             return self.send(peer, parts);
         }
         let label = Label { content: Content::Bulk, ..self.label() };
-        let sent = self.with_link(peer, |link| Ok(link.pipe.send(label, parts).ok()))?.flatten();
+        let sent = self.with_link(peer, |link| Ok(link.pipe().send(label, parts).ok()))?.flatten();
         if sent == Some(true) {
             self.sent += parts.iter().map(|part| part.len()).sum::<usize>();
             self.unflushed.retain(|&other| other != peer);
@@ -211,14 +255,11 @@ impl<'a> Wire<'a> {
         self.watch.check(stuck)
     }
 
-    /// Whether a note of this call has come from `peer`. It stays where it is.
+    /// Whether a header of this call has come from `peer`. It stays where it is.
     pub fn has_frame(&mut self, peer: usize) -> Result<bool> {
-        let label = Label { content: Content::Notes, ..self.label() };
+        let label = Label { content: Content::Headers, ..self.label() };
         let arrived = self.with_link(peer, |link| {
-            // Only the socket tells of a peer that is gone, and this call does not sleep on it.
-            if link.sleepers == 0 {
-                link.pipe.disarm(true, true);
-            }
+            link.check_socket();
             link.find(&label)
         })?;
         Ok(arrived.flatten().is_some())
@@ -247,7 +288,7 @@ impl<'a> Wire<'a> {
         }
         let mut held = Vec::with_capacity(senders.len());
         for &(peer, len) in senders {
-            let mut link = self.links[peer].as_ref().expect("a frame has come on it").state.lock();
+            let mut link = self.links[peer].as_ref().expect("a frame has come on it").lock();
             match link.find(&label) {
                 Ok(Some(found)) if link.payload(found).len() == len => held.push((link, found)),
                 _ => return Err(self.garbled(peer)),
@@ -256,7 +297,7 @@ impl<'a> Wire<'a> {
         take(&held.iter().map(|(link, found)| link.payload(*found)).collect::<Vec<_>>());
         if held.into_iter().fold(false, |wake, (mut link, found)| {
             link.consume(found);
-            wake | (link.sleepers > 0)
+            wake | link.has_sleepers()
         }) {
             self.mesh.wake();
         }
@@ -268,11 +309,12 @@ impl<'a> Wire<'a> {
     pub(super) fn drive(&mut self, mut pass: impl FnMut(&mut Self) -> Result<bool>) -> Result<()> {
         let mut stuck_since: Option<Instant> = None;
         loop {
-            let generation = self.mesh.generation();
+            let generation = self.mesh.links().generation();
             if self.checked.replace(generation) != Some(generation)
                 && let Err(stop) = self.watch.check(stuck_since.map_or(Duration::ZERO, |since| since.elapsed()))
             {
-                // A peer that found a mismatch may have left at once. Its header is here, and says more than the stop.
+                // A peer that found a mismatch may have left at once. Its header is here, and gives a better error than
+                // the stop.
                 self.checked = None;
                 return if self.begun && self.run(&mut pass).unwrap_or(false) { Ok(()) } else { Err(stop) };
             }
@@ -302,14 +344,14 @@ impl<'a> Wire<'a> {
         for peer in std::mem::take(&mut self.unflushed_early) {
             if self.content == Content::Bulk {
                 self.unflushed.push(peer);
-            } else if self.with_link(peer, |link| Ok(link.pipe.flush().unwrap_or(true)))? != Some(true) {
+            } else if self.with_link(peer, |link| Ok(link.pipe().flush().unwrap_or(true)))? != Some(true) {
                 self.unflushed_early.push(peer);
                 self.needs.push((peer, Need::Room));
             }
         }
         for index in (0..self.unflushed.len()).rev() {
             let peer = self.unflushed[index];
-            if self.with_link(peer, |link| link.pipe.flush())? == Some(true) {
+            if self.with_link(peer, |link| link.pipe().flush())? == Some(true) {
                 self.unflushed.swap_remove(index);
             } else {
                 self.needs.push((peer, Need::Room));
@@ -326,20 +368,17 @@ impl<'a> Wire<'a> {
         let armed: Vec<(Arc<Link>, PollFlags)> = (needs.iter())
             .filter_map(|&(peer, need)| {
                 let link = self.links[peer].clone()?;
-                let mut state = link.state.lock();
-                state.sleepers += 1;
-                let events = state.pipe.arm(need);
-                drop(state);
+                let events = link.lock().begin_sleep(need);
                 Some((link, events))
             })
             .collect();
-        let mut sockets: Vec<_> = armed.iter().map(|(link, events)| PollFd::new(&link.socket, *events)).collect();
+        let mut sockets: Vec<_> = armed.iter().map(|(link, events)| PollFd::new(link.socket(), *events)).collect();
         sockets.push(PollFd::new(&event, PollFlags::IN));
 
         let mesh = self.mesh;
-        let outcome = mesh.with_sleeper(&event, || {
+        let outcome = mesh.links().with_sleeper(&event, || {
             let done = self.run(pass)?;
-            if !done && !self.progressed && self.needs == needs && self.checked == Some(mesh.generation()) {
+            if !done && !self.progressed && self.needs == needs && self.checked == Some(mesh.links().generation()) {
                 // After a signal or any other failure the loop simply comes round again.
                 if poll(&mut sockets, Some(&LONGEST_SLEEP)).unwrap_or(0) == 0 {
                     self.checked = None;
@@ -353,12 +392,7 @@ impl<'a> Wire<'a> {
         }
         let mut wake = false;
         for ((link, _), socket) in armed.iter().zip(&sockets) {
-            let (ready, mut state) = (!socket.revents().is_empty(), link.state.lock());
-            state.sleepers -= 1;
-            let last = state.sleepers == 0;
-            state.pipe.disarm(ready, last);
-            // This may have used up the byte that was to wake another thread too.
-            wake |= ready && !last;
+            wake |= link.lock().end_sleep(!socket.revents().is_empty());
         }
         if wake {
             mesh.wake();

@@ -7,7 +7,7 @@ use std::time::Instant;
 use reknit_protocol::{Lane, Seat};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::communicator::Communicator;
+use crate::cuda::Communicator;
 
 /// How many are kept. Each holds device memory.
 const MOST: usize = 16;
@@ -37,7 +37,7 @@ pub(super) struct Communicators {
 
 impl Communicators {
     fn held(&self, seats: &[Seat]) -> Option<&Held> {
-        self.live.iter().find(|held| held.communicator.seats == seats)
+        self.live.iter().find(|held| held.communicator.seats() == seats)
     }
 
     pub fn of(&self, seats: &[Seat]) -> Option<Arc<Communicator>> {
@@ -57,15 +57,15 @@ impl Communicators {
         self.held(seats).map(|held| held.history_with(lane))
     }
 
-    /// No other may be live for the same members.
+    /// The caller has stopped any other communicator of the same members.
     pub fn add(&mut self, communicator: Arc<Communicator>) {
-        self.live.push(Held { history: communicator.id, communicator, lanes: HashSet::new() });
+        self.live.push(Held { history: communicator.id(), communicator, lanes: HashSet::new() });
     }
 
-    /// Notes a launch. Returns those that are no longer wanted: left by all of their groups, or too many.
+    /// Notes a launch. Returns the communicators that no group uses any more, and the oldest if there are too many.
     pub fn note_launch(&mut self, id: u64, lane: Lane) -> Vec<Arc<Communicator>> {
         self.live.iter_mut().for_each(|held| _ = held.lanes.remove(&lane));
-        if let Some(at) = self.live.iter().position(|held| held.communicator.id == id) {
+        if let Some(at) = self.live.iter().position(|held| held.communicator.id() == id) {
             let mut held = self.live.remove(at);
             held.history = held.history_with(lane);
             held.lanes.insert(lane);
@@ -78,7 +78,7 @@ impl Communicators {
 
     pub fn stop(&mut self, communicator: &Arc<Communicator>) {
         if !communicator.is_stopped() {
-            self.live.retain(|held| held.communicator.id != communicator.id);
+            self.live.retain(|held| held.communicator.id() != communicator.id());
             self.stopping.retain(|earlier| !earlier.wait_until_gone(Instant::now()));
             self.stopping.push(communicator.clone());
             communicator.stop();

@@ -3,43 +3,35 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::board::{Board, Work};
-use super::communicator::Communicator;
-use super::cuda::{Context, Event};
 use super::program::Instruction;
+use super::queue::{Next, Queue, Work};
 use crate::Result;
+use crate::cuda::{self, Communicator, Context, Event};
 
 /// How often it looks for finished work while another thread waits for that, and while none does.
-const URGENT_LOOK: Duration = Duration::from_micros(20);
-const IDLE_LOOK: Duration = Duration::from_millis(1);
+const URGENT_POLL: Duration = Duration::from_micros(20);
+const IDLE_POLL: Duration = Duration::from_millis(1);
 /// NCCL carries out most calls within this time, so they are waited for without a sleep.
 const QUICK_CALL: Duration = Duration::from_micros(300);
 
 pub(super) struct Launcher {
-    pub context: Arc<Context>,
-    pub board: Arc<Board>,
+    context: Arc<Context>,
+    queue: Arc<Queue>,
 }
 
 impl Launcher {
-    /// Returns when the board is closed and empty.
+    pub fn new(context: Arc<Context>, queue: Arc<Queue>) -> Launcher {
+        Launcher { context, queue }
+    }
+
+    /// Returns when the queue is closed and empty.
     pub fn run(&self) {
-        self.context.with(|_| {
+        self.context.while_current(|| {
             loop {
-                let mut state = self.board.state.lock();
-                let next = state.pending.iter().find(|work| work.ticket.done.get().is_none()).cloned();
-                match (&next, state.pending.is_empty()) {
-                    (Some(_), _) => {}
-                    (None, true) if state.closed => return,
-                    (None, true) => self.board.changed.wait(&mut state),
-                    (None, false) => {
-                        let pause = if state.waiting > 0 { URGENT_LOOK } else { IDLE_LOOK };
-                        self.board.changed.wait_for(&mut state, pause);
-                    }
-                }
-                drop(state);
-                match next {
-                    Some(work) => self.launch(&work),
-                    None => self.board.reap(),
+                match self.queue.next(|is_awaited| if is_awaited { URGENT_POLL } else { IDLE_POLL }) {
+                    Next::Launch(work) => self.launch(&work),
+                    Next::Reap => self.queue.reap(),
+                    Next::End => return,
                 }
             }
         });
@@ -49,27 +41,28 @@ impl Launcher {
         if !work.ticket.is_broken()
             && let Err(cause) = self.enqueue(work)
         {
-            self.board.state.lock().fail(&work.ticket, cause);
-            work.ticket.communicator.iter().for_each(|communicator| communicator.abandon_call());
+            self.queue.lock().fail(&work.ticket, cause);
+            work.ticket.communicator().iter().for_each(|communicator| communicator.abandon_call());
         }
         // Part of it may be on the stream even if it has failed.
-        let done = Event::record(&self.context, self.context.stream).map(Arc::new);
-        let mut state = self.board.state.lock();
-        let done = done.map_err(|fault| state.fatal = Some(fault)).ok();
-        work.ticket.done.get_or_init(|| done);
-        self.board.changed.notify_all();
+        let done = Event::record(&self.context, self.context.stream()).map(Arc::new);
+        self.queue.finish_launch(&work.ticket, done);
     }
 
     fn enqueue(&self, Work { ticket, launch, .. }: &Work) -> Result<()> {
-        let (stream, communicator) = (self.context.stream, ticket.communicator.as_ref());
+        let (stream, communicator) = (self.context.stream(), ticket.communicator());
         if let Some((communicator, (id, rank))) = communicator.zip(launch.init.as_ref()) {
             communicator.begin_init(&self.context, id, *rank)?;
             self.finish_call(communicator)?;
-            tracing::debug!("cuda:{}: made a communicator of {} ranks", self.context.index, communicator.seats.len());
+            tracing::debug!(
+                "cuda:{}: made a communicator of {} ranks",
+                self.context.index(),
+                communicator.seats().len()
+            );
         }
         launch.ready.hold_back(stream)?;
         launch.instructions.iter().try_for_each(|instruction| match instruction {
-            Instruction::Copy { to, from } => self.context.copy(to, from, stream),
+            Instruction::Copy { to, from } => cuda::copy(&self.context, to, from, stream),
             Instruction::Kernel { function, to, from, rest } => {
                 let [a, b, c, d] = rest.map(|argument| argument as u64);
                 self.context.launch(*function, [to.address(), from.address(), a, b, c, d])
@@ -90,9 +83,9 @@ impl Launcher {
             }
             // This may block in the driver, and with an old NCCL only this thread can abort the call.
             if communicator.is_aborted_by_keeper() {
-                self.board.reap();
+                self.queue.reap();
             }
-            std::thread::sleep((start.elapsed() / 16).min(IDLE_LOOK));
+            std::thread::sleep((start.elapsed() / 16).min(IDLE_POLL));
         }
         Ok(())
     }

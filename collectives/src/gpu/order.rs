@@ -18,19 +18,19 @@ pub(super) struct LaunchOrder {
     changed: Condvar,
 }
 
-/// A call's place in the order. Later calls wait until it is dropped.
-pub(super) struct Place<'a> {
+/// A call's turn in the order. Later calls wait until it is dropped.
+pub(super) struct Turn<'a> {
     order: &'a LaunchOrder,
     key: (u64, u64),
 }
 
 impl LaunchOrder {
     /// `call` is the same on all members, and differs from that of any other call.
-    pub fn propose(&self, call: u64) -> Place<'_> {
+    pub fn propose(&self, call: u64) -> Turn<'_> {
         let (clock, queue) = &mut *self.state.lock();
         *clock += 1;
         queue.insert((*clock, call));
-        Place { order: self, key: (*clock, call) }
+        Turn { order: self, key: (*clock, call) }
     }
 
     /// A call that has been launched already was given `time`. Later proposals come after it.
@@ -39,13 +39,13 @@ impl LaunchOrder {
         *clock = time.max(*clock);
     }
 
-    /// Whether no call waits for its place.
+    /// Whether no call waits for its turn.
     pub fn is_idle(&self) -> bool {
         self.state.lock().1.is_empty()
     }
 }
 
-impl Place<'_> {
+impl Turn<'_> {
     pub fn time(&self) -> u64 {
         self.key.0
     }
@@ -66,7 +66,7 @@ impl Place<'_> {
     }
 }
 
-impl Drop for Place<'_> {
+impl Drop for Turn<'_> {
     fn drop(&mut self) {
         self.order.state.lock().1.remove(&self.key);
         self.order.changed.notify_all();

@@ -1,31 +1,10 @@
 //! A collective as a list of things to put on the stream: NCCL's calls where they give the CPU's result, and otherwise
 //! NCCL's moves around a kernel of our own.
 
-use std::ffi::c_int;
 use std::sync::Arc;
 
-use reknit_protocol::DType;
-
-use super::api::{self, Handle};
-use super::cuda::Context;
-use super::kernels::Kernel;
-use super::memory::{ALIGNMENT, DeviceBuffer};
-use crate::{Op, Place, Reduction, Region, Result};
-
-/// NCCL's type, its size, and NCCL's op.
-#[derive(Clone, Copy)]
-pub(super) struct Native(pub c_int, pub usize, pub c_int);
-
-/// One NCCL call. A reduction has the buffer that it reads, and then the one that it writes.
-pub(super) enum Transfer {
-    AllReduce(DeviceBuffer, DeviceBuffer, Native),
-    Reduce(DeviceBuffer, DeviceBuffer, Native, usize),
-    ReduceScatter(DeviceBuffer, DeviceBuffer, Native),
-    AllGather(DeviceBuffer, DeviceBuffer),
-    Broadcast(DeviceBuffer, DeviceBuffer, usize),
-    Send(DeviceBuffer, usize),
-    Recv(DeviceBuffer, usize),
-}
+use crate::cuda::{ALIGNMENT, Context, DeviceBuffer, Function, Kernel, Native, Transfer};
+use crate::{Place, Reduction, Region, Result};
 
 pub(super) enum Instruction {
     Copy {
@@ -33,7 +12,7 @@ pub(super) enum Instruction {
         from: DeviceBuffer,
     },
     Kernel {
-        function: Handle,
+        function: Function,
         to: DeviceBuffer,
         from: DeviceBuffer,
         rest: [usize; 4],
@@ -46,7 +25,7 @@ pub(super) struct Program {
     context: Arc<Context>,
     rank: usize,
     size: usize,
-    pub instructions: Vec<Instruction>,
+    instructions: Vec<Instruction>,
 }
 
 /// Rows of a buffer that lie `pitch` bytes apart. The buffer runs from the first row's start to the last one's end.
@@ -56,30 +35,6 @@ struct Rows {
     width: usize,
     count: usize,
     pitch: usize,
-}
-
-/// How NCCL can do a reduction, if it gives the same result. It has no 16-bit integers and no complex numbers, it rounds
-/// half-precision sums at every hop, its minimum drops NaN, and its average of integers can overflow.
-fn native(Reduction { dtype, op, order }: Reduction<'_>) -> Option<Native> {
-    use DType::*;
-    let (kind, size) = match (dtype, op) {
-        _ if order.is_some() => return None,
-        (F32, Op::Sum | Op::Prod | Op::Avg) | (Complex64, Op::Sum | Op::Avg) => (api::FLOAT32, 4),
-        (F64, Op::Sum | Op::Prod | Op::Avg) | (Complex128, Op::Sum | Op::Avg) => (api::FLOAT64, 8),
-        (_, Op::Avg) => return None,
-        (Bool, Op::Sum | Op::Max) => return Some(Native(api::UINT8, 1, api::MAX)),
-        (Bool, _) => return Some(Native(api::UINT8, 1, api::MIN)),
-        (I8, _) => (api::INT8, 1),
-        (U8, _) => (api::UINT8, 1),
-        (I32, _) => (api::INT32, 4),
-        (U32, _) => (api::UINT32, 4),
-        (I64, _) => (api::INT64, 8),
-        (U64, _) => (api::UINT64, 8),
-        _ => return None,
-    };
-    let ops =
-        [(Op::Sum, api::SUM), (Op::Prod, api::PROD), (Op::Min, api::MIN), (Op::Max, api::MAX), (Op::Avg, api::AVG)];
-    ops.into_iter().find(|&(known, _)| known == op).map(|(_, op)| Native(kind, size, op))
 }
 
 /// The buffers as one, if each follows the one before.
@@ -93,8 +48,12 @@ impl Program {
         Program { context, rank, size, instructions: Vec::new() }
     }
 
+    pub fn into_instructions(self) -> Vec<Instruction> {
+        self.instructions
+    }
+
     fn scratch(&self, len: usize) -> Result<DeviceBuffer> {
-        DeviceBuffer::allocate(&self.context, len, self.context.stream, self.context.stream)
+        DeviceBuffer::allocate(&self.context, len, self.context.stream(), self.context.stream())
     }
 
     pub fn copy(&mut self, to: DeviceBuffer, from: DeviceBuffer) {
@@ -103,40 +62,26 @@ impl Program {
 
     /// Every member leaves out the same calls, because an empty buffer is empty on both ends.
     fn group(&mut self, mut transfers: Vec<Transfer>) {
-        use Transfer::*;
-        transfers.retain(|transfer| {
-            let (AllReduce(first, ..)
-            | Reduce(first, ..)
-            | ReduceScatter(first, ..)
-            | AllGather(first, _)
-            | Broadcast(first, ..)
-            | Send(first, _)
-            | Recv(first, _)) = transfer;
-            first.len > 0
-        });
+        transfers.retain(|transfer| !transfer.is_empty());
         self.instructions.extend((!transfers.is_empty()).then_some(Instruction::Group(transfers)));
     }
 
-    /// With `rounds`, half-precision sums may be rounded at every hop.
+    /// With `may_round`, half-precision sums may be rounded at every hop.
     pub fn all_reduce(
         &mut self,
         terms: &[DeviceBuffer],
         out: &DeviceBuffer,
         reduction: Reduction<'_>,
-        rounds: bool,
+        may_round: bool,
     ) -> Result<()> {
-        let rounded = match (reduction.dtype, reduction.op) {
-            (DType::F16, Op::Sum) if rounds => Some(Native(api::FLOAT16, 2, api::SUM)),
-            (DType::BF16, Op::Sum) if rounds => Some(Native(api::BFLOAT16, 2, api::SUM)),
-            _ => None,
-        };
-        match native(reduction).or(rounded) {
+        match Native::exact(reduction).or(Native::rounding(reduction).filter(|_| may_round)) {
             Some(_) if self.size == 1 => self.copy(out.clone(), terms[0].clone()),
             Some(native) => self.group(vec![Transfer::AllReduce(terms[0].clone(), out.clone(), native)]),
             None => {
-                let chunk = out.len.div_ceil(self.size).next_multiple_of(256);
-                let spans: Vec<_> =
-                    (0..self.size).map(|rank| out.len.min(rank * chunk)..out.len.min((rank + 1) * chunk)).collect();
+                let chunk = out.byte_len().div_ceil(self.size).next_multiple_of(256);
+                let spans: Vec<_> = (0..self.size)
+                    .map(|rank| out.byte_len().min(rank * chunk)..out.byte_len().min((rank + 1) * chunk))
+                    .collect();
                 let chunks: Vec<Vec<_>> =
                     spans.iter().map(|span| terms.iter().map(|term| term.slice(span.clone())).collect()).collect();
                 let results: Vec<_> = spans.into_iter().map(|span| out.slice(span)).collect();
@@ -153,12 +98,12 @@ impl Program {
         out: &DeviceBuffer,
         reduction: Reduction<'_>,
     ) -> Result<()> {
-        let Some(native) = native(reduction) else {
+        let Some(native) = Native::exact(reduction) else {
             return self.fold(&chunks.iter().map(|chunk| vec![chunk.clone()]).collect::<Vec<_>>(), out, reduction);
         };
         if self.size == 1 {
             self.copy(out.clone(), chunks[0].clone());
-        } else if chunks.iter().all(|chunk| chunk.len == out.len) {
+        } else if chunks.iter().all(|chunk| chunk.byte_len() == out.byte_len()) {
             // All members must make the same call, so one whose chunks lie apart gathers them first.
             let whole = self.packed(chunks.iter().map(Rows::whole).collect())?;
             self.group(vec![Transfer::ReduceScatter(whole, out.clone(), native)]);
@@ -175,12 +120,13 @@ impl Program {
     /// Sends each rank this one's terms for its chunk, and reduces all terms for this rank's into `out`.
     fn fold(&mut self, chunks: &[Vec<DeviceBuffer>], out: &DeviceBuffer, reduction: Reduction<'_>) -> Result<()> {
         let Reduction { dtype, op, order } = reduction;
-        let counts = order.map_or(vec![1; self.size], |order| order.terms.clone());
-        let merges =
-            order.map_or_else(|| (0..self.size).map(|rank| u8::from(rank > 0)).collect(), |order| order.merges.clone());
-        let pitch = out.len.next_multiple_of(ALIGNMENT);
+        let counts = order.map_or(vec![1; self.size], |order| order.terms().to_vec());
+        let merges = order
+            .map_or_else(|| (0..self.size).map(|rank| u8::from(rank > 0)).collect(), |order| order.merges().to_vec());
+        let pitch = out.byte_len().next_multiple_of(ALIGNMENT);
         let terms = self.scratch(merges.len() * pitch)?;
-        let (mut slots, mut transfers) = ((0..).map(|at| terms.slice(at * pitch..at * pitch + out.len)), Vec::new());
+        let (mut slots, mut transfers) =
+            ((0..).map(|at| terms.slice(at * pitch..at * pitch + out.byte_len())), Vec::new());
         for (rank, count) in counts.into_iter().enumerate() {
             let slots = slots.by_ref().take(count);
             if rank == self.rank {
@@ -191,9 +137,9 @@ impl Program {
             }
         }
         self.group(transfers);
-        if out.len > 0 {
+        if out.byte_len() > 0 {
             let (function, rest) =
-                (self.context.load(&Kernel::Fold { dtype, op, merges })?, [out.len / dtype.size(), pitch, 0, 0]);
+                (self.context.load(&Kernel::Fold { dtype, op, merges })?, [out.byte_len() / dtype.size(), pitch, 0, 0]);
             self.instructions.push(Instruction::Kernel { function, to: out.clone(), from: terms, rest });
         }
         Ok(())
@@ -258,7 +204,7 @@ impl Program {
 
     /// Gathers a buffer of the same size from each rank. NCCL lays them end to end, so each is padded to stay aligned.
     fn all_gather(&mut self, own: DeviceBuffer, receives: Vec<Vec<Rows>>) -> Result<()> {
-        let (len, pitch) = (own.len, own.len.next_multiple_of(ALIGNMENT));
+        let (len, pitch) = (own.byte_len(), own.byte_len().next_multiple_of(ALIGNMENT));
         if len == pitch {
             return self.receiving(vec![receives.concat()], |this, all| {
                 this.group(vec![Transfer::AllGather(own, all[0].clone())]);
@@ -304,7 +250,7 @@ impl Program {
         Ok(whole)
     }
 
-    /// Has `receive` fill one buffer for each list of parts, and then copies out those that are stand-ins.
+    /// Has `receive` fill one buffer for each list of parts, and then copies out those that are temporary.
     fn receiving(&mut self, lists: Vec<Vec<Rows>>, receive: impl FnOnce(&mut Self, &[DeviceBuffer])) -> Result<()> {
         let (targets, in_place): (Vec<_>, Vec<_>) =
             lists.iter().map(|parts| self.room_for(parts)).collect::<Result<_>>()?;
@@ -331,7 +277,7 @@ impl Program {
 
 impl Rows {
     fn whole(buffer: &DeviceBuffer) -> Rows {
-        Rows { buffer: buffer.clone(), width: buffer.len, count: 1, pitch: buffer.len }
+        Rows { buffer: buffer.clone(), width: buffer.byte_len(), count: 1, pitch: buffer.byte_len() }
     }
 
     fn len(&self) -> usize {

@@ -3,7 +3,7 @@
 use reknit_protocol::{DType, Descriptor};
 
 use super::{Codec, Encoded};
-use crate::cpu::fold;
+use crate::fold::fold;
 use crate::{Error, Op, Reduction, Result, Tensor};
 
 const COO: &str = "sparse_coo";

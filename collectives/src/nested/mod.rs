@@ -6,6 +6,7 @@ mod outline;
 use std::fmt;
 
 pub(crate) use join::{Clash, check_dtypes, concatenate};
+pub use outline::read_outline;
 pub(crate) use outline::{Outline, is_on_gpu};
 use serde::{Deserialize, Serialize};
 
@@ -163,12 +164,4 @@ impl<'a> From<Encoded<Tensor<'a>>> for Nested<Tensor<'a>> {
     fn from(encoded: Encoded<Tensor<'a>>) -> Self {
         Nested::Encoded(encoded)
     }
-}
-
-/// Reads a peer's description of a structure as a gather does, for fuzzing. Returns how many bytes it announces.
-pub fn read_outline(bytes: &[u8]) -> Option<usize> {
-    let outline: Outline = postcard::from_bytes(bytes).ok()?;
-    let announced = outline.check().ok()?;
-    outline.build(|descriptor, _| descriptor.to_string());
-    Some(announced)
 }

@@ -1,7 +1,7 @@
 //! A structure without its bytes, as it travels in a header.
 //!
-//! It is a flat list, parents before their children, so that reading a peer's takes no recursion and no more memory than
-//! the bytes that really arrived. Nothing is built from it before [`Outline::check`].
+//! It is a flat list, parents before their children, so that reading a peer's takes no recursion and no more memory
+//! than the bytes that really arrived. Nothing is built from it before [`Outline::check`].
 
 use std::fmt;
 
@@ -166,4 +166,12 @@ impl fmt::Display for Outline {
             _ => write!(f, "a structure of {} tensors", self.descriptors().count()),
         }
     }
+}
+
+/// Reads a peer's description of a structure as a gather does, for fuzzing. Returns how many bytes it announces.
+pub fn read_outline(bytes: &[u8]) -> Option<usize> {
+    let outline: Outline = postcard::from_bytes(bytes).ok()?;
+    let announced = outline.check().ok()?;
+    outline.build(|descriptor, _| descriptor.to_string());
+    Some(announced)
 }

@@ -4,10 +4,11 @@ use std::ops::Range;
 
 use reknit_protocol::Descriptor;
 
+use crate::call_state::CallState;
 use crate::cpu::Cursor;
-use crate::gpu::ALIGNMENT;
+use crate::cuda::ALIGNMENT;
 use crate::nested::{Outline, is_on_gpu};
-use crate::{Buffer, BufferMut, Call, Exchange, Nested, Place, Region, Result, Tensor, TensorMut};
+use crate::{Buffer, BufferMut, Exchange, Nested, Place, Region, Result, Tensor, TensorMut};
 
 /// Tensors laid end to end, each aligned for any dtype: in output 0 those on the host, and in output 1 those on a GPU.
 #[derive(Default)]
@@ -50,9 +51,9 @@ impl Packing {
     /// Allocates the outputs, has `fill` write them, and returns the tensors in them.
     pub fn fill<'a>(
         self,
-        call: &mut Call<'a>,
+        call: &mut CallState<'a>,
         slots: Vec<Nested<Slot>>,
-        fill: impl FnOnce(&mut Call<'a>, Vec<BufferMut<'_>>) -> Result<()>,
+        fill: impl FnOnce(&mut CallState<'a>, Vec<BufferMut<'_>>) -> Result<()>,
     ) -> Result<Vec<Nested<Tensor<'static>>>> {
         let (mut host, mut device) = (call.allocate(self.lens[0], false)?, call.allocate(self.lens[1], self.uses_gpu)?);
         fill(call, vec![host.buffer(), device.buffer()])?;
@@ -79,123 +80,120 @@ pub(super) struct Delivery<'d, 'a> {
     pub same_to_all: bool,
 }
 
-impl Call<'_> {
-    /// The items' bytes for a header, if they are few enough. The others learn that from the outlines.
-    pub(super) fn inline<'a>(&self, items: &[Item<'_, 'a>]) -> Result<Vec<Tensor<'a>>> {
-        let tensors = items.iter().flatten();
-        let bytes = tensors.clone().fold(0_usize, |sum, tensor| sum.saturating_add(tensor.byte_len()));
-        let inline = tensors.clone().all(|tensor| self.goes_inline(tensor, bytes));
-        tensors.filter(|_| inline).map(|tensor| tensor.contiguous()).collect()
+/// The items' bytes for a header, if they are few enough. The others learn that from the outlines.
+pub(super) fn inline_tensors<'a>(call: &CallState<'_>, items: &[Item<'_, 'a>]) -> Result<Vec<Tensor<'a>>> {
+    let tensors = items.iter().flatten();
+    let bytes = tensors.clone().fold(0_usize, |sum, tensor| sum.saturating_add(tensor.byte_len()));
+    let inline = tensors.clone().all(|tensor| call.goes_inline(tensor, bytes));
+    tensors.filter(|_| inline).map(|tensor| tensor.contiguous()).collect()
+}
+
+/// Whether a member whose items have these outlines, and `bytes` together, has sent them in its header.
+pub(super) fn came_inline(call: &CallState<'_>, outlines: &[Outline], bytes: usize) -> bool {
+    call.host().fits_inline(bytes) && !outlines.iter().any(Outline::uses_gpu)
+}
+
+/// Receives a structure from each rank that has an outline, into a new buffer or else into one output each.
+pub(super) fn deliver_each(
+    call: &mut CallState<'_>,
+    delivery: Delivery<'_, '_>,
+    outlines: &[Option<&Outline>],
+    outputs: Option<&mut [TensorMut<'_>]>,
+) -> Result<Vec<Nested<Tensor<'static>>>> {
+    let mut receives = vec![Vec::new(); outlines.len()];
+    let sources = outlines.iter().zip(&mut receives).filter_map(|(outline, regions)| Some(((*outline)?, regions)));
+    if let Some(outputs) = outputs {
+        for (number, ((_, regions), output)) in sources.zip(&*outputs).enumerate() {
+            regions.push(Region::run(Place::Output(number), 0..output.byte_len()));
+        }
+        return TensorMut::write_all(outputs, |outputs| deliver(call, delivery, &receives, outputs)).map(|()| vec![]);
+    }
+    let (mut packing, mut slots) = (Packing::default(), Vec::new());
+    for (outline, regions) in sources {
+        let placed = packing.place_all(outline);
+        slots.push(placed.0);
+        *regions = placed.1;
+    }
+    packing.fill(call, slots, |call, outputs| deliver(call, delivery, &receives, outputs))
+}
+
+/// Moves the items. `receives` has a region of `outputs` for each tensor that each rank sends to this one.
+pub(super) fn deliver(
+    call: &mut CallState<'_>,
+    delivery: Delivery<'_, '_>,
+    receives: &[Vec<Region>],
+    mut outputs: Vec<BufferMut<'_>>,
+) -> Result<()> {
+    if !delivery.uses_gpu {
+        let outputs = outputs.into_iter().map(BufferMut::host).collect::<Result<_>>()?;
+        return deliver_on_host(call, &delivery, receives, outputs);
+    }
+    let on_gpu: Vec<_> = outputs.iter().map(BufferMut::is_on_gpu).collect();
+    let is_on_gpu = |region: &Region| matches!(region.place, Place::Output(index) if on_gpu[index]);
+    let (on_device, on_host): (Vec<Vec<_>>, Vec<Vec<_>>) =
+        receives.iter().map(|regions| regions.iter().partition(|region| is_on_gpu(region))).unzip();
+    let (items_on_device, items): (Vec<Item<'_, '_>>, Vec<_>) =
+        delivery.items.iter().map(|item| item.iter().partition(|tensor| tensor.is_on_gpu())).unzip();
+    let hosts = outputs.iter_mut().map(|out| if let BufferMut::Host(bytes) = out { &mut **bytes } else { &mut [] });
+    let delivery = Delivery { items: &items, ..delivery };
+    deliver_on_host(call, &delivery, &on_host, hosts.collect())?;
+
+    let mut numbers = 0..;
+    let mut region =
+        |tensor: &&Tensor<'_>| Region::run(Place::Input(numbers.next().unwrap_or_default()), 0..tensor.byte_len());
+    let regions: Vec<Vec<_>> = items_on_device.iter().map(|item| item.iter().map(&mut region).collect()).collect();
+    let exchange = Exchange {
+        inputs: items_on_device.iter().flatten().map(|tensor| tensor.data()).collect(),
+        outputs,
+        sends: delivery.sends.iter().map(|item| item.map_or(&[][..], |item| &regions[item])).collect(),
+        receives: on_device.iter().map(Vec::as_slice).collect(),
+        same_to_all: delivery.same_to_all,
+    };
+    call.exchange(exchange, true)
+}
+
+fn deliver_on_host(
+    call: &mut CallState<'_>,
+    delivery: &Delivery<'_, '_>,
+    receives: &[Vec<Region>],
+    mut outputs: Vec<&mut [u8]>,
+) -> Result<()> {
+    let (rank, Delivery { items, sends, inline, same_to_all, .. }) = (call.team().rank(), delivery);
+    for (source, bytes) in inline.iter().enumerate().filter_map(|(source, bytes)| Some((source, (*bytes)?))) {
+        if !Cursor::new(&receives[source]).fill(&mut outputs, bytes) {
+            return Err(call.host().wire().garbled(source));
+        }
+    }
+    let own = sends[rank].filter(|_| inline[rank].is_none());
+    for (tensor, region) in own.iter().flat_map(|&own| &items[own]).zip(&receives[rank]) {
+        pack_into(tensor, region, &mut outputs);
     }
 
-    /// Whether a member whose items have these outlines, and `bytes` together, has sent them in its header.
-    pub(super) fn came_inline(&self, outlines: &[Outline], bytes: usize) -> bool {
-        self.fits_inline(bytes) && !outlines.iter().any(Outline::uses_gpu)
-    }
-
-    /// Receives a structure from each rank that has an outline, into a new buffer or else into one output each.
-    pub(super) fn deliver_each(
-        &mut self,
-        delivery: Delivery<'_, '_>,
-        outlines: &[Option<&Outline>],
-        outputs: Option<&mut [TensorMut<'_>]>,
-    ) -> Result<Vec<Nested<Tensor<'static>>>> {
-        let mut receives = vec![Vec::new(); outlines.len()];
-        let sources = outlines.iter().zip(&mut receives).filter_map(|(outline, regions)| Some(((*outline)?, regions)));
-        if let Some(outputs) = outputs {
-            for (number, ((_, regions), output)) in sources.zip(&*outputs).enumerate() {
-                regions.push(Region::run(Place::Output(number), 0..output.byte_len()));
+    // A strided tensor that has just been packed into the output is sent from there, so that it needs no copy.
+    let (mut inputs, mut regions) = (Vec::new(), Vec::new());
+    for (number, item) in items.iter().enumerate().filter(|_| inline[rank].is_none()) {
+        let mut parts = Vec::with_capacity(item.len());
+        for (index, tensor) in item.iter().enumerate() {
+            if own == Some(number) && tensor.as_bytes().is_none() {
+                parts.push(receives[rank][index]);
+            } else {
+                parts.push(Region::run(Place::Input(inputs.len()), 0..tensor.byte_len()));
+                inputs.push(tensor.contiguous()?);
             }
-            return TensorMut::write_all(outputs, |outputs| self.deliver(delivery, &receives, outputs))
-                .map(|()| vec![]);
         }
-        let (mut packing, mut slots) = (Packing::default(), Vec::new());
-        for (outline, regions) in sources {
-            let placed = packing.place_all(outline);
-            slots.push(placed.0);
-            *regions = placed.1;
-        }
-        packing.fill(self, slots, |call, outputs| call.deliver(delivery, &receives, outputs))
+        regions.push(parts);
     }
-
-    /// Moves the items. `receives` has a region of `outputs` for each tensor that each rank sends to this one.
-    pub(super) fn deliver(
-        &mut self,
-        delivery: Delivery<'_, '_>,
-        receives: &[Vec<Region>],
-        mut outputs: Vec<BufferMut<'_>>,
-    ) -> Result<()> {
-        if !delivery.uses_gpu {
-            let outputs = outputs.into_iter().map(BufferMut::host).collect::<Result<_>>()?;
-            return self.deliver_on_host(&delivery, receives, outputs);
-        }
-        let on_gpu: Vec<_> = outputs.iter().map(BufferMut::is_on_gpu).collect();
-        let is_on_gpu = |region: &Region| matches!(region.place, Place::Output(index) if on_gpu[index]);
-        let (on_device, on_host): (Vec<Vec<_>>, Vec<Vec<_>>) =
-            receives.iter().map(|regions| regions.iter().partition(|region| is_on_gpu(region))).unzip();
-        let (items_on_device, items): (Vec<Item<'_, '_>>, Vec<_>) =
-            delivery.items.iter().map(|item| item.iter().partition(|tensor| tensor.is_on_gpu())).unzip();
-        let hosts = outputs.iter_mut().map(|out| if let BufferMut::Host(bytes) = out { &mut **bytes } else { &mut [] });
-        let delivery = Delivery { items: &items, ..delivery };
-        self.deliver_on_host(&delivery, &on_host, hosts.collect())?;
-
-        let mut numbers = 0..;
-        let mut region =
-            |tensor: &&Tensor<'_>| Region::run(Place::Input(numbers.next().unwrap_or_default()), 0..tensor.byte_len());
-        let regions: Vec<Vec<_>> = items_on_device.iter().map(|item| item.iter().map(&mut region).collect()).collect();
-        let exchange = Exchange {
-            inputs: items_on_device.iter().flatten().map(|tensor| tensor.data()).collect(),
-            outputs,
-            sends: delivery.sends.iter().map(|item| item.map_or(&[][..], |item| &regions[item])).collect(),
-            receives: on_device.iter().map(Vec::as_slice).collect(),
-            same_to_all: delivery.same_to_all,
-        };
-        self.exchange(exchange, true)
-    }
-
-    fn deliver_on_host(
-        &mut self,
-        delivery: &Delivery<'_, '_>,
-        receives: &[Vec<Region>],
-        mut outputs: Vec<&mut [u8]>,
-    ) -> Result<()> {
-        let (rank, Delivery { items, sends, inline, same_to_all, .. }) = (self.team().rank(), delivery);
-        for (source, bytes) in inline.iter().enumerate().filter_map(|(source, bytes)| Some((source, (*bytes)?))) {
-            if !Cursor::new(&receives[source]).fill(&mut outputs, bytes) {
-                return Err(self.wire.garbled(source));
-            }
-        }
-        let own = sends[rank].filter(|_| inline[rank].is_none());
-        for (tensor, region) in own.iter().flat_map(|&own| &items[own]).zip(&receives[rank]) {
-            pack_into(tensor, region, &mut outputs);
-        }
-
-        // A strided tensor that has just been packed into the output is sent from there, so that it needs no copy.
-        let (mut inputs, mut regions) = (Vec::new(), Vec::new());
-        for (number, item) in items.iter().enumerate().filter(|_| inline[rank].is_none()) {
-            let mut parts = Vec::with_capacity(item.len());
-            for (index, tensor) in item.iter().enumerate() {
-                if own == Some(number) && tensor.as_bytes().is_none() {
-                    parts.push(receives[rank][index]);
-                } else {
-                    parts.push(Region::run(Place::Input(inputs.len()), 0..tensor.byte_len()));
-                    inputs.push(tensor.contiguous()?);
-                }
-            }
-            regions.push(parts);
-        }
-        let sent = |item: &Option<usize>| item.and_then(|item| regions.get(item)).map_or(&[][..], Vec::as_slice);
-        let received =
-            inline.iter().zip(receives).map(|(inline, regions)| if inline.is_some() { &[] } else { &regions[..] });
-        let exchange = Exchange {
-            inputs: inputs.iter().map(|input| Buffer::Host(input.packed())).collect(),
-            outputs: outputs.into_iter().map(BufferMut::Host).collect(),
-            sends: sends.iter().map(sent).collect(),
-            receives: received.collect(),
-            same_to_all: *same_to_all,
-        };
-        self.exchange(exchange, false)
-    }
+    let sent = |item: &Option<usize>| item.and_then(|item| regions.get(item)).map_or(&[][..], Vec::as_slice);
+    let received =
+        inline.iter().zip(receives).map(|(inline, regions)| if inline.is_some() { &[] } else { &regions[..] });
+    let exchange = Exchange {
+        inputs: inputs.iter().map(|input| Buffer::Host(input.packed())).collect(),
+        outputs: outputs.into_iter().map(BufferMut::Host).collect(),
+        sends: sends.iter().map(sent).collect(),
+        receives: received.collect(),
+        same_to_all: *same_to_all,
+    };
+    call.exchange(exchange, false)
 }
 
 /// Writes `tensor` to `region` of `outputs`, in row-major order.

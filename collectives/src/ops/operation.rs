@@ -2,8 +2,15 @@
 
 use std::ops::Range;
 
+use super::broadcast::{broadcast, broadcast_into};
+use super::encoded::all_reduce_encoded;
+use super::gather::all_gather;
+use super::reduce::{all_reduce, all_reduce_into, launch_all_reduce_early, launch_sum_early, sum_in_order};
+use super::route::route;
+use super::scatter_reduce::{reduce, reduce_scatter};
+use crate::call_state::CallState;
 use crate::layouts::sparse_to_dense;
-use crate::{Call, Gathering, Nested, Op, Result, Route, Tensor, TensorMut};
+use crate::{EarlyLaunch, Gathering, Nested, Op, Result, Route, Tensor, TensorMut};
 
 #[derive(Clone, Debug)]
 pub enum Operation {
@@ -69,49 +76,63 @@ impl Operation {
     }
 }
 
-impl Call<'_> {
-    /// Runs `operation`, and returns its results unless it is given `outputs` for them.
-    pub fn perform(
-        &mut self,
-        operation: &Operation,
-        inputs: &[Nested<Tensor<'_>>],
-        outputs: Option<&mut [TensorMut<'_>]>,
-    ) -> Result<Vec<Nested<Tensor<'static>>>> {
-        let listed = |result: Option<Tensor<'static>>| result.map(Nested::Tensor).into_iter().collect();
-        let out = match (operation, inputs, outputs) {
-            (Operation::Barrier, ..) => return self.barrier().map(|()| Vec::new()),
-            (Operation::Route(route), _, outputs) => return self.route(*route, inputs, outputs),
-            (Operation::AllGather(gathering), [x], outputs) => return self.all_gather(x, gathering, outputs),
-            (&Operation::Broadcast(source), [] | [_], None) => {
-                return Ok(vec![self.broadcast(inputs.first(), source)?]);
-            }
-            (&Operation::AllReduce(op), [Nested::Encoded(x)], None) => {
-                return Ok(vec![self.all_reduce_encoded(x, &|| sparse_to_dense(x), op)?]);
-            }
-            (_, _, None) => None,
-            (_, _, Some([out])) => Some(out),
-            (_, _, Some(outputs)) => {
-                return Err(self.refuse(operation.verb(), &format!("it has {} outputs", outputs.len())));
-            }
-        };
-        let tensors: Result<Vec<_>, _> = inputs.iter().map(|x| x.tensor().cloned().ok_or_else(|| x.kind())).collect();
-        let tensors = match tensors {
-            Ok(tensors) => tensors,
-            Err(kind) => return Err(self.refuse(operation.verb(), &format!("it takes plain tensors, not {kind}"))),
-        };
-        match (operation, &tensors[..], out) {
-            (&Operation::AllReduce(op), [x], None) => self.all_reduce(x, op).map(Some),
-            (&Operation::AllReduce(op), [] | [_], Some(out)) => {
-                self.all_reduce_into(tensors.first(), op, out).map(|()| None)
-            }
-            (&Operation::Reduce(op, root), [] | [_], out) => self.reduce(tensors.first(), op, root, out),
-            (Operation::SumInOrder(run), terms, Some(out)) => self.sum_in_order(terms, run.clone(), out).map(|()| None),
-            (&Operation::ReduceScatter(op), chunks, out) => self.reduce_scatter(chunks, op, out),
-            (&Operation::Broadcast(source), [] | [_], Some(out)) => {
-                self.broadcast_into(tensors.first(), source, out).map(|()| None)
-            }
-            _ => Err(self.refuse(operation.verb(), &format!("it has {} inputs", inputs.len()))),
-        }
-        .map(listed)
+pub(crate) fn launch_ahead(
+    call: &mut CallState<'_>,
+    operation: &Operation,
+    inputs: &[Nested<Tensor<'_>>],
+    out: &TensorMut<'_>,
+) -> Option<EarlyLaunch> {
+    let terms: Vec<_> = inputs.iter().map(|x| x.tensor().cloned()).collect::<Option<_>>()?;
+    match operation {
+        &Operation::AllReduce(op) if terms.is_empty() => launch_all_reduce_early(call, op, out),
+        Operation::SumInOrder(run) => launch_sum_early(call, &terms, run, out),
+        _ => {}
     }
+    call.with_gpu(|gpu, host| gpu.replace_early_launch(host, None))
+}
+
+pub(crate) fn perform(
+    call: &mut CallState<'_>,
+    operation: &Operation,
+    inputs: &[Nested<Tensor<'_>>],
+    outputs: Option<&mut [TensorMut<'_>]>,
+) -> Result<Vec<Nested<Tensor<'static>>>> {
+    let listed = |result: Option<Tensor<'static>>| result.map(Nested::Tensor).into_iter().collect();
+    let out = match (operation, inputs, outputs) {
+        (Operation::Barrier, ..) => return call.host_mut().barrier().map(|()| Vec::new()),
+        (Operation::Route(way), _, outputs) => return route(call, *way, inputs, outputs),
+        (Operation::AllGather(gathering), [x], outputs) => return all_gather(call, x, gathering, outputs),
+        (&Operation::Broadcast(source), [] | [_], None) => {
+            return Ok(vec![broadcast(call, inputs.first(), source)?]);
+        }
+        (&Operation::AllReduce(op), [Nested::Encoded(x)], None) => {
+            return Ok(vec![all_reduce_encoded(call, x, &|| sparse_to_dense(x), op)?]);
+        }
+        (_, _, None) => None,
+        (_, _, Some([out])) => Some(out),
+        (_, _, Some(outputs)) => {
+            return Err(call.host_mut().refuse(operation.verb(), &format!("it has {} outputs", outputs.len())));
+        }
+    };
+    let tensors: Result<Vec<_>, _> = inputs.iter().map(|x| x.tensor().cloned().ok_or_else(|| x.kind())).collect();
+    let tensors = match tensors {
+        Ok(tensors) => tensors,
+        Err(kind) => {
+            return Err(call.host_mut().refuse(operation.verb(), &format!("it takes plain tensors, not {kind}")));
+        }
+    };
+    match (operation, &tensors[..], out) {
+        (&Operation::AllReduce(op), [x], None) => all_reduce(call, x, op).map(Some),
+        (&Operation::AllReduce(op), [] | [_], Some(out)) => {
+            all_reduce_into(call, tensors.first(), op, out).map(|()| None)
+        }
+        (&Operation::Reduce(op, root), [] | [_], out) => reduce(call, tensors.first(), op, root, out),
+        (Operation::SumInOrder(run), terms, Some(out)) => sum_in_order(call, terms, run.clone(), out).map(|()| None),
+        (&Operation::ReduceScatter(op), chunks, out) => reduce_scatter(call, chunks, op, out),
+        (&Operation::Broadcast(source), [] | [_], Some(out)) => {
+            broadcast_into(call, tensors.first(), source, out).map(|()| None)
+        }
+        _ => Err(call.host_mut().refuse(operation.verb(), &format!("it has {} inputs", inputs.len()))),
+    }
+    .map(listed)
 }

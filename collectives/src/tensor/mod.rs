@@ -1,5 +1,7 @@
 //! Tensors: a dtype, a shape and strides over bytes that are borrowed or shared.
 
+mod block;
+mod buffer;
 mod output;
 mod storage;
 mod strides;
@@ -8,6 +10,8 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
+pub use block::Block;
+pub use buffer::{Buffer, BufferMut};
 use bytemuck::{CheckedBitPattern, NoUninit};
 pub use output::TensorMut;
 use reknit_protocol::{DType, Descriptor};
@@ -15,7 +19,7 @@ pub use storage::Storage;
 use strides::Placement;
 pub(crate) use strides::copy_run;
 
-use crate::{Buffer, DeviceBuffer, Error, Result};
+use crate::{DeviceBuffer, Error, Result};
 
 /// A Rust type that is a dtype.
 pub trait Element: NoUninit + CheckedBitPattern + Send + Sync {
@@ -91,7 +95,7 @@ impl Tensor<'static> {
 
     #[doc(hidden)]
     pub fn on_gpu(buffer: DeviceBuffer, descriptor: Descriptor) -> Result<Self> {
-        Ok(Tensor::new(Placement::contiguous(descriptor, buffer.len)?, Bytes::Device(buffer)))
+        Ok(Tensor::new(Placement::contiguous(descriptor, buffer.byte_len())?, Bytes::Device(buffer)))
     }
 
     /// A new tensor, which `fill` writes.
@@ -272,7 +276,7 @@ impl<'a> Tensor<'a> {
     /// A contiguous copy, where this one is.
     pub fn copied(&self) -> Result<Tensor<'static>> {
         if let Some(buffer) = self.device_buffer() {
-            let copy = buffer.new_like(buffer.len)?;
+            let copy = buffer.new_like(buffer.byte_len())?;
             return Ok(copy
                 .copy_from(&buffer)
                 .and_then(|()| Tensor::on_gpu(copy, self.descriptor().clone()))?

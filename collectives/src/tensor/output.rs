@@ -29,7 +29,7 @@ impl<'a> TensorMut<'a> {
     pub fn on_gpu(x: &Tensor<'_>) -> Result<Self> {
         let buffer = x.device_buffer().ok_or_else(|| Error::Invalid("the tensor is not on a GPU".into()))?;
         Ok(TensorMut {
-            placement: Placement::contiguous(x.descriptor().clone(), buffer.len)?,
+            placement: Placement::contiguous(x.descriptor().clone(), buffer.byte_len())?,
             bytes: BufferMut::Device(buffer),
         })
     }

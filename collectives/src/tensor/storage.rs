@@ -17,7 +17,7 @@ impl Storage {
     pub fn zeroed(len: usize) -> Result<Storage> {
         let mut words = bytemuck::try_zeroed_vec(len.div_ceil(WORD))
             .map_err(|()| Error::Invalid(format!("there is not enough memory for {len} bytes")))?;
-        crate::cpu::prefer_huge_pages(bytemuck::cast_slice_mut(&mut words));
+        crate::os::prefer_huge_pages(bytemuck::cast_slice_mut(&mut words));
         Ok(Storage { words, len })
     }
 

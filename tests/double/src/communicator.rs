@@ -6,6 +6,7 @@ use std::thread::{sleep, spawn};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
+use rustix::thread::{Pid, gettid};
 
 use crate::context::{begin_torchs_load, default_to_gpu_0, wait_for_lock};
 use crate::links::{Flags, Links};
@@ -43,7 +44,7 @@ pub struct Communicator {
 #[derive(Default)]
 struct Status {
     /// The thread whose non-blocking call has returned and is still being carried out.
-    in_progress: Option<libc::pid_t>,
+    in_progress: Option<Pid>,
     is_revoked: bool,
 }
 
@@ -54,10 +55,6 @@ impl Drop for Inside<'_> {
     fn drop(&mut self) {
         self.0.callers.fetch_sub(1, SeqCst);
     }
-}
-
-fn this_thread() -> libc::pid_t {
-    unsafe { libc::gettid() }
 }
 
 fn hang_if_asked() {
@@ -88,7 +85,7 @@ impl Communicator {
 
     /// Does a call's work on a new thread.
     fn carry_out(&'static self, mut status: MutexGuard<'_, Status>, work: impl FnOnce() + Send + 'static) -> i32 {
-        status.in_progress = Some(this_thread());
+        status.in_progress = Some(gettid());
         spawn(move || {
             // The work is never done at once, so code that forgets to poll is found out.
             sleep(Duration::from_micros(200));
@@ -109,7 +106,7 @@ impl Communicator {
                 wait_until(|| self.flags.is_aborted());
             }
             match Links::connect(&name, self.rank, self.size, self.flags.clone()) {
-                None => self.flags.error.store(SYSTEM_ERROR, SeqCst),
+                None => self.flags.fail_silently(SYSTEM_ERROR),
                 Some(links) if links.has_two_ranks_on_one_gpu() => {
                     self.flags.fail(INVALID_USAGE, "two ranks are on one GPU");
                 }
@@ -126,7 +123,7 @@ impl Communicator {
     /// It makes no CUDA call.
     pub fn async_result(&self) -> i32 {
         let _inside = self.enter("ncclCommGetAsyncError");
-        if self.status.lock().in_progress.is_some() { IN_PROGRESS } else { self.flags.error.load(SeqCst) }
+        if self.status.lock().in_progress.is_some() { IN_PROGRESS } else { self.flags.error() }
     }
 
     /// The error that a collective gets now, or 0.
@@ -135,7 +132,7 @@ impl Communicator {
             return INVALID_USAGE;
         }
         rule!(status.in_progress.is_none(), "a collective before the last call has been carried out");
-        self.flags.error.load(SeqCst)
+        self.flags.error()
     }
 
     /// Checks a call that joins a group, and returns its result. It asks CUDA about the stream, so it can block.
@@ -189,7 +186,7 @@ impl Communicator {
         rule!(!status.is_revoked, "a revoke twice");
         rule!(status.in_progress.is_none(), "a revoke while a non-blocking call is in progress");
         status.is_revoked = true;
-        self.flags.abort.store(true, SeqCst);
+        self.flags.abort();
         self.count("revokes");
         default_to_gpu_0("ncclCommRevoke");
         self.carry_out(status, || self.tear_down())
@@ -199,10 +196,10 @@ impl Communicator {
     pub fn abort(&self) {
         rule!(!self.is_freed.swap(true, SeqCst), "an abort twice");
         rule!(self.callers.load(SeqCst) == 0, "an abort while another thread is inside a call on the communicator");
-        let is_own = self.status.lock().in_progress.is_none_or(|thread| thread == this_thread());
+        let is_own = self.status.lock().in_progress.is_none_or(|thread| thread == gettid());
         rule!(is_own || version() >= 22600, "before NCCL 2.26, only the thread that began a call may abort it");
         hang_if_asked();
-        self.flags.abort.store(true, SeqCst);
+        self.flags.abort();
         self.count("aborts_begun");
         wait_until(|| self.status.lock().in_progress.is_none());
         default_to_gpu_0("ncclCommAbort");

@@ -1,4 +1,5 @@
 //! The driver's entry points.
+#![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char};
 use std::sync::Once;
@@ -68,7 +69,7 @@ export! {
     cuMemPoolSetAttribute(pool: usize, attribute: i32, value: &u64) {
         rule!(attribute == RELEASE_THRESHOLD, "the double does not know the pool attribute {attribute}");
         rule!(context::own_gpu().is_none_or(|gpu| pool == 1 + gpu), "a change to the pool of another GPU");
-        POOL.lock().release_threshold = *value;
+        POOL.lock().set_release_threshold(*value);
     }
     cuStreamSynchronize(stream: usize) {
         count("host_waits");
@@ -101,7 +102,7 @@ export! {
     cuEventCreate(event: *mut usize, _flags: u32) { *event = streams::create_event() }
     cuMemAllocAsync(address: *mut u64, len: usize, stream: usize) {
         let Some(block) = POOL.lock().allocate(len) else { return OUT_OF_MEMORY };
-        *address = block.address;
+        *address = block.address();
         enqueue(stream, move || block.make_usable());
     }
     cuMemFreeAsync(address: u64, stream: usize) {

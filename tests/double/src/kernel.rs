@@ -4,6 +4,8 @@
 //! by telling the rank before it whether it has received everything. If it has not, that rank ends as if all were well,
 //! with garbage.
 
+use rustix::process::{Signal, getpid, kill_process};
+
 use crate::links::{Links, REMOTE_ERROR};
 use crate::memory::{read, write};
 use crate::report::count;
@@ -47,7 +49,7 @@ pub fn run(links: &Links, transfers: &[Transfer], number: u64) {
     let outcome = kernel.run();
     if outcome != Some(Quality::Sound) {
         for transfer in transfers {
-            store(transfer, &vec![GARBAGE; transfer.output_len(links.rank, links.size())]);
+            store(transfer, &vec![GARBAGE; transfer.output_len(links.rank(), links.size())]);
         }
         if outcome.is_none() {
             links.notice_lost_peers();
@@ -78,13 +80,13 @@ impl Kernel<'_> {
     /// The quality of the results, or `None` if it has been broken off.
     fn run(&self) -> Option<Quality> {
         let (links, fault) = (self.links, self.fault);
-        let (before, after) = ((links.rank + links.size() - 1) % links.size(), (links.rank + 1) % links.size());
+        let (before, after) = ((links.rank() + links.size() - 1) % links.size(), (links.rank() + 1) % links.size());
         match fault {
             Some(Fault::Stall) => self.hang(),
-            Some(Fault::NetworkError) => links.flags.fail(REMOTE_ERROR, "the network has failed"),
+            Some(Fault::NetworkError) => links.flags().fail(REMOTE_ERROR, "the network has failed"),
             _ => {}
         }
-        let was_aborted = links.flags.is_aborted();
+        let was_aborted = links.flags().is_aborted();
         let is_sound = !was_aborted && matches!(fault, None | Some(Fault::Die));
         let own = if is_sound { Quality::Sound } else { Quality::Garbage };
 
@@ -97,7 +99,7 @@ impl Kernel<'_> {
         });
         if fault == Some(Fault::Die) {
             links.disconnect();
-            unsafe { libc::raise(libc::SIGKILL) };
+            kill_process(getpid(), Signal::KILL).expect("a process may kill itself");
         }
 
         let mut quality = received.map(|received| received.and(own));
@@ -113,12 +115,12 @@ impl Kernel<'_> {
     }
 
     fn hang(&self) {
-        wait_until(|| self.links.flags.is_aborted());
+        wait_until(|| self.links.flags().is_aborted());
     }
 
     /// This rank's data for `to` in one call.
     fn payload(&self, transfer: &Transfer, to: usize) -> Vec<u8> {
-        let len = transfer.len(self.links.rank, to);
+        let len = transfer.len(self.links.rank(), to);
         let start = transfer.from + if transfer.verb == Verb::ReduceScatter { (to * len) as u64 } else { 0 };
         if len > 0 { read(start, len) } else { Vec::new() }
     }
@@ -131,7 +133,7 @@ impl Kernel<'_> {
 
     /// Receives every call's data, and stores its result.
     fn receive_all(&self) -> Option<Quality> {
-        let (links, rank, mut quality) = (self.links, self.links.rank, Quality::Sound);
+        let (links, rank, mut quality) = (self.links, self.links.rank(), Quality::Sound);
         let own = self.transfers.iter().filter(|one| one.sends_to(rank));
         let mut own = own.map(|one| self.payload(one, rank)).collect::<Vec<_>>().into_iter();
         for transfer in self.transfers {
@@ -158,6 +160,6 @@ impl Kernel<'_> {
                 return None;
             }
         }
-        self.links.receive(from, transfer.len(from, self.links.rank))
+        self.links.receive(from, transfer.len(from, self.links.rank()))
     }
 }

@@ -64,6 +64,7 @@
 //! | `kernels_given_garbage` | NCCL kernels that have ended as if well, with garbage from a peer |
 //! | `mismatched_kernels` | NCCL kernels that have met another call than their own |
 //! | `exit_handlers` | runs of NCCL's exit handler |
+#![deny(unsafe_code)]
 #![allow(non_snake_case, clippy::missing_safety_doc, clippy::too_many_arguments, clippy::macro_metavars_in_unsafe)]
 
 mod communicator;

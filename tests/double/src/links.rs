@@ -2,12 +2,13 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::Shutdown;
-use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
 use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::log::log;
 use crate::report::{count, worker};
@@ -20,12 +21,25 @@ const GREETING_BYTES: usize = 512;
 /// What a communicator shares with its kernels.
 #[derive(Default)]
 pub struct Flags {
-    pub abort: AtomicBool,
+    abort: AtomicBool,
     /// The async result, once it is an error.
-    pub error: AtomicI32,
+    error: AtomicI32,
 }
 
 impl Flags {
+    pub fn abort(&self) {
+        self.abort.store(true, SeqCst);
+    }
+
+    pub fn error(&self) -> i32 {
+        self.error.load(SeqCst)
+    }
+
+    /// Sets the error without counting or logging it.
+    pub fn fail_silently(&self, code: i32) {
+        self.error.store(code, SeqCst);
+    }
+
     pub fn is_aborted(&self) -> bool {
         self.abort.load(SeqCst)
     }
@@ -69,8 +83,8 @@ struct Link {
 }
 
 pub struct Links {
-    pub rank: usize,
-    pub flags: Arc<Flags>,
+    rank: usize,
+    flags: Arc<Flags>,
     /// By rank; `None` for this one.
     links: Vec<Option<Link>>,
     /// By rank; empty until all have greeted.
@@ -107,6 +121,14 @@ impl Links {
         let greeting = |from| if from == rank { Some(own.clone()) } else { this.receive(from, GREETING_BYTES) };
         this.ranks = (0..size).map(|from| Some(Identity::parse(&greeting(from)?))).collect::<Option<_>>()?;
         Some(this)
+    }
+
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    pub fn flags(&self) -> &Flags {
+        &self.flags
     }
 
     pub fn size(&self) -> usize {
@@ -177,8 +199,7 @@ impl Links {
     }
 
     fn has_disconnected(&self, peer: usize) -> bool {
-        let mut poll = libc::pollfd { fd: self.link(peer).socket.as_raw_fd(), events: libc::POLLRDHUP, revents: 0 };
-        unsafe { libc::poll(&mut poll, 1, 0) == 1 }
+        poll(&mut [PollFd::new(&self.link(peer).socket, PollFlags::RDHUP)], Some(&Timespec::default())) == Ok(1)
     }
 
     /// Whether every other rank on this host has disconnected or died.

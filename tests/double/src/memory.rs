@@ -1,4 +1,5 @@
 //! Device memory. It exists from its allocation to its release in the order of their streams.
+#![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -22,7 +23,7 @@ pub fn is_host_memory() -> bool {
 }
 
 pub struct Block {
-    pub address: u64,
+    address: u64,
     /// The block is the part of these from `padding` on.
     bytes: Vec<u8>,
     padding: usize,
@@ -40,6 +41,10 @@ impl Block {
         };
         bytes.truncate(padding + len);
         Block { address, bytes, padding }
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address
     }
 
     pub fn make_usable(self) {

@@ -1,4 +1,5 @@
 //! NCCL's entry points, each thread's open group, and the exit handler.
+#![allow(unsafe_code)]
 
 use std::cell::RefCell;
 use std::ffi::c_char;

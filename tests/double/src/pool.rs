@@ -15,7 +15,7 @@ pub struct Pool {
     mapped: u64,
     /// The most that has ever been mapped.
     peak: u64,
-    pub release_threshold: u64,
+    release_threshold: u64,
 }
 
 pub static POOL: Mutex<Pool> =
@@ -40,7 +40,7 @@ impl Pool {
         update("bytes_allocated", |_| used);
         update("peak_bytes", |_| self.peak);
         let block = Block::new(len);
-        self.lengths.insert(block.address, len as u64);
+        self.lengths.insert(block.address(), len as u64);
         Some(block)
     }
 
@@ -48,6 +48,10 @@ impl Pool {
         let len = self.lengths.remove(&address);
         self.used -= len.unwrap_or_else(|| violation(&format!("{address:#x} is freed, but is not allocated")));
         update("bytes_allocated", |_| self.used);
+    }
+
+    pub fn set_release_threshold(&mut self, bytes: u64) {
+        self.release_threshold = bytes;
     }
 
     /// Unmaps the unused memory above the release threshold.

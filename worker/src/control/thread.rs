@@ -9,8 +9,8 @@ use reknit_collectives::panic_message;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Control, go_solo};
+use crate::lifeline::Lifeline;
 use crate::station::{Outfit, Station};
-use crate::supervisor::Lifeline;
 use crate::{Config, Error, Result};
 
 /// Starts the control thread.

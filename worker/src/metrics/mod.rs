@@ -106,7 +106,7 @@ impl Metrics {
         }
     }
 
-    /// The verbs are a fixed few, so the labels are too.
+    /// `verb` is one of a few fixed names, which bounds the number of series.
     pub fn count_collective(&self, verb: &'static str, time: Duration, sent: usize) {
         self.collectives.with_label_values(&[verb]).observe(time.as_secs_f64());
         self.bytes.with_label_values(&[verb]).inc_by(sent as u64);

@@ -46,7 +46,7 @@ async fn serve(
     registry: Registry,
     mut stopped: oneshot::Receiver<()>,
 ) -> io::Result<()> {
-    // The port may still belong to this worker's last life. That is no reason to stay out of the job.
+    // The port may still belong to this worker's previous process. That is no reason to stay out of the job.
     let mut warned = false;
     let listener = loop {
         match TcpListener::bind(addresses) {

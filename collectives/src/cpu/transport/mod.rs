@@ -2,22 +2,21 @@
 //!
 //! A frame is a 64-byte header and a payload, padded to a multiple of 64 bytes so that payloads are aligned.
 
-mod memory;
-mod pulse;
+mod kind;
 mod shm;
 mod tcp;
 
 use std::io;
 use std::os::fd::BorrowedFd;
 
-pub(crate) use memory::prefer_huge_pages;
-pub(super) use memory::{Segment, Side};
+pub use kind::Transport;
 use reknit_protocol::{Attempt, CallId, Lane, Retry, Scope, Step, Term};
 use rustix::event::PollFlags;
 pub(super) use shm::ShmPipe;
 pub(super) use tcp::TcpPipe;
 
 use crate::Tag;
+pub(super) use crate::os::{Segment, Side};
 
 const HEADER: usize = 64;
 /// The largest payload of a frame. It is the unit of pipelining, and small enough to stay in a core's cache. With
@@ -26,10 +25,11 @@ pub(super) const MAX_PAYLOAD: usize = (128 << 10) - 256;
 /// The most slices that one payload may be gathered from; the kernel takes 1024 in a write.
 pub(super) const MAX_PARTS: usize = 1000;
 
-/// A call's two streams of frames. They are read apart, so bulk data may leave before the notes have been exchanged.
+/// A call's two streams of frames. They are read apart, so bulk data may leave before the call's headers have been
+/// exchanged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Content {
-    Notes,
+    Headers,
     Bulk,
 }
 
@@ -42,16 +42,16 @@ pub(super) struct Label {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Header {
+pub(super) struct FrameHeader {
     pub label: Label,
     pub len: usize,
 }
 
-impl Header {
-    fn new(label: Label, parts: &[&[u8]]) -> Header {
+impl FrameHeader {
+    fn new(label: Label, parts: &[&[u8]]) -> FrameHeader {
         let len = parts.iter().map(|part| part.len()).sum();
         assert!(len <= MAX_PAYLOAD && parts.len() <= MAX_PARTS, "a frame of {len} bytes is too large to send");
-        Header { label, len }
+        FrameHeader { label, len }
     }
 
     /// The whole frame's size.
@@ -74,16 +74,16 @@ impl Header {
         &[0; HEADER][..self.span() - HEADER - self.len]
     }
 
-    fn decode(bytes: &[u8]) -> io::Result<Header> {
+    fn decode(bytes: &[u8]) -> io::Result<FrameHeader> {
         let words = bytemuck::pod_read_unaligned::<[u64; 8]>(&bytes[..HEADER]).map(u64::from_le);
         let [term, step, lane, sequence, retry_term, team, numbers, size] = words;
         let attempt = Attempt { term: Term(term), step: Step(step), number: numbers as u32 };
         let retry = Retry { term: Term(retry_term), number: (numbers >> 32) as u32 };
         let scope = Scope { attempt, after: size >> 32 & 1 != 0 };
-        let content = if size >> 33 & 1 != 0 { Content::Bulk } else { Content::Notes };
+        let content = if size >> 33 & 1 != 0 { Content::Bulk } else { Content::Headers };
         let tag = Tag { call: CallId { scope, lane: Lane(lane), sequence }, retry };
         match size as u32 as usize {
-            len @ ..=MAX_PAYLOAD => Ok(Header { label: Label { tag, team, content }, len }),
+            len @ ..=MAX_PAYLOAD => Ok(FrameHeader { label: Label { tag, team, content }, len }),
             len => Err(io::Error::new(io::ErrorKind::InvalidData, format!("a frame claims {len} bytes"))),
         }
     }
@@ -115,12 +115,12 @@ pub(super) trait Pipe: Send {
     fn flush(&mut self) -> io::Result<bool>;
 
     /// The next frame's header, once the whole frame has arrived.
-    fn peek(&mut self) -> io::Result<Option<Header>>;
+    fn peek(&mut self) -> io::Result<Option<FrameHeader>>;
 
     /// The payload of the frame that `peek` has returned.
-    fn payload(&self, header: &Header) -> &[u8];
+    fn payload(&self, header: &FrameHeader) -> &[u8];
 
-    fn pop(&mut self, header: &Header);
+    fn pop(&mut self, header: &FrameHeader);
 
     /// Prepares for a sleep: from now on, the returned events on the socket announce that `need` may be met.
     fn arm(&mut self, need: Need) -> PollFlags;
@@ -133,5 +133,5 @@ pub(super) trait Pipe: Send {
 
 /// Reads a data frame's header, for fuzzing. Returns the size of its frame.
 pub fn read_header(bytes: &[u8; HEADER]) -> Option<usize> {
-    Header::decode(bytes).ok().map(|header| header.span())
+    FrameHeader::decode(bytes).ok().map(|header| header.span())
 }

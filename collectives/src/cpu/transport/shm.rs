@@ -1,5 +1,5 @@
 //! Frames through a shared segment. The UNIX socket that brought the segment stays open: a byte on it wakes a
-//! sleeping peer, and its end tells of the peer's.
+//! sleeping peer, and its closing shows that the peer has gone.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -11,8 +11,8 @@ use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
-use super::memory::{RING, Segment};
-use super::{HEADER, Header, Label, Need, Pipe, closed};
+use super::{FrameHeader, HEADER, Label, Need, Pipe, closed};
+use crate::os::{RING, Segment};
 use crate::tensor::copy_run;
 
 pub(crate) struct ShmPipe {
@@ -35,7 +35,7 @@ impl ShmPipe {
     }
 
     /// Wakes the peer if it sleeps. The fence pairs with the one in `arm`: one side always sees the other's write.
-    fn ring(&self) {
+    fn wake_peer(&self) {
         fence(SeqCst);
         let asleep = &self.segment.peer().asleep.0;
         if asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0 {
@@ -47,7 +47,7 @@ impl ShmPipe {
 
 impl Pipe for ShmPipe {
     fn send(&mut self, label: Label, parts: &[&[u8]]) -> io::Result<bool> {
-        let header = Header::new(label, parts);
+        let header = FrameHeader::new(label, parts);
         if self.closed {
             return Err(closed());
         }
@@ -66,7 +66,7 @@ impl Pipe for ShmPipe {
         }
         self.written += header.span() as u64;
         self.segment.own().written.0.store(self.written, Release);
-        self.ring();
+        self.wake_peer();
         Ok(true)
     }
 
@@ -74,21 +74,21 @@ impl Pipe for ShmPipe {
         Ok(true)
     }
 
-    fn peek(&mut self) -> io::Result<Option<Header>> {
+    fn peek(&mut self) -> io::Result<Option<FrameHeader>> {
         if self.segment.peer().written.0.load(Acquire) == self.read {
             return if self.closed { Err(closed()) } else { Ok(None) };
         }
-        Header::decode(self.segment.incoming(self.read, HEADER)).map(Some)
+        FrameHeader::decode(self.segment.incoming(self.read, HEADER)).map(Some)
     }
 
-    fn payload(&self, header: &Header) -> &[u8] {
+    fn payload(&self, header: &FrameHeader) -> &[u8] {
         self.segment.incoming(self.read + HEADER as u64, header.len)
     }
 
-    fn pop(&mut self, header: &Header) {
+    fn pop(&mut self, header: &FrameHeader) {
         self.read += header.span() as u64;
         self.segment.own().read.0.store(self.read, Release);
-        self.ring();
+        self.wake_peer();
     }
 
     fn arm(&mut self, _: Need) -> PollFlags {

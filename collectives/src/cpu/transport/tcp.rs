@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::io::{self, IoSlice, Read};
 use std::net::TcpStream;
 use std::os::fd::{AsFd, BorrowedFd};
-
 use std::time::{Duration, Instant};
 
 use reknit_protocol::Channel;
@@ -12,16 +11,17 @@ use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, recv, sendmsg};
 
-use super::{HEADER, Header, Label, MAX_PAYLOAD, Need, Pipe, closed, pulse};
+use super::{FrameHeader, HEADER, Label, MAX_PAYLOAD, Need, Pipe, closed};
 use crate::Storage;
+use crate::os::keepalive;
 
 /// How far a read may run past the frame that it is for. That much may have to be moved to the buffer's front.
 const READ_AHEAD: usize = 8 << 10;
 
 pub(crate) struct TcpPipe {
     socket: TcpStream,
-    /// A frame that is held, or the rest of one that the kernel took only part of. Owning it lets its call be broken off
-    /// mid-frame.
+    /// A frame that is held, or the rest of one that the kernel took only part of. Owning it lets its call be broken
+    /// off mid-frame.
     unsent: Vec<u8>,
     sent: usize,
     /// Starts with the next frame.
@@ -37,7 +37,7 @@ pub(crate) struct TcpPipe {
 
 impl TcpPipe {
     pub fn new(socket: TcpStream, tls: Option<(Channel, VecDeque<u8>)>, timeout: Duration) -> io::Result<TcpPipe> {
-        pulse::keep_probing(&socket, timeout)?;
+        keepalive::keep_probing(&socket, timeout)?;
         let inbox = Storage::zeroed(HEADER + MAX_PAYLOAD + READ_AHEAD).map_err(io::Error::other)?;
         Ok(TcpPipe {
             socket,
@@ -52,7 +52,7 @@ impl TcpPipe {
         })
     }
 
-    /// What it means that the socket would block.
+    /// The result of a read or a write that would block: no bytes, or an error if the path is cut.
     fn nothing_yet(&self) -> io::Result<usize> {
         if self.cut { Err(io::Error::other(format!("nothing has got through for {:?}", self.timeout))) } else { Ok(0) }
     }
@@ -103,7 +103,7 @@ impl Pipe for TcpPipe {
         if self.tls.is_some() && !self.flush()? {
             return Ok(false);
         }
-        let header = Header::new(label, parts);
+        let header = FrameHeader::new(label, parts);
         let bytes = header.encode();
         let slices = [&bytes[..]].into_iter().chain(parts.iter().copied()).chain([header.padding()]);
         if let Some((channel, _)) = &mut self.tls {
@@ -133,7 +133,7 @@ impl Pipe for TcpPipe {
         if !self.flush()? {
             return Ok(false);
         }
-        let header = Header::new(label, parts);
+        let header = FrameHeader::new(label, parts);
         self.unsent.extend(header.encode());
         parts.iter().chain([&header.padding()]).for_each(|part| self.unsent.extend_from_slice(part));
         Ok(true)
@@ -150,19 +150,19 @@ impl Pipe for TcpPipe {
         Ok(self.unsent.is_empty())
     }
 
-    fn peek(&mut self) -> io::Result<Option<Header>> {
+    fn peek(&mut self) -> io::Result<Option<FrameHeader>> {
         if !self.fill(HEADER)? {
             return Ok(None);
         }
-        let header = Header::decode(&self.inbox)?;
+        let header = FrameHeader::decode(&self.inbox)?;
         Ok(self.fill(header.span())?.then_some(header))
     }
 
-    fn payload(&self, header: &Header) -> &[u8] {
+    fn payload(&self, header: &FrameHeader) -> &[u8] {
         &self.inbox[HEADER..][..header.len]
     }
 
-    fn pop(&mut self, header: &Header) {
+    fn pop(&mut self, header: &FrameHeader) {
         self.inbox.copy_within(header.span()..self.filled, 0);
         self.filled -= header.span();
     }
@@ -176,7 +176,7 @@ impl Pipe for TcpPipe {
 
     fn disarm(&mut self, ready: bool, _: bool) {
         if ready || self.looked.elapsed() > self.timeout / 20 {
-            (self.looked, self.cut) = (Instant::now(), !ready && pulse::is_cut(&self.socket, self.timeout));
+            (self.looked, self.cut) = (Instant::now(), !ready && keepalive::is_cut(&self.socket, self.timeout));
         }
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use reknit_worker::{Group, Job, Loop, Members, Op, Result};
 
-use crate::may_end;
+use crate::ending::may_end;
 use crate::sums::{check_sum, committed, full_of, launch_sum};
 
 /// Members start the calls of many groups, and a ring of sends, each in another order.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use reknit_worker::{Gpu, Job, Loop, Result, State, Tensor};
 
-use crate::may_end;
+use crate::ending::may_end;
 use crate::sums::{check_sum, committed, full_of, launch_sum};
 
 /// Tensors of bytes on the GPU, by name. Their lengths are odd.

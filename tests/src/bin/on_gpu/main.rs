@@ -1,6 +1,7 @@
 //! A worker with a GPU: `on_gpu PROGRAM`, for a program that `main` names. It checks its own results.
 
 mod compare;
+mod ending;
 mod gathers;
 mod groups;
 mod joins;
@@ -8,11 +9,6 @@ mod sums;
 mod training;
 
 use std::process::ExitCode;
-
-/// Whether the test has made the file that tells programs to end.
-fn may_end() -> bool {
-    std::fs::exists(std::env::var_os("ON_GPU_END").expect("the test names a file")).unwrap_or(false)
-}
 
 fn main() -> ExitCode {
     let program = match std::env::args().nth(1).as_deref() {
