@@ -212,7 +212,7 @@ async fn launch(
     actors.spawn("store actor", context.into_future(StoreActor { store: store.clone(), latency }));
     let rules = Rules { timeouts, retention, handover };
     let ((context, registry), (election_context, election)) = (new_context(), new_context());
-    let actor = Registry::new(rules, address.to_string(), writer, election.clone(), metrics.clone());
+    let actor = Registry::new(rules, address.to_string(), writer, election.clone().recipient(), metrics.clone());
     actors.spawn("registry", context.into_future(actor));
     actors.spawn("election", election_context.into_future(Election::new(store.clone(), registry.clone())));
 

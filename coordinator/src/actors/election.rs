@@ -7,8 +7,8 @@ use actix::prelude::*;
 use reknit_protocol::{Complaint, Term};
 
 use super::complaints::{Case, Complaints};
-use super::messages;
-use super::registry::{Deposed, Elected, Polled, Registry};
+use super::messages::{Deposed, messages};
+use super::registry::{Elected, NewTerm, Registry, StoreChecked};
 use crate::record::Record;
 use crate::store::{Store, StoreError};
 
@@ -18,7 +18,7 @@ const RENEW_PAUSE: Duration = Duration::from_millis(400);
 pub struct Election {
     store: Rc<dyn Store>,
     registry: Addr<Registry>,
-    standing: Standing,
+    role: Role,
     reachable: bool,
     resigned: bool,
     complaints: Complaints,
@@ -30,7 +30,7 @@ pub struct Election {
 }
 
 #[derive(Clone, Copy)]
-enum Standing {
+enum Role {
     Standby,
     /// The term is ours, and the records are still to be read.
     Won(Term),
@@ -42,46 +42,34 @@ pub struct Round;
 /// Has rounds go on by themselves, whatever the first one's outcome.
 pub struct Persist;
 pub struct Resign;
-/// Asks for a successor to this term, if this coordinator still leads in it.
-pub struct NewTerm(pub Term);
 /// A worker of this job has lost its leader.
 pub struct Complain(pub String, pub Complaint);
 
-messages!(Round => Result<(), StoreError>, Persist => (), Resign => (), NewTerm => (), Complain => ());
+messages!(Round => Result<(), StoreError>, Persist => (), Resign => (), Complain => ());
 
 impl Election {
     pub fn new(store: Rc<dyn Store>, registry: Addr<Registry>) -> Election {
         let (resigned, complaints, timer, hurried, spent) = Default::default();
-        Election {
-            store,
-            registry,
-            standing: Standing::Standby,
-            reachable: true,
-            resigned,
-            complaints,
-            timer,
-            hurried,
-            spent,
-        }
+        Election { store, registry, role: Role::Standby, reachable: true, resigned, complaints, timer, hurried, spent }
     }
 
     fn round(&mut self) -> ResponseActFuture<Self, Result<(), StoreError>> {
-        let (store, registry, mut standing) = (self.store.clone(), self.registry.clone(), self.standing);
+        let (store, registry, mut role) = (self.store.clone(), self.registry.clone(), self.role);
         let (cases, spent) = (self.complaints.cases(), self.spent);
         let round = async move {
-            let outcome = standing.advance(&*store, &registry, &cases, spent).await;
-            (standing, outcome)
+            let outcome = role.advance(&*store, &registry, &cases, spent).await;
+            (role, outcome)
         };
-        Box::pin(round.into_actor(self).map(|(standing, outcome), election, _| {
-            election.standing = standing;
+        Box::pin(round.into_actor(self).map(|(role, outcome), election, _| {
+            election.role = role;
             let outage = outcome.as_ref().err().map(ToString::to_string);
-            election.registry.do_send(Polled { outage, leader: election.store.leader() });
+            election.registry.do_send(StoreChecked { outage, leader: election.store.leader() });
             outcome
         }))
     }
 
     fn schedule(&mut self, ctx: &mut Context<Self>) {
-        let leads = matches!(self.standing, Standing::Leading(_)) && self.reachable;
+        let leads = matches!(self.role, Role::Leading(_)) && self.reachable;
         self.timer = Some(ctx.run_later(if leads { RENEW_PAUSE } else { CAMPAIGN_PAUSE }, Self::go_round));
     }
 
@@ -114,7 +102,7 @@ async fn failed_term(store: &dyn Store, cases: &[Case]) -> Result<Option<Term>, 
     Ok(failed)
 }
 
-impl Standing {
+impl Role {
     /// Rule 5: first take the term, then read the stored views.
     async fn advance(
         &mut self,
@@ -124,28 +112,28 @@ impl Standing {
         spent: Option<Term>,
     ) -> Result<(), StoreError> {
         match *self {
-            Standing::Standby => {
+            Role::Standby => {
                 let failed = failed_term(store, cases).await?;
-                *self = store.campaign(failed).await?.map_or(Standing::Standby, Standing::Won);
+                *self = store.campaign(failed).await?.map_or(Role::Standby, Role::Won);
             }
             // Jobs go on in the old term until the store has given the new one.
-            Standing::Leading(term) if spent == Some(term) => {
-                *self = store.campaign(spent).await?.map_or(Standing::Standby, Standing::Won);
-                if matches!(self, Standing::Standby) {
+            Role::Leading(term) if spent == Some(term) => {
+                *self = store.campaign(spent).await?.map_or(Role::Standby, Role::Won);
+                if matches!(self, Role::Standby) {
                     registry.do_send(Deposed(term));
                 }
             }
-            Standing::Won(term) | Standing::Leading(term) => match store.renew(term).await {
+            Role::Won(term) | Role::Leading(term) => match store.renew(term).await {
                 Err(StoreError::Deposed) => {
                     registry.do_send(Deposed(term));
-                    *self = Standing::Standby;
+                    *self = Role::Standby;
                 }
                 other => other?,
             },
         }
-        if let Standing::Won(term) = *self {
+        if let Role::Won(term) = *self {
             registry.do_send(Elected { term, records: store.load().await? });
-            *self = Standing::Leading(term);
+            *self = Role::Leading(term);
         }
         Ok(())
     }

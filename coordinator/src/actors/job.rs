@@ -6,18 +6,31 @@ use std::time::{Duration, Instant};
 
 use actix::prelude::*;
 use prometheus::proto::MetricFamily;
-use reknit_protocol::{Incarnation, Term, ToCoordinator, ToWorker};
+use reknit_protocol::{Incarnation, Term, Timeouts, ToCoordinator, ToWorker};
 
+use super::messages::{Deposed, messages};
 use super::outbox::{Frame, Outbox};
-use super::registry::{Deposed, Registry, Retired, Rules};
-use super::writer::Write;
-use super::{StoreActor, messages};
+use super::writer::{StoreActor, Write};
 use crate::chronicle::Chronicle;
-use crate::core::{Action, Cause, JobCore, LinkId, Note};
+use crate::core::{Action, Cause, JobCore, LinkId, Note, Time};
 use crate::record::Record;
 use crate::status::JobStatus;
 
-const TICK: Duration = Duration::from_millis(20);
+/// What holds for every job.
+#[derive(Clone, Copy)]
+pub struct Rules {
+    pub timeouts: Timeouts,
+    /// How long the record of a job that has ended is kept.
+    pub retention: Duration,
+    /// How long a last holder that is draining waits for a successor.
+    pub handover: Duration,
+}
+
+/// Where a job's actor reports its end.
+pub struct Supervisor {
+    pub deposed: Recipient<Deposed>,
+    pub retired: Recipient<Retired>,
+}
 
 pub struct JobActor {
     name: String,
@@ -26,10 +39,11 @@ pub struct JobActor {
     born: Instant,
     links: HashMap<LinkId, Arc<Outbox>>,
     store: Addr<StoreActor>,
-    registry: Addr<Registry>,
+    supervisor: Supervisor,
     chronicle: Chronicle,
     flush_is_due: bool,
-    tick_is_due: bool,
+    /// The next tick, and when it is due.
+    timer: Option<(SpawnHandle, Time)>,
     retention: Duration,
     /// When the job last had a worker, or had not ended.
     last_alive: Instant,
@@ -52,10 +66,12 @@ pub struct Gather;
 pub struct Forget;
 pub struct Stop;
 struct Flush;
+/// A job's actor has stopped, and its record is gone.
+pub struct Retired(pub String, pub Term);
 
 messages! {
     Event => (), Drain => (), Describe => JobStatus, Gather => Vec<MetricFamily>, Forget => Result<(), String>,
-    IsSeated => bool, Stop => (), Flush => (),
+    IsSeated => bool, Stop => (), Flush => (), Retired => (),
 }
 
 impl JobActor {
@@ -65,7 +81,7 @@ impl JobActor {
         Rules { timeouts, retention, handover }: Rules,
         record: Record,
         store: Addr<StoreActor>,
-        registry: Addr<Registry>,
+        supervisor: Supervisor,
     ) -> JobActor {
         JobActor {
             name: name.into(),
@@ -75,9 +91,9 @@ impl JobActor {
             born: Instant::now(),
             links: HashMap::new(),
             store,
-            registry,
+            supervisor,
             flush_is_due: false,
-            tick_is_due: false,
+            timer: None,
             retention,
             last_alive: Instant::now(),
         }
@@ -111,12 +127,31 @@ impl JobActor {
                 }
             }
         }
-        if self.core.is_impatient() && !std::mem::replace(&mut self.tick_is_due, true) {
-            ctx.run_later(Duration::from_millis(1), |job, ctx| {
-                job.tick_is_due = false;
-                job.core.handle_tick(job.born.elapsed());
-                job.flush(ctx);
-            });
+        self.set_timer(ctx);
+    }
+
+    /// Makes sure that a tick comes by the core's next timeout.
+    fn set_timer(&mut self, ctx: &mut Context<Self>) {
+        let deadline = self.core.next_timeout();
+        if let Some((too_late, _)) = self.timer.take_if(|(_, due)| *due > deadline) {
+            ctx.cancel_future(too_late);
+        }
+        let born = self.born;
+        self.timer
+            .get_or_insert_with(|| (ctx.run_later(deadline.saturating_sub(born.elapsed()), Self::tick), deadline));
+    }
+
+    fn tick(&mut self, ctx: &mut Context<Self>) {
+        self.timer = None;
+        self.core.handle_tick(self.born.elapsed());
+        self.flush(ctx);
+        self.chronicle.tick(&self.core, self.born.elapsed());
+        if !self.core.is_over() {
+            self.last_alive = Instant::now();
+        }
+        let expired = self.core.is_over() && self.last_alive.elapsed() > self.retention;
+        if self.links.is_empty() && (self.core.is_vacant() || expired) {
+            ctx.wait(self.retire().map(|_, _, _| ()));
         }
     }
 
@@ -125,7 +160,7 @@ impl JobActor {
         request.into_actor(self).map(|stored, job, _| {
             let stored = stored.unwrap_or(false);
             if !stored {
-                job.registry.do_send(Deposed(job.term));
+                job.supervisor.deposed.do_send(Deposed(job.term));
             }
             stored
         })
@@ -134,7 +169,7 @@ impl JobActor {
     /// Removes the record and stops. Workers that connect meanwhile are turned away, and try again.
     fn retire(&self) -> impl ActorFuture<Self, Output = bool> + use<> {
         self.write(None).map(|removed, job, ctx: &mut Context<Self>| {
-            job.registry.do_send(Retired(job.name.clone(), job.term));
+            job.supervisor.retired.do_send(Retired(job.name.clone(), job.term));
             ctx.stop();
             removed
         })
@@ -167,18 +202,7 @@ impl Actor for JobActor {
     fn started(&mut self, ctx: &mut Context<Self>) {
         // Each connection has at most one batch of messages in the mailbox, so they bound it.
         ctx.set_mailbox_capacity(0);
-        ctx.run_interval(TICK, |job, ctx| {
-            job.core.handle_tick(job.born.elapsed());
-            job.flush(ctx);
-            job.chronicle.tick(&job.core, job.born.elapsed());
-            if !job.core.is_over() {
-                job.last_alive = Instant::now();
-            }
-            let expired = job.core.is_over() && job.last_alive.elapsed() > job.retention;
-            if job.links.is_empty() && (job.core.is_vacant() || expired) {
-                ctx.wait(job.retire().map(|_, _, _| ()));
-            }
-        });
+        self.set_timer(ctx);
     }
 }
 

@@ -4,12 +4,15 @@
 //! Connection --> Registry --> JobActor --> StoreActor
 //!                   ^-- Election
 //! ```
+//!
+//! Imports follow the arrows. An actor that sends against them holds a `Recipient` of a message that it defines.
 
 mod complaints;
 mod connection;
 mod election;
 mod job;
 mod lobby;
+mod messages;
 mod outbox;
 mod registry;
 mod restarts;
@@ -18,21 +21,12 @@ mod writer;
 
 pub use connection::{Connection, Reception};
 pub use election::{Election, Persist, Resign, Round};
+pub use job::Rules;
 pub use lobby::Lobby;
-pub use registry::{Excuse, GatherMetrics, GetStatus, IsReady, Registry, Rules};
+pub use registry::{Excuse, GatherMetrics, GetStatus, IsReady, Registry};
 pub use vitals::{Failure, Vitals, new_context};
 pub use writer::StoreActor;
 
 fn unix_time() -> f64 {
     std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
 }
-
-/// Declares the answer types of actix messages.
-macro_rules! messages {
-    ($($message:ty => $answer:ty),+ $(,)?) => {
-        $(impl actix::Message for $message {
-            type Result = $answer;
-        })+
-    };
-}
-use messages;

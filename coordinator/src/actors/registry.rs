@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 
 use actix::prelude::*;
 use prometheus::proto::MetricFamily;
-use reknit_protocol::{Term, Timeouts};
+use reknit_protocol::Term;
 
-use super::election::{Election, NewTerm};
-use super::job::{Describe, Drain, Event, Gather, JobActor, Stop};
+use super::job::{Describe, Drain, Event, Gather, JobActor, Retired, Rules, Stop, Supervisor};
+use super::messages::{Deposed, messages};
 use super::restarts::Restart;
 use super::vitals::{describe_end, new_context};
-use super::{StoreActor, messages};
+use super::writer::StoreActor;
 use crate::metrics::Metrics;
 use crate::record::Record;
 use crate::status::{JobStatus, Status};
@@ -22,21 +22,11 @@ use crate::status::{JobStatus, Status};
 /// How many jobs a coordinator keeps, those that have ended included.
 const MOST_JOBS: usize = 1024;
 
-/// What holds for every job.
-#[derive(Clone, Copy)]
-pub struct Rules {
-    pub timeouts: Timeouts,
-    /// How long the record of a job that has ended is kept.
-    pub retention: Duration,
-    /// How long a last holder that is draining waits for a successor.
-    pub handover: Duration,
-}
-
 pub struct Registry {
     rules: Rules,
     listen: String,
     store: Addr<StoreActor>,
-    election: Addr<Election>,
+    election: Recipient<NewTerm>,
     metrics: Metrics,
     term: Option<Term>,
     /// Why the store cannot be reached, if it cannot.
@@ -53,14 +43,13 @@ pub struct Elected {
     pub term: Term,
     pub records: Vec<(String, Vec<u8>)>,
 }
-pub struct Deposed(pub Term);
+/// Asks the election for a successor to this term, if this coordinator still leads in it.
+pub struct NewTerm(pub Term);
 /// The outcome of a round with the store.
-pub struct Polled {
+pub struct StoreChecked {
     pub outage: Option<String>,
     pub leader: Option<String>,
 }
-/// A job's actor has stopped, and its record is gone.
-pub struct Retired(pub String, pub Term);
 pub struct Find {
     pub job: String,
     pub create: bool,
@@ -86,7 +75,7 @@ pub struct GatherMetrics;
 pub struct IsReady;
 
 messages! {
-    Elected => (), Deposed => (), Polled => (), Retired => (), Find => Found, Excuse => (),
+    Elected => (), NewTerm => (), StoreChecked => (), Find => Found, Excuse => (),
     GetStatus => Status, GatherMetrics => Vec<MetricFamily>, IsReady => bool, DrainWorker => Option<Result<(), String>>,
 }
 
@@ -95,7 +84,7 @@ impl Registry {
         rules: Rules,
         listen: String,
         store: Addr<StoreActor>,
-        election: Addr<Election>,
+        election: Recipient<NewTerm>,
         metrics: Metrics,
     ) -> Registry {
         let (outage, jobs, restarts) = (Some("no answer yet".into()), BTreeMap::new(), BTreeMap::new());
@@ -104,11 +93,12 @@ impl Registry {
 
     fn start_job(&self, name: &str, term: Term, record: Record, ctx: &mut Context<Self>) -> Addr<JobActor> {
         let (context, job) = new_context();
-        let (name, rules, store, registry) = (name.to_owned(), self.rules, self.store.clone(), ctx.address());
+        let (name, rules, store) = (name.to_owned(), self.rules, self.store.clone());
+        let supervisor = Supervisor { deposed: ctx.address().recipient(), retired: ctx.address().recipient() };
         let (own_name, address) = (name.clone(), job.clone());
         // The actor is made in its task, because a record may be what makes it panic.
         let life =
-            async move { context.into_future(JobActor::new(&own_name, term, rules, record, store, registry)).await };
+            async move { context.into_future(JobActor::new(&own_name, term, rules, record, store, supervisor)).await };
         ctx.spawn(actix::spawn(life).into_actor(self).map(move |end, registry, ctx| {
             if let Err(error) = end
                 && registry.jobs.get(&name) == Some(&Ok(address))
@@ -207,10 +197,10 @@ impl Handler<Deposed> for Registry {
     }
 }
 
-impl Handler<Polled> for Registry {
+impl Handler<StoreChecked> for Registry {
     type Result = ();
 
-    fn handle(&mut self, Polled { outage, leader }: Polled, _: &mut Context<Self>) {
+    fn handle(&mut self, StoreChecked { outage, leader }: StoreChecked, _: &mut Context<Self>) {
         let reachable = outage.is_none();
         self.metrics.store_reachable.set(reachable.into());
         self.follows = leader.filter(|_| self.term.is_none());

@@ -7,7 +7,7 @@ use actix::prelude::*;
 use prometheus::Histogram;
 use reknit_protocol::Term;
 
-use super::messages;
+use super::messages::messages;
 use crate::record::Record;
 use crate::store::{Store, StoreError};
 

@@ -1,108 +1,171 @@
 //! The gate: the start of a step at which members ask for the plan. It is where joiners are checked and admitted,
 //! drained members leave, and a job below its minimum pauses.
+//!
+//! This part keeps the requests for a plan, and matches them against each other. Workers that run the program from the
+//! top are sent on to the job's loop, which they find themselves, by its trail.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use reknit_protocol::{Dismissal, Entry, Incarnation, LoopSettings, Profile, ToWorker, Transfer, ViewId};
+use reknit_protocol::{Bookmark, Dismissal, Entry, Incarnation, LoopSettings, Position, RunId, ToWorker, Trail};
 
-use super::{Cause, JobCore, Note, Phase, Role, Time, Worker, list};
+use super::actions::Actions;
+use super::custody::Custody;
+use super::listing::list;
+use super::notes::Cause;
+use super::roster::{Roster, Worker};
+use super::rounds::Rounds;
+use crate::record::Record;
 
-impl Worker {
-    /// Whether a request for a plan counts. `since` is the view that had admitted the worker when it asked.
-    pub(super) fn may_enter(&self, since: Option<ViewId>, job_has_committed: bool) -> bool {
-        match (&self.role, since) {
-            // An entry from an earlier seat was sent before the worker forgot its past (rule 7). It will ask again.
-            (Role::Member, Some(since)) => since == self.since,
-            // A founder looks for checkpoints first, and so asks again once it knows that it is one.
-            (Role::Member, None) => job_has_committed,
-            (Role::Candidate, None) => true,
-            _ => false,
-        }
-    }
+#[derive(Debug, Default)]
+pub struct Gate {
+    /// The requests for a plan that have had no answer.
+    entries: BTreeMap<Incarnation, Entry>,
+    /// How each worker's program had come to the loop of its last request.
+    trails: BTreeMap<Incarnation, Arc<Trail>>,
+    /// The loop that each has been told to skip to.
+    sent_to: BTreeMap<Incarnation, u32>,
 }
 
-impl JobCore {
-    pub(super) fn enter(&mut self, id: Incarnation, entry: Entry) {
-        self.workers.entry(id).and_modify(|worker| (worker.entry, worker.vetted) = (Some(entry), false));
-        self.note_first_state(id);
-        if matches!(self.phase, Phase::Gate) {
-            self.awaited.remove(&id);
-            self.dirty |= self.awaited.is_empty();
+impl Gate {
+    pub fn connect(&mut self, id: Incarnation) {
+        self.trails.insert(id, Arc::default());
+    }
+
+    pub fn forget(&mut self, id: Incarnation) {
+        self.start_over(id);
+        self.trails.remove(&id);
+    }
+
+    /// A worker has become a candidate or a founder, and asks for its plan afresh.
+    pub fn start_over(&mut self, id: Incarnation) {
+        self.entries.remove(&id);
+        self.sent_to.remove(&id);
+    }
+
+    pub fn enter(&mut self, id: Incarnation, entry: Entry, trail: Arc<Trail>) {
+        self.entries.insert(id, entry);
+        self.trails.insert(id, trail);
+    }
+
+    /// A member has been given something to do first, and will ask for the plan again.
+    pub fn send_back(&mut self, id: Incarnation, rounds: &mut Rounds) {
+        self.entries.remove(&id);
+        rounds.await_entry(id);
+    }
+
+    /// The members have got their plans.
+    pub fn clear_members(&mut self, roster: &Roster) {
+        self.entries.retain(|&id, _| !roster.is_active(id));
+    }
+
+    /// A worker's request for a plan, if it has had no answer.
+    pub fn entry(&self, id: Incarnation) -> Option<&Entry> {
+        self.entries.get(&id)
+    }
+
+    pub fn has_entered(&self, id: Incarnation) -> bool {
+        self.entry(id).is_some()
+    }
+
+    /// The candidates that have asked for a plan.
+    pub fn candidates<'a>(&'a self, roster: &'a Roster) -> impl Iterator<Item = &'a Worker> {
+        self.entries.keys().filter_map(|&id| roster.get(id)).filter(|worker| worker.is_candidate())
+    }
+
+    // Finding the job's loop.
+
+    /// Whether a candidate has asked for a plan in the loop of `position`, in which all holders have.
+    pub fn is_in_loop(&self, id: Incarnation, position: Position, roster: &Roster, custody: &Custody) -> bool {
+        let number = position.loop_number;
+        if self.entries.get(&id).is_none_or(|entry| entry.position.loop_number != number) {
+            return false;
         }
+        let (own, was_sent) = (&self.trails[&id], self.sent_to.get(&id) == Some(&number));
+        // One that has been sent here may have found that this is its loop, although it has another place.
+        let has_counted = |trail: &Trail| {
+            let is_first = number == 0 && trail.round.is_empty();
+            was_sent && (is_first || trail.paths_differ && own.paths_differ)
+        };
+        let mut trails = custody.holders(roster).map(|holder| &self.trails[&holder.id()]);
+        trails.any(|other| own.saved_at == other.saved_at && (own.stop == other.stop || has_counted(other)))
     }
 
-    pub(super) fn close_gate(&mut self) {
-        self.phase = Phase::Gate;
-        self.awaited = self.active().filter(|(_, worker)| worker.entry.is_none()).map(|(id, _)| id).collect();
-        self.dirty = true;
+    /// The trail of a worker that has been told to skip, and has asked for a plan in another loop than the job's.
+    pub fn elsewhere(&self, id: Incarnation, position: Position, roster: &Roster, custody: &Custody) -> Option<&Trail> {
+        let has_skipped = self.sent_to.contains_key(&id) && self.has_entered(id);
+        (has_skipped && !self.is_in_loop(id, position, roster, custody)).then(|| &*self.trails[&id])
     }
 
-    /// Whether the step after a commit has to start at the gate.
-    pub(super) fn needs_gate(&self) -> bool {
-        let members = self.seated.len();
-        let has_room = |candidate: &Worker| members < self.policy.max as usize || !candidate.vetted;
-        let may_change =
-            || self.workers.values().any(|worker| worker.draining || self.is_ready(worker) && has_room(worker));
-        // The last holders need no store to write their checkpoint.
-        let is_the_end = || self.holders().all(|(_, worker)| worker.draining);
-        members < self.policy.min as usize || self.can_store() && may_change() || is_the_end()
+    /// Whether the job pauses for lack of members. Candidates that wait further on in the program count as members,
+    /// because a job that paused for them would never come there.
+    pub fn is_below_minimum(&self, position: Position, roster: &Roster, custody: &Custody) -> bool {
+        let is_ahead = |id: &Incarnation| {
+            self.sent_to.get(id) == Some(&position.loop_number) && !self.is_in_loop(*id, position, roster, custody)
+        };
+        roster.shortfall() > 0 && self.candidates(roster).map(Worker::id).filter(is_ahead).count() < roster.shortfall()
     }
 
-    /// Candidates that have asked for a plan, by name.
-    fn ready_candidates(&self) -> impl Iterator<Item = (Incarnation, &Worker)> {
-        let workers = self.names.values().map(|id| (*id, &self.workers[id]));
-        workers.filter(|(_, worker)| self.is_ready(worker))
+    /// The trail that takes a candidate to the job's loop. Members may run different code, and the one that has been
+    /// where the candidate is runs the candidate's.
+    fn trail_for(&self, id: Incarnation, roster: &Roster, custody: &Custody) -> Option<Arc<Trail>> {
+        let site = &self.trails[&id].stop.place.site;
+        let has_been_there =
+            |trail: &&Arc<Trail>| trail.before.iter().chain([&trail.stop]).any(|stop| stop.place.site == *site);
+        let trails = || custody.holders(roster).map(|holder| &self.trails[&holder.id()]);
+        trails().find(has_been_there).or(trails().next()).cloned()
     }
 
-    fn is_ready(&self, worker: &Worker) -> bool {
-        matches!(worker.role, Role::Candidate) && worker.entry.is_some() && worker.bench.1 <= self.last_tick
+    /// Withdraws a worker's request, and returns the message that sends it to another loop.
+    fn skip(&mut self, id: Incarnation, run: RunId, to_loop: u32, trail: Option<Arc<Trail>>) -> ToWorker {
+        self.entries.remove(&id);
+        self.sent_to.insert(id, to_loop);
+        ToWorker::Skip { run, to_loop, trail }
     }
 
-    /// Every member has entered: changes the view if it is to change, and otherwise pushes the plan.
-    pub(super) fn open_gate(&mut self, now: Time) {
-        if self.last_commit.is_none() && !self.gather_founders() || self.awaits_healing(now) {
-            return;
+    /// Before the first commit: brings the founders to the loop of the checkpoint, if there is one to restore. False if
+    /// the gate has to wait, or they have been sent away.
+    pub fn gather_founders(
+        &mut self,
+        job: &str,
+        record: &Record,
+        roster: &mut Roster,
+        rounds: &mut Rounds,
+        custody: &mut Custody,
+        actions: &mut Actions,
+    ) -> bool {
+        let Some(Bookmark { position, trail }) = custody.choose_checkpoint(roster) else {
+            if custody.must_restore() {
+                let loss = record.after_loss.as_deref().unwrap_or("its checkpoint's holder is gone");
+                let text = format!(
+                    "job {job:?} has lost its state ({loss}), and its workers have no checkpoint. To start afresh under \
+                     that name, run `reknit forget {job} --coordinator ADDR`"
+                );
+                roster.release_all("has no checkpoint", &Dismissal::StateLost(text));
+            }
+            return !custody.must_restore();
+        };
+        let to_loop = position.loop_number;
+        for id in roster.active_ids() {
+            if self.sent_to.get(&id) != Some(&to_loop) {
+                rounds.await_entry(id);
+                roster.tell(id, self.skip(id, record.run, to_loop, trail.clone()), actions);
+            } else if let Some(entry) = self.entries.get_mut(&id).filter(|own| own.position.loop_number == to_loop) {
+                entry.position = position;
+            } else {
+                let text = format!("the job resumes from {position}, which this worker has passed; start it again");
+                roster.release(id, Cause::Refusal, "is past the checkpoint", Dismissal::Refused(text));
+            }
         }
-        let Some(reference) = self.prevailing_entry() else { return };
-        self.position = reference.position;
-        self.refuse_dissenters(&reference);
-        if !self.mend_links() || self.stops_for_poison() {
-            return;
-        }
-        let Some(handing_over) = self.release_drained(now) else { return };
-
-        let room = (self.policy.max as usize + usize::from(handing_over)).saturating_sub(self.active().count());
-        let ready = self.ready_candidates().filter(|(_, worker)| self.is_in_this_loop(worker));
-        let admitted: Vec<Arc<Profile>> = ready.take(room).map(|(_, worker)| worker.profile.clone()).collect();
-
-        if !admitted.is_empty() && self.can_store() && self.holders().next().is_some() {
-            self.store(self.living_fate(), admitted, now);
-        } else if !self.leaving.is_empty() {
-            self.dirty = true;
-        } else if !self.is_below_minimum() || handing_over && !self.joiners.is_empty() {
-            self.founding_transfer(now).into_iter().for_each(|first| self.push_plans(first, ToWorker::Plan));
-        }
+        rounds.have_all_entered() && !roster.has_leavers()
     }
 
-    pub(super) fn is_below_minimum(&self) -> bool {
-        let missing = (self.policy.min as usize).saturating_sub(self.seated.len());
-        missing > 0 && self.waiting_ahead() < missing
-    }
+    // Matching the requests.
 
-    /// How a run that has committed nothing gets its state. `None` if it cannot yet.
-    fn founding_transfer(&mut self, now: Time) -> Option<Transfer> {
-        match (self.last_commit, self.best_checkpoint()) {
-            (Some(_), _) => Some(Transfer::None),
-            (None, Some((_, source))) => Some(Transfer::Restore(source)),
-            (None, None) => self.founding_source(now).map(Transfer::Founding),
-        }
-    }
-
-    /// The entry that most holders made; on a tie, the one with the lowest rank behind it.
-    fn prevailing_entry(&self) -> Option<Entry> {
+    /// The request that most holders made; on a tie, the one with the lowest rank behind it.
+    pub fn prevailing_entry(&self, roster: &Roster, custody: &Custody) -> Option<Entry> {
         let mut tally: Vec<(&Entry, usize)> = Vec::new();
-        for entry in self.holders().filter_map(|(_, worker)| worker.entry.as_ref()) {
+        for entry in custody.holders(roster).filter_map(|holder| self.entries.get(&holder.id())) {
             match tally.iter_mut().find(|(seen, _)| *seen == entry) {
                 Some((_, count)) => *count += 1,
                 None => tally.push((entry, 1)),
@@ -111,86 +174,58 @@ impl JobCore {
         tally.into_iter().rev().max_by_key(|&(_, count)| count).map(|(entry, _)| entry.clone())
     }
 
-    fn refuse_dissenters(&mut self, reference: &Entry) {
-        for id in self.workers.keys().copied().collect::<Vec<_>>() {
-            self.skip_ahead(id);
-            let Some(worker) = self.workers.get_mut(&id) else { continue };
-            worker.vetted = true;
-            let worker = &self.workers[&id];
-            let Some(entry) = &worker.entry else { continue };
-            let holder = worker.role == Role::Member && !self.joiners.contains(&id);
-            let problem = if holder && entry.position != reference.position {
-                format!("it is at {} and the job is at {}", entry.position, reference.position)
-            } else if entry.settings != reference.settings
-                && (worker.role == Role::Member || self.is_in_this_loop(worker))
-            {
+    /// Checks every request against `reference`, and refuses the workers whose requests do not fit. A candidate in
+    /// another loop is sent on to the job's, once. A spare that does not fit is refused long before it is needed.
+    pub fn check_entries(
+        &mut self,
+        reference: &Entry,
+        job: &str,
+        run: RunId,
+        roster: &mut Roster,
+        custody: &mut Custody,
+        actions: &mut Actions,
+    ) {
+        let (position, to_loop) = (reference.position, reference.position.loop_number);
+        for id in self.entries.keys().copied().collect::<Vec<_>>() {
+            let is_candidate = roster.is_candidate(id);
+            let is_elsewhere = is_candidate && !self.is_in_loop(id, position, roster, custody);
+            if is_elsewhere && self.sent_to.get(&id) != Some(&to_loop) {
+                let trail = self.trail_for(id, roster, custody);
+                roster.tell(id, self.skip(id, run, to_loop, trail), actions);
+                continue;
+            }
+            if is_candidate {
+                roster.make_spare(id);
+            }
+            let entry = &self.entries[&id];
+            let problem = if !is_candidate && !custody.is_joiner(id) && entry.position != position {
+                format!("it is at {} and the job is at {position}", entry.position)
+            } else if !is_elsewhere && entry.settings != reference.settings {
                 differences(&entry.settings, &reference.settings)
             } else {
                 continue;
             };
             let refusal = Dismissal::Refused(format!(
-                "{} does not match job {:?}: {problem}. Start it with the same program and settings as the others",
-                worker.profile.id.name, self.name
+                "{} does not match job {job:?}: {problem}. Start it with the same program and settings as the others",
+                roster.name(id)
             ));
-            if self.seated.contains(&id) {
-                self.release(id, Cause::Refusal, "does not match the job", refusal);
-                self.pass_over_source(id);
+            if roster.is_seated(id) {
+                roster.release(id, Cause::Refusal, "does not match the job", refusal);
+                custody.pass_over(id, roster);
             } else {
-                self.dismiss(id, refusal);
+                roster.dismiss(id, refusal, actions);
             }
         }
     }
 
-    /// Ends the job if a micro-batch has killed too many, and says whether one has.
-    fn stops_for_poison(&mut self) -> bool {
-        let Some((batch, victims)) = self.casualties.poison(self.holders().count()) else { return false };
-        if self.save_before_the_end().is_some() {
-            self.failure =
-                Some(format!("{victims} died, one after another, with micro-batch {batch} of {}", self.position));
-            for id in self.active().map(|(id, _)| id).collect::<Vec<_>>() {
-                self.release(
-                    id,
-                    Cause::Refusal,
-                    "was stopped",
-                    Dismissal::Poisoned { batch, victims: victims.clone() },
-                );
-            }
-        }
-        true
-    }
-
-    /// Lets draining members go. True if the last holder stays, to hand the state to a worker that is not draining.
-    /// `None` while the last holder writes a checkpoint.
-    fn release_drained(&mut self, now: Time) -> Option<bool> {
-        let last_of_all = self.holders().all(|(_, worker)| worker.draining);
-        if !last_of_all && !self.can_store() {
-            return Some(false);
-        }
-        let successor = self.workers.iter().any(|(id, worker)| !worker.draining && !self.leaving.contains_key(id));
-        let is_the_end = last_of_all && self.last_commit.is_some() && !self.complete;
-        let may_wait = self.handover.may_wait(is_the_end, now);
-        let stays = self.holders().next().map(|(id, _)| id).filter(|_| last_of_all && (successor || may_wait));
-        if let Some(id) = stays.filter(|_| !successor && self.handover.is_news()) {
-            let (name, patience) = (&self.workers[&id].profile.id.name, self.handover.patience);
-            let text = format!("{name} is the last holder, and waits up to {patience:?} for a worker to take over");
-            self.note(Note::Warning(text));
-        }
-        // A successor may be slow to come, or may never get there, so the checkpoint is written either way.
-        let mut is_saved = false;
-        if is_the_end && (!may_wait || self.handover.is_save_due(now)) {
-            is_saved = self.save_before_the_end()?;
-            self.handover.saved = Some(now);
-        }
-        self.suspending |= is_saved && stays.is_none();
-        let farewell = match is_the_end && !is_saved && stays.is_none() {
-            true => "drained with no worker left to take over and no checkpoint, so the job has lost its state",
-            false => "drained",
-        };
-        let drained = self.active().filter(|(id, worker)| worker.draining && Some(*id) != stays);
-        for id in drained.map(|(id, _)| id).collect::<Vec<_>>() {
-            self.release(id, Cause::Drain, "was drained", Dismissal::Released(farewell.into()));
-        }
-        Some(stays.is_some())
+    /// Panics if an invariant does not hold.
+    pub fn check(&self, roster: &Roster, rounds: &Rounds) {
+        assert!(self.trails.keys().copied().eq(roster.connected().map(Worker::id)), "the trails are out of date");
+        let has_been_told =
+            |id: &Incarnation| roster.get(*id).is_some_and(|one| one.is_candidate() || one.since().is_some());
+        assert!(self.entries.keys().chain(self.sent_to.keys()).all(has_been_told), "a request is out of date");
+        let all_have = roster.active().all(|member| self.has_entered(member.id()));
+        assert!(all_have || !rounds.have_all_entered(), "the gate does not wait for a member's request");
     }
 }
 

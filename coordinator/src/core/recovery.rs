@@ -3,105 +3,143 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use reknit_protocol::{Attempt, Incarnation, Member, Memory, Position};
+use reknit_protocol::{Attempt, Incarnation, Memory, Timeouts};
 
-use super::{Cause, Departure, JobCore, Phase, Role, Time, list};
-use crate::record::Fate;
+use super::custody::Custody;
+use super::notes::Cause;
+use super::roster::{Roster, Worker};
+use super::rounds::Rounds;
+use super::timers::Time;
 
-impl JobCore {
+/// Where the job stands, by the holders' reports.
+#[derive(Clone, Copy, Debug)]
+pub struct Settled {
+    pub last_commit: Option<Attempt>,
+    /// The last attempt that any holder's program began.
+    pub begun: Option<Attempt>,
+}
+
+/// What a recovery has found so far.
+pub enum Finding {
+    Undecided,
+    /// The members that are not leaving hold the state. Their view is to be stored.
+    Recovered,
+    StateLost,
+}
+
+#[derive(Debug)]
+enum State {
+    Inactive,
+    /// Members are asked what they remember, and `awaited` have yet to report.
+    Asking {
+        since: Time,
+        patience: Duration,
+        awaited: BTreeSet<Incarnation>,
+    },
+    /// They have answered, and the view of those who did is being stored.
+    Storing(Settled),
+}
+
+#[derive(Debug)]
+pub struct Recovery {
+    timeouts: Timeouts,
+    state: State,
+}
+
+impl Recovery {
+    /// A new leader's recovery. There is none if the stored view is empty.
+    pub fn new(timeouts: Timeouts, roster: &Roster, now: Time) -> Recovery {
+        let mut recovery = Recovery { timeouts, state: State::Inactive };
+        if roster.seats() > 0 {
+            recovery.ask(timeouts.step, roster, now);
+        }
+        recovery
+    }
+
     /// No holder is connected. The stored view stays as it is, in case one comes back.
-    pub(super) fn await_holders(&mut self, now: Time) {
-        if self.complete || self.failure.is_some() || self.history_known && self.last_commit.is_none() {
-            return self.give_up(now);
-        }
+    pub fn begin(&mut self, roster: &Roster, now: Time) {
         // A live worker whose connection closed is back at once. One that went silent may be behind a partition.
-        let silent = self.leaving.values().any(|departure| departure.cause == Cause::Timeout);
-        let patience = if silent { self.timeouts.step } else { self.timeouts.silence };
-        self.phase = Phase::Recovering { since: now, patience };
-        let missing = self.seated.iter().filter(|id| !self.workers.contains_key(id) && !self.dead.contains(id));
-        self.awaited = missing.copied().collect();
-        self.dirty = true;
+        let any_silent = roster.seated().any(|member| member.cause_of_leaving() == Some(Cause::Timeout));
+        self.ask(if any_silent { self.timeouts.step } else { self.timeouts.silence }, roster, now);
     }
 
-    pub(super) fn recover(&mut self, since: Time, patience: Duration, now: Time) {
-        if !self.awaited.is_empty() && now < since + self.timeouts.silence {
-            return;
+    fn ask(&mut self, patience: Duration, roster: &Roster, now: Time) {
+        let missing = roster.seated().filter(|member| !member.is_connected() && !member.is_written_off());
+        self.state = State::Asking { since: now, patience, awaited: missing.map(Worker::id).collect() };
+    }
+
+    pub fn is_active(&self) -> bool {
+        !matches!(self.state, State::Inactive)
+    }
+
+    pub fn is_asking(&self) -> bool {
+        matches!(self.state, State::Asking { .. })
+    }
+
+    /// Whether members have had too little time to find this leader.
+    pub fn has_just_begun(&self, now: Time) -> bool {
+        matches!(self.state, State::Asking { since, .. } if now < since + self.timeouts.silence)
+    }
+
+    /// A member has reported, or is certain not to.
+    pub fn stop_waiting_for(&mut self, id: Incarnation) {
+        if let State::Asking { awaited, .. } = &mut self.state {
+            awaited.remove(&id);
         }
-        let view = self.record.view.clone();
-        let mut holders: Vec<_> = view.members.iter().filter_map(|member| self.as_holder(member)).collect();
-        let last_commit = self.settle(&holders);
-        holders.retain(|(_, memory)| {
-            last_commit.is_none() || [memory.last_commit, memory.open_yes].contains(&last_commit)
-        });
-        if holders.is_empty() {
+    }
+
+    /// The coordinator itself was paused for `gap`, so members get that much longer.
+    pub fn discount_pause(&mut self, gap: Duration, now: Time) {
+        if let State::Asking { since, .. } = &mut self.state {
+            *since = now.min(*since + gap);
+        }
+    }
+
+    /// Going back to a checkpoint loses less than a long wait for holders that may never come.
+    fn patience_with_checkpoint(&self, patience: Duration) -> Duration {
+        patience.min(4 * self.timeouts.silence)
+    }
+
+    /// The moments at which [`Recovery::decide`] may decide otherwise without any event.
+    pub fn deadlines(&self) -> Option<[Time; 3]> {
+        let State::Asking { since, patience, .. } = self.state else { return None };
+        Some([self.timeouts.silence, self.patience_with_checkpoint(patience), patience].map(|wait| since + wait))
+    }
+
+    /// Looks at the reports so far. If they will do, it has the roster drop all members but the holders.
+    pub fn decide(&mut self, roster: &mut Roster, rounds: &Rounds, custody: &mut Custody, now: Time) -> Finding {
+        let State::Asking { since, patience, ref awaited } = self.state else { return Finding::Undecided };
+        if !awaited.is_empty() && self.has_just_begun(now) {
+            return Finding::Undecided;
+        }
+        let members = roster.view().members.iter();
+        let reports = members.filter_map(|one| Some((one.incarnation(), custody.memory_of_holder(one, roster)?)));
+        let (ids, memories): (Vec<_>, Vec<Memory>) = reports.unzip();
+        let last_commit = rounds.settle(&memories);
+        let is_up_to_date =
+            |memory: &Memory| last_commit.is_none() || [memory.last_commit, memory.open_yes].contains(&last_commit);
+        let holders = ids.into_iter().zip(memories).filter(|(_, memory)| is_up_to_date(memory));
+        let (holders, memories): (BTreeSet<_>, Vec<_>) = holders.unzip();
+
+        if !custody.can_recover_from(&holders, roster) {
             // A member is gone if its supervisor said so, or if a later incarnation has taken its name.
-            let may_return =
-                |member: &Member| !self.dead.contains(&member.incarnation()) && !self.names.contains_key(member.name());
-            // Going back to a checkpoint loses less than a long wait for holders that may never come.
-            let can_restore = self.workers.values().any(|worker| worker.had_checkpoint);
-            let patience = if can_restore { patience.min(4 * self.timeouts.silence) } else { patience };
-            if now >= since + patience || !view.members.iter().any(may_return) {
-                self.give_up(now);
-            }
-            return;
+            let may_return = |member: &Worker| !member.is_written_off() && roster.by_name(member.name()).is_none();
+            let patience = if custody.can_restore() { self.patience_with_checkpoint(patience) } else { patience };
+            let goes_on = now < since + patience && roster.members().any(may_return);
+            return if goes_on { Finding::Undecided } else { Finding::StateLost };
         }
-
-        let begun = holders.iter().filter_map(|(_, memory)| memory.begun).max();
-        let holders: BTreeSet<_> = holders.into_iter().map(|(id, _)| id).collect();
-        self.leaving.retain(|id, _| !holders.contains(id));
-        self.unseat_all_but(|id| holders.contains(&id));
-        self.joiners.clear();
-        // A doubt may have written off a member that is now back. All of them ask again.
-        self.doubts.clear();
-        self.phase = Phase::Recovered { last_commit, begun };
-        self.store(self.living_fate(), Vec::new(), now);
+        roster.keep_only(&holders);
+        custody.promote_joiners(roster);
+        let begun = memories.iter().filter_map(|memory| memory.begun).max();
+        self.state = State::Storing(Settled { last_commit, begun });
+        Finding::Recovered
     }
 
-    /// What `member` remembers, if it has answered and holds the state.
-    fn as_holder(&self, member: &Member) -> Option<(Incarnation, Memory)> {
-        let id = member.incarnation();
-        let Role::Unplaced(memory) = self.workers.get(&id)?.role else { return None };
-        let knows_seat = memory.since == Some(member.since);
-        let saw_commit = knows_seat && memory.last_commit.is_some();
-        let memory = if knows_seat { memory } else { Memory::default() };
-        let holds = saw_commit || !self.joiners.contains(&id);
-        (holds && !self.dead.contains(&id)).then_some((id, memory))
-    }
-
-    /// The job's last commit: the latest that anyone saw, or a later attempt on which every holder voted yes.
-    fn settle(&self, holders: &[(Incarnation, Memory)]) -> Option<Attempt> {
-        let seen = holders.iter().filter_map(|(_, memory)| memory.last_commit).chain(self.last_commit);
-        let seen = seen.max_by_key(|commit| commit.step);
-        let open = holders.first().and_then(|(_, memory)| memory.open_yes);
-        let unanimous = open.filter(|&open| holders.iter().all(|(_, memory)| memory.open_yes == Some(open)));
-        unanimous.filter(|open| seen.is_none_or(|seen| open.step > seen.step)).or(seen)
-    }
-
-    fn unseat_all_but(&mut self, keep: impl Fn(Incarnation) -> bool) {
-        for id in self.seated.clone().into_iter().filter(|&id| !keep(id)) {
-            let reason = match (self.dead.contains(&id), self.workers.contains_key(&id)) {
-                (true, _) => "died",
-                (false, true) => "did not hold the state yet",
-                (false, false) => "did not answer",
-            };
-            self.unseat(id, Departure { cause: Cause::Recovery, reason: reason.into(), farewell: None });
+    /// A write has landed, which ends any recovery. Returns what that had settled on.
+    pub fn finish(&mut self) -> Option<Settled> {
+        match std::mem::replace(&mut self.state, State::Inactive) {
+            State::Storing(settled) => Some(settled),
+            _ => None,
         }
-    }
-
-    /// Empties the view. A job that has committed nothing can form again; any other has lost its state.
-    fn give_up(&mut self, now: Time) {
-        self.unseat_all_but(|_| false);
-        let fate = if self.complete {
-            Fate::Complete
-        } else if let Some(failure) = self.failure.take() {
-            Fate::Failed(failure)
-        } else if self.history_known && self.last_commit.is_none() {
-            (self.position, self.must_restore) = (Position::default(), false);
-            self.record.after_loss.clone().map_or(Fate::Unformed, Fate::Lost)
-        } else {
-            let members = self.record.view.members.iter();
-            Fate::Lost(list(members.map(|m| format!("{} {}", m.name(), self.leaving[&m.incarnation()].reason))))
-        };
-        self.store(fate, Vec::new(), now);
     }
 }

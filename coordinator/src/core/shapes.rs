@@ -5,87 +5,97 @@ use std::sync::Arc;
 
 use reknit_protocol::{Descriptor, Incarnation, MAX_DECLARATIONS, ShapeKey, ShapeRow, check_name};
 
-use super::{Cause, JobCore, Note, list};
+use super::actions::Actions;
+use super::listing::list;
+use super::roster::Roster;
 
-/// One worker's part of the table.
 #[derive(Debug, Default)]
-pub(super) struct Declared {
-    pub descriptors: BTreeMap<ShapeKey, Descriptor>,
-    /// The keys that the members have not been told of since they changed.
-    changed: BTreeSet<ShapeKey>,
-    /// Whether this worker has been sent the whole table, as a member.
-    has_table: bool,
-}
-
-impl Declared {
-    /// A membership begins: this worker needs all rows, and the others need its own.
-    pub fn start_over(&mut self) {
-        (self.changed, self.has_table) = (self.descriptors.keys().cloned().collect(), false);
-    }
+pub struct Shapes {
+    declared: BTreeMap<Incarnation, BTreeMap<ShapeKey, Descriptor>>,
+    /// Each worker's keys that the members have not been told of since they changed.
+    changed: BTreeMap<Incarnation, BTreeSet<ShapeKey>>,
+    /// The members that have not been sent the whole table.
+    new_members: BTreeSet<Incarnation>,
 }
 
 /// The rows that go out with one round of plans.
-pub(super) struct Rows {
+pub struct Rows {
     changes: Arc<Vec<ShapeRow>>,
     /// The whole table, and the members that need it.
     whole: Arc<Vec<ShapeRow>>,
-    newcomers: BTreeSet<Incarnation>,
+    new_members: BTreeSet<Incarnation>,
 }
 
 impl Rows {
     pub fn for_member(&self, id: Incarnation) -> Arc<Vec<ShapeRow>> {
-        if self.newcomers.contains(&id) { self.whole.clone() } else { self.changes.clone() }
+        if self.new_members.contains(&id) { self.whole.clone() } else { self.changes.clone() }
     }
 }
 
-impl JobCore {
-    pub(super) fn declare(&mut self, id: Incarnation, declarations: Vec<(ShapeKey, Descriptor)>) {
-        let Some(Declared { descriptors, changed, .. }) = self.workers.get_mut(&id).map(|worker| &mut worker.shapes)
-        else {
-            return;
-        };
+impl Shapes {
+    /// Takes a worker's declarations. False if one is over the limits.
+    pub fn declare(&mut self, id: Incarnation, declarations: Vec<(ShapeKey, Descriptor)>) -> bool {
+        let (declared, changed) = (self.declared.entry(id).or_default(), self.changed.entry(id).or_default());
         for (key, descriptor) in declarations {
             let sound = check_name("", &key.group).and(check_name("", &key.name)).and(descriptor.checked_bytes());
-            if sound.is_err() || descriptors.len() >= MAX_DECLARATIONS && !descriptors.contains_key(&key) {
-                return self.lose(id, Cause::Refusal, "declared a tensor that is over the limits");
+            if sound.is_err() || declared.len() >= MAX_DECLARATIONS && !declared.contains_key(&key) {
+                return false;
             }
             changed.insert(key.clone());
-            descriptors.insert(key, descriptor);
+            declared.insert(key, descriptor);
         }
+        true
+    }
+
+    pub fn of(&self, id: Incarnation) -> impl Iterator<Item = (&ShapeKey, &Descriptor)> {
+        self.declared.get(&id).into_iter().flatten()
+    }
+
+    /// A new member needs all rows, and the others need its own.
+    pub fn add_member(&mut self, id: Incarnation) {
+        self.changed.extend(self.declared.get(&id).map(|declared| (id, declared.keys().cloned().collect())));
+        self.new_members.insert(id);
+    }
+
+    pub fn forget(&mut self, id: Incarnation) {
+        self.declared.remove(&id);
+        self.changed.remove(&id);
+        self.new_members.remove(&id);
     }
 
     /// Takes the changes to the rows of `members`, and checks them against each other.
-    pub(super) fn take_rows(&mut self, members: &[Incarnation]) -> Rows {
-        let (mut changes, mut newcomers) = (Vec::new(), BTreeSet::new());
+    pub fn take_rows(&mut self, members: &[Incarnation], roster: &Roster, actions: &mut Actions) -> Rows {
+        let mut changes = Vec::new();
         for &worker in members {
-            let Some(shapes) = self.workers.get_mut(&worker).map(|worker| &mut worker.shapes) else { continue };
-            for key in std::mem::take(&mut shapes.changed) {
-                changes.push(ShapeRow { descriptor: shapes.descriptors[&key].clone(), key, worker });
+            for key in self.changed.remove(&worker).unwrap_or_default() {
+                changes.push(ShapeRow { descriptor: self.declared[&worker][&key].clone(), key, worker });
             }
-            newcomers.extend((!std::mem::replace(&mut shapes.has_table, true)).then_some(worker));
         }
         for key in changes.iter().map(|row| &row.key).collect::<BTreeSet<_>>() {
-            self.check_dtypes(key);
+            self.warn_of_mixed_dtypes(key, members, roster, actions);
         }
-        let whole = self.active().filter(|_| !newcomers.is_empty()).flat_map(|(worker, declared)| {
-            let rows = declared.shapes.descriptors.clone().into_iter();
-            rows.map(move |(key, descriptor)| ShapeRow { key, worker, descriptor })
-        });
-        Rows { whole: Arc::new(whole.collect()), changes: Arc::new(changes), newcomers }
+        let new_members = std::mem::take(&mut self.new_members);
+        let mut whole = Vec::new();
+        for &worker in if new_members.is_empty() { &[] } else { members } {
+            let rows = self.of(worker).map(|(key, descriptor)| (key.clone(), descriptor.clone()));
+            whole.extend(rows.map(|(key, descriptor)| ShapeRow { key, worker, descriptor }));
+        }
+        Rows { whole: Arc::new(whole), changes: Arc::new(changes), new_members }
     }
 
-    /// Warns of declarations that no gather can satisfy. They are pushed all the same, so that it fails on every member.
-    fn check_dtypes(&mut self, key: &ShapeKey) {
-        let mut holders: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for (_, worker) in self.active() {
-            let dtype = worker.shapes.descriptors.get(key).map(|descriptor| descriptor.dtype);
-            dtype.into_iter().for_each(|dtype| holders.entry(dtype).or_default().push(&worker.profile.id.name));
+    /// No gather can satisfy such declarations. They are pushed all the same, so that it fails on every member.
+    fn warn_of_mixed_dtypes(&self, key: &ShapeKey, members: &[Incarnation], roster: &Roster, actions: &mut Actions) {
+        let mut by_dtype: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for &id in members {
+            if let Some(descriptor) = self.declared.get(&id).and_then(|declared| declared.get(key)) {
+                by_dtype.entry(descriptor.dtype).or_default().push(id);
+            }
         }
-        if holders.len() > 1 {
-            let kinds: Vec<_> =
-                holders.into_iter().map(|(dtype, names)| format!("{dtype} on {}", list(names))).collect();
-            let text = format!("{:?} of group {:?} is declared as {}", key.name, key.group, kinds.join(", and as "));
-            self.note(Note::Warning(text));
+        if by_dtype.len() > 1 {
+            let describe =
+                |(dtype, ids): (_, Vec<_>)| format!("{dtype} on {}", list(ids.iter().map(|&id| roster.name(id))));
+            let kinds = by_dtype.into_iter().map(describe).collect::<Vec<_>>().join(", and as ");
+            actions.warn(format!("{:?} of group {:?} is declared as {kinds}", key.name, key.group));
         }
     }
 }

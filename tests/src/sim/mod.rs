@@ -105,7 +105,7 @@ impl Sim {
     /// A new leader takes its term and then reads the store. The one before goes on until it is fenced.
     pub fn elect(&mut self) {
         self.term.0 += 1;
-        let core = JobCore::new("job", self.term, TIMEOUTS, self.record.clone(), self.now);
+        let core = JobCore::new("job", self.term, TIMEOUTS, self.record.clone(), self.now).with_invariant_checks();
         self.leaders.push(Leader { core, term: self.term, alive: true, write: None });
     }
 

@@ -7,16 +7,17 @@ use reknit_protocol::{Step, ViewId};
 /// For how many steps a member is a newcomer.
 const PROBATION: u64 = 100;
 
-/// The views that have admitted them, each with the step at which it did.
+/// The views that have admitted newcomers, each with the step at which it did.
 #[derive(Debug, Default)]
-pub(super) struct Newcomers(VecDeque<(ViewId, Step)>);
+pub struct Newcomers(VecDeque<(ViewId, Step)>);
 
 impl Newcomers {
     pub fn admit(&mut self, view: ViewId, step: Step) {
         self.0.push_back((view, step));
     }
 
-    pub fn begin(&mut self, step: Step) {
+    /// Forgets the views whose joiners are no longer newcomers at `step`.
+    pub fn expire(&mut self, step: Step) {
         self.0.retain(|(_, admitted)| step.0 < admitted.0 + PROBATION);
     }
 

@@ -1,0 +1,52 @@
+//! What a worker without a seat is told: that it is a candidate, or why the job has no use for it.
+
+use reknit_protocol::{Dismissal, Incarnation};
+
+use super::actions::Actions;
+use super::custody::Custody;
+use super::roster::{Roster, Worker};
+use crate::record::{Fate, Record};
+
+/// Tells `id` what becomes of it, unless it has a seat or knows already.
+pub fn answer(
+    id: Incarnation,
+    job: &str,
+    record: &Record,
+    roster: &mut Roster,
+    custody: &Custody,
+    actions: &mut Actions,
+) {
+    let Some(worker) = roster.get(id).filter(|worker| !worker.is_seated()) else { return };
+    // Founders hear nothing until their view is stored.
+    let may_be_founder = record.fate == Fate::Unformed && !worker.is_dropped();
+    if let Some(dismissal) = dismissal(worker, custody.has_checkpoint_directory(id), job, record) {
+        roster.dismiss(id, dismissal, actions);
+    } else if !may_be_founder && !worker.is_candidate() {
+        roster.make_candidate(id, actions);
+    }
+}
+
+fn dismissal(worker: &Worker, has_checkpoint_directory: bool, job: &str, record: &Record) -> Option<Dismissal> {
+    let afresh = || format!("To start afresh under that name, run `reknit forget {job} --coordinator ADDR`");
+    let own_run = worker.memory().and_then(|memory| memory.run);
+    let is_of_another_run = own_run.is_some_and(|run| run != record.run || record.fate == Fate::Unformed);
+    let may_restore = has_checkpoint_directory && (matches!(record.fate, Fate::Lost(_)) || record.after_loss.is_some());
+    Some(match &record.fate {
+        _ if is_of_another_run && record.after_loss.is_none() => Dismissal::StateLost(format!(
+            "the coordinator has no record of the job {job:?} that this worker was part of: it has been restarted \
+             without --etcd, or the job has been forgotten"
+        )),
+        _ if is_of_another_run && !may_restore => {
+            Dismissal::StateLost(format!("job {job:?} has gone back to a checkpoint; start this worker again"))
+        }
+        Fate::Failed(reason) => {
+            Dismissal::StateLost(format!("job {job:?} has failed: {reason}. {}, which keeps its checkpoints", afresh()))
+        }
+        Fate::Lost(reason) if !may_restore => {
+            Dismissal::StateLost(format!("job {job:?} has lost its state: {reason}. {}", afresh()))
+        }
+        Fate::Complete => Dismissal::Released(format!("job {job:?} is already complete. {}", afresh())),
+        _ if worker.is_draining() => Dismissal::Released("drained".into()),
+        _ => return None,
+    })
+}

@@ -1,0 +1,137 @@
+//! Comparing digests of the holders' states, and healing those that differ.
+//!
+//! A member that differs is dropped, and comes back as a joiner. That is stored, so no leader takes it for a holder.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use reknit_protocol::{Incarnation, Step, ToWorker};
+
+use crate::core::actions::Actions;
+use crate::core::listing::list;
+use crate::core::notes::{Cause, Note};
+use crate::core::roster::Roster;
+use crate::core::timers::Time;
+
+/// Audits are this many times their cost apart.
+const SPACING: u32 = 200;
+
+/// The digest of each tensor of a state, by name.
+pub type TensorDigests = BTreeMap<String, u64>;
+
+/// The ranks and ids of the holders that have one and the same state.
+type Camp = Vec<(usize, Incarnation)>;
+
+#[derive(Debug, Default)]
+pub struct Audits {
+    due: Time,
+    /// From this attempt's votes: each member's digest, and how long that took to make.
+    digests: BTreeMap<Incarnation, (u64, Duration)>,
+    /// The members that the last audit with a difference has dropped, and when.
+    healing: Option<(BTreeSet<Incarnation>, Time)>,
+    /// One member that is right and one that is wrong, with their tensors' digests once they have sent them.
+    compared: Vec<(Incarnation, Option<TensorDigests>)>,
+    /// How many audits in a row have found a difference. They grow rarer, so that a program that keeps making one
+    /// still gets on.
+    streak: u32,
+}
+
+impl Audits {
+    /// Begins an attempt, and says whether an audit is due in it.
+    pub fn begin_attempt(&mut self, now: Time) -> bool {
+        self.digests.clear();
+        now >= self.due
+    }
+
+    pub fn add_digest(&mut self, id: Incarnation, digest: (u64, Duration)) {
+        self.digests.insert(id, digest);
+    }
+
+    pub fn has_digests(&self) -> bool {
+        !self.digests.is_empty()
+    }
+
+    /// Whether `holders` began this attempt at `step` with the same state, as far as their votes tell.
+    pub fn compare(
+        &mut self,
+        holders: &[Incarnation],
+        step: Step,
+        roster: &mut Roster,
+        actions: &mut Actions,
+        now: Time,
+    ) -> bool {
+        let digests = std::mem::take(&mut self.digests);
+        let Some(cost) = digests.values().map(|(_, cost)| *cost).max() else { return true };
+        let mut camps = BTreeMap::<u64, Camp>::new();
+        let mut all_have_told = true;
+        for (rank, &id) in holders.iter().enumerate() {
+            match digests.get(&id) {
+                Some((digest, _)) => camps.entry(*digest).or_default().push((rank, id)),
+                None => all_have_told = false,
+            }
+        }
+        if camps.len() > 1 && !all_have_told {
+            self.due = Time::ZERO;
+            return false;
+        }
+        self.streak = if camps.len() > 1 { self.streak + 1 } else { 0 };
+        self.due = now + cost.min(Duration::from_secs(60)) * SPACING * (1 << self.streak.saturating_sub(1).min(8));
+        if camps.len() > 1 {
+            let dropped = self.heal(camps.into_values().collect(), step, roster, actions);
+            self.healing = Some((dropped, now));
+            return false;
+        }
+        true
+    }
+
+    /// Drops all but the largest camp, and returns those that it has dropped.
+    fn heal(
+        &mut self,
+        mut camps: Vec<Camp>,
+        step: Step,
+        roster: &mut Roster,
+        actions: &mut Actions,
+    ) -> BTreeSet<Incarnation> {
+        camps.sort_by_key(|camp| (std::cmp::Reverse(camp.len()), camp[0].0));
+        let names = |camps: &[Camp]| list(camps.iter().flatten().map(|&(_, id)| roster.name(id)));
+        let (right, wrong) = (names(&camps[..1]), names(&camps[1..]));
+        let tie =
+            if camps[0].len() > camps[1].len() { "" } else { ". There is no majority, so the lower rank prevails" };
+        actions.note(Note::Diverged(format!(
+            "the state of {wrong} has diverged before step {step}, and is healed from that of {right}{tie}"
+        )));
+        self.compared = camps[..2].iter().map(|camp| (camp[0].1, None)).collect();
+        self.compared.iter().for_each(|&(id, _)| roster.tell(id, ToWorker::Itemize, actions));
+        let dropped: BTreeSet<_> = camps[1..].iter().flatten().map(|&(_, id)| id).collect();
+        for &id in &dropped {
+            roster.tell(id, ToWorker::Diverged, actions);
+            roster.expel(id, Cause::Refusal, "has diverged");
+            roster.write_off(id);
+        }
+        dropped
+    }
+
+    /// The members that were last dropped in order to be healed, and when.
+    pub fn healing(&self) -> Option<(&BTreeSet<Incarnation>, Time)> {
+        self.healing.as_ref().map(|(dropped, since)| (dropped, *since))
+    }
+
+    /// Names the tensors that differ, once both members that were asked have listed theirs.
+    pub fn add_tensor_digests(&mut self, id: Incarnation, own: TensorDigests, roster: &Roster, actions: &mut Actions) {
+        if let Some((_, slot)) = self.compared.iter_mut().find(|(asked, _)| *asked == id) {
+            *slot = Some(own);
+        }
+        let [(_, Some(right)), (id, Some(wrong))] = &self.compared[..] else { return };
+        let names: BTreeSet<_> = right.keys().chain(wrong.keys()).collect();
+        let differing = list(names.into_iter().filter(|&name| right.get(name) != wrong.get(name)));
+        let worker = if roster.is_connected(*id) { roster.name(*id) } else { "a member" };
+        self.compared.clear();
+        if !differing.is_empty() {
+            actions.warn(format!(
+                "{worker} has differed from the others in {differing}. Steps since then have used its gradients. \
+                 Unless its hardware is faulty, the program writes that from one worker's data: change the state only \
+                 after a commit, and alike on all members"
+            ));
+        }
+    }
+}
