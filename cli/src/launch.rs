@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use reknit_worker::Config;
+use reknit_worker::launch::{Event, Supervisor};
 use reknit_worker::output::{self, STDOUT};
-use reknit_worker::supervisor::{Event, Supervisor};
 use signal_hook::consts::SIGTERM;
 use signal_hook::iterator::Signals;
 

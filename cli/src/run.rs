@@ -8,7 +8,7 @@ use clap::Args;
 use reknit_coordinator::status::{JobState, JobStatus};
 use reknit_coordinator::{Coordinator, Options};
 use reknit_protocol::Timeouts;
-use reknit_worker::supervisor::{Event, Supervisor};
+use reknit_worker::launch::{Event, Supervisor};
 
 use crate::devices::Choice;
 use crate::launch::{Launcher, describe};

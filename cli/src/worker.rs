@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use reknit_worker::supervisor::Event;
+use reknit_worker::launch::Event;
 use reknit_worker::{Config, Device};
 use signal_hook::consts::SIGTERM;
 

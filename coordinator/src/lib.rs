@@ -4,8 +4,8 @@
 //! store and the clock. Tensor bytes never come here.
 
 mod actors;
-mod chronicle;
 pub mod core;
+mod history;
 mod http;
 mod metrics;
 mod record;

@@ -14,8 +14,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::{oneshot, watch};
 
 use crate::actors::{
-    Connection, Election, Excuse, Failure, GetStatus, Lobby, Persist, Reception, Registry, Resign, Round, Rules,
-    StoreActor, Vitals, new_context,
+    Connection, CriticalTasks, Election, Excuse, Failure, GetStatus, Lobby, Persist, Reception, Registry, Resign,
+    Round, Rules, StoreActor, new_context,
 };
 use crate::core::LinkId;
 use crate::metrics::Metrics;
@@ -165,9 +165,9 @@ struct Running {
     registry: Addr<Registry>,
     election: Addr<Election>,
     store: Rc<dyn Store>,
-    actors: Vitals,
+    actors: CriticalTasks,
     /// It outlives a failure of the actors, in order to report it.
-    web: Vitals,
+    web: CriticalTasks,
 }
 
 impl Running {
@@ -206,7 +206,7 @@ async fn launch(
     } else {
         Rc::new(EtcdStore::new(Members::new(&etcd, etcd_access, metrics.clone()), &etcd_prefix, advertised))
     };
-    let mut actors = Vitals::default();
+    let mut actors = CriticalTasks::default();
     let (context, writer) = new_context();
     let latency = metrics.store_writes.clone();
     actors.spawn("store actor", context.into_future(StoreActor { store: store.clone(), latency }));
@@ -251,7 +251,7 @@ async fn launch(
     if let Poll::Ready(outcome) = std::future::poll_fn(|cx| Poll::Ready(server.as_mut().poll(cx))).await {
         return Err(outcome.err().unwrap_or_else(|| io::Error::other("its HTTP server has stopped")).into());
     }
-    let mut web = Vitals::default();
+    let mut web = CriticalTasks::default();
     web.spawn("HTTP server", async { drop(server.await) });
     Ok(Running { registry, election, store, actors, web })
 }

@@ -1,4 +1,4 @@
-//! Names for collectives, and what is said about those that are stuck or in doubt.
+//! Names for collectives, and what is said about those that are stuck or unresolved.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -38,7 +38,7 @@ pub struct Retry {
     pub number: u32,
 }
 
-/// What a member has of a call that is in doubt.
+/// What a member has of an unresolved call.
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub enum Holding {
     /// It has already handed the result to its program.

@@ -218,7 +218,7 @@ pub enum ToCoordinator {
     Blocked(#[cbor(n(0), decode_with = "wire::strictly")] Option<Blocked>),
     /// "This call outside a step, among these members, may not have completed everywhere. This is what I have."
     #[n(9)]
-    Doubt {
+    UnresolvedCall {
         #[n(0)]
         call: CallId,
         #[n(1)]
@@ -332,7 +332,7 @@ pub enum ToWorker {
     },
     #[n(11)]
     Dismiss(#[n(0)] Dismissal),
-    /// "Another member doubts this call. Break it off and say what you have."
+    /// "Another member has asked for a ruling on this call. Break it off and say what you have."
     #[n(12)]
     Poll(#[n(0)] CallId),
     #[n(13)]

@@ -94,7 +94,7 @@ pub struct Plan {
     pub watched: bool,
     /// The holder that writes checkpoints, if any member has a directory for them.
     #[n(10)]
-    pub scribe: Option<Incarnation>,
+    pub checkpoint_writer: Option<Incarnation>,
     /// Members that this view or a later one has admitted are newcomers, who take the blame for a mismatch.
     #[n(11)]
     pub newcomers_since: Option<ViewId>,

@@ -76,7 +76,7 @@ fn plan(transfer: Transfer) -> Plan {
         shapes: Arc::new(vec![ShapeRow { key, worker: WORKER, descriptor }]),
         audit: true,
         watched: false,
-        scribe: Some(WORKER),
+        checkpoint_writer: Some(WORKER),
         newcomers_since: Some(ViewId(9)),
         paths_differ: true,
     }
@@ -89,7 +89,7 @@ fn messages_to_a_coordinator() {
     let time = Duration::from_millis;
     let hello = |intent| To::Hello(Hello::new("job", intent));
     let vote = |ballot| To::Vote { attempt: ATTEMPT, ballot };
-    let doubt = |holding| To::Doubt { call: CALL, members: vec![WORKER], holding };
+    let unresolved = |holding| To::UnresolvedCall { call: CALL, members: vec![WORKER], holding };
     let news = |trouble| To::News { groups: vec!["even".into()], checkpoint_age: Some(time(1500)), trouble };
     let blocked = |awaited| {
         let (members, entered) = (Some([WORKER].into()), Some([((SCOPE, Lane(5)), 6)].into()));
@@ -133,9 +133,9 @@ fn messages_to_a_coordinator() {
         To::Blocked(None),
         blocked(Awaited::Call(CALL)),
         blocked(Awaited::End(SCOPE)),
-        doubt(Holding::Returned),
-        doubt(Holding::Result),
-        doubt(Holding::Nothing { retry: RETRY, failed_link: Some((WORKER, "reset".into())) }),
+        unresolved(Holding::Returned),
+        unresolved(Holding::Result),
+        unresolved(Holding::Nothing { retry: RETRY, failed_link: Some((WORKER, "reset".into())) }),
         To::Declare(dtypes.map(declaration).collect()),
         To::Taking(Some((1, 2))),
         To::Probed(vec![(WORKER, "refused".into())]),

@@ -13,12 +13,12 @@ Start it with `reknit run -n 4 -- python train.py`. Started alone, it is a job o
 
 from reknit import metrics
 from reknit._errors import Error, MemberLost, MismatchError, StepAborted, UsageError
-from reknit._group import Gathered, Group, Handle
+from reknit._group.group import Gathered, Group, Handle
 from reknit._job import Job, join
-from reknit._loop import Loop
 from reknit._native import VERSION
-from reknit._state import load
-from reknit._step import Step
+from reknit._state.checkpoint import load
+from reknit._train.rounds import Round, Rounds
+from reknit._train.steps import Loop, Step
 
 __version__: str = VERSION
 
@@ -31,6 +31,8 @@ __all__ = [
     "Loop",
     "MemberLost",
     "MismatchError",
+    "Round",
+    "Rounds",
     "Step",
     "StepAborted",
     "UsageError",

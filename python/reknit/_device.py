@@ -10,9 +10,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-from reknit import _native
 from reknit._errors import UsageError
 
 if TYPE_CHECKING:
@@ -20,6 +19,18 @@ if TYPE_CHECKING:
 
 #: The driver's two handles for the default stream.
 _DEFAULT_STREAMS = (0, 1)
+
+
+class Block(Protocol):
+    """The memory of a result, which the native module has made."""
+
+    address: int
+    gpu: int | None
+    shape: list[int]
+    #: The torch storage that holds it, unless it is the driver's.
+    storage: Any
+
+    def dlpack(self) -> Any: ...
 
 
 def _torch() -> Any:
@@ -74,7 +85,7 @@ class Cuda:
     def record_stream(self, x: "Tensor", stream: Any) -> None:
         x.record_stream(stream)
 
-    def borrow(self, block: _native.Block, kind: "dtype") -> Any:
+    def borrow(self, block: Block, kind: "dtype") -> Any:
         return _torch().from_dlpack(block.dlpack()).view(kind)
 
     def to_host(self, x: "Tensor") -> "Tensor":
@@ -95,7 +106,7 @@ def gpu_of(x: "Tensor") -> int | None:
 
 
 def is_on_gpu(x: object) -> bool:
-    """Whether `x` is a tensor on a GPU. A worker has one GPU, and the native half refuses tensors on any other."""
+    """Whether `x` is a tensor on a GPU. A worker has one GPU, and the native module refuses tensors on any other."""
     torch = _torch()
     return torch is not None and isinstance(x, torch.Tensor) and cuda.gpu_of(x) is not None
 
@@ -203,7 +214,7 @@ def allocate(gpu: int, nbytes: int, first: int, stream: int) -> "UntypedStorage"
     return storage
 
 
-def adopt(block: _native.Block, kind: "dtype") -> Any:
+def adopt(block: Block, kind: "dtype") -> Any:
     """A result on a GPU as a tensor on the storage that holds it, so that `record_stream` works on it."""
     assert block.gpu is not None
     storage, torch = block.storage, _torch()

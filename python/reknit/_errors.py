@@ -1,4 +1,12 @@
-"""What Reknit raises."""
+"""What Reknit raises, and its warnings."""
+
+import operator
+import sys
+import warnings
+from typing import Any
+
+#: The modules whose frames a warning passes over: Reknit's, and that of `torch.no_grad` as a decorator.
+_OWN_MODULES = ("reknit._", "torch.utils._contextlib")
 
 
 class Error(RuntimeError):
@@ -36,6 +44,25 @@ class Released(SystemExit):
 def listed(names: list[str]) -> str:
     """The first few of the names, for a message."""
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+def checked_count(name: str, value: Any) -> int:
+    """The argument `name` as a whole number that fits in 64 bits."""
+    try:
+        count = operator.index(value)
+    except TypeError:
+        count = -1
+    if not 0 <= count < 2**64:
+        raise UsageError(f"{name} must be a whole number of 0 or more, not {value!r}")
+    return count
+
+
+def warn_caller(text: str) -> None:
+    """Warns at the program's line that has called into Reknit."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(_OWN_MODULES):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(text, stacklevel=level)
 
 
 for _public in (Error, MismatchError, StepAborted, MemberLost, UsageError):

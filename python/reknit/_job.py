@@ -1,43 +1,25 @@
 """A worker's handle on its job."""
 
-import atexit
-import operator
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
-import numpy as np
-
-from reknit import _device, _map, _native
-from reknit._arrays import uses_torch
-from reknit._errors import StepAborted, UsageError
-from reknit._group import Group
-from reknit._loader import AheadLoader, Batches, Loader
-from reknit._loop import FORGOTTEN, Loop
-from reknit._open_loop import close_abandoned
-from reknit._places import Places, Site
-from reknit._state import State
+from reknit import _device
+from reknit._data.sources import Loading, source_of
+from reknit._errors import UsageError, checked_count
+from reknit._group.group import Group
+from reknit._map.recipe import run_map
+from reknit._round.iteration import close_abandoned
+from reknit._round.membership import Membership, joined
+from reknit._round.position import position
+from reknit._state.state import State, sample_of
+from reknit._train.rounds import Rounds
+from reknit._train.steps import Loop
+from reknit._train.training import LoopOptions
 
 T = TypeVar("T")
-
-_joined: "Job | None" = None
-#: The error for a job of one, if the program ends now.
-_astray: str | None = None
-
-
-def _fail(error: str) -> NoReturn:
-    print(error, file=sys.stderr, flush=True)
-    sys.stdout.flush()
-    os._exit(1)
-
-
-@atexit.register
-def _fail_if_astray() -> None:
-    if _astray is not None and not hasattr(sys, "last_value"):
-        _fail(f"error: {_astray}")
 
 
 def join(
@@ -59,39 +41,13 @@ def join(
 
     The job is complete when a member exits with status 0.
     """
-    global _joined
-    if _joined is not None and _joined._native.is_open():
+    if joined() is not None:
         raise UsageError("this process has joined its job already; keep the Job that the first reknit.join returned")
     close_abandoned()
-    every = None if checkpoint_every is None else _count("checkpoint_every", checkpoint_every)
+    every = None if checkpoint_every is None else checked_count("checkpoint_every", checkpoint_every)
     if on_restore is not None and not callable(on_restore):
         raise UsageError(f"on_restore must be a function without arguments, not {type(on_restore).__name__}")
-    job = Job(State(state, on_restore), None if checkpoint_dir is None else os.fspath(checkpoint_dir), every)
-    if not job._native.alone:
-        _joined = job
-        atexit.register(job._at_exit)
-    return job
-
-
-def _count(name: str, value: Any) -> int:
-    try:
-        count = operator.index(value)
-    except TypeError:
-        count = -1
-    if not 0 <= count < 2**64:
-        raise UsageError(f"{name} must be a whole number of 0 or more, not {value!r}")
-    return count
-
-
-def _length(verb: str, data: Any) -> int:
-    kinds = {kind.__name__ for kind in type(data).__mro__ if kind.__module__.startswith("torch.")}
-    if "DataLoader" in kinds:
-        raise UsageError(f"{verb}() takes the data set itself and not a DataLoader; it makes the batches")
-    if "IterableDataset" in kinds or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
-        raise UsageError(
-            f"{verb}() needs a length, or a data set with __len__ and __getitem__, not {type(data).__name__}"
-        )
-    return len(data)
+    return Job(State(state, on_restore), None if checkpoint_dir is None else os.fspath(checkpoint_dir), every)
 
 
 class Job:
@@ -108,15 +64,13 @@ class Job:
         self._state = state
         model = state.model()
         self._device = _device.choose([] if model is None else model.parameters)
-        sample = state.sample() if os.environ.get("REKNIT_COORDINATOR") else []
-        self._native = _native.Job(self._device, checkpoint_dir, checkpoint_every, sample)
-        self._places = Places()
-        _map.maps.places = None if self._native.alone else self._places
+        # Saving fails now if a worker that joins later could not be given the state.
+        saved = state.save()
+        sample = sample_of(saved) if os.environ.get("REKNIT_COORDINATOR") else []
+        self._membership = membership = Membership(self._device, checkpoint_dir, checkpoint_every, sample)
         _device.start(self._device)
-        self._gradients = self._native.gradient_group()
-        #: Whether a loop has ended in a step without a commit, and whether `break` or `return` has ended it.
-        self._forgot_a_step = self._broke_off = False
-        self.name, self.worker, self.world = self._native.name, self._native.worker, Group(self._native.world())
+        membership.register()
+        self.name, self.worker, self.world = membership.job, membership.worker, membership.world
 
     def __repr__(self) -> str:
         return f"<reknit.Job {self.name!r}, worker {self.worker!r}>"
@@ -129,7 +83,7 @@ class Job:
     @property
     def shape_exchanges(self) -> int:
         """How many of the program's all-gathers have had to exchange shapes."""
-        return self._native.shape_exchanges()
+        return self._membership.shape_exchanges()
 
     def group(self, name: str, members: Iterable[str] | None = None, where: Mapping[str, Any] | None = None) -> Group:
         """The members with these names, or with all of these labels. It involves no other worker."""
@@ -139,7 +93,7 @@ class Job:
         if members is not None and where is not None:
             raise UsageError("a group is chosen by members= or by where=, not both")
         labels = None if where is None else {str(label): str(value) for label, value in where.items()}
-        return Group(self._native.group(name, names, labels))
+        return self._membership.group(name, names, labels)
 
     def steps(
         self,
@@ -175,33 +129,42 @@ class Job:
 
         A joiner or a resumed job knows the loop by where it is called from, or else by `name`.
         """
-        numbers = {"global_batch": global_batch, "micro_batch": micro_batch, "epochs": epochs, "steps": steps}
-        is_length = isinstance(dataset, int | np.integer)
-        numbers["samples"] = dataset if dataset is None or is_length else _length("steps", dataset)
-        numbers |= {"seed": seed, "exact": bool(exact), "shuffle": bool(shuffle), "drop_last": bool(drop_last)}
-        if dataset is None and (steps is None or global_batch or micro_batch or epochs):
+        source = None if dataset is None else source_of("steps", dataset)
+        if source is None and (steps is None or global_batch or micro_batch or epochs):
             raise UsageError("steps() needs a data set or its length; or steps=N alone, for a loop without data")
-        if exact and not reduce_in_float32:
-            raise UsageError("exact=True needs sums in float32; leave out reduce_in_float32=False")
-        required = {"number of threads": str(sys.modules["torch"].get_num_threads())} if exact and uses_torch() else {}
-        required |= {} if reduce_in_float32 else {"reduce_in_float32": "False"}
-        settings = _native.Loop({key: _count(key, n) for key, n in numbers.items() if n is not None}, required)
-        options = {
-            "num_workers": _count("num_workers", num_workers),
+        given = {"global_batch": global_batch, "micro_batch": micro_batch, "epochs": epochs, "steps": steps}
+        given |= {"samples": None if source is None else source.samples, "seed": seed}
+        numbers = {key: checked_count(key, n) for key, n in given.items() if n is not None}
+        numbers |= {"shuffle": bool(shuffle), "drop_last": bool(drop_last)}
+        options = LoopOptions.of(numbers, bool(exact), bool(reduce_in_float32), self._device)
+        processes = {
+            "num_workers": checked_count("num_workers", num_workers),
             "prefetch_factor": prefetch_factor,
             "worker_init_fn": worker_init_fn,
             "multiprocessing_context": multiprocessing_context,
             "timeout": timeout,
         }
+        make_loader = None if source is None else partial(source.loader, Loading(collate_fn, pin_memory, processes))
+        site = self._membership.site(sys._getframe(1), "steps", name, is_loop=True)
+        return Loop(self._membership, self._state, options, site, make_loader)
 
-        def make_loader() -> Loader:
-            if is_length:
-                return Loader(None, False)
-            batches = Batches(dataset, collate_fn)
-            return AheadLoader(batches, pin_memory, dict(options)) if num_workers else Loader(batches, pin_memory)
+    def rounds(self, n: int, *, exact: bool = False, reduce_in_float32: bool = True, name: str | None = None) -> Rounds:
+        """A loop of `n` agreed rounds, for a program that has its own data and drives the loop itself.
 
-        make, site = None if dataset is None else make_loader, self._site("steps", name)
-        return Loop(self, settings, make, exact, bool(reduce_in_float32), site)
+            with job.rounds(100) as rounds:
+                while round := rounds.begin():
+                    for number in round.split(8):
+                        loss_of(round.index, number).backward()
+                    if round.commit():
+                        optimizer.step()
+                    optimizer.zero_grad()
+
+        The options are those of `steps`. The random streams are left alone.
+        """
+        numbers = {"steps": checked_count("the number of rounds", n)}
+        options = LoopOptions.of(numbers, bool(exact), bool(reduce_in_float32), self._device)
+        site = self._membership.site(sys._getframe(1), "rounds", name, is_loop=True)
+        return Rounds(self._membership, self._state, options, site)
 
     def map(
         self,
@@ -223,17 +186,22 @@ class Job:
         gets None. Between a loop's steps it runs on the members, and one that is dropped meanwhile gets None.
         `name` is as for `steps`.
         """
-        self._check_no_step_forgotten()
+        self._membership.check_no_step_forgotten()
         if not callable(fn):
             raise UsageError(f"map() takes a data set and then a function, not {type(fn).__name__}")
-        samples = dataset if isinstance(dataset, int | np.integer) else _length("map", dataset)
-        settings = _count("samples", samples), _count("batch", batch), bool(progress)
-        site = self._site("map", name)
-        perform = partial(self._native.map, settings, site, (self._state, self._state.fingerprint()))
-        try:
-            return _map.run(perform, site, self.world, self._state, dataset, fn, collate_fn, _count("seed", seed))
-        finally:
-            self._note_search()
+        source, batch, seed = source_of("map", dataset), checked_count("batch", batch), checked_count("seed", seed)
+        site = self._membership.site(sys._getframe(1), "map", name)
+        return run_map(
+            self._membership,
+            site,
+            self._state,
+            source,
+            fn,
+            batch=batch,
+            collate_fn=collate_fn,
+            seed=seed,
+            progress=bool(progress),
+        )
 
     def once(self, fn: Callable[[], T]) -> T | None:
         """Runs `fn` on one member, and on the next if that one dies or raises first. All members must call this.
@@ -241,29 +209,8 @@ class Job:
         They return when it has run. The one that ran it gets its value, and the others None. A worker that dies just
         after `fn` has returned leaves it to be run again. There is no deadline, so two never run it at once.
         """
-        self._check_no_step_forgotten()
-        value, error, failed = None, None, set[str]()
-        with suppress(StepAborted):
-            while self.world._native.bind("once") is not None:
-                runner = next((member for member in self.world.members if member not in failed), None)
-                if runner is None:
-                    break
-                self._native.attend(runner)
-                try:
-                    if runner == self.worker:
-                        try:
-                            value = fn()
-                        except Exception as raised:
-                            error = raised
-                    reports = self.world.all_gather(np.array(error is None), name="once")
-                finally:
-                    self._native.attend(None)
-                if reports is None or (runner in reports.members and reports[reports.members.index(runner)]):
-                    break
-                failed.add(runner)
-        if error is not None:
-            raise error
-        return value
+        self._membership.check_no_step_forgotten()
+        return self._membership.once(fn)
 
     def save(self) -> None:
         """Writes a checkpoint now, and returns when it is on disk. All members must call this.
@@ -271,49 +218,19 @@ class Job:
         In a loop, call it last in a step: the job resumes at the next one. Between loops, a resumed job runs the code
         since the last loop again. If it cannot be written, all members get a `reknit.Error`, and can go on.
         """
-        self._check_no_step_forgotten()
-        with self._state.gradients.predicting(self._state.model(afresh=False) if _map.maps.in_loop else None):
-            self._native.save(self._state, self._site("save", None).name)
-        self._note_search()
+        self._membership.check_no_step_forgotten()
+        with self._state.gradients.predicting(self._state.model(afresh=False) if position.in_loop else None):
+            self._membership.save(self._state, self._membership.site(sys._getframe(1), "save", None))
 
     def drain(self) -> None:
         """Leaves at the next commit with no abort, and then exits with status 0. SIGTERM does the same."""
-        self._native.drain()
+        self._membership.drain()
 
     def finish(self) -> None:
         """Says now that the program has ended well. Only a process that ends through `os._exit` needs to."""
-        self._check_no_step_forgotten(goes_on=False)
-        self._native.finish()
+        self._membership.finish()
 
-    def _site(self, verb: str, name: str | None) -> Site:
-        """Where the program has called `verb`, which is this method's caller. Inside a loop that does not matter."""
-        site = (
-            Site("", "")
-            if _map.maps.in_loop and verb != "steps"
-            else self._places.site(sys._getframe(2), verb, warns=name is None and verb == "steps")
-        )
-        return site if name is None else site.named(name)
 
-    def _note_search(self) -> None:
-        """Nothing finishes a job of one, so it is checked at the exit that it has come to its checkpoint's loop."""
-        global _astray
-        if self._native.alone:
-            _astray = self._native.astray()
-
-    def _check_no_step_forgotten(self, goes_on: bool = True) -> None:
-        """A program that has caught an exception from a loop may go on, if no other member is left in that loop."""
-        forgot, self._forgot_a_step = self._forgot_a_step, False
-        if forgot and (self._broke_off or not goes_on or self.world.size > 1):
-            raise UsageError(FORGOTTEN)
-        if forgot:
-            print("reknit: the last loop ended in the middle of a step, whose work is dropped", file=sys.stderr)
-
-    def _at_exit(self) -> None:
-        """The others need not wait for this process to be torn down if it has failed. A good end is seen natively."""
-        if not self._native.is_open():
-            return
-        if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
-            self._native.leave()
-        elif self._forgot_a_step:
-            self._native.leave()
-            _fail(f"reknit.UsageError: {FORGOTTEN}")
+def counters(job: Job) -> dict[str, int]:
+    """What the worker has counted of its calls, for `gpu_check`."""
+    return job._membership.counters()

@@ -8,8 +8,9 @@ use reknit_collectives::{DeviceBuffer, Gpu, Owner, Stream};
 
 /// Set once Python is about to end, after which a thread that asked for the GIL would never get it.
 static RETIRED: AtomicBool = AtomicBool::new(false);
-/// Held for reading during an allocation. A forked child may have inherited it so, and leaves it alone.
+/// Held for reading during an allocation.
 static IN_USE: RwLock<()> = RwLock::new(());
+/// The process that has installed the allocator. A forked child may have inherited `IN_USE` locked, and must not wait.
 static USED_BY: AtomicU32 = AtomicU32::new(0);
 
 /// Has `gpu` take results and scratch from torch, in a program that uses it.

@@ -1,4 +1,4 @@
-//! Calling into Rust from Python: waiting without the GIL, errors, and forks.
+//! Calling into Rust from Python: waiting without the GIL, and errors.
 
 use std::cell::RefCell;
 
@@ -52,38 +52,4 @@ pub fn to_python(error: impl Into<Error>) -> PyErr {
 
 pub fn usage(text: impl Into<String>) -> PyErr {
     to_python(Error::Invalid(text.into()))
-}
-
-/// A value that belongs to the process that made it. A forked child has its memory, but none of its threads.
-pub struct Own<T> {
-    value: Option<T>,
-    process: u32,
-}
-
-impl<T> Own<T> {
-    pub fn new(value: T) -> Own<T> {
-        Own { value: Some(value), process: std::process::id() }
-    }
-
-    /// `None` in a forked child.
-    pub fn here(&self) -> Option<&T> {
-        self.value.as_ref().filter(|_| self.process == std::process::id())
-    }
-
-    pub fn into_here(mut self) -> Option<T> {
-        self.here()?;
-        self.value.take()
-    }
-
-    pub fn get(&self) -> PyResult<&T> {
-        self.here().ok_or_else(|| usage("a forked process cannot use its parent's job or groups"))
-    }
-}
-
-impl<T> Drop for Own<T> {
-    fn drop(&mut self) {
-        if self.here().is_none() {
-            std::mem::forget(self.value.take());
-        }
-    }
 }

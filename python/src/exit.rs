@@ -1,5 +1,4 @@
 //! The end of the process: jobs are finished or left, and GPUs closed, before the exit handlers of NCCL and CUDA run.
-#![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, mpsc};
@@ -11,39 +10,30 @@ use pyo3::prelude::*;
 use reknit_collectives::catch_panic;
 use reknit_worker::{Error, Result};
 
-use crate::calls::Own;
+use crate::ffi::c_runtime;
+use crate::process_local::ProcessLocal;
 
-/// It is told whether the program has ended well.
+/// Work for the exit. Its argument is whether the exit status is 0.
 type Ending = Box<dyn FnOnce(bool) -> Result<()> + Send>;
 
-static ENDINGS: Mutex<Vec<Own<Ending>>> = Mutex::new(Vec::new());
-
-unsafe extern "C" {
-    /// Like `atexit`, but the function is told the exit status, which Python's own exit hooks are not.
-    fn on_exit(function: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
-}
+static ENDINGS: Mutex<Vec<ProcessLocal<Ending>>> = Mutex::new(Vec::new());
 
 /// Has `ending` run when this process exits. Its error makes the exit status 1.
 pub fn at_exit(ending: impl FnOnce(bool) -> Result<()> + Send + 'static) {
-    ENDINGS.lock().push(Own::new(Box::new(ending)));
-    register();
+    ENDINGS.lock().push(ProcessLocal::new(Box::new(ending)));
+    c_runtime::at_exit(run_endings);
 }
 
 /// Python's last exit hook. Exit handlers run in reverse, and NCCL has registered its own since `at_exit`.
 #[pyfunction]
 pub fn before_exit(py: Python<'_>) {
     py.detach(crate::allocator::retire);
-    register();
-}
-
-fn register() {
-    // SAFETY: Python never unloads an extension.
-    unsafe { on_exit(run_endings, std::ptr::null_mut()) };
+    c_runtime::at_exit(run_endings);
 }
 
 extern "C" fn run_endings(status: c_int, _: *mut c_void) {
     let endings = ENDINGS.try_lock().map(|mut endings| std::mem::take(&mut *endings)).unwrap_or_default();
-    for ending in endings.into_iter().filter_map(Own::into_here) {
+    for ending in endings.into_iter().filter_map(ProcessLocal::into_here) {
         if let Err(error) = run_ending(ending, status & 0xff == 0) {
             fail(&error);
         }
@@ -68,9 +58,10 @@ pub fn fail(error: &dyn std::fmt::Display) -> ! {
     reknit_worker::print_error(error);
     // C's buffers are flushed on a thread, because their readers may have stopped.
     let (flushed, done) = mpsc::channel();
-    // SAFETY: it is allowed on any thread.
-    let _ = Builder::new().spawn(move || flushed.send(unsafe { libc::fflush(std::ptr::null_mut()) }));
+    let _ = Builder::new().spawn(move || {
+        c_runtime::flush_streams();
+        flushed.send(())
+    });
     let _ = done.recv_timeout(Duration::from_secs(1));
-    // SAFETY: it is allowed on any thread, and in an exit handler.
-    unsafe { libc::_exit(1) }
+    c_runtime::exit_now(1)
 }

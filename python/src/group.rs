@@ -4,12 +4,14 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use reknit_worker::{self as worker, Error, Outcome, Result};
 
-use crate::arrays::{Array, Placer};
-use crate::calls::{Own, blocking, to_python, usage};
+use crate::calls::{blocking, to_python, usage};
+use crate::ffi::array::Placer;
+use crate::process_local::ProcessLocal;
 use crate::request::{Answer, Call, Kind, Request};
+use crate::values::array_of;
 
 #[pyclass(frozen, module = "reknit._native")]
-pub struct Group(pub Own<worker::Group>);
+pub struct Group(ProcessLocal<worker::Group>);
 
 /// The answer and its contributors; `None` if this worker was dropped meanwhile.
 type Reply = Option<(Answer, Vec<String>)>;
@@ -18,7 +20,7 @@ type Values<'py> = Option<(Vec<Bound<'py, PyAny>>, Vec<String>)>;
 fn run(group: &worker::Group, request: &Request) -> Result<Reply> {
     let mut members = None;
     let answer = request.run(|inputs, outputs| {
-        let outcome = match &request.kind {
+        let outcome = match request.kind() {
             Kind::Collective(operation) => group.perform(operation, inputs, outputs)?,
             Kind::Pass(peer) => group.pass(*peer, inputs, outputs)?,
         };
@@ -33,11 +35,15 @@ fn values(py: Python<'_>, reply: Reply) -> PyResult<Values<'_>> {
 }
 
 impl Group {
+    pub fn new(group: worker::Group) -> Group {
+        Group(ProcessLocal::new(group))
+    }
+
     /// The group on the caller's stream, and the call's arguments.
     fn prepare(&self, py: Python<'_>, call: &Call) -> PyResult<(worker::Group, Request)> {
         let group = self.0.get()?;
         let mut placer = Placer::new(py, group.gpu())?;
-        Ok((group.on_stream(placer.stream), call.take(py, &mut placer)?))
+        Ok((group.on_stream(placer.stream()), call.take(py, &mut placer)?))
     }
 }
 
@@ -64,11 +70,11 @@ impl Group {
     }
 
     fn bind(&self, verb: &str) -> PyResult<Option<Group>> {
-        Ok(self.0.get()?.bind(verb).map_err(to_python)?.map(|bound| Group(Own::new(bound))))
+        Ok(self.0.get()?.bind(verb).map_err(to_python)?.map(Group::new))
     }
 
     fn declare(&self, name: &str, x: &Bound<'_, PyAny>) -> PyResult<()> {
-        self.0.get()?.declare(name, &Array::of(x)?.descriptor).map_err(to_python)
+        self.0.get()?.declare(name, array_of(x)?.descriptor()).map_err(to_python)
     }
 
     fn refuse(&self, py: Python<'_>, verb: &str, problem: &str) -> PyResult<()> {
@@ -95,26 +101,26 @@ impl Group {
         })
     }
 
-    /// Whether only newcomers differ in `kinds`, which has one for each member. This raises on those.
+    /// Whether only members that have just joined differ in `kinds`, which has one for each member. It raises on those.
     fn blames_newcomers(&self, kinds: Vec<u64>, mismatch: &str) -> PyResult<bool> {
         self.0.get()?.blames_newcomers(&kinds, mismatch).map_err(to_python)
     }
 
     fn start(&self, py: Python<'_>, call: &Call) -> PyResult<Handle> {
         let (group, request) = self.prepare(py, call)?;
-        let peer = if let Kind::Pass(peer) = request.kind { Some(peer) } else { None };
+        let peer = if let Kind::Pass(peer) = *request.kind() { Some(peer) } else { None };
         let early = request.launch_ahead(&group);
         let work = move |group: &worker::Group| run(group, &request);
         let handle = match peer {
             Some(peer) => group.start_pass(peer, work),
             None => group.start_launched(early, work),
         };
-        Ok(Handle(Own::new(Mutex::new(Some((handle, group))))))
+        Ok(Handle(ProcessLocal::new(Mutex::new(Some((handle, group))))))
     }
 }
 
 #[pyclass(frozen, module = "reknit._native")]
-pub struct Handle(Own<Mutex<Option<Started>>>);
+pub struct Handle(ProcessLocal<Mutex<Option<Started>>>);
 
 type Started = (worker::Handle<Reply>, worker::Group);
 
@@ -127,7 +133,7 @@ impl Handle {
     fn wait<'py>(&self, py: Python<'py>) -> PyResult<Values<'py>> {
         let (handle, group) =
             self.0.get()?.lock().take().ok_or_else(|| usage("another thread is waiting for this handle"))?;
-        let stream = Placer::new(py, group.gpu())?.stream;
+        let stream = Placer::new(py, group.gpu())?.stream();
         values(py, blocking(py, || handle.on_stream(stream).wait())?)
     }
 }

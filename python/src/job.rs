@@ -5,22 +5,26 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use reknit_worker::{self as worker, Config, Members};
 
-use crate::arrays::Array;
-use crate::calls::{Own, blocking, to_python, usage};
+use crate::calls::{blocking, raise_later, to_python, usage};
 use crate::group::Group;
-use crate::steps::{Loop, Site, State, Steps};
+use crate::process_local::ProcessLocal;
+use crate::rounds::Rounds;
+use crate::schedule::Loop;
+use crate::site::Site;
+use crate::state::State;
+use crate::values::array_of;
 use crate::{allocator, exit};
 
 /// `None` once the job has been finished or left.
-type Slot = Own<Mutex<Option<worker::Job>>>;
+type Slot = ProcessLocal<Mutex<Option<worker::Job>>>;
 
 #[pyclass(frozen, module = "reknit._native")]
 pub struct Job {
     slot: Arc<Slot>,
-    attending: Own<Mutex<Option<worker::Attending>>>,
     #[pyo3(get)]
     name: String,
     #[pyo3(get)]
@@ -60,22 +64,22 @@ impl Job {
         config.checkpoint_every = checkpoint_every.or(config.checkpoint_every);
         let (name, worker, alone) = (config.job.clone(), config.name.clone(), config.coordinators.is_empty());
         let arrays =
-            sample.into_iter().map(|(name, array)| Ok((name, Array::of(&array)?))).collect::<PyResult<Vec<_>>>()?;
+            sample.into_iter().map(|(name, array)| Ok((name, array_of(&array)?))).collect::<PyResult<Vec<_>>>()?;
         let job = blocking(py, || {
             let sample = arrays.iter().map(|(name, array)| Ok((name.clone(), array.tensor()?)));
             worker::Job::join_holding(config, Some(&sample.collect::<worker::Result<_>>()?).filter(|_| !alone))
         })?;
         job.gpu().into_iter().for_each(allocator::install);
-        let slot = Arc::new(Own::new(Mutex::new(Some(job))));
+        let slot = Arc::new(ProcessLocal::new(Mutex::new(Some(job))));
         if !alone {
             let slot = slot.clone();
             exit::at_exit(move |ended_well| end_job(&slot, ended_well));
         }
-        Ok(Job { slot, attending: Own::new(Mutex::default()), name, worker, alone })
+        Ok(Job { slot, name, worker, alone })
     }
 
     fn world(&self) -> PyResult<Group> {
-        self.with(|job| Ok(Group(Own::new(job.world().clone()))))
+        self.with(|job| Ok(Group::new(job.world().clone())))
     }
 
     fn group(
@@ -85,16 +89,16 @@ impl Job {
         labels: Option<BTreeMap<String, String>>,
     ) -> PyResult<Group> {
         let members = names.map(Members::named).or(labels.map(Members::Labelled)).unwrap_or(Members::All);
-        self.with(|job| Ok(Group(Own::new(job.group(name, members)?))))
+        self.with(|job| Ok(Group::new(job.group(name, members)?)))
     }
 
     /// All members, on a lane of the package's own that may be used inside the micro-batch loop.
     fn gradient_group(&self) -> PyResult<Group> {
-        self.with(|job| Ok(Group(Own::new(job.group("reknit:gradients", Members::All)?.usable_in_batches()))))
+        self.with(|job| Ok(Group::new(job.group("reknit:gradients", Members::All)?.usable_in_batches())))
     }
 
-    fn steps(&self, settings: &Loop, site: Site) -> PyResult<Steps> {
-        self.with(|job| Ok(Steps::new(job.steps(settings.0.clone().at(site.into()))?, job.world().clone())))
+    fn rounds(&self, settings: &Loop, site: Site) -> PyResult<Rounds> {
+        self.with(|job| Ok(Rounds::new(job.steps(settings.settings().at(site.into()))?, job.world().clone())))
     }
 
     /// `settings` are the number of samples, the batch, and whether to show progress.
@@ -106,28 +110,38 @@ impl Job {
         state: (Py<PyAny>, String),
         work: Py<PyAny>,
     ) -> PyResult<Option<Vec<Bound<'py, PyAny>>>> {
-        let world = self.with(|job| Ok(job.world().clone()))?;
+        let loops = self.with(|job| Ok(job.loops().clone()))?;
         let map = worker::Map::over(settings.0).batch(settings.1).progress(settings.2).at(site.into());
-        crate::map::run(py, &world, map, State::new(py, world.clone(), state.0, state.1)?, &work)
+        crate::map::run(py, &loops, map, State::new(py, loops.world().clone(), state.0, state.1)?, &work)
     }
 
     fn save(&self, py: Python<'_>, state: Py<PyAny>, site: &str) -> PyResult<()> {
-        let world = self.with(|job| Ok(job.world().clone()))?;
-        let mut state = State::new(py, world.clone(), state, String::new())?;
-        blocking(py, || world.save(&mut state, site))
+        let loops = self.with(|job| Ok(job.loops().clone()))?;
+        let mut state = State::new(py, loops.world().clone(), state, String::new())?;
+        blocking(py, || loops.save(&state, site)?.map_or(Ok(()), |saved| worker::State::load(&mut state, saved)))
     }
 
     /// Why the program must not end now, if it has not come to the job's loop.
-    fn astray(&self) -> Option<String> {
-        Some(self.slot.here()?.lock().as_ref()?.astray()?.to_string())
+    fn missed_loop(&self) -> Option<String> {
+        Some(self.slot.here()?.lock().as_ref()?.missed_loop()?.to_string())
     }
 
-    /// Says whose `once` the members wait for, or that they wait for none.
-    fn attend(&self, runner: Option<&str>) -> PyResult<()> {
-        let attending = self.attending.get()?;
-        attending.lock().take();
-        *attending.lock() = runner.map(|runner| self.with(|job| Ok(job.world().attend_once(runner)))).transpose()?;
-        Ok(())
+    /// Calls `action` on one member. That one gets its value or its exception, and the others `None`.
+    fn once(&self, py: Python<'_>, action: Py<PyAny>) -> PyResult<Option<Py<PyAny>>> {
+        let (world, mut outcome) = (self.with(|job| Ok(job.world().clone()))?, None);
+        let run = || {
+            Python::attach(|py| match action.call0(py) {
+                // Ctrl-C and `sys.exit` do not wait for the others.
+                Err(error) if !error.is_instance_of::<PyException>(py) => Err(raise_later(error)),
+                result => Ok(outcome.insert(result).is_ok()),
+            })
+        };
+        blocking(py, || match worker::run_once(&world, run) {
+            // The step's commit reports the abort.
+            Err(worker::Error::StepAborted) => Ok(()),
+            other => other,
+        })?;
+        outcome.transpose()
     }
 
     fn shape_exchanges(&self) -> PyResult<u64> {

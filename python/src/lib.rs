@@ -6,18 +6,24 @@
 //! - In a forked child, nothing of the parent's is used or dropped.
 
 mod allocator;
-mod arrays;
 mod block;
 mod calls;
 mod coco;
+mod dtypes;
 mod exit;
+mod ffi;
 mod fixed;
 mod group;
 mod job;
 mod map;
-mod numpy;
+mod mean;
+mod process_local;
 mod request;
-mod steps;
+mod rounds;
+mod schedule;
+mod site;
+mod state;
+mod values;
 
 use std::ffi::OsString;
 
@@ -34,19 +40,21 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     let _ = reknit_worker::INTERRUPTED.set(calls::is_interrupted);
     module.py().import("atexit")?.call_method1("register", (wrap_pyfunction!(exit::before_exit, module)?,))?;
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
-    module.add("DTYPES", arrays::DTYPES.map(|dtype| dtype.to_string()))?;
+    module.add("DTYPES", dtypes::DTYPES.map(|dtype| dtype.to_string()))?;
     module.add_function(wrap_pyfunction!(main, module)?)?;
-    module.add_function(wrap_pyfunction!(steps::load, module)?)?;
+    module.add_function(wrap_pyfunction!(state::load, module)?)?;
     module.add_class::<block::Block>()?;
     module.add_class::<coco::Coco>()?;
     module.add_class::<fixed::FixedGroup>()?;
     module.add_class::<group::Group>()?;
     module.add_class::<group::Handle>()?;
     module.add_class::<job::Job>()?;
+    module.add_class::<mean::WeightedSums>()?;
+    module.add_class::<mean::Weighting>()?;
     module.add_class::<request::Call>()?;
     module.add_class::<request::Operation>()?;
-    module.add_class::<steps::Loop>()?;
-    module.add_class::<steps::Share>()?;
-    module.add_class::<steps::Step>()?;
-    module.add_class::<steps::Steps>()
+    module.add_class::<schedule::Loop>()?;
+    module.add_class::<schedule::Schedule>()?;
+    module.add_class::<rounds::Round>()?;
+    module.add_class::<rounds::Rounds>()
 }

@@ -4,9 +4,9 @@ use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use reknit_worker::{self as worker, Error, Map, Nested, Tensor};
 
-use crate::arrays::{structure, to_value};
 use crate::calls::{blocking, to_python};
-use crate::steps::State;
+use crate::state::State;
+use crate::values::{structure, to_value};
 
 /// A copy of what `work` returns for a range of samples. The program may reuse its arrays.
 fn call(work: &Py<PyAny>, start: u64, end: u64) -> PyResult<Nested<Tensor<'static>>> {
@@ -16,14 +16,14 @@ fn call(work: &Py<PyAny>, start: u64, end: u64) -> PyResult<Nested<Tensor<'stati
 
 pub fn run<'py>(
     py: Python<'py>,
-    world: &worker::Group,
+    loops: &worker::Loops,
     map: Map,
     mut state: State,
     work: &Py<PyAny>,
 ) -> PyResult<Option<Vec<Bound<'py, PyAny>>>> {
     let mut raised = None;
     let results = blocking(py, || {
-        let results = map.run(world, &mut state, |_, samples| {
+        let results = worker::map(loops, map, &mut state, |_, samples| {
             call(work, samples.start, samples.end).map_err(|error| {
                 let (ordinary, text) =
                     (Python::attach(|py| error.is_instance_of::<PyException>(py)), error.to_string());

@@ -1,14 +1,14 @@
-//! One collective as Python asks for it, with inputs and outputs that may share memory.
-#![allow(unsafe_code)]
+//! One collective as Python asks for it.
 
 use parking_lot::Mutex;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use reknit_collectives::{self as collectives, EarlyLaunch, Gathering, Route, Shapes, Storage};
+use reknit_collectives::{self as collectives, EarlyLaunch, Gathering, Route, Shapes};
 use reknit_worker::{Group, Nested, Op, Peer, Results, Tensor, TensorMut};
 
-use crate::arrays::{Array, Placer, structure, to_value};
-use crate::calls::to_python;
+use crate::ffi::arguments::Arguments;
+use crate::ffi::array::Placer;
+use crate::values::{array_of, structure, to_value};
 
 #[derive(Clone)]
 pub enum Kind {
@@ -58,54 +58,9 @@ impl Operation {
     }
 }
 
-pub struct Request {
-    pub kind: Kind,
-    inputs: Vec<Nested<Array>>,
-    outputs: Option<Vec<Array>>,
-}
-
-/// What a request gave.
-pub struct Answer {
-    results: Results,
-    /// The kind of array that the caller passed, which is the kind that it gets.
-    mark: Option<u8>,
-}
-
-impl Answer {
-    pub fn into_values(self, py: Python<'_>) -> PyResult<Vec<Bound<'_, PyAny>>> {
-        self.results.into_iter().map(|result| to_value(py, result, self.mark)).collect()
-    }
-}
-
 /// An operation with its arguments read, so that a mistake in them is found before the call is made. It runs once.
 #[pyclass(frozen, module = "reknit._native")]
 pub struct Call(Mutex<Option<Request>>);
-
-impl Call {
-    /// The number of a GPU that one of its tensors is on.
-    pub fn gpu(&self) -> Option<u32> {
-        let request = self.0.lock();
-        let Request { inputs, outputs, .. } = request.as_ref()?;
-        inputs.iter().filter_map(Nested::tensor).chain(outputs.iter().flatten()).find_map(|array| array.gpu)
-    }
-
-    /// An input on a GPU that overlaps an output is copied now, in the order of the caller's stream.
-    pub fn take(&self, py: Python<'_>, placer: &mut Placer<'_>) -> PyResult<Request> {
-        let taken = self.0.lock().take();
-        let Request { kind, inputs, mut outputs } =
-            taken.ok_or_else(|| PyValueError::new_err("this call has been made already"))?;
-        outputs.iter_mut().flatten().try_for_each(|out| placer.place(py, out))?;
-        let mut place = |mut array: Array| {
-            placer.place(py, &mut array)?;
-            if array.gpu.is_some() && outputs.iter().flatten().any(|out| out.overlaps(&array)) {
-                array.placed = Some(array.tensor().and_then(|x| x.copied()).map_err(to_python)?);
-            }
-            Ok::<_, PyErr>(array)
-        };
-        let inputs = inputs.into_iter().map(|input| input.try_map(&mut place)).collect::<PyResult<_>>()?;
-        Ok(Request { kind, inputs, outputs })
-    }
-}
 
 #[pymethods]
 impl Call {
@@ -118,62 +73,71 @@ impl Call {
         outputs: Option<Vec<Bound<'_, PyAny>>>,
     ) -> PyResult<Call> {
         let mut inputs: Vec<_> = inputs.iter().map(structure).collect::<PyResult<_>>()?;
-        let outputs: Option<Vec<_>> = outputs.map(|all| all.iter().map(Array::of).collect()).transpose()?;
-        if outputs.iter().flatten().any(|out| !out.is_contiguous()) {
-            return Err(PyValueError::new_err("an output is not contiguous"));
-        }
+        let outputs: Option<Vec<_>> = outputs.map(|all| all.iter().map(array_of).collect()).transpose()?;
         if let (Kind::Collective(operation), [Nested::Tensor(x)], Some([out])) =
             (&operation.0, &inputs[..], outputs.as_deref())
             && operation.works_in_place()
-            && (&x.span, &x.descriptor, x.is_contiguous()) == (&out.span, &out.descriptor, true)
+            && x.is_same_as(out)
         {
             inputs.clear();
         }
-        Ok(Call(Mutex::new(Some(Request { kind: operation.0.clone(), inputs, outputs }))))
+        Ok(Call(Mutex::new(Some(Request { kind: operation.0.clone(), arguments: Arguments::new(inputs, outputs)? }))))
     }
 }
 
-impl Request {
-    /// Launches a call into one output on a GPU now, if the step's plan covers it.
-    pub fn launch_ahead(&self, group: &Group) -> Option<EarlyLaunch> {
-        let (Kind::Collective(operation), Some([out])) = (&self.kind, self.outputs.as_deref()) else { return None };
-        let out = TensorMut::on_gpu(out.placed.as_ref()?).ok()?;
-        let placed = |input: &Nested<Array>| input.tensor()?.placed.clone().map(Nested::from);
-        group.launch_ahead(operation, &self.inputs.iter().map(placed).collect::<Option<Vec<_>>>()?, &out)
+impl Call {
+    /// The number of a GPU that one of its tensors is on.
+    pub fn gpu(&self) -> Option<u32> {
+        self.0.lock().as_ref()?.arguments.gpu()
     }
 
-    /// Gives `perform` the tensors. An input that overlaps an output is copied first, and an output that overlaps an
-    /// earlier one is written last.
+    pub fn take(&self, py: Python<'_>, placer: &mut Placer<'_>) -> PyResult<Request> {
+        let taken = self.0.lock().take();
+        let Request { kind, arguments } =
+            taken.ok_or_else(|| PyValueError::new_err("this call has been made already"))?;
+        Ok(Request { kind, arguments: arguments.place(py, placer)? })
+    }
+}
+
+/// A [`Call`] that is ready to run, on any thread.
+pub struct Request {
+    kind: Kind,
+    arguments: Arguments,
+}
+
+impl Request {
+    pub fn kind(&self) -> &Kind {
+        &self.kind
+    }
+
+    /// Launches a call into one output on a GPU now, if the step's plan covers it.
+    pub fn launch_ahead(&self, group: &Group) -> Option<EarlyLaunch> {
+        let Kind::Collective(operation) = &self.kind else { return None };
+        let (inputs, out) = self.arguments.on_gpu()?;
+        group.launch_ahead(operation, &inputs, &TensorMut::on_gpu(out).ok()?)
+    }
+
+    /// Gives `perform` the inputs and the outputs as tensors.
     pub fn run<E: From<collectives::Error>>(
         &self,
         perform: impl FnOnce(&[Nested<Tensor<'_>>], Option<&mut [TensorMut<'_>]>) -> Result<Results, E>,
     ) -> Result<Answer, E> {
-        let outputs = self.outputs.as_deref().unwrap_or_default();
-        let mut tensor = |array| match outputs.iter().any(|out| out.overlaps(array)) {
-            true => array.tensor()?.into_owned(),
-            false => array.tensor(),
-        };
-        let inputs =
-            self.inputs.iter().map(|input| input.each_ref().try_map(&mut tensor)).collect::<Result<Vec<_>, _>>()?;
-        let mark = inputs.first().and_then(Nested::tensor).map(Tensor::mark);
+        self.arguments.lend(|inputs, outputs| {
+            let mark = inputs.first().and_then(Nested::tensor).map(Tensor::mark);
+            Ok(Answer { results: perform(inputs, outputs)?, mark })
+        })
+    }
+}
 
-        let stand_in = |(at, out): (usize, &Array)| {
-            let overlaps = out.gpu.is_none() && outputs[..at].iter().any(|earlier| earlier.overlaps(out));
-            overlaps.then(|| Ok(Storage::from(out.tensor()?.as_bytes().unwrap_or_default()))).transpose()
-        };
-        let mut stand_ins = outputs.iter().enumerate().map(stand_in).collect::<collectives::Result<Vec<_>>>()?;
-        let targets = outputs.iter().zip(&mut stand_ins).map(|(out, stand_in)| match stand_in {
-            Some(bytes) => TensorMut::from_bytes(bytes, out.descriptor.clone()),
-            // SAFETY: `Call::new` has checked that it is contiguous, and whatever overlaps it has been replaced by a copy.
-            None => unsafe { out.tensor_mut() },
-        });
-        let mut targets = targets.collect::<Result<Vec<_>, _>>()?;
-        let results = perform(&inputs, self.outputs.as_ref().map(|_| &mut targets[..]))?;
-        drop(targets);
-        for (out, bytes) in outputs.iter().zip(stand_ins).filter_map(|(out, bytes)| Some((out, bytes?))) {
-            // SAFETY: the other outputs are not borrowed any more.
-            unsafe { out.tensor_mut() }?.copy_from(&Tensor::from_bytes(&bytes, out.descriptor.clone())?)?;
-        }
-        Ok(Answer { results, mark })
+/// What a request gave.
+pub struct Answer {
+    results: Results,
+    /// The kind of array that the caller passed, which is the kind that it gets.
+    mark: Option<u8>,
+}
+
+impl Answer {
+    pub fn into_values(self, py: Python<'_>) -> PyResult<Vec<Bound<'_, PyAny>>> {
+        self.results.into_iter().map(|result| to_value(py, result, self.mark)).collect()
     }
 }

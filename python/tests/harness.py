@@ -12,7 +12,7 @@ import traceback
 import urllib.request
 from pathlib import Path
 
-import reknit
+from reknit._round.membership import joined
 
 ROOT = Path(__file__).parents[2]
 REKNIT = [sys.executable, "-m", "reknit"]
@@ -63,8 +63,8 @@ class Fork:
         try:
             os.environ.update({name: str(value) for name, value in variables.items()})
             outcome = program()
-            if reknit._job._joined is not None:
-                reknit._job._joined.finish()
+            if (membership := joined()) is not None:
+                membership.finish()
             status = 0
         except SystemExit as exit:
             outcome, status = exit.reason if hasattr(exit, "reason") else None, exit.code

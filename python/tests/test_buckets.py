@@ -123,12 +123,12 @@ def test_a_steady_step_on_a_cpu_has_no_round_before_its_data_leaves(exact):
         weight, mean, rounds = torch.zeros(100_000, requires_grad=True), torch.zeros(100_000), []
         job = reknit.join(state={"weight": weight, "mean": mean})
         for step in job.steps(4, 4, 1, steps=5, exact=exact):
-            before = job._native.counters()["rounds_before_launch"]
+            before = job._membership.counters()["rounds_before_launch"]
             for _ in step:
                 weight.sum().backward()
                 mean += 1
             assert step.commit()
-            rounds.append(job._native.counters()["rounds_before_launch"] - before)
+            rounds.append(job._membership.counters()["rounds_before_launch"] - before)
             weight.grad = None
         assert job.shape_exchanges == 0
         return rounds[2:]
@@ -137,7 +137,7 @@ def test_a_steady_step_on_a_cpu_has_no_round_before_its_data_leaves(exact):
 
 
 def test_backward_passes_on_two_threads_send_each_bucket_once(start_device, monkeypatch):
-    monkeypatch.setattr("reknit._buckets.BUCKET_BYTES", 4 << 18)
+    monkeypatch.setattr("reknit._gradients.buckets.BUCKET_BYTES", 4 << 18)
 
     def program(rank):
         start_device(rank)

@@ -13,7 +13,7 @@ from torch._subclasses import FakeTensorMode
 
 import reknit
 from reknit import _arrays, _device
-from reknit._state import State
+from reknit._state.state import State
 
 
 def test_only_the_seam_uses_torch_cuda_and_the_fake_replaces_all_of_that():

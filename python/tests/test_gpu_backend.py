@@ -78,8 +78,10 @@ def test_a_future_knows_its_gpu_and_orders_the_stream_of_its_callback(on_gpus):
 @pytest.mark.parametrize("release", ["a wait on the caller's stream", "the end of the work"])
 def test_a_stand_in_is_kept_until_the_callers_stream_may_reuse_its_memory(release, on_gpus, monkeypatch):
     def program(rank, cuda):
-        stand_ins, writable = weakref.WeakSet(), reknit._tensors.writable
-        monkeypatch.setattr("reknit._tensors.writable", lambda out: stand_ins.add(copy := writable(out)) or copy)
+        stand_ins, writable = weakref.WeakSet(), reknit._arrays.torch_tensors.writable
+        monkeypatch.setattr(
+            "reknit._arrays.torch_tensors.writable", lambda out: stand_ins.add(copy := writable(out)) or copy
+        )
         cuda.is_busy, lazy = True, torch.full((3,), 1j).conj()
         work = dist.group.WORLD.allreduce([lazy])
         with cuda.using(cuda.new_stream(rank)):

@@ -16,7 +16,7 @@ def rows(rank, count):
 
 
 def rounds(job):
-    return job._native.counters()["rounds_before_launch"]
+    return job._membership.counters()["rounds_before_launch"]
 
 
 @pytest.mark.parametrize("concat", [None, 0])

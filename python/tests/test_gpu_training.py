@@ -79,9 +79,9 @@ def train_in_plain_pytorch(count):
 @contextmanager
 def counted(job, cuda):
     """Gives what the block has added to the counters, once it has ended."""
-    added, before, downloads = {}, job._native.counters(), cuda.downloads
+    added, before, downloads = {}, job._membership.counters(), cuda.downloads
     yield added
-    added.update({name: count - before[name] for name, count in job._native.counters().items()})
+    added.update({name: count - before[name] for name, count in job._membership.counters().items()})
     added["downloads"] = cuda.downloads - downloads
 
 
@@ -102,7 +102,7 @@ def test_a_steady_step_has_no_round_before_a_launch_and_one_wait_for_the_device(
 
         def to_host(x):
             # The stream must be behind all calls by now, or a real GPU would be waited for a second time.
-            assert step._attempt._launched == []
+            assert step._attempt._participant._launched == []
             return download(x)
 
         cuda.to_host = to_host
@@ -113,7 +113,7 @@ def test_a_steady_step_has_no_round_before_a_launch_and_one_wait_for_the_device(
                 with counted(job, cuda) as whole:
                     with counted(job, cuda) as in_loop:
                         micro_batches(step, model)
-                    calls = len(step._attempt._buckets) + 1
+                    calls = len(step._attempt._participant._buckets) + 1
                     assert step.commit()
             assert all(parameter.grad.data_ptr() % 16 == 0 for parameter in model.parameters())
             model.zero_grad()

@@ -21,9 +21,9 @@ import reknit
 ONE = np.ones(1)
 
 # A worker without descriptors could not import these at their first use.
-for module in pkgutil.iter_modules(reknit.__path__):
-    if not module.ispkg:
-        importlib.import_module(f"reknit.{module.name}")
+for module in pkgutil.walk_packages(reknit.__path__, "reknit."):
+    if module.name.startswith("reknit._"):
+        importlib.import_module(module.name)
 
 
 def use_up_descriptors(spare):

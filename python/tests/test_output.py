@@ -204,7 +204,7 @@ def test_a_forked_child_has_logs_of_its_own_while_its_parents_wait_for_a_reader(
         with pytest.raises(SystemExit):
             for step in job.steps(steps=2):
                 step.commit()
-        job._native.leave()
+        job._membership.leave()
 
     def child():
         os.dup2(os.open(tmp_path / "log", os.O_WRONLY | os.O_CREAT), 2)

@@ -307,7 +307,7 @@ def test_a_change_after_a_save_in_a_step_is_saved_too(tmp_path):
                 job.save()
             count += 1
             if dies and step.index == 1:
-                job._native.leave()
+                job._membership.leave()
                 die()
         return count.item()
 

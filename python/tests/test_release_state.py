@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from release import RELEASES, checkpoints, records
+from release import RELEASES, checkpoints, exact, records
 from release.etcd import Etcd
 
 
@@ -46,6 +46,12 @@ def test_a_python_job_resumes(release, reports, place):
     assert report["plain"] == pinned["plain"], "the job's plain values have changed"
     assert report["trace"] == pinned["trace"], "the samples or the seeds have changed"
     assert report["result"] == roughly(pinned["result"])
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_exact_mode_gives_the_releases_bits(release, workers, start_device):
+    pinned = json.loads((release / "exact.json").read_text())["gradients"]
+    assert exact.describe(workers, start_device) == [pinned] * workers
 
 
 @pytest.mark.parametrize("state", records.STATES)

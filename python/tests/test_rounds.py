@@ -9,7 +9,7 @@ from contextlib import nullcontext
 
 import pytest
 
-from reknit._places import Places
+from reknit._round.places import Places
 
 HEADS = {
     "try": ["try:", None, "except KeyError:", None],

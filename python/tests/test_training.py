@@ -121,7 +121,7 @@ def test_buckets_leave_during_the_last_backward_pass(small_buckets):
         for step in job.steps(8, global_batch=8, micro_batch=2, steps=2):
             for samples in step:
                 x = features(samples).requires_grad_()
-                x.register_hook(lambda _, step=step: launched.append(len(step._attempt._launched)))
+                x.register_hook(lambda _, step=step: launched.append(len(step._attempt._participant._launched)))
                 model(x).sum().backward()
             assert step.commit()
             model.zero_grad()

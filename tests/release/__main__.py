@@ -14,7 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from release import HERE, chart, checkpoints, flags, python_names, records, rust_items, served
+from release import HERE, chart, checkpoints, exact, flags, python_names, records, rust_items, served
 from release.etcd import Etcd
 
 
@@ -67,6 +67,7 @@ def pin_served(target, _, scratch):
 PARTS = {
     "rust-checkpoints": pin_rust_checkpoints,
     "python-checkpoints": pin_python_checkpoints,
+    "exact": lambda target, *_: _save_json(target / "exact.json", {"gradients": exact.describe()[0]}),
     "records": pin_records,
     "served": pin_served,
     "flags": lambda target, *_: _save_lines(target / "flags.txt", flags.describe()),

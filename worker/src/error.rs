@@ -1,6 +1,11 @@
+//! What can go wrong for a worker.
+
 use reknit_protocol::Dismissal;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// An error of the program's own code.
+pub(crate) type Failure = Box<dyn std::error::Error>;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]

@@ -4,26 +4,27 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::panic::Location;
 use std::process::ExitCode;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 use std::thread::JoinHandle;
 
-use reknit_collectives::{Device, Gpu};
+use reknit_collectives::{Device, Gpu, Nested, Tensor};
 
-use crate::checkpoint::Checkpoints;
-use crate::control;
-use crate::group::MOST_GROUPS;
+use crate::config::Config;
+use crate::data::{Loop, Schedule};
+use crate::error::{Error, Failure, Result};
+use crate::group::{Group, Members};
+use crate::host::{Host, ending};
+use crate::logs;
+use crate::loops::Loops;
+use crate::map::{Map, map};
 use crate::metrics::Metrics;
-use crate::station::{Outfit, Station, Uplink};
-use crate::steps::Digests;
-use crate::{Config, Error, Group, Loop, Map, Members, Nested, Result, State, Steps, Tensor, logs};
-
-type Failure = Box<dyn std::error::Error>;
+use crate::once::once;
+use crate::runtime::{self, Resources, Runtime};
+use crate::state::{Checkpoints, Digests, State};
+use crate::train::{Rounds, Steps};
 
 /// This process's part in a job. Dropping it without [`finish`](Job::finish) leaves the job, as a crash would.
 pub struct Job {
-    station: Arc<Station>,
-    world: Group,
+    loops: Loops,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -79,45 +80,48 @@ impl Job {
         logs::identify(&config.job, &config.name);
         let security = config.security()?;
         let metrics = Metrics::serve(&config, &security)?;
-        let outfit =
-            Outfit { checkpoints: Checkpoints::open(&config, metrics.as_ref())?, security, gpu, metrics, first_state };
-        let (station, thread) = control::start(config, outfit)?;
-        let job = Job { world: Group::new(station.clone(), "world", Members::All), station, thread: Some(thread) };
-        job.station
-            .block(|core| crate::station::ending(core).map(Err).or(core.is_placed().then_some(Ok(()))), |_| {})?;
+        let checkpoints = Checkpoints::open(&config, metrics.as_ref())?;
+        let disk = checkpoints.as_ref().map(|one| (one.watch().clone(), one.had_any()));
+        let (runtime, thread) = runtime::start(config, security, Resources { gpu, metrics, disk, first_state })?;
+        let job = Job { loops: Loops::new(runtime, checkpoints), thread: Some(thread) };
+        job.runtime().block(|core| ending(core).map(Err).or(core.is_placed().then_some(Ok(()))), |_| {})?;
         Ok(job)
     }
 
+    fn runtime(&self) -> &Runtime {
+        self.loops.runtime()
+    }
+
+    #[doc(hidden)]
+    pub fn loops(&self) -> &Loops {
+        &self.loops
+    }
+
     /// The job's name.
-    #[allow(clippy::misnamed_getters)]
     pub fn name(&self) -> &str {
-        &self.station.config.job
+        &self.runtime().config().job
     }
 
     /// This worker's name.
     pub fn worker(&self) -> &str {
-        &self.station.config.name
+        self.runtime().name()
     }
 
     /// This worker's GPU, if it was given one. Collectives take the tensors that it uploads or wraps.
     pub fn gpu(&self) -> Option<&Gpu> {
-        self.station.gpu.as_ref()
+        self.runtime().gpu()
     }
 
     /// The group of all members.
     pub fn world(&self) -> &Group {
-        &self.world
+        self.loops.world()
     }
 
     /// The members that `members` selects. This involves no other worker, and opens no link.
     pub fn group(&self, name: &str, members: Members) -> Result<Group> {
         reknit_protocol::check_name("group's name", name).map_err(Error::Invalid)?;
-        if self.station.groups.load(SeqCst) >= MOST_GROUPS {
-            return Err(Error::Invalid(format!(
-                "a worker may have {MOST_GROUPS} groups at once; drop some, or reuse them"
-            )));
-        }
-        Ok(Group::new(self.station.clone(), name, members))
+        self.loops.groups().check_room()?;
+        Ok(Group::new(self.loops.groups().clone(), name, members))
     }
 
     /// Opens the next top-level loop of steps. Every worker must open the same loops in the same order.
@@ -126,7 +130,17 @@ impl Job {
     /// that opens loops for several callers needs `#[track_caller]`, or [`Loop::name`].
     #[track_caller]
     pub fn steps(&self, settings: Loop) -> Result<Steps> {
-        Steps::new(self.station.clone(), self.world.clone(), settings, false, Location::caller())
+        Steps::new(&self.loops, settings, Location::caller())
+    }
+
+    /// [`steps`](Self::steps) for a program that finds each round's data itself. Make `settings` with [`Loop::plain`].
+    #[track_caller]
+    pub fn rounds(&self, mut settings: Loop) -> Result<Rounds> {
+        let (site, schedule) = (settings.take_site(), Schedule::new(settings, 0).map_err(Error::Invalid)?);
+        if schedule.has_data() {
+            return Err(Error::Invalid("rounds() has no data set; use Loop::plain, or call steps()".into()));
+        }
+        Rounds::new(&self.loops, &schedule, site, ("rounds", Location::caller()))
     }
 
     /// Runs `work` on each batch's samples, and gives every member all results in order: each once, whoever dies.
@@ -143,7 +157,7 @@ impl Job {
         state: &mut S,
         work: impl FnMut(&S, Range<u64>) -> Result<Nested<Tensor<'static>>, Failure>,
     ) -> Result<Option<Vec<Nested<Tensor<'static>>>>, Failure> {
-        settings.run(&self.world, state, work)
+        map(&self.loops, settings, state, work)
     }
 
     /// Runs `action` on one member, and on the next if that one dies or fails first. All members must call this.
@@ -151,7 +165,7 @@ impl Job {
     /// The one that ran it gets its outcome, and the others `None`. A worker that dies just after `action` has returned
     /// leaves it to be run again.
     pub fn once<T>(&self, action: impl FnOnce() -> Result<T, Failure>) -> Result<Option<T>, Failure> {
-        self.world.once(action)
+        once(self.world(), action)
     }
 
     /// Writes a checkpoint now, and returns when it is on disk. All members must call this, outside a step.
@@ -159,62 +173,61 @@ impl Job {
     /// In a loop, call it last in a step: the job resumes at the next one. Between loops, a resumed job runs the code
     /// since the last loop again. If the checkpoint cannot be written, all members get [`Error::System`], and can go on.
     pub fn save(&self, state: &dyn State) -> Result<()> {
-        if crate::steps::save(&self.station, state, "")?.is_some() {
+        if self.loops.save(state, "")?.is_some() {
             let refusal = Error::Refused(
                 "the job has resumed from this save(), and the code between it and the loop before has changed the \
                  state a second time. Move that change after save(), or into the loop"
                     .into(),
             );
-            self.station.update(|state| state.core.fail(refusal.clone()));
-            return Err(refusal);
+            return Err(self.runtime().fail(refusal));
         }
         Ok(())
     }
 
     /// The error that a program gets if it ends now, because it has not come to the job's loop.
     #[doc(hidden)]
-    pub fn astray(&self) -> Option<Error> {
-        self.station.with(|core| core.astray())
+    pub fn missed_loop(&self) -> Option<Error> {
+        self.runtime().with(|core| core.missed_loop())
     }
 
     /// How many of this worker's all-gathers have had to exchange shapes. One whose shapes were all pushed or given
     /// does not count.
     pub fn shape_exchanges(&self) -> u64 {
-        self.station.shape_exchanges.load(SeqCst)
+        self.loops.groups().shape_exchanges()
     }
 
     /// What this worker's calls have cost so far.
     #[doc(hidden)]
     pub fn counters(&self) -> BTreeMap<&'static str, u64> {
         BTreeMap::from([
-            ("rounds_before_launch", self.station.rounds_before_data.load(SeqCst)),
-            ("launches", self.station.launches()),
+            ("rounds_before_launch", self.loops.groups().rounds_before_data()),
+            ("launches", self.runtime().launches()),
             ("device_waits", self.gpu().map_or(0, Gpu::waits)),
         ])
     }
 
     /// Asks to leave at the next commit, with no abort. The step loop then ends with [`Error::Released`].
     pub fn drain(&self) {
-        self.station.update(|state| state.core.drain());
+        self.runtime().update(|core| core.drain());
     }
 
     /// Says that the program has ended well, which completes the job. Call it last, after saving any results.
     pub fn finish(self) -> Result<()> {
-        if self.station.with(|core| core.in_step() && core.end().is_none()) {
+        if self.runtime().with(|core| core.in_step() && core.end().is_none()) {
             return Err(Error::Invalid("finish() was called inside a step; call commit() first".into()));
         }
-        self.astray().map_or(Ok(()), Err)?;
-        if self.station.with(|core| core.itinerary.trail().saved_at.is_some()) {
+        self.missed_loop().map_or(Ok(()), Err)?;
+        if self.runtime().with(|core| core.itinerary().trail().saved_at.is_some()) {
             tracing::warn!(
                 "the job has resumed from a save(), and has ended without coming to it again. If the code \
                  before that call changes the state, it has done so twice"
             );
         }
-        self.station.join_lanes();
-        let completes = self.station.with(|core| core.end().is_none() && core.view().is_some());
-        self.station.checkpoints.iter().for_each(|one| one.close(completes));
-        self.station.update(|state| state.core.finish());
-        match self.station.block(|core| core.end().cloned(), |_| {}) {
+        self.runtime().join_lanes();
+        let completes = self.runtime().with(|core| core.end().is_none() && core.view().is_some());
+        self.loops.keeper().checkpoints().iter().for_each(|one| one.close(completes));
+        self.runtime().update(|core| core.finish());
+        match self.runtime().block(|core| core.end().cloned(), |_| {}) {
             Err(Error::Released(_)) => Ok(()),
             end => end,
         }
@@ -223,11 +236,10 @@ impl Job {
 
 impl Drop for Job {
     fn drop(&mut self) {
-        self.station.leave();
-        self.station.checkpoints.iter().for_each(|checkpoints| checkpoints.close(false));
-        self.station.update(|state| state.uplink = Uplink::Down);
-        self.station.system.stop();
+        self.runtime().leave();
+        self.loops.keeper().checkpoints().iter().for_each(|checkpoints| checkpoints.close(false));
+        self.runtime().stop();
         self.thread.take().map(JoinHandle::join);
-        self.station.gpu.iter().for_each(Gpu::close);
+        self.gpu().into_iter().for_each(Gpu::close);
     }
 }

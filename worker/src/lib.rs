@@ -26,41 +26,60 @@
 //! Every decision about membership and agreement is made by [`core::Core`]. The actors and the calling thread only move
 //! its events and messages.
 
-mod checkpoint;
+#[doc(hidden)]
+pub mod agreed_call;
 mod config;
-mod control;
+mod control_socket;
 #[doc(hidden)]
 pub mod core;
+mod data;
+mod digest;
 mod error;
+mod gradients;
 mod group;
+#[doc(hidden)]
+pub mod host;
 mod job;
 #[doc(hidden)]
 pub mod launch;
 mod lifeline;
 mod logs;
+mod loops;
 mod map;
+#[doc(hidden)]
+pub mod mean;
 mod metrics;
+mod once;
 #[doc(hidden)]
 pub mod output;
+mod random;
 mod request;
-mod security;
-mod station;
-mod steps;
-
 #[doc(hidden)]
-pub use checkpoint::Manifest;
-pub use checkpoint::load;
+pub mod round;
+mod runtime;
+mod security;
+mod site;
+mod state;
+mod train;
+
 pub use config::Config;
+#[doc(hidden)]
+pub use data::Schedule;
+pub use data::{Loop, MicroBatch};
 pub use error::{Error, Result};
 pub use group::{Group, Handle, Members, Outcome, Reply};
 #[doc(hidden)]
 pub use group::{Peer, Results};
 pub use job::{Job, run, run_with};
 #[doc(hidden)]
-pub use launch as supervisor;
-#[doc(hidden)]
 pub use logs::{LogFormat, log_as_configured, log_release, log_to_stderr, print_error};
+#[doc(hidden)]
+pub use loops::Loops;
 pub use map::Map;
+#[doc(hidden)]
+pub use map::map;
+#[doc(hidden)]
+pub use once::run_once;
 pub use reknit_collectives::{
     Codec, DType, Descriptor, Device, Element, Encoded, Error as TensorError, Gpu, Key, Nested, Op, Reduced, SparseCoo,
     SparseCsr, Stream, Tensor, TensorMut, Transport,
@@ -68,20 +87,12 @@ pub use reknit_collectives::{
 #[doc(hidden)]
 pub use request::{drain, forget, probe};
 #[doc(hidden)]
+pub use runtime::INTERRUPTED;
+#[doc(hidden)]
 pub use security::read_security;
 #[doc(hidden)]
-pub use station::{Attending, INTERRUPTED};
+pub use site::Site;
 #[doc(hidden)]
-pub use steps::Share;
-pub use steps::{Commit, Loop, MicroBatch, State, Step, Steps};
-
-/// A hash of `value` that is the same on every worker.
-fn digest(value: &impl serde::Serialize) -> u64 {
-    xxhash_rust::xxh3::xxh3_64(&postcard::to_stdvec(value).expect("plain data always serialises into a vector"))
-}
-
-fn random() -> u64 {
-    let mut bytes = [0; 8];
-    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()).expect("the system gives random bytes");
-    u64::from_le_bytes(bytes)
-}
+pub use state::Manifest;
+pub use state::{State, load};
+pub use train::{Commit, Round, Rounds, Step, Steps};

@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use reknit_protocol::{Hello, Intent, Security, ToWorker};
+use reknit_protocol::{Hello, Incarnation, Intent, Security, ToWorker};
 use tokio::task::JoinSet;
 
-use crate::control::Socket;
-use crate::{Error, Result};
+use crate::config::Config;
+use crate::control_socket::Socket;
+use crate::error::{Error, Result};
 
 /// How long a replica may take to answer, and how long a standby is asked again, since it may be about to take over.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -24,7 +25,7 @@ fn run<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
 }
 
 /// Puts `intent` to every replica at once, and returns the leader's answer.
-pub(crate) fn request(coordinators: &[String], security: &Security, job: &str, intent: Intent) -> Result<()> {
+fn request(coordinators: &[String], security: &Security, job: &str, intent: Intent) -> Result<()> {
     let (start, refused) = (Instant::now(), Arc::new(AtomicBool::new(false)));
     run(async {
         let mut tries = JoinSet::new();
@@ -58,6 +59,29 @@ pub(crate) fn request(coordinators: &[String], security: &Security, job: &str, i
     })
 }
 
+/// Tells a job's coordinators of the death of one of its workers.
+#[derive(Clone)]
+pub(crate) struct DeathNotice {
+    coordinators: Vec<String>,
+    security: Security,
+    job: String,
+}
+
+impl DeathNotice {
+    pub fn new(config: &Config) -> Result<DeathNotice> {
+        Ok(DeathNotice {
+            coordinators: config.coordinators.clone(),
+            security: config.security()?,
+            job: config.job.clone(),
+        })
+    }
+
+    /// A notice that gets nowhere does no harm: the leader sees the worker's socket close.
+    pub fn send(&self, dead: Incarnation) {
+        let _ = request(&self.coordinators, &self.security, &self.job, Intent::Died(dead));
+    }
+}
+
 /// Removes the record of a job that has no workers, so that its name can be used afresh.
 pub fn forget(coordinators: &[String], security: &Security, job: &str) -> Result<()> {
     request(coordinators, security, job, Intent::Forget)
@@ -71,7 +95,7 @@ pub fn drain(coordinators: &[String], security: &Security, job: Option<&str>, wo
 /// Whether the coordinator at `address` leads. It disturbs no job.
 pub fn probe(address: &str, security: &Security) -> Result<bool> {
     // The death of a worker that never was changes nothing.
-    let hello = Hello::new("reknit-doctor", Intent::Died(reknit_protocol::Incarnation(0)));
+    let hello = Hello::new("reknit-doctor", Intent::Died(Incarnation(0)));
     run(async {
         let opened = Socket::open(address, security, hello, Duration::from_secs(5)).await;
         opened.map(|(_, answer)| answer != ToWorker::Standby).map_err(|error| Error::Unreachable(error.to_string()))

@@ -15,7 +15,7 @@ use clap::Args;
 use reknit_coordinator::{Coordinator, Options};
 use reknit_jobs::train::{self, Committed, read_text};
 use reknit_worker::Config;
-use reknit_worker::supervisor::Event;
+use reknit_worker::launch::Event;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use self::screen::Screen;

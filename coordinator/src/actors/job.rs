@@ -11,8 +11,8 @@ use reknit_protocol::{Incarnation, Term, Timeouts, ToCoordinator, ToWorker};
 use super::messages::{Deposed, messages};
 use super::outbox::{Frame, Outbox};
 use super::writer::{StoreActor, Write};
-use crate::chronicle::Chronicle;
 use crate::core::{Action, Cause, JobCore, LinkId, Note, Time};
+use crate::history::History;
 use crate::record::Record;
 use crate::status::JobStatus;
 
@@ -40,7 +40,7 @@ pub struct JobActor {
     links: HashMap<LinkId, Arc<Outbox>>,
     store: Addr<StoreActor>,
     supervisor: Supervisor,
-    chronicle: Chronicle,
+    history: History,
     flush_is_due: bool,
     /// The next tick, and when it is due.
     timer: Option<(SpawnHandle, Time)>,
@@ -86,7 +86,7 @@ impl JobActor {
         JobActor {
             name: name.into(),
             term,
-            chronicle: Chronicle::new(name, record.steps.0, super::unix_time()),
+            history: History::new(name, record.steps.0, super::unix_time()),
             core: JobCore::new(name, term, timeouts, record, Duration::ZERO).with_handover(handover),
             born: Instant::now(),
             links: HashMap::new(),
@@ -122,7 +122,7 @@ impl JobActor {
                     }));
                 }
                 Action::Note(note) => {
-                    self.chronicle.record(&note, now);
+                    self.history.record(&note, now);
                     log(&self.name, note);
                 }
             }
@@ -145,7 +145,7 @@ impl JobActor {
         self.timer = None;
         self.core.handle_tick(self.born.elapsed());
         self.flush(ctx);
-        self.chronicle.tick(&self.core, self.born.elapsed());
+        self.history.tick(&self.core, self.born.elapsed());
         if !self.core.is_over() {
             self.last_alive = Instant::now();
         }
@@ -268,7 +268,7 @@ impl Handler<Describe> for JobActor {
     type Result = MessageResult<Describe>;
 
     fn handle(&mut self, Describe { with_history }: Describe, _: &mut Context<Self>) -> Self::Result {
-        MessageResult(self.chronicle.status(&self.core, with_history, self.born.elapsed()))
+        MessageResult(self.history.status(&self.core, with_history, self.born.elapsed()))
     }
 }
 
@@ -276,7 +276,7 @@ impl Handler<Gather> for JobActor {
     type Result = MessageResult<Gather>;
 
     fn handle(&mut self, _: Gather, _: &mut Context<Self>) -> Self::Result {
-        MessageResult(self.chronicle.gather(&self.core, self.born.elapsed()))
+        MessageResult(self.history.gather(&self.core, self.born.elapsed()))
     }
 }
 

@@ -9,6 +9,7 @@
 
 mod complaints;
 mod connection;
+mod critical_tasks;
 mod election;
 mod job;
 mod lobby;
@@ -16,15 +17,14 @@ mod messages;
 mod outbox;
 mod registry;
 mod restarts;
-mod vitals;
 mod writer;
 
 pub use connection::{Connection, Reception};
+pub use critical_tasks::{CriticalTasks, Failure, new_context};
 pub use election::{Election, Persist, Resign, Round};
 pub use job::Rules;
 pub use lobby::Lobby;
 pub use registry::{Excuse, GatherMetrics, GetStatus, IsReady, Registry};
-pub use vitals::{Failure, Vitals, new_context};
 pub use writer::StoreActor;
 
 fn unix_time() -> f64 {

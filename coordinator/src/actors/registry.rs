@@ -10,10 +10,10 @@ use actix::prelude::*;
 use prometheus::proto::MetricFamily;
 use reknit_protocol::Term;
 
+use super::critical_tasks::{describe_end, new_context};
 use super::job::{Describe, Drain, Event, Gather, JobActor, Retired, Rules, Stop, Supervisor};
 use super::messages::{Deposed, messages};
 use super::restarts::Restart;
-use super::vitals::{describe_end, new_context};
 use super::writer::StoreActor;
 use crate::metrics::Metrics;
 use crate::record::Record;

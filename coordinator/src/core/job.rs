@@ -21,7 +21,8 @@ use super::roster::{Change, Roster, Worker};
 use super::rounds::{Outcome, Rounds, Work};
 use super::shapes::Shapes;
 use super::status::Snapshot;
-use super::timers::{SCAN_INTERVAL, Time, Timer, first_after};
+use super::time::Time;
+use super::timers::{SCAN_INTERVAL, Timer, first_after};
 use super::views::{Stored, Views};
 use crate::record::{Fate, Record};
 use crate::status::{JobState, JobStatus};
@@ -222,7 +223,7 @@ impl JobCore {
         self.snapshot(self.last_tick).state()
     }
 
-    /// What the core knows. Rates, events and the summary are the chronicle's to add.
+    /// What the core knows. Rates, events and the summary are the history's to add.
     pub fn status(&self, now: Time) -> JobStatus {
         self.snapshot(now).status(&self.name)
     }
@@ -249,7 +250,9 @@ impl JobCore {
                     return self.rounds.have_all_entered();
                 }
             }
-            ToCoordinator::Doubt { call, members, holding } => return self.report_call(id, call, members, &holding),
+            ToCoordinator::UnresolvedCall { call, members, holding } => {
+                return self.report_call(id, call, members, &holding);
+            }
             ToCoordinator::Probed(failures) => return self.health.add_probe_result(id, failures),
             ToCoordinator::Drain => {
                 self.drain(id);
@@ -378,7 +381,7 @@ impl JobCore {
             return false;
         }
         if self.rounds.has_too_many_calls() {
-            self.lose(id, Cause::Refusal, "has too many collectives in doubt");
+            self.lose(id, Cause::Refusal, "has too many collectives that wait for a ruling");
             return true;
         }
         if let Holding::Nothing { retry, failed_link: Some((peer, error)) } = holding {

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use super::roster::Roster;
-use super::timers::Time;
+use super::time::Time;
 
 /// A job with fewer members does not wait.
 const LARGE: usize = 32;

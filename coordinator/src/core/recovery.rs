@@ -9,7 +9,7 @@ use super::custody::Custody;
 use super::notes::Cause;
 use super::roster::{Roster, Worker};
 use super::rounds::Rounds;
-use super::timers::Time;
+use super::time::Time;
 
 /// Where the job stands, by the holders' reports.
 #[derive(Clone, Copy, Debug)]

@@ -13,7 +13,7 @@ use super::recovery::Recovery;
 use super::roster::{Roster, Worker};
 use super::rounds::Rounds;
 use super::shapes::Shapes;
-use super::timers::Time;
+use super::time::Time;
 use super::views::Views;
 use crate::record::Fate;
 use crate::status::{GroupStatus, JobState, JobStatus, ShapeStatus, WorkerStatus};

@@ -1,9 +1,8 @@
-//! The core's time, and the names of everything that it waits for.
+//! The names of everything that the core waits for.
 
 use std::time::Duration;
 
-/// Time since any fixed moment.
-pub type Time = Duration;
+use super::time::Time;
 
 /// A check that looks at every worker runs at most this often, however many events call for it.
 pub const SCAN_INTERVAL: Duration = Duration::from_millis(20);

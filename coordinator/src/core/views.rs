@@ -14,7 +14,7 @@ use super::custody::Custody;
 use super::listing::list;
 use super::notes::{Cause, Note};
 use super::roster::Roster;
-use super::timers::Time;
+use super::time::Time;
 use crate::record::{Fate, Record};
 
 /// How long a job waits to grow. It doubles with each write that is left behind, so a slow store still lets joiners in.

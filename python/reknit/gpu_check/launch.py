@@ -203,7 +203,7 @@ def _variables(folder: Path) -> dict[str, str]:
 
 
 def _save_stacks(session: Session, launch: Launch) -> None:
-    """For each worker that is still there. The least disturbing look comes first, and the last one ends the worker."""
+    """Saves the stacks of each live worker. The least disturbing method comes first, and the last ends the worker."""
     members = session.members()
     pids = {one: record["pid"] for one in launch.workers for record in one.records("pid") if record["pid"] in members}
     for worker, pid in pids.items():

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 import reknit
+from reknit._job import counters
 from reknit.gpu_check import cuda
 from reknit.gpu_check.parts import Part
 from reknit.gpu_check.table import Finding, Verdict, expect
@@ -45,7 +46,7 @@ def steady_step() -> Finding:
     world.declare("batch", batch)
     steady: list[tuple[int, int, int, list[str]]] = []
     for step in job().steps(samples, global_batch=samples, micro_batch=1, steps=2 * _CHANGE):
-        before = job()._native.counters()
+        before = counters(job())
         with cuda.torchs_waits() as places:
             world.all_gather(batch, name="batch")
             for _ in step:
@@ -56,7 +57,7 @@ def steady_step() -> Finding:
             assert step.commit(), "the step was aborted"
             optimizer.step()
             optimizer.zero_grad()
-        grown = {name: count - before[name] for name, count in job()._native.counters().items()}
+        grown = {name: count - before[name] for name, count in counters(job()).items()}
         if step.index >= _CHANGE:
             waits = places + ["the engine"] * grown["device_waits"]
             steady.append((grown["rounds_before_launch"], len(waits), grown["launches"], waits))

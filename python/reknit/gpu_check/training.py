@@ -69,12 +69,12 @@ def kill_and_join(trial: Trial) -> Iterator[Finding]:
 
 
 def kill_at_start(trial: Trial) -> Iterator[Finding]:
-    """While the first communicator is being made, which takes NCCL longer than this."""
+    """A worker dies while the first communicator is being made, which takes NCCL longer than this delay."""
     yield _beside_undisturbed(trial, trial.launch(train, {"dies_in": 0, "dies_after": 0.2}))
 
 
 def kill_in_first_step(trial: Trial) -> Iterator[Finding]:
-    """While the others wait in their first reduction, and still have kernels to load."""
+    """A worker dies while the others wait in their first reduction, and still have kernels to load."""
     yield _beside_undisturbed(trial, trial.launch(train, {"dies_in": 0}))
 
 

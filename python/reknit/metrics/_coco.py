@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from reknit import _job, _native
+from reknit import _native
 from reknit._errors import MemberLost, MismatchError, UsageError
-from reknit._group import Group
-from reknit._map import Lineage, maps
+from reknit._group.group import Group, seats
+from reknit._map.sinks import Lineage, maps
+from reknit._round.membership import joined
+from reknit._round.position import position
 from reknit.metrics._images import BOX_FORMATS, Image, in_order, match
 
 #: The name of a member's own images, among those of the maps that have fed it.
@@ -21,7 +23,7 @@ _OWN = ""
 
 
 def _check_outside_map(verb: str) -> None:
-    if maps.updates is not None:
+    if maps.in_batch:
         raise UsageError(f"CocoMap.{verb}() belongs after job.map, whose function's updates arrive when it returns")
 
 
@@ -36,6 +38,17 @@ def _unpack(packed: tuple[str, Any]) -> list[Image]:
     return [
         (image_id, digest, data[end - size : end]) for (image_id, digest, size), end in zip(index, ends, strict=True)
     ]
+
+
+class _Store:
+    """A metric's images, by the map that they have come from. It is the metric's sink."""
+
+    def __init__(self) -> None:
+        self.images: dict[str, list[Image]] = {}
+        self.lineage = Lineage()
+
+    def receive(self, map_name: str, updates: list[Any]) -> None:
+        self.images[map_name] = [image for update in updates for image in _unpack(update)]
 
 
 class CocoMap:
@@ -70,9 +83,9 @@ class CocoMap:
             raise UsageError(f"CocoMap takes {wanted}: {problem}") from None
         self._given_group, self._box_format, self._limits = group, box_format, list(max_detections)
         caller = sys._getframe(1)
-        self._name = maps.name_sink("CocoMap", caller)
-        maps.sinks[self._name] = self
-        self._lineage = Lineage()
+        self._name, self._store = position.name_object("CocoMap", caller), _Store()
+        self._images, self._lineage = self._store.images, self._store.lineage
+        maps.add_sink(self._name, self._store)
         self._clear()
 
     def reset(self) -> None:
@@ -82,7 +95,7 @@ class CocoMap:
         self._clear()
 
     def _clear(self) -> None:
-        self._images: dict[str, list[Image]] = {}
+        self._images.clear()
         #: The ids and the matches that the last result was made of.
         self._scored: dict[object, set[int]] = {}
         #: How many of this member's own images have come from each map's results, and how many from elsewhere.
@@ -92,12 +105,12 @@ class CocoMap:
         self._first_peers = self._seats()
 
     def _group(self) -> Group | None:
-        job = _job._joined
-        return self._given_group or (job.world if job is not None and job._native.is_open() else None)
+        membership = joined()
+        return self._given_group or (None if membership is None else membership.world)
 
     def _seats(self) -> list[str]:
         group = self._group()
-        return [] if group is None else group._native.seats()
+        return [] if group is None else seats(group)
 
     def update(self, predictions: Sequence[Mapping[str, Any]], targets: Sequence[Mapping[str, Any]]) -> None:
         """Adds images, each as one dict in either list. The values may be tensors, arrays or lists.
@@ -111,15 +124,12 @@ class CocoMap:
             raise UsageError(f"update() got {len(predictions)} predictions for {len(targets)} targets")
         pairs = list(zip(predictions, targets, strict=True))
         images = [match(self._coco, self._box_format, number, *pair) for number, pair in enumerate(pairs)]
-        if maps.updates is not None:
-            maps.updates.append((self._name, _pack(images)))
+        if maps.in_batch:
+            maps.update(self._name, _pack(images))
             return
         self._images.setdefault(_OWN, []).extend(images)
         self._peers.update(self._seats())
         self._sources.update(next(filter(None, map(maps.origin, found.values())), None) for found, _ in pairs)
-
-    def _receive(self, map_name: str, updates: list[Any]) -> None:
-        self._images[map_name] = [image for update in updates for image in _unpack(update)]
 
     def compute(self) -> dict[str, Any] | None:
         """The result over all members' images, on each of them; None on a non-member.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from reknit import _native
-from reknit._arrays import is_tensor
+from reknit._arrays.kinds import is_tensor
 from reknit._errors import UsageError
 
 BOX_FORMATS = ("xyxy", "xywh", "cxcywh")

@@ -13,8 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from reknit import _device, _tensors
-from reknit._arrays import Output
+from reknit import _device
+from reknit._arrays import torch_tensors
+from reknit._arrays.exchange import Output
 from reknit._errors import UsageError
 from reknit._native import Call, Operation
 from reknit.torch._rendezvous import connect
@@ -40,7 +41,7 @@ def create(options: Any, _: object) -> "ProcessGroup":
 
 @atexit.register
 def _finish_collectives() -> None:
-    """Peers may still need this rank's part of a call that it has not waited for."""
+    """Finishes the calls that were not waited for, since peers may still need this rank's part of them."""
     for group in list(_groups):
         group._flush()
 
@@ -222,7 +223,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         def task() -> None:
             terms = gather()
             if out is not None:
-                _tensors.assign(out, functools.reduce(_BITWISE[_kind(opts)], terms))
+                torch_tensors.assign(out, functools.reduce(_BITWISE[_kind(opts)], terms))
 
         return task
 
@@ -230,25 +231,25 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         if _kind(opts) in _BITWISE:
             return self._bitwise(_operation("all_gather", shapes=(x.shape,) * self._size), [x], x, opts)
         op = _OPS[_kind(opts)]
-        if not _tensors.is_sparse(x):
+        if not torch_tensors.is_sparse(x):
             return self._task(_operation("all_reduce", op=op), [_term(x, opts)], [x])
-        reduce = self._task(_operation("all_reduce", op=op), [_tensors.summable(_term(x, opts), op)], None)
-        return lambda: _tensors.assign(x, reduce()[0])
+        reduce = self._task(_operation("all_reduce", op=op), [torch_tensors.summable(_term(x, opts), op)], None)
+        return lambda: torch_tensors.assign(x, reduce()[0])
 
     def _is_quick(self, opts: Any) -> bool:
         """Whether a call blocks, and has nothing ahead of it. With everyday tensors it then needs no `Work`."""
         return _blocks(opts) and self._collectives.is_idle()
 
     def _in_place(self, operation: Operation | None, tensors: Sequence[Tensor]) -> bool:
-        """Makes such a call if it can, and says whether it has."""
-        if operation is None or len(tensors) != 1 or (x := _tensors.plain(tensors[0])) is None:
+        """Makes a blocking call without a `Work` if it can, and says whether it has."""
+        if operation is None or len(tensors) != 1 or (x := torch_tensors.plain(tensors[0])) is None:
             return False
         self._native.perform_plain(operation, None, x, (False, False))
         return True
 
     def _between(self, operation: Operation | None, part: Tensor, whole: Tensor, gathers: bool) -> bool:
-        """The same for a call from one rank's `part` to the `whole` of all, or back."""
-        one, each = _tensors.plain(part), _tensors.plain(whole)
+        """That fast path for a call from one rank's `part` to the `whole` of all, or back."""
+        one, each = torch_tensors.plain(part), torch_tensors.plain(whole)
         if operation is None or one is None or each is None or one[1] != each[1]:
             return False
         size = part.nbytes
@@ -274,7 +275,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             if _kind(opts) in _BITWISE:
                 return [self._bitwise(_operation("gather", rank=root), [x], out, opts)]
             operation = _operation("reduce", op=_OPS[_kind(opts)], rank=root)
-            return [self._task(operation, [_tensors.dense(_term(x, opts))], None if out is None else [out])]
+            return [self._task(operation, [torch_tensors.dense(_term(x, opts))], None if out is None else [out])]
 
         return self._submit("reduce", opts, [], tensors, prepare)
 
@@ -288,7 +289,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 
     def _all_gather(self, outputs: Sequence[Tensor], x: Tensor) -> _Task:
         own = outputs[self._rank] if len(outputs) == self._size else x
-        return self._task(_operation("all_gather"), [_like(_tensors.dense(x), own)], outputs)
+        return self._task(_operation("all_gather"), [_like(torch_tensors.dense(x), own)], outputs)
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         outputs, inputs = ([outputs], [inputs]) if isinstance(inputs, Tensor) else (outputs, inputs)

@@ -1,18 +1,17 @@
-//! What every simulated worker has seen, the frames between them, and the checks on both.
+//! What every simulated worker has seen, and the checks on it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use reknit_collectives::Team;
 use reknit_coordinator::{Fate, Record};
-use reknit_protocol::{
-    Attempt, Ballot, CallId, Incarnation, Retry, RunId, Term, ToCoordinator, ToWorker, View, ViewId,
-};
-
-/// A frame's name: the try at a call, the team that the sender takes it for, and the exchange within it.
-pub(super) type Label = (CallId, Retry, u64, u8);
+use reknit_protocol::{Attempt, Ballot, CallId, Incarnation, RunId, Term, ToCoordinator, ToWorker, View, ViewId};
 
 type History = BTreeMap<u64, (Attempt, u64)>;
 
+/// The workers that have voted yes on an attempt, each with the digest of its audit if it made one.
+type YesVotes = BTreeMap<Incarnation, Option<u64>>;
+
+#[derive(Default)]
 pub struct Ledger {
     pub steps: u64,
     /// Each committed step's attempt, and the state after it.
@@ -23,41 +22,22 @@ pub struct Ledger {
     /// By the index of the step that comes next: the history that has led there.
     pub checkpoints: BTreeMap<u64, History>,
     pub restores: usize,
+    /// How often a member has been told to probe others, and that its state has diverged.
+    pub probes: usize,
+    pub divergences: usize,
     /// The contributors of each collective outside a step that has returned anywhere.
     pub outcomes: BTreeMap<CallId, Vec<Incarnation>>,
     views: BTreeMap<ViewId, View>,
-    frames: BTreeMap<Label, BTreeMap<Incarnation, u64>>,
     fate: Fate,
-    /// Each attempt's view, and the workers that have voted yes on it.
-    votes: BTreeMap<Attempt, (ViewId, BTreeSet<Incarnation>)>,
+    /// Each attempt's view and votes.
+    votes: BTreeMap<Attempt, (ViewId, YesVotes)>,
     /// The latest term that each worker has answered.
     terms: BTreeMap<Incarnation, Term>,
 }
 
 impl Ledger {
     pub(super) fn new(steps: u64) -> Ledger {
-        let (history, run, earlier, checkpoints, restores, outcomes, views, frames, votes, terms) = Default::default();
-        Ledger {
-            steps,
-            history,
-            run,
-            earlier,
-            checkpoints,
-            restores,
-            outcomes,
-            views,
-            frames,
-            fate: Fate::Unformed,
-            votes,
-            terms,
-        }
-    }
-
-    /// Sends `value` to the team, and returns everyone's once all have sent theirs.
-    pub(super) fn gather(&mut self, label: Label, team: &Team, value: u64) -> Option<Vec<u64>> {
-        let frames = self.frames.entry(label).or_default();
-        frames.entry(team.members()[team.rank()].incarnation()).or_insert(value);
-        team.members().iter().map(|member| frames.get(&member.incarnation()).copied()).collect()
+        Ledger { steps, ..Ledger::default() }
     }
 
     fn history_of(&mut self, run: RunId) -> &mut History {
@@ -137,28 +117,37 @@ impl Ledger {
     }
 
     pub(super) fn note_vote(&mut self, worker: Incarnation, message: &ToCoordinator) {
-        if let ToCoordinator::Vote { attempt, ballot: Ballot::Yes { .. }, .. } = message {
-            self.votes.get_mut(attempt).expect("a vote is on a plan").1.insert(worker);
+        if let ToCoordinator::Vote { attempt, ballot: Ballot::Yes { effort, .. }, .. } = message {
+            let (_, yes) = self.votes.get_mut(attempt).expect("a vote is on a plan");
+            yes.insert(worker, effort.audit.map(|(digest, _)| digest));
         }
     }
 
-    /// Rules 1 to 3: each of the attempt's members has voted yes, or a stored view has dropped it.
+    /// Rules 1 to 3: each of the attempt's members has voted yes, or a stored view has dropped it. The audits
+    /// of those that remain agree.
     fn check_verdict(&self, attempt: Attempt) {
         let (planned, yes) = &self.votes[&attempt];
         let is_dropped = |id| self.views.range(planned..).any(|(_, view)| view.member(id).is_none());
         let mut members = self.views[planned].members.iter().map(|member| member.incarnation());
-        assert!(members.all(|id| yes.contains(&id) || is_dropped(id)), "{attempt:?} commits without a member's yes");
+        assert!(
+            members.all(|id| yes.contains_key(&id) || is_dropped(id)),
+            "{attempt:?} commits without a member's yes"
+        );
+        let digests: BTreeSet<_> = yes.iter().filter_map(|(&id, digest)| digest.filter(|_| !is_dropped(id))).collect();
+        assert!(digests.len() <= 1, "{attempt:?} commits although its audit has found a difference");
     }
 
     /// Checks what a leader sends. Rule 3: nobody hears of a view before it is stored.
     pub(super) fn check_message(&mut self, message: &ToWorker) {
         if let ToWorker::Plan(plan) | ToWorker::Verdict { next: Some(plan), .. } = message {
-            self.votes.entry(plan.attempt).or_insert((plan.view, BTreeSet::new()));
+            self.votes.entry(plan.attempt).or_insert((plan.view, YesVotes::new()));
         }
         match message {
             ToWorker::Verdict { attempt, committed: true, .. } => self.check_verdict(*attempt),
             ToWorker::Seated { view, .. } => assert_eq!(self.views.get(&view.id), Some(&**view)),
             ToWorker::View(change) => assert!(self.views.contains_key(&change.id), "{change:?} is not stored"),
+            ToWorker::Probe(_) => self.probes += 1,
+            ToWorker::Diverged => self.divergences += 1,
             _ => {}
         }
     }

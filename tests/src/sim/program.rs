@@ -1,302 +1,184 @@
-//! A simulated worker: the real core, under a program that trains and calls a collective after each attempt.
+//! A simulated worker's program: one loop of real rounds over a state of one number, with a collective after each.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use reknit_collectives::Team;
-use reknit_coordinator::core::Time;
-use reknit_protocol::{
-    Attempt, Ballot, Bookmark, CallId, Effort, Endpoint, Entry, Holding, Incarnation, Plan, Policy, Position, Profile,
-    Retry, Ruling, RunId, Transfer, WorkerId,
-};
-use reknit_worker::core::{Begin, Core, Roster, Stop};
+use reknit_protocol::{Bookmark, Entry, Incarnation, LoopSettings, Plan, Position, RunId, Transfer};
+use reknit_worker::Site;
+use reknit_worker::host::Host;
+use reknit_worker::round::{Attempt, Holder, Length, Rounds};
+use reknit_worker::{Error, Result};
 
-use super::Ledger;
+use super::collective::{call_between_steps, gather_states};
+use super::process::Process;
+use super::worker::hash;
 
-fn hash(values: &[u64]) -> u64 {
-    xxhash_rust::xxh3::xxh3_64(&values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>())
+pub(super) fn main(process: &Process<'_>) {
+    match train(process) {
+        Ok(()) => {
+            process.update(|core| core.finish());
+            process.block(|core| core.end().map(drop), |_| {});
+        }
+        Err(error @ (Error::Mismatch(_) | Error::Invalid(_) | Error::StepAborted)) => {
+            process.touch(|worker, _, _| panic!("{}'s program is correct, and is told: {error}", worker.name()))
+        }
+        Err(error) => drop(process.fail(error)),
+    }
 }
 
-fn bookmark(index: u64) -> Bookmark {
-    Bookmark { position: Position { loop_number: 0, index }, trail: None }
+fn train(process: &Process<'_>) -> Result<()> {
+    process.block(|core| core.end().cloned().or(core.is_placed().then_some(Ok(()))), |_| {})?;
+    let (own, steps) = process.touch(|worker, ledger, _| (worker.core.own(), ledger.steps));
+    let mut rounds = Rounds::open(process, own, Site::named("train"), Length::Fixed(steps))?;
+    let mut model = Model { process, run: RunId(0), settings: Arc::default() };
+    while let Some(mut attempt) = rounds.begin(&mut model)? {
+        let gradient = model.compute(&attempt);
+        process.touch(|worker, _, _| worker.is_voting = true);
+        let committed = attempt.commit(gradient)?;
+        process.touch(|worker, _, _| worker.is_voting = false);
+        if let Some(gradient) = committed {
+            model.update(&attempt, gradient);
+        }
+        if process.touch(|worker, _, _| worker.calls) {
+            call_between_steps(process)?;
+        }
+    }
+    assert_eq!(rounds.position().index, steps, "the only loop has been skipped");
+    Ok(())
 }
 
-enum Stage {
-    Joining,
-    Entering,
-    /// It writes a checkpoint that the coordinator has asked for.
-    Saving,
-    /// `exchange` 0 copies the state, and 1 reduces the gradients.
-    Working {
-        plan: Plan,
-        call: CallId,
-        team: Arc<Team>,
-        exchange: u8,
-    },
-    Voted {
-        plan: Plan,
-        result: u64,
-    },
-    /// A collective outside any step: `exchange` 0 moves the data, and 1 is the barrier after it.
-    Calling {
-        call: CallId,
-        team: Arc<Team>,
-        retry: Retry,
-        exchange: u8,
-        in_doubt: bool,
-    },
-    Finishing,
-}
-
-pub struct Worker {
-    pub core: Core,
-    pub profile: Arc<Profile>,
-    /// The weights, as a hash of all that went into them.
-    pub state: u64,
-    /// The step that it takes next.
-    pub index: u64,
-    /// The attempt that it last began.
-    pub attempt: Option<Attempt>,
-    pub alive: bool,
-    pub frozen: bool,
-    /// Nothing travels between it and any leader.
-    pub cut: bool,
-    /// Nothing travels down to it.
-    pub deaf: bool,
-    /// It votes no on its next attempt.
-    pub vetoes: bool,
-    /// Whether it calls a collective between steps.
-    pub calls: bool,
-    /// Not 0 if its copy of the weights has silently gone wrong.
-    pub flaw: u64,
-    /// Whether it has been told so, and has not fetched the state since.
-    pub is_condemned: bool,
-    /// How many more seconds its disk takes, and the step whose checkpoint waits for that.
-    pub disk_delay: u32,
-    pub(super) writing: Option<(RunId, u64)>,
-    /// While this is set, it stays in its first micro-batch of a step that has this many.
-    pub lingers: Option<u64>,
-    /// That micro-batch.
-    pub batch: Option<u64>,
-    stage: Stage,
+/// The worker's state, and its checkpoints in the ledger.
+struct Model<'a> {
+    process: &'a Process<'a>,
     /// The run of the attempt that it last began.
     run: RunId,
-    pub(super) link: Option<usize>,
-    pub(super) heard: Time,
-    /// Whether it has noticed that it needs a new link.
-    pub may_connect: bool,
+    settings: Arc<LoopSettings>,
 }
 
-impl Worker {
-    pub(super) fn new(name: &str, incarnation: Incarnation, policy: Policy, checkpoints: Option<bool>) -> Worker {
-        let id = WorkerId { name: name.into(), incarnation };
-        Worker {
-            core: Core::new(incarnation, policy, checkpoints),
-            profile: Arc::new(Profile { id, labels: Default::default(), endpoint: Endpoint::default() }),
-            state: hash(&[incarnation.0]),
-            index: 0,
-            attempt: None,
-            alive: true,
-            frozen: false,
-            cut: false,
-            deaf: false,
-            vetoes: false,
-            calls: false,
-            flaw: 0,
-            is_condemned: false,
-            disk_delay: 0,
-            writing: None,
-            lingers: None,
-            batch: None,
-            stage: Stage::Joining,
-            run: RunId(0),
-            link: None,
-            heard: Time::ZERO,
-            may_connect: true,
+/// Whether a periodic checkpoint is written before the step `index`.
+fn is_checkpoint_due(index: u64) -> bool {
+    index % 3 == 2
+}
+
+impl Model<'_> {
+    /// Gives a gradient that depends on the attempt and on its members.
+    fn compute(&self, attempt: &Attempt<&Process<'_>>) -> Result<u64> {
+        let plan = attempt.plan();
+        let gathered = gather_states(self.process, |worker, ledger| {
+            ledger.check_start(worker.name(), self.run, attempt.position().index, worker.state);
+            let first = worker.lingers.and_then(|count| Some((plan.share.of(count).next()?, count)));
+            if plan.watched && first.map(|(batch, _)| batch) != worker.batch {
+                worker.core.take(first);
+            }
+            worker.batch = first.map(|(batch, _)| batch);
+            worker.batch.is_none()
+        });
+        self.process.touch(|worker, _, _| worker.batch = None);
+        let (states, team) = gathered?;
+        assert!(states.iter().all(|&state| state == states[0]), "members hold different states");
+        Ok(hash(&[plan.attempt.term.0, plan.attempt.step.0, plan.attempt.number.into(), team.digest()]))
+    }
+
+    fn update(&self, attempt: &Attempt<&Process<'_>>, gradient: u64) {
+        let (plan, index) = (attempt.plan(), attempt.position().index);
+        self.process.touch(|worker, ledger, _| {
+            assert!(!worker.is_condemned, "{} commits with a state that has diverged", worker.name());
+            if plan.checkpoint_writer == Some(worker.core.own()) && is_checkpoint_due(index) {
+                worker.writing = Some((self.run, index));
+            }
+            (worker.state, worker.index) = (hash(&[worker.state, gradient]), index + 1);
+            ledger.check_commit(worker.name(), self.run, index, plan.attempt, worker.state);
+        });
+    }
+
+    fn write_checkpoint(&self, at: &Bookmark) {
+        self.process.touch(|worker, ledger, _| {
+            assert!(!worker.is_condemned, "{} saves a state that has diverged", worker.name());
+            ledger.check_start(worker.name(), self.run, at.position.index, worker.state);
+            ledger.save(self.run, at.position.index);
+        });
+    }
+}
+
+/// Whether `member` has the state that `transfer` copies.
+fn is_source(transfer: &Transfer, member: Incarnation) -> bool {
+    match transfer {
+        Transfer::None => true,
+        Transfer::To(joiners) => !joiners.contains(&member),
+        Transfer::Founding(source) | Transfer::Restore(source) => *source == member,
+    }
+}
+
+impl Holder for Model<'_> {
+    fn settings(&mut self) -> (Arc<LoopSettings>, u64) {
+        (self.settings.clone(), 0)
+    }
+
+    fn digest(&mut self) -> Result<u64> {
+        Ok(0)
+    }
+
+    fn find_checkpoint(&mut self, _: &Entry) -> Result<Option<Bookmark>> {
+        let newest = self.process.touch(|_, ledger, _| ledger.checkpoints.keys().next_back().copied());
+        Ok(newest.map(|index| Bookmark { position: Position { loop_number: 0, index }, trail: None }))
+    }
+
+    fn save(&mut self, at: &Bookmark) -> Result<bool> {
+        self.process.with(|core| core.set_busy(Some("saves".into())));
+        self.process.wait(|worker, _, _, _| (worker.disk_delay == 0).then_some(()));
+        self.write_checkpoint(at);
+        self.process.with(|core| core.set_busy(None));
+        Ok(true)
+    }
+
+    fn save_as_orphan(&mut self, at: &Bookmark, is_whole: bool) {
+        if is_whole {
+            self.write_checkpoint(at);
         }
+        self.process.update(|core| core.end_after_last_save(is_whole));
     }
 
-    /// Whether it has voted and waits for the verdict.
-    pub fn has_voted(&self) -> bool {
-        matches!(self.stage, Stage::Voted { .. })
-    }
-
-    fn save(&mut self, ledger: &mut Ledger) {
-        assert!(!self.is_condemned, "{} saves a state that has diverged", self.profile.id.name);
-        ledger.save(self.run, self.index);
-    }
-
-    /// Without a coordinator, a call that waits ends on a closed link or at its deadline.
-    fn stop(&self, call: CallId) -> Option<Stop> {
-        self.core.stop(call).or((self.core.is_orphaned() && self.may_connect).then_some(Stop::Disturbed))
-    }
-
-    /// Whether it stays in a micro-batch.
-    fn linger(&mut self, plan: &Plan) -> bool {
-        let first = self.lingers.and_then(|count| Some((plan.share.of(count).next()?, count)));
-        if plan.watched && first.map(|(batch, _)| batch) != self.batch {
-            self.core.take(first);
+    fn open(&mut self, plan: &Plan, at: &Bookmark, fetches: bool) -> Result<()> {
+        let own = self.process.touch(|worker, ledger, _| {
+            (worker.attempt, self.run) = (Some(plan.attempt), worker.core.run());
+            if plan.transfer == Transfer::Restore(worker.core.own()) {
+                worker.state = ledger.saved_state(at.position.index);
+            }
+            worker.core.own()
+        });
+        if plan.transfer == Transfer::None {
+            return Ok(());
         }
-        self.batch = first.map(|(batch, _)| batch);
-        self.batch.is_some()
+        let (states, team) = gather_states(self.process, |_, _| true)?;
+        let source = team.members().iter().position(|member| is_source(&plan.transfer, member.incarnation()));
+        self.process.touch(|worker, _, _| {
+            if !is_source(&plan.transfer, own) {
+                worker.state = states[source.expect("a member has the state")];
+            }
+            if fetches {
+                (worker.flaw, worker.is_condemned) = (0, false);
+            }
+        });
+        Ok(())
     }
 
-    fn open_call(&mut self) -> Option<(CallId, Arc<Team>)> {
-        let team = Team::new("world", self.core.base()?.members.clone(), self.profile.id.incarnation)?;
-        Some(self.core.open_call(&Roster { lane: Default::default(), team: Arc::new(team) }, "call", None))
+    fn finish_restore(&mut self) -> Result<()> {
+        Ok(())
     }
 
-    /// Takes one turn, and says whether that got anywhere.
-    pub(super) fn run(&mut self, ledger: &mut Ledger) -> bool {
-        if let Some((run, index)) = self.writing.take_if(|_| self.disk_delay == 0) {
-            ledger.save(run, index);
-        }
-        self.advance(ledger).map(|stage| self.stage = stage).is_some()
+    fn restored(&mut self, at: &Bookmark) -> Result<()> {
+        self.process.touch(|worker, ledger, _| {
+            worker.index = at.position.index;
+            ledger.check_restore(worker.name(), self.run, worker.index, worker.state);
+        });
+        Ok(())
     }
 
-    fn advance(&mut self, ledger: &mut Ledger) -> Option<Stage> {
-        let (name, own) = (self.profile.id.name.clone(), self.profile.id.incarnation);
-        match &self.stage {
-            Stage::Joining => self.core.is_placed().then_some(Stage::Entering),
-            Stage::Entering if self.index == ledger.steps => {
-                self.core.finish();
-                Some(Stage::Finishing)
-            }
-            Stage::Entering => {
-                let entry =
-                    Entry { position: Position { loop_number: 0, index: self.index }, settings: Arc::default() };
-                let plan = match self.core.poll_begin(&entry)? {
-                    Begin::Run(plan) => plan,
-                    Begin::Skip => panic!("there is only one loop"),
-                    Begin::Arrive(_) => return Some(Stage::Entering),
-                    Begin::Digest => {
-                        self.core.set_first_state(0);
-                        return Some(Stage::Entering);
-                    }
-                    Begin::Survey => {
-                        self.core.set_saved(ledger.checkpoints.keys().next_back().copied().map(bookmark));
-                        return Some(Stage::Entering);
-                    }
-                    Begin::Save => {
-                        self.core.set_busy(Some("saves".into()));
-                        return Some(Stage::Saving);
-                    }
-                    Begin::LastSave => {
-                        self.save(ledger);
-                        self.core.end_after_last_save(true);
-                        return Some(Stage::Finishing);
-                    }
-                };
-                (self.attempt, self.run) = (Some(plan.attempt), self.core.run());
-                let (call, team) = self.open_call().expect("a worker with a plan is a member");
-                Some(Stage::Working { exchange: (plan.transfer == Transfer::None).into(), plan, call, team })
-            }
-            Stage::Saving if self.disk_delay > 0 => None,
-            Stage::Saving => {
-                self.save(ledger);
-                self.core.set_saved(Some(bookmark(self.index)));
-                self.core.set_busy(None);
-                Some(Stage::Entering)
-            }
-            Stage::Working { plan, call, team, exchange } => {
-                let (plan, call, team, exchange) = (plan.clone(), *call, team.clone(), *exchange);
-                let mut vote = (Ballot::No, 0);
-                if self.core.stop(call).is_none() && !std::mem::take(&mut self.vetoes) {
-                    let restores = matches!(plan.transfer, Transfer::Restore(_));
-                    if exchange == 1 && !restores {
-                        ledger.check_start(&name, self.run, self.index, self.state);
-                    }
-                    if exchange == 1 && self.linger(&plan) {
-                        return None;
-                    }
-                    let states = ledger.gather((call, Retry::default(), team.digest(), exchange), &team, self.state)?;
-                    if exchange == 0 {
-                        let joins = |id: Incarnation| matches!(&plan.transfer, Transfer::To(all) if all.contains(&id));
-                        let sends =
-                            |id| if let Transfer::Founding(source) = plan.transfer { id == source } else { !joins(id) };
-                        let holder = team.members().iter().position(|member| sends(member.incarnation()));
-                        if joins(own) || restores {
-                            (self.flaw, self.is_condemned) = (0, false);
-                        }
-                        if joins(own) || matches!(plan.transfer, Transfer::Founding(_)) {
-                            (self.state, self.index) = (states[holder.expect("a holder")], plan.position.index);
-                        }
-                        if restores {
-                            self.state = ledger.saved_state(plan.position.index);
-                        }
-                        return Some(Stage::Working { plan, call, team, exchange: 1 });
-                    }
-                    assert!(states.iter().all(|&state| state == self.state), "members hold different states");
-                    let Attempt { term, step, number } = plan.attempt;
-                    let position =
-                        if restores { plan.position } else { Position { loop_number: 0, index: self.index } };
-                    // Every attempt is audited, as if each came before a checkpoint.
-                    let audit = plan.last_commit.map(|_| (self.flaw, Duration::ZERO));
-                    vote = (
-                        Ballot::Yes { position, settings: 0, effort: Effort { audit, ..Effort::default() } },
-                        hash(&[term.0, step.0, number.into(), team.digest()]),
-                    );
-                }
-                self.batch = None;
-                self.core.close_call(call);
-                self.core.vote(vote.0);
-                Some(Stage::Voted { plan, result: vote.1 })
-            }
-            Stage::Voted { plan, result } => {
-                let committed = self.core.poll_verdict()?;
-                if matches!(plan.transfer, Transfer::Restore(_)) {
-                    if committed {
-                        self.index = plan.position.index;
-                        ledger.check_restore(&name, self.run, self.index, self.state);
-                    }
-                    return Some(Stage::Entering);
-                }
-                if committed {
-                    assert!(!self.is_condemned, "{name} commits with a state that has diverged");
-                    if plan.scribe == Some(own) && self.index % 3 == 2 {
-                        self.writing = Some((self.run, self.index));
-                    }
-                    self.state = hash(&[self.state, *result]);
-                    ledger.check_commit(&name, self.run, self.index, plan.attempt, self.state);
-                    self.index += 1;
-                }
-                Some(match self.calls.then(|| self.open_call()).flatten() {
-                    Some((call, team)) => {
-                        Stage::Calling { call, team, retry: Retry::default(), exchange: 0, in_doubt: false }
-                    }
-                    None => Stage::Entering,
-                })
-            }
-            Stage::Calling { call, team, retry, exchange, in_doubt } => {
-                let (call, team, retry, exchange) = (*call, team.clone(), *retry, *exchange);
-                let returns = match (self.core.poll_ruling(call), self.stop(call)) {
-                    (Some((Ruling::Commit, _)), _) => true,
-                    (Some((Ruling::Retry { retry, .. }, team)), _) => {
-                        return Some(Stage::Calling { call, team, retry, exchange: 0, in_doubt: false });
-                    }
-                    (_, Some(Stop::Dropped)) => false,
-                    _ if *in_doubt => return None,
-                    (_, Some(_)) => {
-                        let nothing = Holding::Nothing { retry, failed_link: None };
-                        self.core.doubt(call, if exchange == 1 { Holding::Result } else { nothing });
-                        return Some(Stage::Calling { call, team, retry, exchange, in_doubt: true });
-                    }
-                    (_, None) => {
-                        ledger.gather((call, retry, team.digest(), exchange), &team, 0)?;
-                        if exchange == 0 {
-                            return Some(Stage::Calling { call, team, retry, exchange: 1, in_doubt: false });
-                        }
-                        true
-                    }
-                };
-                if returns {
-                    assert_eq!(exchange, 1, "{name} is told to commit a result that it does not hold");
-                    ledger.check_outcome(&name, call, &team);
-                }
-                self.core.close_call(call);
-                Some(Stage::Entering)
-            }
-            Stage::Finishing => None,
-        }
+    fn prepare(&mut self, plan: &Plan, at: &Bookmark, has_fetched: bool) -> Result<Option<(u64, Duration)>> {
+        let is_due = plan.audit || plan.last_commit.is_some() && is_checkpoint_due(at.position.index);
+        Ok(self.process.touch(|worker, _, _| {
+            worker.index = at.position.index;
+            (is_due && !has_fetched).then_some((worker.flaw, worker.audit_cost))
+        }))
     }
 }

@@ -1,10 +1,12 @@
 //! Random runs: any order of events, with faults among them, and then calm in which the job must come to an end.
 
+use std::time::Duration;
+
 use fastrand::Rng;
 use reknit_coordinator::Fate;
-use reknit_protocol::Member;
 
-use super::{Move, Sim, Worker};
+use super::worker::Worker;
+use super::world::{Move, Sim};
 
 const STEPS: u64 = 12;
 const STORMY_EVENTS: usize = 1500;
@@ -17,21 +19,25 @@ pub struct Ending {
     pub leaders: usize,
     pub views: u64,
     pub restores: usize,
+    pub probes: usize,
+    pub divergences: usize,
 }
 
 /// Runs one seed, and panics if a promise is broken or the job never ends.
 pub fn run_seed(seed: u64) -> Ending {
     let mut random = Rng::with_seed(seed);
     let founders = &["a", "b", "c", "d"][..random.usize(1..=4)];
-    let mut sim = Sim::with_checkpoints(founders, STEPS, random.bool());
+    let interruptions = random.bool().then(|| random.fork());
+    let mut sim = Sim::with_interruptions(founders, STEPS, random.bool(), interruptions);
     // In half of the runs one founder is spared, and then the job has no excuse for losing its state.
     let (spared, calls, fault_odds) = (usize::from(random.bool()), random.bool(), [10, 30, 100][random.usize(..3)]);
+    let audit_cost = Duration::from_millis([0, 10][random.usize(..2)]);
     if spared == 1 {
         sim.run_until(|sim| !sim.members().is_empty());
     }
 
     for _ in 0..STORMY_EVENTS {
-        sim.workers.iter_mut().for_each(|worker| worker.calls = calls);
+        sim.workers.iter_mut().for_each(|worker| (worker.calls, worker.audit_cost) = (calls, audit_cost));
         if sim.has_ended() && sim.workers.iter().all(|worker| !worker.alive) {
             break;
         }
@@ -43,10 +49,8 @@ pub fn run_seed(seed: u64) -> Ending {
     }
 
     sim.set_outage(false, true);
-    if !sim.leaders.last().is_some_and(|leader| leader.alive) {
-        sim.elect();
-    }
-    (0..sim.leaders.len() - 1).for_each(|deposed| sim.stop_leader(deposed));
+    sim.depose_earlier_leaders();
+    sim.mend_links();
     founders.iter().for_each(|name| _ = sim.start(&format!("late-{name}")));
     for worker in &mut sim.workers {
         (worker.frozen, worker.cut, worker.deaf, worker.calls) = (false, false, false, calls);
@@ -65,20 +69,24 @@ pub fn run_seed(seed: u64) -> Ending {
     Ending {
         complete,
         last_state,
-        leaders: sim.leaders.len(),
+        leaders: sim.leader_count(),
         views: sim.record.view.id.0,
         restores: sim.ledger.restores,
+        probes: sim.ledger.probes,
+        divergences: sim.ledger.divergences,
     }
 }
 
 /// One fault, or the end of one. The first `spared` workers are left alone.
 fn fault(sim: &mut Sim, random: &mut Rng, spared: usize) {
-    let victim =
-        random.choice((spared..sim.workers.len()).filter(|&worker| sim.workers[worker].alive).collect::<Vec<_>>());
-    match (random.u32(..24), victim) {
+    let victims: Vec<_> = (spared..sim.workers.len()).filter(|&worker| sim.workers[worker].alive).collect();
+    let victim = random.choice(&victims).copied();
+    match (random.u32(..27), victim) {
         (0, _) => {
             sim.crash_leader();
-            sim.elect();
+            if random.bool() {
+                sim.elect();
+            }
         }
         // The old leader does not know yet. A spared worker could be left waiting on it, so it is not spared this.
         (1, _) if spared == 0 => sim.elect(),
@@ -89,30 +97,19 @@ fn fault(sim: &mut Sim, random: &mut Rng, spared: usize) {
                 sim.start(&sim.workers[victim].profile.id.name.clone());
             }
         }
-        (4, Some(victim)) => {
-            sim.hang_up(victim);
-            sim.workers[victim].may_connect = true;
-        }
+        (4, Some(victim)) => sim.hang_up(victim),
         (5, Some(victim)) => sim.workers[victim].frozen ^= true,
         (6, Some(victim)) => sim.workers[victim].cut ^= true,
         (7, Some(victim)) => sim.workers[victim].deaf ^= true,
         (8, Some(victim)) => sim.workers[victim].vetoes = true,
-        (9, Some(victim)) => {
-            sim.workers[victim].core.drain();
-            sim.flush_worker(victim);
-        }
-        (10, _) => sim.set_outage(!sim.outage && random.bool(), random.bool()),
+        (9, Some(victim)) => sim.workers[victim].core.drain(),
+        (10, _) => sim.set_outage(!sim.has_outage() && random.bool(), random.bool()),
         // A verdict that only some hear is the hardest case for the next leader.
         (11, Some(victim)) if !sim.workers[victim].frozen => {
-            let reaches_victim =
-                |sim: &Sim, next: &Move| matches!(*next, Move::Down(link) if sim.links[link].worker == victim);
-            while let Some(next) = sim.moves().into_iter().find(|next| reaches_victim(sim, next)) {
-                sim.perform(next);
-            }
+            perform_all(sim, |next| matches!(next, Move::Down(worker) if worker == victim));
             sim.perform(Move::Run(victim));
             sim.crash_leader();
             (0..sim.workers.len()).for_each(|worker| sim.hang_up(worker));
-            sim.workers.iter_mut().for_each(|worker| worker.may_connect = true);
             sim.elect();
             if random.bool() && sim.workers[victim].alive {
                 sim.kill(victim, false);
@@ -125,21 +122,31 @@ fn fault(sim: &mut Sim, random: &mut Rng, spared: usize) {
         (13, Some(victim)) => sim.workers[victim].disk_delay = random.u32(..100),
         (14, Some(victim)) => {
             sim.workers[victim].core.lose_job(reknit_worker::Error::Unreachable("no coordinator".into()));
-            sim.hang_up(victim);
+            if random.bool() {
+                sim.hang_up(victim);
+            }
         }
         (15, _) => shut_down_in_turn(sim, random, spared),
+        (16, Some(victim)) => {
+            if let Some(&other) = random.choice(&victims).filter(|&&other| other != victim) {
+                sim.break_link(victim, other);
+            }
+        }
+        (17, _) if random.bool() => sim.mend_links(),
         _ => {
             // Time passes, but not so fast that the spared worker's messages could be late.
-            let concerns_spared = |sim: &Sim, next: &Move| match *next {
-                Move::Connect { worker, .. } => worker < spared,
-                Move::Up(link) | Move::Down(link) => sim.links[link].worker < spared,
-                Move::Run(_) | Move::Store(_) => false,
-            };
-            while let Some(next) = sim.moves().into_iter().find(|next| concerns_spared(sim, next)) {
-                sim.perform(next);
-            }
+            perform_all(sim, |next| match next {
+                Move::Answer { worker, .. } | Move::Up { worker, .. } | Move::Down(worker) => worker < spared,
+                Move::Run(_) | Move::Probe(_) | Move::Store(_) => false,
+            });
             sim.tick();
         }
+    }
+}
+
+fn perform_all(sim: &mut Sim, is_chosen: impl Fn(Move) -> bool) {
+    while let Some(next) = sim.moves().into_iter().find(|&next| is_chosen(next)) {
+        sim.perform(next);
     }
 }
 
@@ -147,11 +154,12 @@ fn fault(sim: &mut Sim, random: &mut Rng, spared: usize) {
 fn shut_down_in_turn(sim: &mut Sim, random: &mut Rng, spared: usize) {
     let steps = sim.ledger.history.len();
     while sim.ledger.history.len() == steps && sim.step() {}
-    let is_sound =
-        |worker: &Worker| worker.alive && !worker.frozen && !worker.cut && !worker.deaf && worker.link.is_some();
-    let number = |member: &Member| member.incarnation().0 as usize - 1;
-    let mut members: Vec<_> = sim.record.view.members.iter().map(number).collect();
-    if sim.ledger.history.len() == steps || !members.iter().all(|&member| is_sound(&sim.workers[member])) {
+    let is_sound = |&number: &usize| {
+        let worker = &sim.workers[number];
+        !worker.frozen && !worker.cut && !worker.deaf && sim.is_connected(number)
+    };
+    let mut members: Vec<_> = sim.record.view.members.iter().map(|one| Worker::number_of(one.incarnation())).collect();
+    if sim.ledger.history.len() == steps || !members.iter().all(is_sound) {
         return;
     }
     if random.bool() {

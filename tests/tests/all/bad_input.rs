@@ -156,7 +156,7 @@ fn a_peer_of_an_earlier_version_is_refused_and_both_versions_are_named() {
 
         let earlier_coordinator = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = earlier_coordinator.local_addr().unwrap();
-        let mut command = Process::command(REKNIT, &format!("train --data {TEXT}"));
+        let mut command = Process::command(REKNIT, &format!("train --steps 1 --data {TEXT}"));
         let worker = Process::spawn(command.env("REKNIT_COORDINATOR", address.to_string()));
         exchange_openings(earlier_coordinator.accept().unwrap().0);
         assert!(worker.fail().contains(&expected));

@@ -1,4 +1,4 @@
-//! The cores in simulation. Every event of every run is checked against promises 1, 5 and 7.
+//! The cores and the workers' rounds in simulation. Every event of every run is checked against promises 1, 5 and 7.
 
 use reknit_coordinator::Fate;
 use reknit_protocol::{Ballot, Entry, Position, Term, ToCoordinator, ViewId};
@@ -18,9 +18,11 @@ fn random_faults_break_no_promise() {
     assert!(survived_much.count() > 300);
     assert!(endings.iter().filter(|ending| !ending.complete).count() > 100);
     assert!(endings.iter().filter(|ending| ending.complete && ending.restores > 0).count() > 30);
+    assert!(endings.iter().filter(|ending| ending.complete && ending.probes > 0).count() > 100);
+    assert!(endings.iter().filter(|ending| ending.complete && ending.divergences > 0).count() > 100);
 }
 
-/// Both members lose their links while one doubts a call, and both come back.
+/// Both members lose their links while one waits for a ruling on a call, and both come back.
 #[test]
 fn a_member_that_is_back_is_not_left_out_of_a_retry() {
     for seed in 0..3000 {
@@ -33,7 +35,6 @@ fn a_member_that_is_back_is_not_left_out_of_a_retry() {
             }
             if victim == 2 { sim.kill(victim, true) } else { sim.hang_up(victim) }
         }
-        sim.workers.iter_mut().for_each(|worker| worker.may_connect = true);
         finish(&mut sim);
     }
 }
@@ -309,15 +310,7 @@ fn in_a_link_fault_the_joiners_go_and_the_holders_stay() {
     sim.settle();
     sim.workers[A].lingers = None;
     sim.run_until(|sim| sim.members().len() == 5);
-    sim.workers[B].lingers = Some(2);
-    sim.settle();
-    let id = |worker: usize| sim.workers[worker].profile.id.incarnation;
-    let (peer, broken) = (id(A), [A, B].map(|holder| (id(holder), "no route".to_owned())));
-    sim.workers[joiners[0]].core.vote(Ballot::LinkFailed { peer, error: "no route".into() });
-    sim.settle();
-    for worker in 0..5 {
-        sim.workers[worker].core.probed(if worker > B { broken.to_vec() } else { Vec::new() });
-    }
+    joiners.into_iter().for_each(|joiner| [A, B].into_iter().for_each(|holder| sim.break_link(joiner, holder)));
     sim.run_until(|sim| sim.members().len() < 5);
     assert_eq!(sim.members(), ["a", "b"]);
 }

@@ -1,31 +1,31 @@
-//! The books on collectives: who is in each group, whose turn it is on each lane, and the state of each running call.
+//! Collectives: who is in each group, how many calls each lane has made, and the state of each running call.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use reknit_collectives::Team;
-use reknit_protocol::{CallId, Holding, Lane, Member, Ruling, Scope, ToCoordinator, View};
-
-use super::Core;
+use reknit_protocol::{CallId, Holding, Incarnation, Lane, Member, Ruling, Scope, ToCoordinator, View};
 
 /// A group as one view makes it.
 #[derive(Clone, Debug)]
-pub struct Roster {
+pub struct LaneTeam {
     pub lane: Lane,
     pub team: Arc<Team>,
 }
 
+/// What retries have left of a lane's team.
 #[derive(Clone, Debug)]
 pub struct Narrowed {
     lane: Lane,
     team: Arc<Team>,
-    when: (Scope, u64),
+    scope: Scope,
+    membership: u64,
 }
 
 /// Why a call cannot go on.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Stop {
-    /// A member is lost, the attempt is aborted, or another member doubts the call.
+    /// A member is lost, the attempt is aborted, or another member has asked for a ruling on the call.
     Disturbed,
     /// This worker is no longer a member.
     Dropped,
@@ -33,268 +33,224 @@ pub enum Stop {
 }
 
 #[derive(Debug)]
-pub(super) struct Running {
-    pub verb: &'static str,
-    pub team: Arc<Team>,
-    pub stuck: bool,
+struct Running {
+    verb: &'static str,
+    team: Arc<Team>,
+    /// Whether it has moved no data for long enough to report.
+    is_stuck: bool,
     /// The lane whose work in the background made this call.
-    pub within: Option<Lane>,
-    /// Which membership of this worker the call belongs to.
+    within: Option<Lane>,
     membership: u64,
-    doubt: Option<Holding>,
+    /// What this worker has of the call, while it waits for a ruling.
+    unresolved: Option<Holding>,
     ruling: Option<Ruling>,
 }
 
-#[derive(Debug)]
-pub(super) struct Calls {
+impl Running {
+    fn request_for_ruling(&self, call: CallId) -> Option<ToCoordinator> {
+        let holding = self.unresolved.clone()?;
+        let members = self.team.members().iter().map(Member::incarnation).collect();
+        Some(ToCoordinator::UnresolvedCall { call, members, holding })
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Calls {
     scope: Scope,
     /// The oldest scope that another member can still be in.
-    pub since: Scope,
+    oldest_scope: Scope,
     /// The view that groups are drawn from. `None` while this worker is not a member.
     base: Option<Arc<View>>,
+    /// Counts this worker's memberships, so that a call from an earlier one is known as such.
     membership: u64,
     /// The teams that retries in this scope have left.
     narrowed: BTreeMap<Lane, Arc<Team>>,
     /// Those of them that the program has been given with an outcome. Its ranks refer to these, so that they do not
     /// depend on how far work in the background has come.
     shown: BTreeMap<Lane, Arc<Team>>,
-    pub entered: BTreeMap<(Scope, Lane), u64>,
-    /// For each lane that is in use: the turn that is being served, and the next to be given out.
-    pub turns: BTreeMap<Lane, (u64, u64)>,
-    pub running: BTreeMap<CallId, Running>,
+    /// How many calls each lane has made, in each scope from the oldest on.
+    counts: BTreeMap<(Scope, Lane), u64>,
+    running: BTreeMap<CallId, Running>,
+    /// The calls that the leader has asked about, and that are running or still to come.
     polled: BTreeSet<CallId>,
-    void: BTreeMap<CallId, Arc<str>>,
-}
-
-impl Default for Calls {
-    fn default() -> Calls {
-        let scope = Scope { after: true, ..Scope::default() };
-        Calls {
-            scope,
-            since: scope,
-            base: None,
-            membership: 0,
-            narrowed: BTreeMap::new(),
-            shown: BTreeMap::new(),
-            entered: BTreeMap::new(),
-            turns: BTreeMap::new(),
-            running: BTreeMap::new(),
-            polled: BTreeSet::new(),
-            void: BTreeMap::new(),
-        }
-    }
+    /// The calls that can never run, with the error for each.
+    deadlocked: BTreeMap<CallId, Arc<str>>,
 }
 
 impl Calls {
+    pub fn new() -> Calls {
+        let scope = Scope { after: true, ..Scope::default() };
+        Calls { scope, oldest_scope: scope, ..Calls::default() }
+    }
+
+    pub fn check_invariants(&self) {
+        assert!(self.shown.len() <= self.narrowed.len(), "the program was shown a team that no retry has left");
+    }
+
     pub fn scope(&self) -> Scope {
         self.scope
+    }
+
+    pub fn oldest_scope(&self) -> Scope {
+        self.oldest_scope
     }
 
     pub fn base(&self) -> Option<&Arc<View>> {
         self.base.as_ref()
     }
 
+    pub fn counts(&self) -> &BTreeMap<(Scope, Lane), u64> {
+        &self.counts
+    }
+
     /// A membership begins or ends.
     pub fn rebase(&mut self, base: Option<Arc<View>>) {
         (self.base, self.membership) = (base, self.membership + 1);
         // It must not answer for calls that it made with other members, or under another seat.
-        self.entered.clear();
+        self.counts.clear();
         self.narrowed.clear();
         self.shown.clear();
     }
 
     pub fn open_scope(&mut self, scope: Scope, base: Option<Arc<View>>) {
         if !scope.after {
-            self.since = self.scope;
+            self.oldest_scope = self.scope;
         }
         (self.scope, self.base) = (scope, base);
         self.narrowed.clear();
         self.shown.clear();
-        self.entered.retain(|&(entered, _), _| entered >= self.since);
-        self.void.retain(|call, _| call.scope >= scope);
+        self.counts.retain(|&(counted, _), _| counted >= self.oldest_scope);
+        self.deadlocked.retain(|call, _| call.scope >= scope);
     }
 
-    pub fn has_doubts(&self) -> bool {
-        self.running.values().any(|running| running.doubt.is_some() && running.membership == self.membership)
+    pub fn shown_team(&self, lane_team: &LaneTeam) -> Arc<Team> {
+        self.shown.get(&lane_team.lane).unwrap_or(&lane_team.team).clone()
+    }
+
+    pub fn narrowed(&self, lane: Lane) -> Option<Narrowed> {
+        Some(Narrowed { lane, team: self.narrowed.get(&lane)?.clone(), scope: self.scope, membership: self.membership })
+    }
+
+    pub fn show(&mut self, Narrowed { lane, team, scope, membership }: Narrowed) {
+        let is_current = (scope, membership) == (self.scope, self.membership);
+        if is_current && self.shown.get(&lane).is_none_or(|shown| team.size() < shown.size()) {
+            self.shown.insert(lane, team);
+        }
+    }
+
+    pub fn open(&mut self, lane_team: &LaneTeam, verb: &'static str, within: Option<Lane>) -> (CallId, Arc<Team>) {
+        let team = self.narrowed.get(&lane_team.lane).unwrap_or(&lane_team.team).clone();
+        let count = self.counts.entry((self.scope, lane_team.lane)).or_default();
+        let call = CallId { scope: self.scope, lane: lane_team.lane, sequence: std::mem::replace(count, *count + 1) };
+        let (membership, unresolved, ruling) = (self.membership, None, None);
+        let running = Running { verb, team: team.clone(), is_stuck: false, within, membership, unresolved, ruling };
+        self.running.insert(call, running);
+        (call, team)
+    }
+
+    /// Ends a call. Gives the answer for the leader, if that has asked about it.
+    pub fn close(&mut self, call: CallId) -> Option<ToCoordinator> {
+        self.running.remove(&call);
+        self.polled.remove(&call).then(|| self.handle_poll(call))?
+    }
+
+    /// The team of a running call.
+    pub fn team(&self, call: CallId) -> Option<&Arc<Team>> {
+        self.running.get(&call).map(|running| &running.team)
+    }
+
+    /// Why a running call must be broken off, as far as these records tell.
+    pub fn stop(&self, call: CallId) -> Option<Stop> {
+        if self.running.get(&call)?.membership != self.membership || self.base.is_none() {
+            return Some(Stop::Dropped);
+        }
+        let deadlock = self.deadlocked.get(&call).cloned().map(Stop::Deadlock);
+        deadlock.or(self.polled.contains(&call).then_some(Stop::Disturbed))
+    }
+
+    /// Marks a running call as waiting for a ruling, and gives the request for that.
+    pub fn ask_for_ruling(&mut self, call: CallId, holding: Holding) -> Option<ToCoordinator> {
+        let running = self.running.get_mut(&call)?;
+        running.unresolved = Some(holding);
+        running.request_for_ruling(call)
+    }
+
+    /// The requests of this membership that have had no ruling.
+    pub fn open_requests(&self) -> impl Iterator<Item = ToCoordinator> {
+        let own = self.running.iter().filter(|(_, running)| running.membership == self.membership);
+        own.filter_map(|(&call, running)| running.request_for_ruling(call))
+    }
+
+    pub fn handle_ruling(&mut self, call: CallId, ruling: Ruling) {
+        self.polled.remove(&call);
+        if let Some(running) = self.running.get_mut(&call).filter(|running| running.unresolved.is_some()) {
+            (running.unresolved, running.ruling) = (None, Some(ruling));
+        }
+    }
+
+    pub fn take_ruling(&mut self, call: CallId, own: Incarnation) -> Option<(Ruling, Arc<Team>)> {
+        let running = self.running.get_mut(&call)?;
+        let ruling = running.ruling.take()?;
+        if let Ruling::Retry { members, .. } = &ruling {
+            let kept = running.team.members().iter().filter(|member| members.contains(&member.incarnation()));
+            running.team = Arc::new(Team::new(running.team.name(), kept.cloned().collect(), own)?);
+            self.narrowed.insert(call.lane, running.team.clone());
+        }
+        Some((ruling, running.team.clone()))
+    }
+
+    /// The leader asks what this worker has of `call`. Gives the answer if the call has returned. Otherwise the call is
+    /// broken off, now or when the program makes it, and answers for itself.
+    pub fn handle_poll(&mut self, call: CallId) -> Option<ToCoordinator> {
+        if self.deadlocked.contains_key(&call) {
+            return None;
+        }
+        // A call that the program has passed without making is left to the search for deadlocks.
+        let was_made = self.counts.get(&(call.scope, call.lane)).is_some_and(|&count| call.sequence < count);
+        if !self.running.contains_key(&call) && (was_made || call.scope < self.oldest_scope) {
+            return Some(ToCoordinator::UnresolvedCall { call, members: Vec::new(), holding: Holding::Returned });
+        }
+        self.polled.insert(call);
+        None
     }
 
     pub fn forget_polls(&mut self) {
         self.polled.clear();
     }
 
-    pub fn rule(&mut self, call: CallId, ruling: Ruling) {
-        self.polled.remove(&call);
-        if let Some(running) = self.running.get_mut(&call).filter(|running| running.doubt.is_some()) {
-            (running.doubt, running.ruling) = (None, Some(ruling));
-        }
-    }
-
-    fn has_entered(&self, call: CallId) -> bool {
-        self.entered.get(&(call.scope, call.lane)).is_some_and(|&count| call.sequence < count)
-    }
-}
-
-impl Core {
-    /// The view that groups are drawn from: that of the last plan. `None` while this worker is not a member.
-    pub fn base(&self) -> Option<&Arc<View>> {
-        self.calls.base()
-    }
-
-    pub fn scope(&self) -> Scope {
-        self.calls.scope
-    }
-
-    pub fn in_step(&self) -> bool {
-        !self.calls.scope.after
-    }
-
-    /// A group's team as the program knows it: its roster's, less those that it has been told that retries dropped.
-    pub fn team(&self, roster: &Roster) -> Arc<Team> {
-        self.calls.shown.get(&roster.lane).unwrap_or(&roster.team).clone()
-    }
-
-    /// What retries have left of a lane's team so far, if there were any.
-    pub fn narrowed(&self, lane: Lane) -> Option<Narrowed> {
-        let Calls { narrowed, scope, membership, .. } = &self.calls;
-        Some(Narrowed { lane, team: narrowed.get(&lane)?.clone(), when: (*scope, *membership) })
-    }
-
-    /// The program has been given the outcome of the work that ended with `narrowed`.
-    pub fn show(&mut self, Narrowed { lane, team, when }: Narrowed) {
-        let Calls { shown, scope, membership, .. } = &mut self.calls;
-        if when == (*scope, *membership) && shown.get(&lane).is_none_or(|shown| team.size() < shown.size()) {
-            shown.insert(lane, team);
-        }
-    }
-
-    /// Takes a place in a lane's queue.
-    pub fn take_turn(&mut self, lane: Lane) -> u64 {
-        let (_, next) = self.calls.turns.entry(lane).or_default();
-        std::mem::replace(next, *next + 1)
-    }
-
-    pub fn is_turn(&self, lane: Lane, turn: u64) -> bool {
-        self.calls.turns.get(&lane).is_some_and(|&(serving, _)| serving == turn)
-    }
-
-    pub fn end_turn(&mut self, lane: Lane) {
-        self.calls.turns.retain(|&other, (serving, next)| {
-            *serving += u64::from(other == lane);
-            serving < next
-        });
-    }
-
-    pub fn lanes_are_idle(&self) -> bool {
-        self.calls.turns.is_empty()
-    }
-
-    /// Numbers the next call of a group, whose turn it must be.
-    pub fn open_call(&mut self, roster: &Roster, verb: &'static str, within: Option<Lane>) -> (CallId, Arc<Team>) {
-        let team = self.calls.narrowed.get(&roster.lane).unwrap_or(&roster.team).clone();
-        let Calls { scope, membership, entered, running, .. } = &mut self.calls;
-        let count = entered.entry((*scope, roster.lane)).or_default();
-        let call = CallId { scope: *scope, lane: roster.lane, sequence: std::mem::replace(count, *count + 1) };
-        let membership = *membership;
-        running.insert(
-            call,
-            Running { verb, team: team.clone(), stuck: false, within, membership, doubt: None, ruling: None },
-        );
-        (call, team)
-    }
-
-    /// Why `call` must be broken off, if it must.
-    pub fn stop(&self, call: CallId) -> Option<Stop> {
-        let running = self.calls.running.get(&call)?;
-        if self.end.is_some() || self.calls.base.is_none() || running.membership != self.calls.membership {
-            return Some(Stop::Dropped);
-        }
-        if let Some(text) = self.calls.void.get(&call) {
-            return Some(Stop::Deadlock(text.clone()));
-        }
-        let aborted = !call.scope.after && self.is_aborted();
-        (aborted || self.calls.polled.contains(&call) || self.misses_any(running.team.members()))
-            .then_some(Stop::Disturbed)
-    }
-
-    /// Whether work that `call` has put on a device must be broken off. Inside a step, that work outlives its call.
-    pub fn dooms(&self, call: CallId, team: &Team) -> bool {
-        let in_vain = self.end.is_some() || self.is_aborted() || self.misses_any(team.members());
-        self.stop(call).is_some() || !call.scope.after && (call.scope != self.calls.scope || in_vain)
-    }
-
-    /// Who answers for a mismatch among `members`, of whom those with equal `kinds` did the same. `None` if it is all
-    /// of them. If only newcomers differ, they must go, and this says whether this worker is one of those.
-    pub fn blame<K: PartialEq>(&self, members: &[Member], kinds: &[K]) -> Option<bool> {
-        let newcomers_since = self.current.as_ref()?.plan.newcomers_since?;
-        let each = || members.iter().zip(kinds);
-        let (oldest, right) = each().min_by_key(|(member, _)| member.since)?;
-        let odd: Vec<_> = each().filter(|(_, kind)| *kind != right).map(|(member, _)| member).collect();
-        let are_new = odd.iter().all(|member| member.since >= newcomers_since && member.since > oldest.since);
-        (are_new && !odd.is_empty()).then(|| odd.iter().any(|member| member.incarnation() == self.own))
-    }
-
-    /// Asks the coordinator what has become of a call outside a step.
-    pub fn doubt(&mut self, call: CallId, holding: Holding) {
-        let Some(running) = self.calls.running.get_mut(&call) else { return };
-        let members = running.team.members().iter().map(|member| member.incarnation()).collect();
-        running.doubt = Some(holding.clone());
-        self.send(ToCoordinator::Doubt { call, members, holding });
-        self.end_as_orphan();
-    }
-
-    pub(super) fn repeat_doubts(&mut self) {
-        let own = self.calls.running.iter().filter(|(_, running)| running.membership == self.calls.membership);
-        let doubts: Vec<_> = own.filter_map(|(call, running)| Some((*call, running.doubt.clone()?))).collect();
-        doubts.into_iter().for_each(|(call, holding)| self.doubt(call, holding));
-    }
-
-    /// The coordinator's answer to a doubt, and the team that it leaves.
-    pub fn poll_ruling(&mut self, call: CallId) -> Option<(Ruling, Arc<Team>)> {
-        let running = self.calls.running.get_mut(&call)?;
-        let ruling = running.ruling.take()?;
-        if let Ruling::Retry { members, .. } = &ruling {
-            let kept = running.team.members().iter().filter(|member| members.contains(&member.incarnation()));
-            running.team = Arc::new(Team::new(running.team.name(), kept.cloned().collect(), self.own)?);
-            self.calls.narrowed.insert(call.lane, running.team.clone());
-        }
-        Some((ruling, running.team.clone()))
-    }
-
-    /// The program has been given the call's outcome.
-    pub fn close_call(&mut self, call: CallId) {
-        self.calls.running.remove(&call);
-        if self.calls.polled.remove(&call) {
-            self.handle_poll(call);
-        }
-        self.review_wait();
-    }
-
-    pub(super) fn handle_poll(&mut self, call: CallId) {
-        let calls = &mut self.calls;
-        if calls.void.contains_key(&call) {
-            return;
-        }
-        // A call that the program has passed without making is left to the search for deadlocks.
-        if !calls.running.contains_key(&call) && (calls.has_entered(call) || call.scope < calls.since) {
-            self.send(ToCoordinator::Doubt { call, members: Vec::new(), holding: Holding::Returned });
-        } else {
-            calls.polled.insert(call);
-        }
-    }
-
-    pub(super) fn handle_deadlock(&mut self, calls: &[CallId], caught: bool, text: &Arc<str>) {
+    /// `is_caught` says that this worker is one of those whose waits make the deadlock.
+    pub fn handle_deadlock(&mut self, calls: &[CallId], is_caught: bool, text: &Arc<str>) {
         for &call in calls {
-            self.calls.polled.remove(&call);
-            self.calls.void.insert(call, text.clone());
+            self.polled.remove(&call);
+            self.deadlocked.insert(call, text.clone());
             // A caught worker gets its error from the wait that it is in. It steps over the other calls, so that all
             // members count alike afterwards. Any other worker gets the error when it comes to the call.
-            if caught {
-                let count = self.calls.entered.entry((call.scope, call.lane)).or_default();
+            if is_caught {
+                let count = self.counts.entry((call.scope, call.lane)).or_default();
                 *count = (*count).max(call.sequence + 1);
             }
         }
-        if caught {
-            self.fail_wait(text);
-        }
+    }
+
+    /// Says whether the call is running.
+    pub fn set_stuck(&mut self, call: CallId, is_stuck: bool) -> bool {
+        self.running.get_mut(&call).map(|running| running.is_stuck = is_stuck).is_some()
+    }
+
+    pub fn stuck(&self) -> impl Iterator<Item = CallId> {
+        self.running.iter().filter(|(_, running)| running.is_stuck).map(|(&call, _)| call)
+    }
+
+    /// Whether `lane` cannot go on before the running `call` has ended.
+    pub fn holds_up(&self, call: CallId, lane: Lane) -> bool {
+        call.lane == lane || self.running[&call].within == Some(lane)
+    }
+
+    /// A running call in words, and its members unless those are the whole view.
+    pub fn describe(&self, call: CallId) -> (String, Option<BTreeSet<Incarnation>>) {
+        let Running { verb, team, .. } = &self.running[&call];
+        let is_everyone = self.base().is_some_and(|view| view.members.len() == team.size());
+        let members = (!is_everyone).then(|| team.members().iter().map(Member::incarnation).collect());
+        (format!("{verb} #{} of group {:?}", call.sequence, team.name()), members)
     }
 }

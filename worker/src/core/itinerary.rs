@@ -9,10 +9,12 @@ use std::sync::Arc;
 
 use reknit_protocol::{Place, Stop, Tally, Trail};
 
+use crate::site::Site;
+
 /// How many loops, and how many call paths, a trail tells of.
 const RECENT: usize = 16;
 const MOST_PATHS: usize = 256;
-/// A search is given up when it has passed one call this many times more than ten times as often as the job.
+/// A search is given up once it has passed one call more than ten times as often as the job did, plus this many.
 const MOST_PASSES: u64 = 10_000;
 
 const CURE: &str = "Past loops yield nothing and past maps give None, so the program must come there without their \
@@ -25,28 +27,6 @@ pub fn missed_save(place: &Place, how: &str) -> String {
         "the job has resumed from the save() at {place}, but {how} without passing that call again. A save() between \
          loops must not depend on what it saves; call it in any case"
     )
-}
-
-/// Where a loop or a map is called from.
-#[derive(Clone, Debug, Default)]
-pub struct Site {
-    /// The call path, with the rounds of the program's own `for` statements around it.
-    pub name: String,
-    /// The call path alone.
-    pub path: String,
-    /// Names those rounds. It begins with the name of each round that is around them.
-    pub round: String,
-    pub is_named: bool,
-    /// Whether a branch can lead past the call, if that is known.
-    pub is_in_branch: Option<bool>,
-    /// Whether none can, and nothing can end those `for` statements early either.
-    pub is_exhaustive: bool,
-}
-
-impl Site {
-    pub fn named(name: &str) -> Site {
-        Site { name: name.into(), path: name.into(), is_named: true, ..Site::default() }
-    }
 }
 
 /// What a program that looks for the job's loop is to do with the one that it is in.
@@ -171,7 +151,7 @@ impl Itinerary {
 
     /// The error for a program that ends now, if it has not come to the job's loop, or to the `save` that its state is
     /// from. Rust's saves have no site, and Rust cannot tell whether one is needed again.
-    pub(super) fn astray(&self, resumes: bool) -> Option<String> {
+    pub(super) fn error_at_end(&self, resumes: bool) -> Option<String> {
         if let Some(place) = self.trail.saved_at.as_ref().filter(|place| !place.site.is_empty()) {
             return Some(missed_save(place, "has ended"));
         }

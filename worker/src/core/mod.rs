@@ -1,223 +1,169 @@
-//! A worker's side of the protocol, as a pure state machine. It is public only so that it can be simulated.
+//! A worker's side of the protocol, as pure state machines. They are public only so that they can be simulated.
 //!
-//! The control link calls `handle_*`. The program calls the rest, and polls while it waits. Messages for the
-//! coordinator come out of [`Core::poll_transmit`].
+//! [`Link`] finds a leader and keeps in touch with it, and hands its messages to [`Core`]. The program calls the rest of
+//! `Core`, and polls it while it waits. Messages for the leader come out of [`Core::poll_transmit`].
+//!
+//! Each part of `Core` keeps its own records. `Core` only says what an event means for each of them.
 //!
 //! Invariants:
 //! - A worker votes once per attempt (rule 1), and never on one that began before it answered a leader (rule 4).
 //! - Every member's program runs every attempt that any member's program began, if only as an aborted one. So all
 //!   members make the same calls between steps.
 
+mod attempts;
 mod calls;
-mod entering;
+mod exit;
+mod gate;
 mod itinerary;
-mod orphan;
+mod lanes;
+pub mod link;
+mod membership;
+mod session;
 mod shapes;
+#[cfg(test)]
+mod transcripts;
 mod waits;
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-pub use calls::{Narrowed, Roster, Stop};
-pub use entering::Begin;
-pub use itinerary::{Itinerary, Site, missed_save};
+use attempts::Attempts;
+use calls::Calls;
+pub use calls::{LaneTeam, Narrowed, Stop};
+use exit::Exit;
+pub use gate::Begin;
+use gate::Gate;
+use itinerary::Finding;
+pub use itinerary::{Itinerary, missed_save};
+use lanes::Lanes;
+pub use link::Link;
+use membership::{Membership, Seating};
+use reknit_collectives::Team;
 use reknit_protocol::{
-    Attempt, Ballot, Bookmark, Complaint, Dismissal, Incarnation, Memory, Plan, Policy, Profile, Report, RunId, Scope,
-    Seat, Term, ToCoordinator, ToWorker, Transfer, View, ViewId,
+    Attempt, Ballot, Bookmark, CallId, Complaint, Descriptor, Dismissal, Entry, Holding, Incarnation, Lane, Member,
+    Memory, Plan, Policy, Profile, Ruling, RunId, Scope, Seat, ShapeKey, Term, ToCoordinator, ToWorker, View, ViewId,
 };
-pub use waits::Wait;
+use session::Session;
+use shapes::Shapes;
+use waits::Waits;
+pub use waits::{MOST_GROUPS, Wait};
 
-use crate::Error;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Standing {
-    Unknown,
-    Candidate,
-    Member { since: ViewId },
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Link {
-    Down,
-    /// It has reported to a leader, which has not said where it stands.
-    Reported,
-    Up,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Progress {
-    Working,
-    VotedYes,
-    Committed,
-    Aborted,
-}
-
-/// An attempt, from its plan to its end.
-#[derive(Clone, Debug)]
-struct Planned {
-    plan: Plan,
-    view: Arc<View>,
-    progress: Progress,
-}
+use crate::error::Error;
 
 #[derive(Debug)]
 pub struct Core {
-    own: Incarnation,
-    policy: Policy,
-    term: Term,
-    link: Link,
-    standing: Standing,
-    /// The job that the view belongs to, and the one whose progress this worker's program depends on.
-    run: RunId,
-    bound_to: Option<RunId>,
-    view: Arc<View>,
-    /// Members of the view that the program sees who are gone.
-    lost: BTreeSet<Seat>,
-    last_commit: Option<Attempt>,
-    /// A plan that the program has not taken yet, and the one that it took last.
-    pushed: Option<Planned>,
-    current: Option<Planned>,
-    /// Whether the coordinator has a request for a plan that it has not answered.
-    entered: bool,
-    pub itinerary: Itinerary,
-    /// Whether the job had committed nothing when this worker took its seat, and whether it follows a lost run.
-    is_founder: bool,
-    after_loss: bool,
-    /// Digests of its own state: as it joined, and for its next request for a plan.
-    state_at_join: Option<u64>,
-    state_at_gate: Option<u64>,
-    /// What it is doing for all members.
-    busy: Option<String>,
-    /// Whether an audit has found its state wrong, and it has not been dropped for that yet.
-    has_diverged: bool,
-    /// The error that it ends with, once it has saved.
-    orphaned: Option<Error>,
-    /// As in [`Report::checkpoints`].
-    checkpoints: Option<bool>,
-    errand: Option<Begin>,
-    saved: Option<Bookmark>,
-    /// The micro-batch that the job was stopped for.
-    poison: Option<u64>,
-    draining: bool,
-    finishing: bool,
-    end: Option<Result<(), Error>>,
-    calls: calls::Calls,
-    shapes: shapes::Shapes,
-    waits: waits::Waits,
-    outbox: VecDeque<ToCoordinator>,
+    session: Session,
+    membership: Membership,
+    itinerary: Itinerary,
+    gate: Gate,
+    attempts: Attempts,
+    calls: Calls,
+    lanes: Lanes,
+    waits: Waits,
+    shapes: Shapes,
+    exit: Exit,
 }
 
 impl Core {
+    /// `checkpoints` is as in [`reknit_protocol::Report`].
     pub fn new(own: Incarnation, policy: Policy, checkpoints: Option<bool>) -> Core {
         Core {
-            own,
-            policy,
-            term: Term(0),
-            link: Link::Down,
-            standing: Standing::Unknown,
-            run: RunId(0),
-            bound_to: None,
-            view: Arc::default(),
-            lost: BTreeSet::new(),
-            last_commit: None,
-            pushed: None,
-            current: None,
-            entered: false,
+            session: Session::new(policy, checkpoints),
+            membership: Membership::new(own),
             itinerary: Itinerary::default(),
-            is_founder: false,
-            after_loss: false,
-            state_at_join: None,
-            state_at_gate: None,
-            busy: None,
-            has_diverged: false,
-            orphaned: None,
-            checkpoints,
-            errand: None,
-            saved: None,
-            poison: None,
-            draining: false,
-            finishing: false,
-            end: None,
-            calls: calls::Calls::default(),
-            shapes: shapes::Shapes::default(),
-            waits: waits::Waits::default(),
-            outbox: VecDeque::new(),
+            gate: Gate::default(),
+            attempts: Attempts::default(),
+            calls: Calls::new(),
+            lanes: Lanes::default(),
+            waits: Waits::default(),
+            shapes: Shapes::default(),
+            exit: Exit::default(),
         }
     }
 
-    pub fn with_first_state(self, state_at_join: Option<u64>) -> Core {
-        Core { state_at_join, ..self }
+    /// Adds a digest of the state that the program has as it joins.
+    pub fn with_first_state(mut self, first_state: Option<u64>) -> Core {
+        self.session.set_first_state(first_state);
+        self
     }
 
-    /// Whether a leader in `term` is still worth answering (rule 4).
+    fn check_invariants(&self) {
+        if !cfg!(debug_assertions) {
+            return;
+        }
+        self.membership.check_invariants();
+        self.attempts.check_invariants();
+        self.calls.check_invariants();
+        self.lanes.check_invariants();
+        self.waits.check_invariants(&self.calls);
+        self.shapes.check_invariants();
+        let attempt = self.attempts.plan().map(|plan| plan.attempt).unwrap_or_default();
+        assert_eq!(self.scope().attempt, attempt, "calls are numbered in another attempt than the program is in");
+        assert!(self.in_step() || self.attempts.open_yes().is_none(), "the program has left a step without a verdict");
+        let is_cut_loose = !self.session.is_open() && self.attempts.are_settled();
+        assert!(!self.is_orphaned() || is_cut_loose, "an orphan depends on a leader");
+    }
+
+    // What the leader says.
+
+    /// Whether a leader in `term` is still worth answering.
     pub fn accepts(&self, term: Term) -> bool {
-        term >= self.term && self.end.is_none() && self.orphaned.is_none()
+        self.session.accepts(term) && self.needs_leader()
+    }
+
+    fn needs_leader(&self) -> bool {
+        self.end().is_none() && !self.is_orphaned()
     }
 
     /// What to tell a standby of the leader that this worker has lost, if it has had one.
     pub fn complaint(&self, gone: bool) -> Option<Complaint> {
-        (self.term > Term(0)).then_some(Complaint { worker: self.own, term: self.term, gone })
+        Some(Complaint { worker: self.own(), term: self.session.term()?, gone })
     }
 
     /// Answers a leader that it [`accepts`](Self::accepts). Messages from earlier links must not be handled after this.
     pub fn handle_welcome(&mut self, term: Term, profile: Arc<Profile>) {
         self.handle_disconnect();
-        if self.has_diverged {
+        if self.membership.has_diverged() {
             // This leader may take it for a holder.
             return self.fail(Error::StateLost("this worker's state has diverged; start it again".into()));
         }
-        (self.term, self.link, self.pushed) = (term, Link::Reported, None);
-        self.settle_if(Progress::Working, Progress::Aborted);
-        let attempt = self.current.as_ref().map(|current| current.plan.attempt);
-        let since = self.since();
-        let planned_since = self.current.as_ref().and_then(|current| Some(current.view.member(self.own)?.since));
-        let restores =
-            self.current.as_ref().is_some_and(|current| matches!(current.plan.transfer, Transfer::Restore(_)));
+        self.attempts.abandon_unvoted();
+        let since = self.membership.since();
         let memory = Memory {
-            run: self.bound_to,
+            run: self.membership.bound_to(),
             since,
-            last_commit: self.last_commit,
-            open_yes: attempt.filter(|_| self.progress() == Some(Progress::VotedYes)),
-            begun: attempt.filter(|_| planned_since == since && !restores),
+            last_commit: self.membership.last_commit(),
+            open_yes: self.attempts.open_yes(),
+            begun: self.attempts.begun(self.own(), since),
         };
-        self.outbox.push_back(ToCoordinator::Report(Report {
-            profile,
-            policy: self.policy,
-            memory,
-            draining: self.draining,
-            checkpoints: self.checkpoints,
-            first_state: self.state_at_join,
-        }));
+        self.session.open(term, profile, memory, self.is_draining());
+        self.check_invariants();
     }
 
     pub fn handle_disconnect(&mut self) {
-        self.link = Link::Down;
-        self.outbox.clear();
+        self.session.close();
         self.calls.forget_polls();
     }
 
     pub fn handle_message(&mut self, message: ToWorker) {
         match message {
-            _ if self.orphaned.is_some() => {}
+            _ if self.is_orphaned() => {}
             ToWorker::Candidate => {
-                self.settle_if(Progress::Working, Progress::Aborted);
-                self.settle_if(Progress::VotedYes, Progress::Aborted);
-                (self.standing, self.last_commit, self.pushed) = (Standing::Candidate, None, None);
-                (self.errand, self.saved, self.is_founder, self.has_diverged) = (None, None, false, false);
+                self.attempts.abandon_all();
+                self.membership.become_candidate();
+                self.gate.forget_seat();
                 self.calls.rebase(None);
                 self.resume();
             }
             ToWorker::Seated { run, view, last_commit, begun, after_loss, ahead } => {
-                self.after_loss = after_loss;
-                self.seat(run, view, last_commit, begun, &ahead);
+                self.membership.set_follows_loss(after_loss);
+                self.take_seat(run, view, last_commit, begun, &ahead);
             }
-            ToWorker::View(change) => {
-                self.note_lost(|worker| change.removed.contains(worker));
-                self.view = Arc::new(self.view.apply(&change));
-            }
-            ToWorker::Lost(workers) => self.note_lost(|worker| workers.contains(worker)),
+            ToWorker::View(change) => self.membership.change_view(&change),
+            ToWorker::Lost(workers) => self.membership.mark_lost(|worker| workers.contains(worker)),
             ToWorker::Skip { run, to_loop, trail } => {
-                (self.bound_to, self.entered) = (Some(run), false);
+                self.membership.bind_to(run);
+                self.gate.close_request();
                 self.itinerary.look_for(Some((to_loop, trail)));
                 // A founder passes those loops without the state, as a joiner does.
                 self.calls.rebase(None);
@@ -226,39 +172,39 @@ impl Core {
             ToWorker::Verdict { attempt, committed, next } => {
                 if committed {
                     self.settle_vote(Some(attempt));
-                }
-                for planned in self.pushed.iter_mut().chain(&mut self.current) {
-                    if planned.plan.attempt == attempt && !committed {
-                        planned.progress = Progress::Aborted;
-                    }
+                } else {
+                    self.attempts.abort(attempt);
                 }
                 next.into_iter().for_each(|plan| self.take_plan(plan));
             }
-            ToWorker::Poll(call) => self.handle_poll(call),
-            ToWorker::Ruling { call, ruling } => self.calls.rule(call, ruling),
-            ToWorker::Deadlock { calls, caught, text } => self.handle_deadlock(&calls, caught, &text),
-            ToWorker::Dismiss(Dismissal::Finished) => self.end = Some(Ok(())),
+            ToWorker::Poll(call) => {
+                self.calls.handle_poll(call).into_iter().for_each(|answer| self.session.send(answer))
+            }
+            ToWorker::Ruling { call, ruling } => self.calls.handle_ruling(call, ruling),
+            ToWorker::Deadlock { calls, caught, text } => {
+                self.calls.handle_deadlock(&calls, caught, &text);
+                if caught {
+                    self.waits.mark_deadlocked(text);
+                }
+            }
+            ToWorker::Dismiss(Dismissal::Finished) => self.exit.confirm_finish(),
             ToWorker::Dismiss(Dismissal::StateLost(text)) => self.lose_job(Error::StateLost(text)),
             ToWorker::Dismiss(dismissal) => {
                 if let Dismissal::Poisoned { batch, .. } = dismissal {
-                    self.poison = Some(batch);
+                    self.exit.set_poison(batch);
                 }
                 self.fail(dismissal.into());
             }
-            ToWorker::Diverged => self.has_diverged = true,
-            ToWorker::Drain => self.draining = true,
-            ToWorker::Save => (self.errand, self.entered) = (Some(Begin::Save), false),
+            ToWorker::Diverged => self.membership.mark_diverged(),
+            ToWorker::Drain => _ = self.exit.drain(),
+            ToWorker::Save => self.gate.demand_save(),
             ToWorker::Probe(_) | ToWorker::Status(_) | ToWorker::Itemize => {}
             ToWorker::Welcome { .. } | ToWorker::Standby | ToWorker::Done(_) | ToWorker::Heartbeat { .. } => {}
         }
+        self.check_invariants();
     }
 
-    fn note_lost(&mut self, is_lost: impl Fn(&Incarnation) -> bool) {
-        self.lost
-            .extend(self.view.members.iter().map(|member| member.seat()).filter(|seat| is_lost(&seat.incarnation)));
-    }
-
-    fn seat(
+    fn take_seat(
         &mut self,
         run: RunId,
         view: Arc<View>,
@@ -266,217 +212,475 @@ impl Core {
         begun: Option<Attempt>,
         ahead: &[Incarnation],
     ) {
-        let Some(own) = view.member(self.own) else { return };
-        let standing = Standing::Member { since: own.since };
-        if self.standing != standing || self.run != run {
-            // One that has been a candidate is anywhere in its program, so it is in no group before its first plan.
+        let Some(seating) = self.membership.take_seat(run, &view, last_commit.is_some()) else { return };
+        if seating != Seating::Kept {
+            // A worker whose program may be anywhere is in no group before its first plan.
             let at_start = view.members.iter().filter(|member| !ahead.contains(&member.incarnation())).cloned();
             let base = || Arc::new(View { id: view.id, members: at_start.collect() });
-            self.calls.rebase((self.standing == Standing::Unknown).then(base));
-            (self.last_commit, self.is_founder) = (None, last_commit.is_none());
-            if self.is_founder {
-                (self.entered, self.saved) = (false, None);
+            self.calls.rebase((seating == Seating::First).then(base));
+            if self.membership.is_founder() {
+                self.gate.found(self.session.has_checkpoints());
                 self.itinerary.look_for(None);
-                self.errand = self.checkpoints.map(|_| Begin::Survey);
             }
         }
-        (self.run, self.standing) = (run, standing);
         self.settle_vote(last_commit);
-        let seats: BTreeSet<_> = view.members.iter().map(|member| member.seat()).collect();
-        let known = self.calls.base().into_iter().flat_map(|base| &base.members);
-        self.lost = known.map(|member| member.seat()).filter(|seat| !seats.contains(seat)).collect();
-        if let Some(attempt) = begun.filter(|&begun| begun > self.calls.scope().attempt) {
-            let plan = Plan { attempt, view: view.id, last_commit, ..Plan::default() };
-            self.pushed = Some(Planned { plan, view: view.clone(), progress: Progress::Aborted });
+        self.membership.recount_lost(self.calls.base().map_or(&[], |base| &base.members));
+        if let Some(missed) = begun.filter(|&begun| begun > self.scope().attempt) {
+            self.attempts.push_missed(missed, last_commit, view);
         }
-        self.view = view;
-        if self.link != Link::Up {
+        if !self.session.is_ready() {
             self.resume();
         }
     }
 
-    /// A leader has placed this worker, and knows nothing of what it asked before.
+    /// A leader has given this worker a role. It knows nothing of earlier requests, so those are made again.
     fn resume(&mut self) {
-        (self.link, self.entered) = (Link::Up, false);
-        if self.finishing {
+        self.session.set_ready();
+        self.gate.close_request();
+        if self.exit.is_finishing() {
             self.finish();
         }
-        self.busy.is_some().then(|| self.set_busy(self.busy.clone()));
+        if let Some(busy) = self.waits.busy() {
+            self.session.send(ToCoordinator::Busy(Some(busy.clone())));
+        }
         self.shapes.declare_again();
-        self.repeat_doubts();
-        self.repeat_wait();
+        self.calls.open_requests().for_each(|request| self.session.send(request));
+        self.waits.forget_report();
+        self.review_wait();
     }
 
     fn take_plan(&mut self, plan: Plan) {
         self.settle_vote(plan.last_commit);
-        if self.current.as_ref().is_some_and(|current| current.plan.view != plan.view) {
-            self.shapes.retain(&self.view);
+        if self.attempts.plan().is_some_and(|current| current.view != plan.view) {
+            self.shapes.retain(self.membership.latest_view());
         }
-        self.shapes.take_rows(&plan.shapes);
-        plan.paths_differ.then(|| self.itinerary.note_that_paths_differ());
-        self.pushed = Some(Planned { plan, view: self.view.clone(), progress: Progress::Working });
-        self.entered = false;
+        self.shapes.add_rows(&plan.shapes);
+        if plan.paths_differ {
+            self.itinerary.note_that_paths_differ();
+        }
+        self.attempts.push(plan, self.membership.latest_view().clone());
+        self.gate.close_request();
     }
 
-    /// Rule 6: an open yes vote has committed if it is the last commit, and has been aborted if not.
     fn settle_vote(&mut self, last_commit: Option<Attempt>) {
-        let attempt = self.current.as_ref().map(|current| current.plan.attempt);
-        if attempt == last_commit && self.settle_if(Progress::VotedYes, Progress::Committed) {
-            (self.last_commit, self.bound_to, self.is_founder) = (last_commit, Some(self.run), false);
+        if let Some(attempt) = self.attempts.settle_vote(last_commit) {
+            self.membership.record_commit(attempt);
             self.itinerary.look_for(None);
         }
-        self.settle_if(Progress::VotedYes, Progress::Aborted);
     }
 
-    fn settle_if(&mut self, from: Progress, to: Progress) -> bool {
-        self.current.as_mut().filter(|current| current.progress == from).map(|current| current.progress = to).is_some()
-    }
-
-    /// The view that has admitted this worker, if it is a member.
-    fn since(&self) -> Option<ViewId> {
-        if let Standing::Member { since } = self.standing { Some(since) } else { None }
-    }
-
-    fn progress(&self) -> Option<Progress> {
-        self.current.as_ref().map(|current| current.progress)
-    }
-
-    /// Queues a message, unless no leader is ready for it. What still matters then is sent again by `resume`.
-    fn send(&mut self, message: ToCoordinator) {
-        if self.link == Link::Up {
-            self.outbox.push_back(message);
-        }
+    /// Queues a message that is about the link, and not about this worker's part in the job.
+    fn send_for_link(&mut self, message: ToCoordinator) {
+        self.session.send_in_any_phase(message);
     }
 
     pub fn poll_transmit(&mut self) -> Option<ToCoordinator> {
-        self.outbox.pop_front()
+        self.session.poll_transmit()
     }
 
-    /// Says what this worker is doing for all members, or that it has done it.
-    pub fn set_busy(&mut self, busy: Option<String>) {
-        self.send(ToCoordinator::Busy(busy.clone()));
-        self.busy = busy;
+    /// The answer to a probe: the workers that this one could not open a link to, and why.
+    pub fn probed(&mut self, failures: Vec<(Incarnation, String)>) {
+        self.session.send(ToCoordinator::Probed(failures));
+    }
+
+    /// The answer to a request for the digest of each tensor in the last audit.
+    pub fn itemized(&mut self, digests: BTreeMap<String, u64>) {
+        self.session.send(ToCoordinator::Itemized(digests));
+    }
+
+    // This worker's place in the job.
+
+    pub fn own(&self) -> Incarnation {
+        self.membership.own()
+    }
+
+    /// Whether a leader has ever given this worker a role.
+    pub fn is_placed(&self) -> bool {
+        self.membership.is_placed()
+    }
+
+    pub fn run(&self) -> RunId {
+        self.membership.run()
+    }
+
+    /// Whether this run follows one that has lost its state.
+    pub fn follows_loss(&self) -> bool {
+        self.membership.follows_loss()
+    }
+
+    /// Whether this worker has had a part in a commit since it took its seat.
+    pub fn has_committed(&self) -> bool {
+        self.membership.last_commit().is_some()
+    }
+
+    /// The latest view, if this worker is in it.
+    pub fn view(&self) -> Option<&Arc<View>> {
+        self.membership.since().map(|_| self.membership.latest_view())
+    }
+
+    /// The members of the latest view that are not known to be lost; none if this worker is not one.
+    pub fn live_seats(&self) -> BTreeSet<Seat> {
+        self.membership.live_seats()
+    }
+
+    pub fn itinerary(&self) -> &Itinerary {
+        &self.itinerary
+    }
+
+    pub fn itinerary_mut(&mut self) -> &mut Itinerary {
+        &mut self.itinerary
+    }
+
+    /// The error for a program that ends now, if it has not come to the job's loop or that of its checkpoint.
+    pub fn missed_loop(&self) -> Option<Error> {
+        self.itinerary.error_at_end(self.membership.is_founder()).filter(|_| self.end().is_none()).map(Error::Refused)
+    }
+
+    // An attempt.
+
+    /// The program enters a step, and calls this until it gets an answer. No call may be running.
+    pub fn poll_begin(&mut self, entry: &Entry) -> Option<Begin> {
+        if self.is_orphaned() {
+            return Some(Begin::LastSave);
+        }
+        if let Some((plan, view)) = self.attempts.begin() {
+            self.membership.forget_lost_outside(view);
+            self.calls.open_scope(Scope { attempt: plan.attempt, after: false }, Some(view.clone()));
+            return Some(Begin::Run(plan.clone()));
+        }
+        if let Some(task) = self.gate.take_task() {
+            return Some(task);
+        }
+        match self.itinerary.find(self.membership.is_founder()) {
+            Finding::Skip => return Some(Begin::Skip),
+            Finding::Arrive(number) => return Some(Begin::Arrive(number)),
+            Finding::Refuse(text) => self.fail(Error::Refused(text)),
+            Finding::Stay if !self.session.is_ready() || self.gate.is_asking() => {}
+            Finding::Stay if !self.gate.has_first_state() && self.compares_first_state() => return Some(Begin::Digest),
+            Finding::Stay => {
+                self.send_declarations();
+                let request = self.gate.ask(entry.clone(), self.membership.since(), self.itinerary.trail().clone());
+                self.session.send(request);
+            }
+        }
+        None
+    }
+
+    fn compares_first_state(&self) -> bool {
+        let view = self.membership.latest_view();
+        let has_had_company = view.members.len() > 1 || view.id > ViewId(1);
+        self.membership.is_founder() && has_had_company && !self.lacks_restored_state()
+    }
+
+    /// The outcome of [`Begin::Digest`].
+    pub fn set_first_state(&mut self, digest: u64) {
+        self.gate.set_first_state(digest);
+    }
+
+    /// The outcome of [`Begin::FindCheckpoint`] or [`Begin::Save`].
+    pub fn set_saved(&mut self, saved: Option<Bookmark>) {
+        self.gate.set_saved(saved);
+    }
+
+    /// Whether this worker is a founder whose job has a checkpoint that it has not been given.
+    pub fn lacks_restored_state(&self) -> bool {
+        self.membership.is_founder() && (self.gate.has_checkpoint() || self.itinerary.is_searching())
     }
 
     /// Says which micro-batch the program is in, and how many the step has.
     pub fn take(&mut self, batch: Option<(u64, u64)>) {
-        self.send(ToCoordinator::Taking(batch));
-    }
-
-    pub fn probed(&mut self, failures: Vec<(Incarnation, String)>) {
-        self.send(ToCoordinator::Probed(failures));
-    }
-
-    pub fn poison(&self) -> Option<u64> {
-        self.poison
-    }
-
-    pub fn run(&self) -> RunId {
-        self.run
+        self.session.send(ToCoordinator::Taking(batch));
     }
 
     /// Casts this worker's one vote on the attempt that it is in. Later ballots are ignored.
     pub fn vote(&mut self, ballot: Ballot) {
-        let yes = matches!(ballot, Ballot::Yes { .. });
-        if self.settle_if(Progress::Working, if yes { Progress::VotedYes } else { Progress::Aborted }) {
+        if self.attempts.vote(matches!(ballot, Ballot::Yes { .. })) {
             self.send_declarations();
-            self.send(ToCoordinator::Vote { attempt: self.calls.scope().attempt, ballot });
+            self.session.send(ToCoordinator::Vote { attempt: self.scope().attempt, ballot });
         }
+        self.check_invariants();
     }
 
     /// Whether the attempt that the program is in is known to be aborted.
     pub fn is_aborted(&self) -> bool {
-        self.progress() == Some(Progress::Aborted)
+        self.attempts.is_aborted()
     }
 
     /// Whether that attempt can no longer complete a collective of all members.
     pub fn is_doomed(&self) -> bool {
-        self.is_aborted() || self.end.is_some() || self.calls.base().is_none_or(|view| self.misses_any(&view.members))
+        self.base().is_none_or(|view| self.is_doomed_among(&view.members))
     }
 
-    fn misses_any(&self, members: &[reknit_protocol::Member]) -> bool {
-        !self.lost.is_empty() && members.iter().any(|member| self.lost.contains(&member.seat()))
+    fn is_doomed_among(&self, members: &[Member]) -> bool {
+        self.is_aborted() || self.end().is_some() || self.membership.has_lost_any(members)
     }
 
     /// Whether the attempt committed, once that is known. From then on the program is outside any step.
     pub fn poll_verdict(&mut self) -> Option<bool> {
-        let Planned { plan, view, progress } = self.current.as_ref()?;
-        let view = match (progress, &plan.transfer) {
-            (Progress::Working | Progress::VotedYes, _) => return None,
-            // They may not have the state, so they sit out the calls before the next attempt.
-            (Progress::Aborted, Transfer::To(joiners)) => {
-                let holders = view.members.iter().filter(|member| !joiners.contains(&member.incarnation()));
-                Arc::new(View { id: view.id, members: holders.cloned().collect() })
-            }
-            _ => view.clone(),
-        };
-        if !self.calls.scope().after {
+        let committed = self.attempts.verdict()?;
+        if self.in_step() {
             // A worker that has been dropped meanwhile has no part in that view, even if it has a seat again.
-            let since = view.member(self.own).map(|own| own.since);
-            let seated = since.is_none_or(|since| self.standing == Standing::Member { since });
-            let base = self.calls.base().and(Some(view)).filter(|_| seated);
-            self.calls.open_scope(Scope { attempt: plan.attempt, after: true }, base);
+            let has_kept_seat =
+                |view: &Arc<View>| view.member(self.own()).is_none_or(|own| self.membership.since() == Some(own.since));
+            let base = self.base().and(self.attempts.view_afterwards()).filter(has_kept_seat);
+            self.calls.open_scope(Scope { after: true, ..self.scope() }, base);
+            self.check_invariants();
         }
-        Some(*progress == Progress::Committed)
+        Some(committed)
     }
+
+    // Collectives.
+
+    /// The view that groups are drawn from: that of the last plan. `None` while this worker is not a member.
+    pub fn base(&self) -> Option<&Arc<View>> {
+        self.calls.base()
+    }
+
+    pub fn scope(&self) -> Scope {
+        self.calls.scope()
+    }
+
+    pub fn in_step(&self) -> bool {
+        !self.scope().after
+    }
+
+    /// A group's team as the program knows it: that of its lane, less those that it has been told that retries dropped.
+    pub fn team(&self, lane_team: &LaneTeam) -> Arc<Team> {
+        self.calls.shown_team(lane_team)
+    }
+
+    /// What retries have left of a lane's team so far, if there were any.
+    pub fn narrowed(&self, lane: Lane) -> Option<Narrowed> {
+        self.calls.narrowed(lane)
+    }
+
+    /// The program has been given the outcome of the work that ended with `narrowed`.
+    pub fn show(&mut self, narrowed: Narrowed) {
+        self.calls.show(narrowed);
+    }
+
+    /// Takes a place in a lane's queue.
+    pub fn take_turn(&mut self, lane: Lane) -> u64 {
+        self.lanes.take_turn(lane)
+    }
+
+    pub fn is_turn(&self, lane: Lane, turn: u64) -> bool {
+        self.lanes.is_turn(lane, turn)
+    }
+
+    pub fn end_turn(&mut self, lane: Lane) {
+        self.lanes.end_turn(lane);
+    }
+
+    pub fn lanes_are_idle(&self) -> bool {
+        self.lanes.in_use().next().is_none()
+    }
+
+    /// Numbers the next call of a group, whose turn it must be.
+    pub fn open_call(&mut self, lane_team: &LaneTeam, verb: &'static str, within: Option<Lane>) -> (CallId, Arc<Team>) {
+        self.calls.open(lane_team, verb, within)
+    }
+
+    /// Why `call` must be broken off, if it must.
+    pub fn stop(&self, call: CallId) -> Option<Stop> {
+        let team = self.calls.team(call)?;
+        if self.end().is_some() {
+            return Some(Stop::Dropped);
+        }
+        let is_disturbed = || !call.scope.after && self.is_aborted() || self.membership.has_lost_any(team.members());
+        self.calls.stop(call).or_else(|| is_disturbed().then_some(Stop::Disturbed))
+    }
+
+    /// Whether work that `call` has put on a device must be broken off. Inside a step, that work outlives its call.
+    pub fn dooms(&self, call: CallId, team: &Team) -> bool {
+        self.stop(call).is_some()
+            || !call.scope.after && (call.scope != self.scope() || self.is_doomed_among(team.members()))
+    }
+
+    /// Who answers for a mismatch among `members`, of whom those with equal `kinds` did the same. `None` if it is all
+    /// of them. If only newcomers differ, they must go, and this says whether this worker is one of those.
+    pub fn blame<K: PartialEq>(&self, members: &[Member], kinds: &[K]) -> Option<bool> {
+        let blamed = self.attempts.differing_newcomers(members, kinds)?;
+        Some(blamed.iter().any(|member| member.incarnation() == self.own()))
+    }
+
+    /// Asks the coordinator for a ruling on a call outside a step. An orphan cannot get one, so it ends.
+    pub fn ask_for_ruling(&mut self, call: CallId, holding: Holding) {
+        if let Some(request) = self.calls.ask_for_ruling(call, holding) {
+            self.session.send(request);
+            self.exit.end_if_orphaned();
+        }
+    }
+
+    /// The coordinator's ruling on `call`, and the team that it leaves.
+    pub fn poll_ruling(&mut self, call: CallId) -> Option<(Ruling, Arc<Team>)> {
+        self.calls.take_ruling(call, self.own())
+    }
+
+    /// The program has been given the call's outcome.
+    pub fn close_call(&mut self, call: CallId) {
+        self.calls.close(call).into_iter().for_each(|answer| self.session.send(answer));
+        self.review_wait();
+        self.check_invariants();
+    }
+
+    /// Declares a tensor of this worker. False if it has declared too many.
+    pub fn declare(&mut self, key: &ShapeKey, descriptor: &Descriptor) -> bool {
+        self.shapes.declare(key, descriptor)
+    }
+
+    /// What the shape table has for each of `members`.
+    pub fn pushed_shapes(&self, key: &ShapeKey, members: &[Member]) -> Vec<Option<Descriptor>> {
+        self.shapes.of_members(key, members)
+    }
+
+    fn send_declarations(&mut self) {
+        self.shapes.take_unsent().into_iter().for_each(|declarations| self.session.send(declarations));
+    }
+
+    // Waits.
+
+    pub fn begin_wait(&mut self, wait: Wait) {
+        self.waits.begin(wait);
+        self.review_wait();
+    }
+
+    pub fn end_wait(&mut self) {
+        self.waits.end();
+        self.review_wait();
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        self.waits.is_waiting()
+    }
+
+    /// The wait for the coordinator has lasted long enough to report.
+    pub fn wait_has_lasted(&mut self) {
+        self.waits.mark_lasted();
+        self.review_wait();
+    }
+
+    /// Says whether `call` has moved nothing for long enough to report.
+    pub fn set_stuck(&mut self, call: CallId, stuck: bool) {
+        if self.calls.set_stuck(call, stuck) {
+            self.review_wait();
+        }
+    }
+
+    /// Work begins in the background on `lane` that may make calls on any lane.
+    pub fn begin_open_ended(&mut self, lane: Lane) {
+        self.lanes.begin_open_ended(lane);
+    }
+
+    pub fn end_open_ended(&mut self, lane: Lane) {
+        self.lanes.end_open_ended(lane);
+        // The last report could not promise that the program makes no more calls. The next one may.
+        if self.waits.forget_report() {
+            self.review_wait();
+        }
+    }
+
+    pub fn note_second_thread(&mut self) {
+        self.waits.mark_threaded();
+    }
+
+    /// The deadlock that a wait for the coordinator has been found to be part of.
+    pub fn take_deadlock(&mut self) -> Option<Arc<str>> {
+        self.waits.take_deadlock()
+    }
+
+    /// Says what this worker is doing for all members, or that it has done it.
+    pub fn set_busy(&mut self, busy: Option<String>) {
+        self.session.send(ToCoordinator::Busy(busy.clone()));
+        self.waits.set_busy(busy);
+    }
+
+    fn review_wait(&mut self) {
+        self.waits.review(&self.calls, &self.lanes).into_iter().for_each(|report| self.session.send(report));
+    }
+
+    // The end.
 
     /// Asks to leave at the next commit.
     pub fn drain(&mut self) {
-        if std::mem::replace(&mut self.draining, true) {
+        if !self.exit.drain() {
             return;
         }
-        match (self.link, self.standing) {
-            (Link::Down, Standing::Member { .. }) => {}
-            (Link::Down, _) => self.fail(Error::Released("drained".into())),
-            _ => self.outbox.push_back(ToCoordinator::Drain),
+        if self.session.is_open() {
+            self.session.send_in_any_phase(ToCoordinator::Drain);
+        } else if self.membership.since().is_none() {
+            self.fail(Error::Released("drained".into()));
         }
     }
 
     pub fn is_draining(&self) -> bool {
-        self.draining
+        self.exit.is_draining()
     }
 
     /// The program has ended well. A member's [`end`](Self::end) comes once that is stored.
     pub fn finish(&mut self) {
-        self.finishing = true;
-        self.end_as_orphan();
-        match self.standing {
-            Standing::Member { .. } => self.send(ToCoordinator::Finish),
-            _ => _ = self.end.get_or_insert(Ok(())),
+        self.exit.finish();
+        self.exit.end_if_orphaned();
+        match self.membership.since() {
+            Some(_) => self.session.send(ToCoordinator::Finish),
+            None => _ = self.exit.end(Ok(())),
         }
     }
 
     /// Ends this worker's part in the job, unless it has ended already.
     pub fn fail(&mut self, error: Error) {
-        if self.end.is_none() {
-            self.end = Some(Err(error));
-            self.outbox.extend((self.link != Link::Down).then_some(ToCoordinator::Leave));
+        if self.exit.end(Err(error)) && self.session.is_open() {
+            self.session.send_in_any_phase(ToCoordinator::Leave);
         }
+    }
+
+    /// Ends this worker's part in the job with `error`. If it has a state to save, it becomes an orphan first.
+    pub fn lose_job(&mut self, error: Error) {
+        if !self.can_save() || self.exit.is_finishing() {
+            return self.fail(error);
+        }
+        if self.is_orphaned() {
+            return;
+        }
+        let had_leader = self.session.is_open();
+        self.handle_disconnect();
+        if had_leader {
+            self.session.send_in_any_phase(ToCoordinator::Leave);
+        }
+        self.exit.orphan(error);
+        // It will never answer a leader again, so it may take its open vote for lost.
+        self.attempts.abandon_all();
+        if self.in_step() && self.is_aborted() {
+            self.calls.rebase(None);
+        }
+        if self.calls.open_requests().next().is_some() {
+            self.exit.end_if_orphaned();
+        }
+        self.check_invariants();
+    }
+
+    /// Whether this worker holds the state, and has a directory for it.
+    pub fn can_save(&self) -> bool {
+        let holds_state = self.has_committed() && !self.membership.has_diverged();
+        self.session.has_checkpoints() && holds_state && self.end().is_none()
+    }
+
+    pub fn is_orphaned(&self) -> bool {
+        self.exit.is_orphaned()
+    }
+
+    /// The outcome of [`Begin::LastSave`].
+    pub fn end_after_last_save(&mut self, is_saved: bool) {
+        self.exit.end_after_last_save(is_saved);
+    }
+
+    /// The micro-batch that the job was stopped for.
+    pub fn poison(&self) -> Option<u64> {
+        self.exit.poison()
     }
 
     /// How this worker's part in the job ended, if it has.
     pub fn end(&self) -> Option<&Result<(), Error>> {
-        self.end.as_ref()
-    }
-
-    /// Whether a leader has ever said where this worker stands.
-    pub fn is_placed(&self) -> bool {
-        self.standing != Standing::Unknown
-    }
-
-    /// Whether this worker has had a part in a commit since it took its seat.
-    pub fn has_committed(&self) -> bool {
-        self.last_commit.is_some()
-    }
-
-    /// The members of the latest view that are not known to be lost; none if this worker is not one.
-    pub fn live_seats(&self) -> BTreeSet<Seat> {
-        let members = self.view().into_iter().flat_map(|view| &view.members);
-        members.map(|member| member.seat()).filter(|seat| !self.lost.contains(seat)).collect()
-    }
-
-    /// The latest view, if this worker is in it.
-    pub fn view(&self) -> Option<&Arc<View>> {
-        matches!(self.standing, Standing::Member { .. }).then_some(&self.view)
+        self.exit.outcome()
     }
 }

@@ -4,22 +4,45 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use reknit_protocol::{Descriptor, Incarnation, MAX_DECLARATIONS, Member, ShapeKey, ShapeRow, ToCoordinator, View};
 
-use super::Core;
-
 #[derive(Debug, Default)]
-pub(super) struct Shapes {
+pub struct Shapes {
     declared: BTreeMap<ShapeKey, Descriptor>,
-    /// What the leader has not been told. It goes with the next vote or request for a plan.
+    /// The declarations that the leader has not been told of. They go with the next vote or request for a plan.
     unsent: BTreeSet<ShapeKey>,
     table: BTreeMap<ShapeKey, BTreeMap<Incarnation, Descriptor>>,
 }
 
 impl Shapes {
+    pub fn check_invariants(&self) {
+        assert!(self.declared.len() <= MAX_DECLARATIONS, "there are too many declarations");
+        assert!(self.unsent.iter().all(|key| self.declared.contains_key(key)), "an unsent key was never declared");
+    }
+
+    /// False if there are too many declarations.
+    pub fn declare(&mut self, key: &ShapeKey, descriptor: &Descriptor) -> bool {
+        match self.declared.get(key) {
+            Some(known) if known == descriptor => {}
+            None if self.declared.len() >= MAX_DECLARATIONS => return false,
+            _ => {
+                self.declared.insert(key.clone(), descriptor.clone());
+                self.unsent.insert(key.clone());
+            }
+        }
+        true
+    }
+
+    /// Leaders do not store the table, so a new one must be sent every declaration.
     pub fn declare_again(&mut self) {
         self.unsent = self.declared.keys().cloned().collect();
     }
 
-    pub fn take_rows(&mut self, rows: &[ShapeRow]) {
+    pub fn take_unsent(&mut self) -> Option<ToCoordinator> {
+        let unsent = std::mem::take(&mut self.unsent).into_iter();
+        let declarations: Vec<_> = unsent.map(|key| (key.clone(), self.declared[&key].clone())).collect();
+        (!declarations.is_empty()).then_some(ToCoordinator::Declare(declarations))
+    }
+
+    pub fn add_rows(&mut self, rows: &[ShapeRow]) {
         for ShapeRow { key, worker, descriptor } in rows {
             self.table.entry(key.clone()).or_default().insert(*worker, descriptor.clone());
         }
@@ -33,35 +56,9 @@ impl Shapes {
             !rows.is_empty()
         });
     }
-}
 
-impl Core {
-    /// Declares a tensor of this worker. False if it has declared too many.
-    pub fn declare(&mut self, key: &ShapeKey, descriptor: &Descriptor) -> bool {
-        let Shapes { declared, unsent, .. } = &mut self.shapes;
-        match declared.get(key) {
-            Some(known) if known == descriptor => {}
-            None if declared.len() >= MAX_DECLARATIONS => return false,
-            _ => {
-                declared.insert(key.clone(), descriptor.clone());
-                unsent.insert(key.clone());
-            }
-        }
-        true
-    }
-
-    /// What the table has for each of `members`.
-    pub fn pushed_shapes(&self, key: &ShapeKey, members: &[Member]) -> Vec<Option<Descriptor>> {
-        let rows = self.shapes.table.get(key);
+    pub fn of_members(&self, key: &ShapeKey, members: &[Member]) -> Vec<Option<Descriptor>> {
+        let rows = self.table.get(key);
         members.iter().map(|member| rows?.get(&member.incarnation()).cloned()).collect()
-    }
-
-    pub(super) fn send_declarations(&mut self) {
-        let Shapes { declared, unsent, .. } = &mut self.shapes;
-        let declarations: Vec<_> =
-            std::mem::take(unsent).into_iter().map(|key| (key.clone(), declared[&key].clone())).collect();
-        if !declarations.is_empty() {
-            self.send(ToCoordinator::Declare(declarations));
-        }
     }
 }

@@ -1,10 +1,14 @@
-//! Telling the coordinator what the program is waiting for, once a wait has lasted.
+//! What the program is waiting for or busy with, and what the leader has been told of that.
 
 use std::sync::Arc;
 
-use reknit_protocol::{Awaited, Blocked, CallId, Lane, ToCoordinator};
+use reknit_protocol::{Awaited, Blocked, Lane, ToCoordinator};
 
-use super::Core;
+use super::calls::Calls;
+use super::lanes::Lanes;
+
+/// How many groups a worker may have at once. With more, the report of a wait would not fit a frame.
+pub const MOST_GROUPS: u32 = 16_384;
 
 /// What the program's thread can wait for.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -18,114 +22,95 @@ pub enum Wait {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Waits {
+pub struct Waits {
     current: Option<Wait>,
-    /// Whether a wait for the coordinator has lasted.
-    lasted: bool,
+    /// Whether a wait for the coordinator has lasted long enough to report.
+    has_lasted: bool,
     /// Whether the program makes calls from more than one thread.
-    threaded: bool,
-    /// The lane of each unfinished piece of work in the background that may make any calls.
-    open_ended: Vec<Lane>,
+    is_threaded: bool,
     reported: Option<Awaited>,
+    /// The error for a wait for the coordinator that is part of a deadlock.
     deadlock: Option<Arc<str>>,
+    /// The work that this worker is doing for all members.
+    busy: Option<String>,
 }
 
-impl Core {
-    pub fn begin_wait(&mut self, wait: Wait) {
-        self.waits.current = Some(wait);
-        self.review_wait();
+impl Waits {
+    pub fn check_invariants(&self, calls: &Calls) {
+        if let Some(Awaited::Call(call)) = self.reported {
+            assert!(calls.team(call).is_some(), "the leader was told of a wait for a call that has ended");
+        }
     }
 
-    pub fn end_wait(&mut self) {
-        (self.waits.current, self.waits.lasted) = (None, false);
-        self.review_wait();
+    pub fn begin(&mut self, wait: Wait) {
+        self.current = Some(wait);
+    }
+
+    pub fn end(&mut self) {
+        (self.current, self.has_lasted) = (None, false);
     }
 
     pub fn is_waiting(&self) -> bool {
-        self.waits.current.is_some()
+        self.current.is_some()
     }
 
-    /// The wait for the coordinator has lasted long enough to report.
-    pub fn wait_has_lasted(&mut self) {
-        self.waits.lasted = true;
-        self.review_wait();
+    pub fn mark_lasted(&mut self) {
+        self.has_lasted = true;
     }
 
-    /// Says whether `call` has moved nothing for long enough to report.
-    pub fn set_stuck(&mut self, call: CallId, stuck: bool) {
-        if let Some(running) = self.calls.running.get_mut(&call) {
-            running.stuck = stuck;
-            self.review_wait();
+    pub fn mark_threaded(&mut self) {
+        self.is_threaded = true;
+    }
+
+    /// The program's wait is part of a deadlock. A wait for a call gets its error from that call instead.
+    pub fn mark_deadlocked(&mut self, text: Arc<str>) {
+        if self.current == Some(Wait::Coordinator) {
+            self.deadlock = Some(text);
         }
     }
 
-    pub fn begin_open_ended(&mut self, lane: Lane) {
-        self.waits.open_ended.push(lane);
-    }
-
-    pub fn end_open_ended(&mut self, lane: Lane) {
-        self.waits.open_ended.iter().position(|&other| other == lane).map(|at| self.waits.open_ended.swap_remove(at));
-        if self.waits.reported.is_some() {
-            self.repeat_wait();
-        }
-    }
-
-    pub fn note_second_thread(&mut self) {
-        self.waits.threaded = true;
-    }
-
-    /// The deadlock that a wait for the coordinator has been found to be part of.
     pub fn take_deadlock(&mut self) -> Option<Arc<str>> {
-        self.waits.deadlock.take()
+        self.deadlock.take()
     }
 
-    pub(super) fn fail_wait(&mut self, text: &Arc<str>) {
-        if self.waits.current == Some(Wait::Coordinator) {
-            self.waits.deadlock = Some(text.clone());
-        }
+    pub fn set_busy(&mut self, busy: Option<String>) {
+        self.busy = busy;
     }
 
-    pub(super) fn repeat_wait(&mut self) {
-        self.waits.reported = None;
-        self.review_wait();
+    pub fn busy(&self) -> Option<&String> {
+        self.busy.as_ref()
     }
 
-    pub(super) fn review_wait(&mut self) {
-        let mut stuck = self.calls.running.iter().filter(|(_, running)| running.stuck);
-        let awaited = match self.waits.current {
-            Some(Wait::Lane(lane)) => stuck
-                .find(|(call, running)| call.lane == lane || running.within == Some(lane))
-                .map(|(call, _)| Awaited::Call(*call)),
-            Some(Wait::AllLanes) => stuck.next().map(|(call, _)| Awaited::Call(*call)),
-            Some(Wait::Coordinator) if self.waits.lasted => Some(Awaited::End(self.calls.scope())),
+    /// Has the next [`review`](Self::review) report the wait again. Says whether one had been reported.
+    pub fn forget_report(&mut self) -> bool {
+        self.reported.take().is_some()
+    }
+
+    /// The report for the leader, if the wait that has lasted is no longer the one that it knows of.
+    pub fn review(&mut self, calls: &Calls, lanes: &Lanes) -> Option<ToCoordinator> {
+        let awaited = match self.current {
+            Some(Wait::Lane(lane)) => calls.stuck().find(|&call| calls.holds_up(call, lane)).map(Awaited::Call),
+            Some(Wait::AllLanes) => calls.stuck().next().map(Awaited::Call),
+            Some(Wait::Coordinator) if self.has_lasted => Some(Awaited::End(calls.scope())),
             _ => None,
         };
-        if std::mem::replace(&mut self.waits.reported, awaited) != awaited {
-            self.send(ToCoordinator::Blocked(awaited.map(|awaited| self.describe(awaited))));
-        }
+        let has_changed = std::mem::replace(&mut self.reported, awaited) != awaited;
+        has_changed.then(|| ToCoordinator::Blocked(awaited.map(|awaited| self.describe(awaited, calls, lanes))))
     }
 
-    fn describe(&self, awaited: Awaited) -> Blocked {
-        let scope = self.calls.scope();
-        let mut entered = self.calls.entered.clone();
+    fn describe(&self, awaited: Awaited, calls: &Calls, lanes: &Lanes) -> Blocked {
+        let scope = calls.scope();
         // A lane with work in the background may make any number of calls while the program waits.
-        let held_up = |lane: Lane, call: CallId| call.lane == lane || self.calls.running[&call].within == Some(lane);
-        let elsewhere = |lane: &&Lane| !matches!(awaited, Awaited::Call(call) if held_up(**lane, call));
-        let certain = !self.waits.threaded && !self.waits.open_ended.iter().any(|lane| elsewhere(&lane));
-        entered.extend(self.calls.turns.keys().filter(elsewhere).map(|&lane| ((scope, lane), u64::MAX)));
-        // The report must fit a frame.
-        let certain = certain && entered.len() <= crate::group::MOST_GROUPS as usize;
+        let can_go_on = |lane: Lane| !matches!(awaited, Awaited::Call(call) if calls.holds_up(call, lane));
+        let mut counts = calls.counts().clone();
+        counts.extend(lanes.in_use().filter(|&lane| can_go_on(lane)).map(|lane| ((scope, lane), u64::MAX)));
+        let are_final = !self.is_threaded && !lanes.open_ended().any(can_go_on);
+        let entered = (are_final && counts.len() <= MOST_GROUPS as usize).then_some(counts);
         let (what, members) = match awaited {
             Awaited::End(_) if scope.after => ("the start of the next step".into(), None),
             Awaited::End(_) => (format!("the commit of step {}", scope.attempt.step), None),
-            Awaited::Call(call) => {
-                let running = &self.calls.running[&call];
-                let members = running.team.members().iter().map(|member| member.incarnation());
-                let everyone = self.base().is_some_and(|view| view.members.len() == running.team.size());
-                let what = format!("{} #{} of group {:?}", running.verb, call.sequence, running.team.name());
-                (what, (!everyone).then(|| members.collect()))
-            }
+            Awaited::Call(call) => calls.describe(call),
         };
-        Blocked { what, awaited, members, entered: certain.then_some(entered), since: self.calls.since }
+        Blocked { what, awaited, members, entered, since: calls.oldest_scope() }
     }
 }

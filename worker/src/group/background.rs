@@ -1,46 +1,19 @@
-//! Collectives that run while the program does something else. Each lane that is used that way gets a mailbox, whose work
-//! runs in order on one of the worker's [`LaneThreads`].
+//! Work that runs while the program does something else: its place in its lane's order, and the handle on its outcome.
 
-use std::cell::RefCell;
-use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use reknit_collectives::{EarlyLaunch, Event, Stream, Team, catch_panic, panic_message};
+use reknit_collectives::{EarlyLaunch, Event, Stream, panic_message};
 use reknit_protocol::Lane;
 
-use super::agreement::Turn;
-use super::lane_threads::{LaneThreads, Mailbox};
-use super::planned::Unlaunched;
-use super::{Group, Peer};
-use crate::core::{Narrowed, Roster, Wait};
-use crate::station::{Station, ending};
-use crate::{Error, Result};
-
-/// The lanes of one group, which run independently of each other.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) enum Queue {
-    Collectives,
-    Pair(Peer),
-}
-
-pub(super) type Actors = Mutex<HashMap<Queue, Arc<Mailbox>>>;
-
-/// The work that a lane's thread is running.
-struct Working {
-    /// The lane whose turn it holds, and the group that it was given.
-    lane: Lane,
-    group: Group,
-    /// What has been launched for its call already.
-    early: Option<EarlyLaunch>,
-    /// The end of what it has left running on a GPU.
-    done: Option<Arc<Event>>,
-}
-
-thread_local! {
-    static WORKING: RefCell<Option<Working>> = const { RefCell::new(None) };
-}
+use super::call::Turn;
+use super::caller::{Caller, lane_held};
+use super::groups::Groups;
+use super::lane::{LaneKind, Started};
+use crate::core::{LaneTeam, Narrowed, Wait};
+use crate::error::{Error, Result};
+use crate::host::{Host, ending};
 
 /// How work ended, what retries had left of its team by then, and the end of what it put on a GPU.
 type Ending<T> = (std::thread::Result<Result<T>>, Option<Narrowed>, Option<Arc<Event>>);
@@ -65,13 +38,19 @@ impl<T> Drop for Slot<T> {
 /// If it ends in a mismatch inside a step and has not been waited for, that step's commit gives the error.
 #[must_use = "wait for it, or its errors are only logged"]
 pub struct Handle<T> {
-    station: Arc<Station>,
+    groups: Arc<Groups>,
     lane: Lane,
     stream: Stream,
     slot: Arc<Slot<T>>,
 }
 
 impl<T> Handle<T> {
+    /// The handle of work that has ended already.
+    fn finished(caller: &Caller, outcome: Result<T>) -> Handle<T> {
+        let (groups, slot) = (caller.groups().clone(), Slot::new(Some(outcome)));
+        Handle { groups, lane: Lane::default(), stream: caller.stream(), slot }
+    }
+
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_done(&self) -> bool {
         self.slot.0.lock().is_some()
@@ -84,180 +63,124 @@ impl<T> Handle<T> {
 
     /// Results on a GPU are ready for the work that is put on the group's stream after this.
     pub fn wait(self) -> Result<T> {
-        let in_background = WORKING.with_borrow(Option::is_some);
-        let _waiting = (!in_background).then(|| self.station.waiting(Wait::Lane(self.lane)));
-        let (outcome, narrowed, done) = self.station.block(|_| self.slot.0.lock().take(), |_| {});
-        narrowed
-            .filter(|_| !in_background)
-            .into_iter()
-            .for_each(|narrowed| self.station.with(|core| core.show(narrowed)));
+        let (runtime, in_background) = (self.groups.runtime(), lane_held().is_some());
+        let _waiting = (!in_background).then(|| runtime.waiting(Wait::Lane(self.lane)));
+        let (outcome, narrowed, done) = runtime.block(|_| self.slot.0.lock().take(), |_| {});
+        narrowed.filter(|_| !in_background).into_iter().for_each(|narrowed| runtime.with(|core| core.show(narrowed)));
         if let Ok(Err(Error::Mismatch(text))) = &outcome {
-            self.station.unheard.lock().retain(|other| other != text);
+            self.groups.note_reported(text);
         }
         done.map(|done| done.hold_back(self.stream)).transpose()?;
         outcome.unwrap_or_else(|panic| resume_unwind(panic))
     }
 }
 
-/// A place in a lane's queue. If the work is dropped unrun, because the job has ended, the handle still gets an answer.
-struct Queued<T> {
-    group: Group,
+/// What is known of the calls that some work will make.
+pub(super) enum Calls {
+    /// It is the program's, and may make any.
+    Any,
+    /// It calls only its own lane. The first call may have been launched already.
+    OwnLane(Option<EarlyLaunch>),
+}
+
+/// A place in a lane's order. If it is dropped unused, because the job has ended, the handle still gets an answer.
+pub(crate) struct Queued<T> {
+    caller: Caller,
     lane: Lane,
     /// `None` once the turn has been taken.
     turn: Option<u64>,
-    open_ended: bool,
+    is_open_ended: bool,
     early: Option<EarlyLaunch>,
-    unlaunched: Option<Unlaunched>,
+    /// Whether it may still launch something on the GPU, which other calls must not overtake.
+    is_unlaunched: bool,
     slot: Option<Arc<Slot<T>>>,
 }
 
 impl<T> Queued<T> {
-    /// Runs the work. After a panic, other members would wait in vain for its calls, so this worker leaves the job.
-    fn run(mut self, work: impl FnOnce(&Group) -> Result<T>) {
-        if let Err(panic) = catch_panic("a lane", || self.run_in_turn(work)) {
-            WORKING.take();
-            self.group.station().update(|state| state.core.fail(Error::System(panic)));
-        }
+    /// Takes the next place in `lane`.
+    pub(super) fn new(caller: &Caller, lane: Lane, calls: Calls) -> (Queued<T>, Handle<T>) {
+        let (groups, slot, stream) = (caller.groups().clone(), Slot::new(None), caller.stream());
+        let (is_open_ended, early) = match calls {
+            Calls::Any => (true, None),
+            Calls::OwnLane(early) => (false, early),
+        };
+        let turn = Some(caller.runtime().with(|core| {
+            is_open_ended.then(|| core.begin_open_ended(lane));
+            core.take_turn(lane)
+        }));
+        // What the program puts on its stream from now on must not hold the work up. A failure here shows at the launch.
+        let gpu = caller.runtime().gpu().filter(|_| early.is_none());
+        let (caller, is_unlaunched) = (caller.ready_at(gpu.and_then(|gpu| gpu.mark(stream).ok())), gpu.is_some());
+        is_unlaunched.then(|| groups.call_plan().add_unlaunched(lane));
+        let queued = Queued { caller, lane, turn, is_open_ended, early, is_unlaunched, slot: Some(slot.clone()) };
+        (queued, Handle { groups, lane, stream, slot })
     }
 
-    fn run_in_turn(&mut self, work: impl FnOnce(&Group) -> Result<T>) {
-        let station = self.group.station();
-        let _turn = self.turn.take().map(|turn| Turn::wait(station, self.lane, turn));
-        WORKING.set(Some(Working { lane: self.lane, group: self.group.clone(), early: self.early.take(), done: None }));
-        let outcome = catch_unwind(AssertUnwindSafe(|| work(&self.group)));
-        let done = WORKING.take().and_then(|working| working.done);
-        self.unlaunched = None;
+    /// Waits for the turn, runs `work`, and gives its outcome to the handle. After a panic, other members would wait in
+    /// vain for its calls, so this worker leaves the job.
+    pub(super) fn run(mut self, work: impl FnOnce(Caller) -> Result<T>) {
+        let runtime = self.caller.runtime().clone();
+        let _turn = self.turn.take().map(|turn| Turn::wait(&runtime, self.lane, turn));
+        let work = AssertUnwindSafe(|| work(self.caller.clone()));
+        let (outcome, done) = self.caller.work_in_lane(self.lane, self.early.take(), || catch_unwind(work));
+        self.note_launched();
         match &outcome {
-            Ok(Err(Error::Mismatch(text))) => station.unheard.lock().push(text.clone()),
+            Ok(Err(Error::Mismatch(text))) => self.caller.groups().note_mismatch(text.clone()),
             Ok(_) => {}
             Err(panic) => {
-                let (name, cause) = (self.group.name(), panic_message(&**panic));
-                let error = Error::System(format!("work in the background on group {name:?} has panicked: {cause}"));
-                station.update(|state| state.core.fail(error));
+                let (name, cause) = (self.caller.selection().name(), panic_message(&**panic));
+                runtime.fail(Error::System(format!("work in the background on group {name:?} has panicked: {cause}")));
             }
         }
-        let narrowed = station.with(|core| {
-            self.open_ended.then(|| core.end_open_ended(self.lane));
+        let narrowed = runtime.with(|core| {
+            self.is_open_ended.then(|| core.end_open_ended(self.lane));
             core.narrowed(self.lane)
         });
         if let Some(slot) = self.slot.take() {
             *slot.0.lock() = Some((outcome, narrowed, done));
         }
     }
+
+    fn note_launched(&mut self) {
+        if std::mem::take(&mut self.is_unlaunched) {
+            self.caller.groups().call_plan().remove_unlaunched(self.lane);
+        }
+    }
 }
 
 impl<T> Drop for Queued<T> {
     fn drop(&mut self) {
+        self.note_launched();
         if let Some(slot) = self.slot.take() {
-            self.group.station().update(|state| {
-                let error =
-                    ending(&state.core).unwrap_or_else(|| Error::Invalid("this worker has left the job".into()));
+            self.caller.runtime().update(|core| {
+                let error = ending(core).unwrap_or_else(|| Error::Invalid("this worker has left the job".into()));
                 *slot.0.lock() = Some((Ok(Err(error)), None, None));
-                self.turn.inspect(|_| state.core.end_turn(self.lane));
+                self.turn.inspect(|_| core.end_turn(self.lane));
             });
         }
     }
 }
 
-impl Group {
-    /// Runs `work` in the background, where it makes this group's calls through its argument.
-    ///
-    /// A group's calls keep the order in which they were made or started. Different groups run independently. Ranks
-    /// in `work` are those of the group as it is now, whoever is lost before its turn comes. If `work` panics, this
-    /// worker leaves the job, and [`Handle::wait`] resumes the panic.
-    ///
-    /// ```
-    /// # use reknit_worker::{Job, Op, Tensor};
-    /// # let job = Job::join()?;
-    /// let x = Tensor::from(vec![1.0_f32, 2.0]);
-    /// let handle = job.world().start(move |world| world.all_reduce(&x, Op::Sum));
-    /// assert_eq!(handle.wait()?.unwrap().as_slice::<f32>()?, [1.0, 2.0]);
-    /// # Ok::<(), reknit_worker::Error>(())
-    /// ```
-    pub fn start<T: Send + 'static>(&self, work: impl FnOnce(&Group) -> Result<T> + Send + 'static) -> Handle<T> {
-        self.pinned().start_on(Queue::Collectives, true, None, self.roster_to_call("start"), work)
+impl<T: Send, W: FnOnce(Caller) -> Result<T> + Send> Started for (Queued<T>, W) {
+    fn run(self: Box<Self>) {
+        self.0.run(self.1);
     }
+}
 
-    /// [`start`](Self::start) for `work` that calls no other group, and neither sends nor receives.
-    #[doc(hidden)]
-    pub fn start_call<T: Send + 'static>(&self, work: impl FnOnce(&Group) -> Result<T> + Send + 'static) -> Handle<T> {
-        self.start_launched(None, work)
-    }
-
-    /// [`start_call`](Self::start_call) for the one call for which [`launch_ahead`](Self::launch_ahead) gave `early`.
-    #[doc(hidden)]
-    pub fn start_launched<T: Send + 'static>(
-        &self,
-        early: Option<EarlyLaunch>,
-        work: impl FnOnce(&Group) -> Result<T> + Send + 'static,
-    ) -> Handle<T> {
-        self.pinned().start_on(Queue::Collectives, false, early, self.roster_to_call("start"), work)
-    }
-
-    pub(super) fn take_early_launch(&self) -> Option<EarlyLaunch> {
-        WORKING.with_borrow_mut(|working| working.as_mut()?.early.take())
-    }
-
-    /// Has the caller's stream wait for `done`: now, or in the background when the handle is waited for.
-    pub(super) fn order_after(&self, done: Arc<Event>) -> Result<()> {
-        WORKING.with_borrow_mut(|working| {
-            match working {
-                Some(working) => working.done = Some(done),
-                None => done.hold_back(self.stream)?,
-            }
-            Ok(())
-        })
-    }
-
-    /// The lane whose turn this thread holds, if it is running work in the background.
-    pub(super) fn lane_held(&self) -> Option<Lane> {
-        WORKING.with_borrow(|working| working.as_ref().map(|working| working.lane))
-    }
-
-    /// The team that this group was pinned to, if this thread is running work that was started on it.
-    pub(super) fn team_of_work(&self) -> Option<Arc<Team>> {
-        let same = |group: &&Group| group.shared.lane == self.shared.lane;
-        WORKING.with_borrow(|working| working.as_ref().map(|working| &working.group).filter(same)?.pinned.clone())
-    }
-
-    pub(super) fn start_on<T: Send + 'static>(
-        &self,
-        queue: Queue,
-        open_ended: bool,
-        early: Option<EarlyLaunch>,
-        roster: Result<Option<Roster>>,
-        work: impl FnOnce(&Group) -> Result<T> + Send + 'static,
-    ) -> Handle<T> {
-        let station = self.shared.station.clone();
-        let lane = match roster {
-            Ok(Some(Roster { lane, .. })) if self.lane_held() != Some(lane) => lane,
-            // There is nothing to wait for on a non-member, or for work that already has the lane's turn.
-            other => {
-                return Handle {
-                    station,
-                    lane: Lane::default(),
-                    stream: self.stream,
-                    slot: Slot::new(Some(other.and_then(|_| work(self)))),
-                };
-            }
-        };
-        let slot = Slot::new(None);
-        let mut actors = self.shared.actors.lock();
-        let mailbox = actors.entry(queue).or_default().clone();
-        let turn = station.with(|core| {
-            open_ended.then(|| core.begin_open_ended(lane));
-            core.take_turn(lane)
-        });
-        // What the program puts on its stream from now on must not hold the work up. A failure here shows at the launch.
-        let gpu = self.gpu().filter(|_| early.is_none());
-        let group = Group { ready: gpu.and_then(|gpu| gpu.mark(self.stream).ok()), ..self.clone() };
-        let unlaunched = gpu.map(|_| Unlaunched::new(station.clone(), lane));
-        let queued = Queued { group, lane, turn: Some(turn), open_ended, early, unlaunched, slot: Some(slot.clone()) };
-        let was_idle = mailbox.push(Box::new(move || queued.run(work)));
-        drop(actors);
-        if was_idle {
-            LaneThreads::schedule(&station, mailbox);
-        }
-        Handle { station, lane, stream: self.stream, slot }
+/// Sends `work` to the actor of the lane `kind`, in which the members of `lane_team` call.
+pub(super) fn start<T: Send + 'static>(
+    caller: &Caller,
+    kind: LaneKind,
+    calls: Calls,
+    lane_team: Result<Option<LaneTeam>>,
+    work: impl FnOnce(Caller) -> Result<T> + Send + 'static,
+) -> Handle<T> {
+    match lane_team {
+        Ok(Some(LaneTeam { lane, .. })) if lane_held() != Some(lane) => caller.selection().send(kind, || {
+            let (queued, handle) = Queued::new(caller, lane, calls);
+            (Box::new((queued, work)), handle)
+        }),
+        // There is nothing to wait for on a non-member, or for work that already has the lane's turn.
+        other => Handle::finished(caller, other.and_then(|_| work(caller.clone()))),
     }
 }

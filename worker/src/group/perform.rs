@@ -1,182 +1,152 @@
 //! Any collective on a group: binding its ranks to the workers that are left, and guarding its outputs.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use reknit_collectives::{
-    self as collectives, Block, Call, Gathering, Nested, Operation, Route, Shapes, Team, Tensor, TensorMut,
+    self as collectives, Block, Call, EarlyLaunch, Gathering, Nested, Operation, Route, Shapes, Tag, Team, Tensor,
+    TensorMut,
 };
-use reknit_protocol::{Lane, ShapeKey, check_name};
+use reknit_protocol::{CallId, Lane, ShapeKey, check_name};
 
-use super::background::Queue;
-use super::{Binding, Group, Handle, Reply};
-use crate::core::Roster;
-use crate::{Error, Result, digest};
+use super::call::{self, Binding};
+use super::caller::{Caller, lane_held};
+use super::lane::Peer;
+use super::outcome::Reply;
+use crate::core::LaneTeam;
+use crate::digest::digest;
+use crate::error::{Error, Result};
+use crate::host::Host;
 
 /// What an operation gives a member: its results in rank order, unless they were written to outputs.
 pub type Results = Vec<Nested<Tensor<'static>>>;
 
-/// The other end of a send or a receive.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Peer {
-    To(usize),
-    From(usize),
-}
-
 /// Results that go to these outputs once the outcome is sure.
 type Pending = Vec<(usize, Tensor<'static>)>;
 
-impl Group {
-    /// Runs any operation. This is what language bindings call; every other verb is a case of it.
-    #[doc(hidden)]
-    pub fn perform(
-        &self,
-        operation: &Operation,
-        inputs: &[Nested<Tensor<'_>>],
-        outputs: Option<&mut [TensorMut<'_>]>,
-    ) -> Reply<Results> {
-        let Some(roster) = self.roster_to_call(operation.verb())? else { return Ok(None) };
-        self.perform_on(&roster, self.bound_team(&roster), operation, inputs, outputs)
-    }
+/// The team of this worker and `peer`, with a lane for that direction alone, and the sender's rank in it.
+pub(super) fn pair(caller: &Caller, peer: Peer) -> Result<Option<(LaneTeam, usize)>> {
+    let verb = if matches!(peer, Peer::To(_)) { "send" } else { "recv" };
+    let Some(lane_team) = caller.team_to_call(verb)? else { return Ok(None) };
+    let team = caller.bound_team(&lane_team);
+    let (from, to) = match peer {
+        Peer::To(rank) | Peer::From(rank) if rank >= team.size() || rank == team.rank() => {
+            let (own, size) = (team.rank(), team.size());
+            return Err(Error::Invalid(format!("{verb} on rank {own} needs another of the {size} ranks, not {rank}")));
+        }
+        Peer::To(to) => (team.rank(), to),
+        Peer::From(from) => (from, team.rank()),
+    };
+    let [sender, receiver] = [from, to].map(|rank| team.members()[rank].name());
+    let members = [from.min(to), from.max(to)].map(|rank| team.members()[rank].clone());
+    let pair = Team::new(&format!("{}: {sender} to {receiver}", team.name()), members.into(), caller.runtime().own());
+    let lane = Lane(digest(&(lane_team.lane, sender, receiver)));
+    Ok(pair.map(|pair| (LaneTeam { lane, team: Arc::new(pair) }, usize::from(from > to))))
+}
 
-    /// A copy whose calls fail on every member if one of them sends anything but a plain tensor.
-    pub(super) fn plain(&self) -> Group {
-        Group { plain: true, ..self.clone() }
-    }
-
-    /// Sends the one input to `peer`, or receives from it.
-    #[doc(hidden)]
-    pub fn pass(
-        &self,
-        peer: Peer,
-        inputs: &[Nested<Tensor<'_>>],
-        outputs: Option<&mut [TensorMut<'_>]>,
-    ) -> Reply<Results> {
-        let Some((roster, from)) = self.pair(peer)? else { return Ok(None) };
-        self.perform_on(&roster, roster.team.clone(), &Operation::Route(Route::Send(from)), inputs, outputs)
-    }
-
-    /// Takes this member's part in a call that its arguments rule out, so that every member gets an error.
-    #[doc(hidden)]
-    pub fn refuse<T>(&self, verb: &str, problem: &str) -> Reply<T> {
-        self.run("a call", |call, _| Err(call.refuse(verb, problem)))
-    }
-
-    /// [`start`](Self::start) for `work` that sends to or receives from `peer`, and makes no other call.
-    #[doc(hidden)]
-    pub fn start_pass<T: Send + 'static>(
-        &self,
-        peer: Peer,
-        work: impl FnOnce(&Group) -> Result<T> + Send + 'static,
-    ) -> Handle<T> {
-        let pinned = self.pinned();
-        pinned.start_on(Queue::Pair(peer), false, None, pinned.pair(peer).map(|pair| Some(pair?.0)), work)
-    }
-
-    /// The team of this worker and `peer`, with a lane for that direction alone, and the sender's rank in it.
-    fn pair(&self, peer: Peer) -> Result<Option<(Roster, usize)>> {
-        let verb = if matches!(peer, Peer::To(_)) { "send" } else { "recv" };
-        let Some(roster) = self.roster_to_call(verb)? else { return Ok(None) };
-        let team = self.bound_team(&roster);
-        let (from, to) = match peer {
-            Peer::To(rank) | Peer::From(rank) if rank >= team.size() || rank == team.rank() => {
-                let (own, size) = (team.rank(), team.size());
-                return Err(Error::Invalid(format!(
-                    "{verb} on rank {own} needs another of the {size} ranks, not {rank}"
-                )));
-            }
-            Peer::To(to) => (team.rank(), to),
-            Peer::From(from) => (from, team.rank()),
-        };
-        let [sender, receiver] = [from, to].map(|rank| team.members()[rank].name());
-        let members = [from.min(to), from.max(to)].map(|rank| team.members()[rank].clone());
-        let pair = Team::new(&format!("{}: {sender} to {receiver}", team.name()), members.into(), self.station().own);
-        let lane = Lane(digest(&(roster.lane, sender, receiver)));
-        Ok(pair.map(|pair| (Roster { lane, team: Arc::new(pair) }, usize::from(from > to))))
-    }
-
-    fn perform_on(
-        &self,
-        roster: &Roster,
-        bound: Arc<Team>,
-        operation: &Operation,
-        inputs: &[Nested<Tensor<'_>>],
-        mut outputs: Option<&mut [TensorMut<'_>]>,
-    ) -> Reply<Results> {
-        let receives = matches!(operation, Operation::Route(Route::Send(from)) if *from != bound.rank());
-        let (verb, mut exchanged_shapes) = (if receives { "recv" } else { operation.verb() }, false);
-        let outcome = self.run_on(roster, bound, verb, |call, binding| {
-            call.take_only_plain(self.plain);
-            let operation = self.rebind(operation, inputs, binding, call)?;
-            let (key, call_plan) = (self.key_on_gpu(&operation), &self.station().call_plan);
-            if key.as_ref().is_some_and(|key| call_plan.lock().is_changing(key)) {
-                call.forgo_early_launch();
-            }
-            let outcome = run_bound(call, binding, &operation, inputs, outputs.as_deref_mut());
-            key.into_iter().for_each(|key| call_plan.lock().note_gather(key, call));
-            exchanged_shapes |= call.exchanged_shapes();
-            outcome
-        })?;
-        let Some(mut outcome) = outcome else { return Ok(None) };
-        for (number, result) in std::mem::take(&mut outcome.value.1) {
+/// Runs `operation` among `lane_team`, whose ranks were `bound` when the call was made.
+pub(super) fn perform(
+    caller: &Caller,
+    lane_team: &LaneTeam,
+    bound: Arc<Team>,
+    operation: &Operation,
+    inputs: &[Nested<Tensor<'_>>],
+    mut outputs: Option<&mut [TensorMut<'_>]>,
+) -> Reply<Results> {
+    let receives = matches!(operation, Operation::Route(Route::Send(from)) if *from != bound.rank());
+    let (verb, mut exchanged_shapes) = (if receives { "recv" } else { operation.verb() }, false);
+    let outcome = call::run(caller, lane_team, bound, verb, |call, binding| {
+        call.take_only_plain(caller.takes_only_plain());
+        let operation = rebind(caller, operation, inputs, binding, call)?;
+        let (key, groups) = (key_on_gpu(caller, &operation), caller.groups());
+        if key.as_ref().is_some_and(|key| groups.call_plan().is_changing(key)) {
+            call.forgo_early_launch();
+        }
+        let outcome = run_bound(call, binding, &operation, inputs, outputs.as_deref_mut());
+        key.into_iter().for_each(|key| groups.call_plan().note_gather(key, call));
+        exchanged_shapes |= call.exchanged_shapes();
+        outcome
+    })?;
+    let deliver = |(results, pending): (Results, Pending)| {
+        for (number, result) in pending {
             outputs.as_deref_mut().unwrap_or_default()[number].copy_from(&result)?;
         }
-        self.count_shapes(operation, exchanged_shapes);
-        Ok(Some(outcome.map(|(results, _)| results)))
-    }
+        count_shapes(caller, operation, exchanged_shapes);
+        Ok(results)
+    };
+    outcome.map(|outcome| outcome.try_map(deliver)).transpose()
+}
 
-    /// The gathers that Reknit makes for a step's gradients do not count: the program can do nothing about them.
-    fn count_shapes(&self, operation: &Operation, exchanged: bool) {
-        if self.in_batches {
-            return;
-        }
-        self.station().shape_exchanges.fetch_add(exchanged.into(), Relaxed);
-        if let Operation::AllGather(Gathering { name: Some(_), .. }) = operation {
-            self.station().metrics.iter().for_each(|metrics| metrics.count_lookup(!exchanged));
-        }
+/// The gathers that Reknit makes for a step's gradients do not count: the program can do nothing about them.
+fn count_shapes(caller: &Caller, operation: &Operation, exchanged: bool) {
+    if caller.is_usable_in_batches() {
+        return;
     }
+    exchanged.then(|| caller.groups().count_shape_exchange());
+    if let Operation::AllGather(Gathering { name: Some(_), .. }) = operation {
+        caller.runtime().metrics().iter().for_each(|metrics| metrics.count_lookup(!exchanged));
+    }
+}
 
-    /// What the shape table knows the tensor of a named gather by, on a worker that has a GPU.
-    fn key_on_gpu(&self, operation: &Operation) -> Option<ShapeKey> {
-        let Operation::AllGather(Gathering { name: Some(name), .. }) = operation else { return None };
-        self.gpu().map(|_| ShapeKey { group: self.name().into(), name: name.clone() })
-    }
+/// What the shape table knows the tensor of a named gather by, on a worker that has a GPU.
+fn key_on_gpu(caller: &Caller, operation: &Operation) -> Option<ShapeKey> {
+    let Operation::AllGather(Gathering { name: Some(name), .. }) = operation else { return None };
+    caller.runtime().gpu().map(|_| ShapeKey { group: caller.selection().name().into(), name: name.clone() })
+}
 
-    /// `operation` in the ranks of this try, with what the shape table has for them.
-    fn rebind(
-        &self,
-        operation: &Operation,
-        inputs: &[Nested<Tensor<'_>>],
-        binding: &Binding<'_>,
-        call: &mut Call<'_>,
-    ) -> collectives::Result<Operation> {
-        let mut operation = operation.clone();
-        if let Operation::Route(Route::Send(from)) = operation {
-            binding.rank(1 - from, call)?;
-        }
-        if let Some(root) = operation.root_mut() {
-            *root = binding.rank(*root, call)?;
-        }
-        let Operation::AllGather(Gathering { name, shapes, .. }) = &mut operation else { return Ok(operation) };
-        if let Some(Err(problem)) = name.as_ref().map(|name| check_name("tensor's name", name)) {
-            return Err(call.refuse("all_gather", &problem));
-        }
-        match (&*shapes, name, inputs) {
-            (Shapes::Given(given), ..) => {
-                let kept = binding.kept(given.len(), "all_gather", call)?;
-                *shapes = Shapes::Given(kept.into_iter().map(|rank| given[rank].clone()).collect());
-            }
-            (_, Some(name), [Nested::Tensor(x)]) => {
-                let key = ShapeKey { group: self.name().into(), name: name.clone() };
-                *shapes = Shapes::Pushed(self.station().with(|core| {
-                    core.declare(&key, x.descriptor());
-                    core.pushed_shapes(&key, call.team().members())
-                }));
-            }
-            _ => {}
-        }
-        Ok(operation)
+/// `operation` in the ranks of this try, with what the shape table has for them.
+fn rebind(
+    caller: &Caller,
+    operation: &Operation,
+    inputs: &[Nested<Tensor<'_>>],
+    binding: &Binding<'_>,
+    call: &mut Call<'_>,
+) -> collectives::Result<Operation> {
+    let mut operation = operation.clone();
+    if let Operation::Route(Route::Send(from)) = operation {
+        binding.rank(1 - from, call)?;
     }
+    if let Some(root) = operation.root_mut() {
+        *root = binding.rank(*root, call)?;
+    }
+    let Operation::AllGather(Gathering { name, shapes, .. }) = &mut operation else { return Ok(operation) };
+    if let Some(Err(problem)) = name.as_ref().map(|name| check_name("tensor's name", name)) {
+        return Err(call.refuse("all_gather", &problem));
+    }
+    match (&*shapes, name, inputs) {
+        (Shapes::Given(given), ..) => {
+            let kept = binding.kept(given.len(), "all_gather", call)?;
+            *shapes = Shapes::Given(kept.into_iter().map(|rank| given[rank].clone()).collect());
+        }
+        (_, Some(name), [Nested::Tensor(x)]) => {
+            let key = ShapeKey { group: caller.selection().name().into(), name: name.clone() };
+            *shapes = Shapes::Pushed(caller.runtime().with(|core| {
+                core.declare(&key, x.descriptor());
+                core.pushed_shapes(&key, call.team().members())
+            }));
+        }
+        _ => {}
+    }
+    Ok(operation)
+}
+
+/// [`Group::launch_ahead`](super::Group::launch_ahead).
+pub(super) fn launch_ahead(
+    caller: &Caller,
+    operation: &Operation,
+    inputs: &[Nested<Tensor<'_>>],
+    out: &TensorMut<'_>,
+) -> Option<EarlyLaunch> {
+    let (runtime, lane_team) = (caller.runtime(), caller.team_to_call(operation.verb()).ok()??);
+    let scope = runtime.with(|core| Some(core.scope()).filter(|_| core.in_step() && !core.is_doomed()))?;
+    if lane_held().is_some() || caller.bound_team(&lane_team).digest() != lane_team.team.digest() {
+        return None;
+    }
+    // Its number is given out when its turn comes.
+    let id = CallId { scope, lane: lane_team.lane, sequence: u64::MAX };
+    let mut call = Call::new(runtime.mesh(), &lane_team.team, Tag { call: id, ..Tag::default() }, &|_| Ok(()));
+    call.use_gpu(caller.on_gpu(id, &lane_team.team)?);
+    call.follow(caller.planned(None), None);
+    call.launch_ahead(operation, inputs, out).inspect(|_| caller.groups().call_plan().note_early_launch())
 }
 
 /// Runs `operation` without the inputs and outputs of lost workers. Outside a step it writes to stand-ins.
@@ -196,7 +166,7 @@ fn run_bound(
         inputs = &kept_inputs;
     }
     let Some(outputs) = outputs else { return Ok((call.perform(operation, inputs, None)?, Vec::new())) };
-    if !operation.has_result_on(rank) || binding.in_step && !binding.has_lost_any() {
+    if !operation.has_result_on(rank) || binding.is_in_step() && !binding.has_lost_any() {
         return Ok((call.perform(operation, inputs, Some(outputs))?, Vec::new()));
     }
 

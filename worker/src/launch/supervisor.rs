@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 use reknit_collectives::{ABORT_HUNG, catch_panic};
-use reknit_protocol::{Intent, Security};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, getpgid, kill_process, waitid};
 
 use super::guardian::ProcessGroup;
@@ -17,7 +16,7 @@ use super::relay::Relay;
 use super::timed_thread::TimedThread;
 use crate::lifeline::{self, Watcher};
 use crate::output::STDERR;
-use crate::request::request;
+use crate::request::DeathNotice;
 use crate::{Config, Error, Result};
 
 /// How long the notice of a death can hold up a supervisor that has been told to end.
@@ -70,14 +69,14 @@ impl Supervisor {
         report: impl Fn(Event) + Clone + Send + 'static,
     ) -> Result<Supervisor> {
         config.check()?;
-        let security = config.security()?;
+        let notice = DeathNotice::new(&config)?;
         let supervisor = Supervisor::default();
         let this = supervisor.clone();
         let supervise = move || {
             let (mut restarts_left, mut hangs_left, mut short_runs) = (restarts, MOST_HUNG_ABORTS, 0_u32);
             loop {
                 let start = Instant::now();
-                let run = || this.run(&config, &security, &variables, &command, report.clone());
+                let run = || this.run(&config, &notice, &variables, &command, report.clone());
                 let outcome = catch_panic("the supervisor", run).unwrap_or_else(|panic| Err(Error::System(panic)));
                 short_runs = if start.elapsed() < CRASH_LOOP { short_runs + 1 } else { 0 };
                 let next_start = start + (START_INTERVAL * (1 << short_runs.saturating_sub(3).min(8))).min(CRASH_LOOP);
@@ -128,7 +127,7 @@ impl Supervisor {
     fn run(
         &self,
         config: &Config,
-        security: &Security,
+        notice: &DeathNotice,
         variables: &[(String, String)],
         argv: &[OsString],
         report: impl Fn(Event) + Clone + Send + 'static,
@@ -158,9 +157,8 @@ impl Supervisor {
             child.ending.map(|signal| kill_process(pid, signal));
         }
 
-        let (coordinators, job, lifeline) = (config.coordinators.clone(), config.job.clone(), watcher.clone());
-        let security = security.clone();
-        let notify = move |dead| drop(request(&coordinators, &security, &job, Intent::Died(dead)));
+        let (notice, lifeline) = (notice.clone(), watcher.clone());
+        let notify = move |dead| notice.send(dead);
         let (stdout, stderr, lines) = (process.stdout.take(), process.stderr.take(), report.clone());
         let threads = || {
             let stdout = stdout.map(|stdout| Relay::lines(stdout, move |line| lines(Event::Line(line)))).transpose()?;

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::digest::digest;
+
 /// A batch is given up when this many workers have died with it, or this many have failed on it.
 const DEATHS: u8 = 3;
 const FAILURES: usize = 2;
@@ -14,7 +16,7 @@ const HAND: usize = 4096;
 
 /// What a member says before a round.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Standing {
+pub(super) struct Progress {
     pub rounds: u64,
     pub history: u64,
     /// Its time for one batch, once it has done one.
@@ -46,7 +48,7 @@ pub(super) struct Ledger {
 }
 
 /// How long a round's work should last. Members wait for each other's last batch, so it has many of the slowest.
-pub(super) fn slice(members: &[Standing]) -> Duration {
+pub(super) fn slice(members: &[Progress]) -> Duration {
     let slowest = members.iter().filter(|member| member.works).filter_map(|member| member.pace).max();
     (slowest.unwrap_or_default().saturating_mul(10)).clamp(Duration::from_millis(200), Duration::from_secs(20))
 }
@@ -61,7 +63,7 @@ impl Ledger {
     }
 
     /// Each member's batches for one round. The next batch goes to whoever would finish it first.
-    pub fn deal(&mut self, total: u64, members: &[Standing]) -> Vec<Vec<u64>> {
+    pub fn deal(&mut self, total: u64, members: &[Progress]) -> Vec<Vec<u64>> {
         let slice = slice(members);
         // One that has not been timed is taken to be as fast as the fastest. The round's end stops it if it is not.
         let usual = members.iter().filter_map(|member| member.pace).min().unwrap_or(slice / 8);
@@ -111,7 +113,7 @@ impl Ledger {
             }
             Some(_) => {}
         }
-        self.history = crate::digest(&(self.history, worker, hand, report));
+        self.history = digest(&(self.history, worker, hand, report));
     }
 
     /// A batch that is not worth another try, and why.
@@ -127,8 +129,8 @@ impl Ledger {
 mod tests {
     use super::*;
 
-    fn member(milliseconds: u64) -> Standing {
-        Standing { rounds: 0, history: 0, pace: Some(Duration::from_millis(milliseconds)), works: true }
+    fn member(milliseconds: u64) -> Progress {
+        Progress { rounds: 0, history: 0, pace: Some(Duration::from_millis(milliseconds)), works: true }
     }
 
     #[test]

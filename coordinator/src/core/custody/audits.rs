@@ -11,7 +11,7 @@ use crate::core::actions::Actions;
 use crate::core::listing::list;
 use crate::core::notes::{Cause, Note};
 use crate::core::roster::Roster;
-use crate::core::timers::Time;
+use crate::core::time::Time;
 
 /// Audits are this many times their cost apart.
 const SPACING: u32 = 200;

@@ -7,7 +7,7 @@ use reknit_protocol::Incarnation;
 
 use crate::core::actions::Actions;
 use crate::core::roster::{Roster, Worker};
-use crate::core::timers::Time;
+use crate::core::time::Time;
 
 /// Digests of a founder's own state. Only those that were taken at the same point can be compared.
 #[derive(Clone, Copy, Debug, Default)]
@@ -96,11 +96,11 @@ impl Founding {
             _ => roster.active().all(|other| self.states[&other.id()].at_gate == own.at_gate),
         };
         let lost = self.source.clone();
-        if let Some(heir) = roster.active().find(|founder| has_its_state(self.states[&founder.id()])) {
-            let name = heir.name();
+        if let Some(successor) = roster.active().find(|founder| has_its_state(self.states[&founder.id()])) {
+            let name = successor.name();
             self.set_source(name, roster);
             actions.warn(format!("{lost} was lost before the first step, so the job begins from the state of {name}"));
-            return Source::Present(heir.id());
+            return Source::Present(successor.id());
         }
         let is_late = now >= *self.missed_since.get_or_insert(now) + self.patience;
         if is_late || roster.by_name(&lost).is_none() && roster.ended().contains(&lost) {

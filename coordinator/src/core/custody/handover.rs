@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::core::timers::Time;
+use crate::core::time::Time;
 
 /// How far apart its checkpoints are meanwhile.
 const SAVE_EVERY: Duration = Duration::from_secs(30);

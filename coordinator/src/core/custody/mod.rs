@@ -1,5 +1,5 @@
 //! Who holds the job's state, its checkpoints and its audits. Only this part answers "is the state safe?" and "who must
-//! fetch it?", and it does so by asking the [`Placement`]. It never knows sockets or timers: it is told the time.
+//! fetch it?", and it does so by asking the [`Placement`].
 
 mod audits;
 mod checkpoints;
@@ -25,7 +25,7 @@ use reknit_protocol::{
 use super::actions::Actions;
 use super::notes::Cause;
 use super::roster::{Roster, Worker};
-use super::timers::Time;
+use super::time::Time;
 
 /// What has become of the draining members at a gate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -173,7 +173,8 @@ impl Custody {
         let joining = (!fetchers.is_empty()).then(|| Transfer::To(fetchers.clone()));
         plan.transfer = founding.or(joining).unwrap_or_default();
         plan.audit = self.audits.begin_attempt(now) && plan.last_commit.is_some();
-        plan.scribe = members.iter().copied().find(|&id| self.checkpoints.has_directory(id) && !self.is_joiner(id));
+        plan.checkpoint_writer =
+            members.iter().copied().find(|&id| self.checkpoints.has_directory(id) && !self.is_joiner(id));
         self.checkpoints.begin_attempt();
         fetchers
     }

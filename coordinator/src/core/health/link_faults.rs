@@ -14,7 +14,7 @@ use crate::core::custody::Custody;
 use crate::core::listing::list;
 use crate::core::notes::Cause;
 use crate::core::roster::{Roster, Worker};
-use crate::core::timers::Time;
+use crate::core::time::Time;
 
 /// How many tries in a row may fail on links that probes get through, before a member is dropped for it.
 const STRIKES: usize = 3;

@@ -24,7 +24,7 @@ use waits::Waits;
 use super::actions::Actions;
 use super::custody::Custody;
 use super::roster::{Roster, Worker};
-use super::timers::Time;
+use super::time::Time;
 
 #[derive(Debug)]
 pub struct Health {

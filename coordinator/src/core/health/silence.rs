@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use reknit_protocol::{Incarnation, Timeouts};
 
-use crate::core::timers::{SCAN_INTERVAL, Time};
+use crate::core::time::Time;
+use crate::core::timers::SCAN_INTERVAL;
 
 #[derive(Debug)]
 pub struct Silence {

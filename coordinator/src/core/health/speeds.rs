@@ -8,7 +8,7 @@ use reknit_protocol::{Effort, Incarnation, Share, Spent};
 
 use crate::core::actions::Actions;
 use crate::core::roster::Roster;
-use crate::core::timers::Time;
+use crate::core::time::Time;
 
 /// Speeds are reviewed after this many steps, and this much time.
 const WINDOW: (u32, Duration) = (6, Duration::from_millis(250));

@@ -7,7 +7,8 @@ use reknit_protocol::{Blocked, Incarnation};
 
 use crate::core::custody::Custody;
 use crate::core::roster::{Roster, Worker};
-use crate::core::timers::{SCAN_INTERVAL, Time};
+use crate::core::time::Time;
+use crate::core::timers::SCAN_INTERVAL;
 
 #[derive(Debug)]
 pub struct Waits {

@@ -6,7 +6,7 @@ use reknit_protocol::{Ballot, CallId, Holding, Retry, ToCoordinator};
 use super::script::{Script, id};
 
 fn call_report(holding: Holding) -> ToCoordinator {
-    ToCoordinator::Doubt { call: CallId::default(), members: "abc".chars().map(id).collect(), holding }
+    ToCoordinator::UnresolvedCall { call: CallId::default(), members: "abc".chars().map(id).collect(), holding }
 }
 
 fn nothing() -> ToCoordinator {

@@ -38,7 +38,7 @@ pub fn train(job: &Job) -> Result<()> {
         }
         let terms =
             sums.into_iter().map(|sum| gpu.upload(&sum.into()).map(Nested::from)).collect::<Result<Vec<_>, _>>()?;
-        let (next, run) = (model.0.copied()?, step.share().of(step.index()));
+        let (next, run) = (model.0.copied()?, step.own_batches());
         let summed = world.perform(&Operation::SumInOrder(run), &terms, Some(&mut [TensorMut::on_gpu(&next)?]));
         // Reading a result blocks on the stream, as a program's own `.item()` would, whether or not a member is lost.
         let counted = summed.and_then(|_| world.all_reduce(&gpu.upload(&vec![1_i32].into())?, Op::Sum));

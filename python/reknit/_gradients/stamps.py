@@ -1,0 +1,57 @@
+"""Telling whether a gradient has been written. Importing this imports torch."""
+
+from typing import Any
+
+import torch
+
+from reknit._gradients.buckets import wide
+
+Stamp = tuple[int, int, bool] | None
+
+#: Within this, torch treats a watched gradient as the plain tensor that it is.
+unwatched = torch._C.DisableTorchFunctionSubclass
+#: The functions that write a tensor without counting it, as `GradScaler.unscale_` does, or let other code do so.
+_UNCOUNTED = {"_amp_foreach_non_finite_check_and_unscale_", "__dlpack__", "data_ptr"}
+
+
+class _Watched(torch.Tensor):
+    """A gradient whose version also counts the writes through `data` and the `_UNCOUNTED`, which torch does not."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        with unwatched():
+            if getattr(function, "__name__", "") in _UNCOUNTED:
+                torch.autograd.graph.increment_version(arguments[0])
+            return function(*arguments, **(keywords or {}))
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        torch.autograd.graph.increment_version(self)
+        torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+
+
+def watch(parameter: torch.Tensor) -> None:
+    """Makes writes through `parameter.grad.data` change the stamp too."""
+    if type(parameter.grad) is torch.Tensor:
+        parameter.grad.__class__ = _Watched
+
+
+def checksum(parameter: torch.Tensor) -> torch.Tensor:
+    """Shows the writes that leave no stamp, such as those of an extension's kernel."""
+    assert parameter.grad is not None
+    gradient = parameter.grad.detach()
+    return gradient.sum(dtype=wide(gradient.dtype)).real
+
+
+def stamp(parameter: torch.Tensor) -> Stamp:
+    """Changes whenever the parameter's gradient is replaced or written, or when NumPy is given its memory."""
+    if (gradient := parameter.grad) is None:
+        return None
+    with unwatched():
+        # `numpy()` on any view of a storage fixes that storage's size.
+        is_private = gradient.layout is torch.strided and gradient.untyped_storage().resizable()
+        return id(gradient), gradient._version, is_private

@@ -1,0 +1,79 @@
+"""Which of a model's parameters are trained, in which buckets, and the hooks on them. Importing this imports torch."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from reknit._gradients.buckets import Layout, divide, gradient_dtype
+from reknit._state.model import Model
+
+
+class Parameters(NamedTuple):
+    """A model's parameters at one moment, by how their gradients are reduced."""
+
+    trainable: Sequence[torch.Tensor] = ()
+    #: The other parameters. A micro-batch may thaw one and freeze it again.
+    frozen: Sequence[torch.Tensor] = ()
+    #: The positions in `trainable` of those with sparse gradients, and the buckets of all the others.
+    sparse: Sequence[int] = ()
+    buckets: Sequence[Layout] = ()
+    #: Digests of which parameters are trainable and their forms, and of the order of their elements in the buckets.
+    trainable_digest: int = 0
+    strides_digest: int = 0
+
+
+class Tracker:
+    """Keeps the buckets and the hooks for as long as the same parameters are trainable."""
+
+    def __init__(self) -> None:
+        self._parameters = Parameters()
+        self._keep_strides = True
+        self._listener: Callable[[int, torch.Tensor], None] | None = None
+        self._key: object = None
+        self._hooks: list[Any] = []
+
+    def follow(self, model: Model) -> Parameters:
+        """The model's parameters as they are now."""
+        trainable = [parameter for parameter in model.parameters if parameter.requires_grad]
+        frozen = [parameter for parameter in model.parameters if not parameter.requires_grad]
+        forms = [(one.shape, gradient_dtype(one)) for one in trainable]
+        key = self._keep_strides, forms, [(id(parameter), parameter.data_ptr()) for parameter in trainable]
+        if key == self._key:
+            return self._parameters._replace(frozen=frozen)
+        self.close()
+        buckets = divide([one for one in trainable if id(one) not in model.sparse], self._keep_strides)
+        self._key = key
+        self._parameters = Parameters(
+            trainable,
+            frozen,
+            sparse=[number for number, parameter in enumerate(trainable) if id(parameter) in model.sparse],
+            buckets=buckets,
+            trainable_digest=zlib.crc32(repr(([one.requires_grad for one in model.parameters], forms)).encode()),
+            strides_digest=zlib.crc32(repr([bucket.strides for bucket in buckets]).encode()),
+        )
+        # The last bucket is complete only when backward is, so there is nothing for it to overlap.
+        for number, bucket in enumerate(buckets[:-1]):
+            # Compiled autograd would trace the hook, which starts collectives.
+            hook = partial(torch.compiler.disable(self._notify), number)
+            self._hooks += [parameter.register_post_accumulate_grad_hook(hook) for parameter in bucket.parameters]
+        return self._parameters
+
+    def use_contiguous_buckets(self) -> None:
+        """Members keep a parameter in different memory formats, so buckets can no longer follow its strides."""
+        self._keep_strides = False
+
+    def listen(self, listener: Callable[[int, torch.Tensor], None] | None) -> None:
+        """`listener` is given a bucket's number and a parameter, when backward has produced that one's gradient."""
+        self._listener = listener
+
+    def _notify(self, bucket: int, parameter: torch.Tensor) -> None:
+        if self._listener is not None:
+            self._listener(bucket, parameter)
+
+    def close(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+        self._key = self._listener = None

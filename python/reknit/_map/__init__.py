@@ -1,0 +1,1 @@
+"""The recipe for `job.map`, over rounds, state and data."""

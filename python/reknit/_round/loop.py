@@ -1,0 +1,68 @@
+"""One of the job's loops: its rounds, one after the other."""
+
+from typing import TypeAlias
+
+from reknit import _native
+from reknit._errors import UsageError
+from reknit._round.attempt import Attempt, Wording
+from reknit._round.iteration import close_abandoned
+from reknit._round.membership import Membership
+from reknit._round.places import Site
+from reknit._round.position import position
+
+#: What all workers must agree on in a loop. It is made of numbers and of further requirements, both by name.
+LoopSettings: TypeAlias = _native.Loop
+
+
+class RoundLoop:
+    """Making one opens the loop. `state` is passed on to the native module, which saves and loads it."""
+
+    def __init__(
+        self, membership: Membership, settings: LoopSettings, site: Site, state: object, wording: Wording
+    ) -> None:
+        close_abandoned()
+        membership.check_no_step_forgotten()
+        self._membership, self._state, self._wording = membership, state, wording
+        self._native = membership.rounds(settings, site)
+        self._latest: Attempt | None = None
+        self._number = 0
+        position.move("")
+
+    @property
+    def latest(self) -> Attempt | None:
+        return self._latest
+
+    @property
+    def number(self) -> int:
+        """The loop's number in the job, once a round has begun."""
+        return self._number
+
+    def begin(self, fingerprint: str) -> Attempt | None:
+        """The next round, or the same one again after an abort; None at the end. Workers join and leave here."""
+        if (native := self._native.begin(self._state, fingerprint)) is None:
+            return None
+        self._latest, self._number = Attempt(native, self._wording), native.loop_number
+        position.move(f"step {native.index} of loop {self._number}")
+        return self._latest
+
+    def end_attempt(self) -> None:
+        """The program has finished with the latest attempt. It must have committed, unless something has aborted it."""
+        if self._latest is not None:
+            is_forgotten = self._latest.is_forgotten()
+            self._latest.abandon()
+            if is_forgotten:
+                raise UsageError(self._wording.forgotten)
+
+    def close(self, broke_off: bool) -> None:
+        """`broke_off` says that the program has chosen to leave the loop, and that no exception has ended it."""
+        position.move(None)
+        if not self._membership.is_open():
+            return
+        if (attempt := self._latest) is not None:
+            # A break before any work loses none.
+            if attempt.is_forgotten() and attempt.has_begun_batches:
+                self._membership.note_forgotten_step(self._wording.forgotten, broke_off)
+            attempt.abandon()
+            self._native.rescue(self._state, not attempt.has_committed, broke_off)
+        self._membership.note_missed_loop()
+        self._native.close()

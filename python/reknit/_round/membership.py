@@ -1,0 +1,142 @@
+"""This process's place in a job, from joining it to the exit."""
+
+import atexit
+import os
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NoReturn, TypeVar
+
+from reknit import _native
+from reknit._errors import UsageError
+from reknit._group.group import Group
+from reknit._group.lane import Lane
+from reknit._round.places import Places, Site
+from reknit._round.position import position
+
+T = TypeVar("T")
+
+#: The latest membership of a job that has a coordinator.
+_joined: "Membership | None" = None
+#: The error for a job of one that has not reached its checkpoint's loop, if the program ends now.
+_missed_loop: str | None = None
+
+
+def joined() -> "Membership | None":
+    """This process's membership, while it is in a job that has a coordinator."""
+    return _joined if _joined is not None and _joined.is_open() else None
+
+
+def _fail(error: str) -> NoReturn:
+    print(error, file=sys.stderr, flush=True)
+    sys.stdout.flush()
+    os._exit(1)
+
+
+@atexit.register
+def _fail_if_loop_was_missed() -> None:
+    if _missed_loop is not None and not hasattr(sys, "last_value"):
+        _fail(f"error: {_missed_loop}")
+
+
+class Membership:
+    """Making one joins the job. The methods pass their `state` on to the native module, which saves and loads it."""
+
+    def __init__(
+        self, device: str, checkpoint_dir: str | None, checkpoint_every: int | None, sample: list[tuple[str, Any]]
+    ) -> None:
+        self._native = _native.Job(device, checkpoint_dir, checkpoint_every, sample)
+        self._places = Places()
+        position.join(None if self._native.alone else self._places)
+        #: If a loop has ended in a step without a commit: the error, and whether `break` or `return` has ended it.
+        self._forgotten: tuple[str, bool] | None = None
+        self.lane = Lane(self._native.gradient_group())
+        self.job, self.worker, self.world = self._native.name, self._native.worker, Group(self._native.world())
+
+    def register(self) -> None:
+        """Makes this the process's one membership, unless it is of a job of one."""
+        global _joined
+        if not self._native.alone:
+            _joined = self
+            atexit.register(self._at_exit)
+
+    def is_open(self) -> bool:
+        """False once the job has been finished or left, and in a forked child."""
+        return self._native.is_open()
+
+    def group(self, name: str, members: list[str] | None, labels: dict[str, str] | None) -> Group:
+        return Group(self._native.group(name, members, labels))
+
+    def site(self, caller: FrameType, verb: str, name: str | None, is_loop: bool = False) -> Site:
+        """Where `caller` has called `verb`. For a map or a save inside a loop that does not matter."""
+        is_inner = position.in_loop and not is_loop
+        site = Site("", "") if is_inner else self._places.site(caller, verb, warns=name is None and is_loop)
+        return site if name is None else site.named(name)
+
+    def site_of_iteration(self, made: Site, caller: FrameType) -> Site:
+        return made if made.is_named else self._places.iterated(made, caller)
+
+    def rounds(self, settings: _native.Loop, site: Site) -> _native.Rounds:
+        return self._native.rounds(settings, site)
+
+    def map(
+        self, settings: tuple[int, int, bool], site: Site, state: tuple[object, str], work: Callable[[int, int], Any]
+    ) -> list[Any] | None:
+        """`settings` are the samples, the batch and whether to show progress. `state` has its fingerprint with it."""
+        try:
+            return self._native.map(settings, site, state, work)
+        finally:
+            self.note_missed_loop()
+
+    def once(self, fn: Callable[[], T]) -> T | None:
+        return self._native.once(fn)
+
+    def save(self, state: object, site: Site) -> None:
+        self._native.save(state, site.name)
+        self.note_missed_loop()
+
+    def shape_exchanges(self) -> int:
+        return self._native.shape_exchanges()
+
+    def counters(self) -> dict[str, int]:
+        return self._native.counters()
+
+    def drain(self) -> None:
+        self._native.drain()
+
+    def finish(self) -> None:
+        self.check_no_step_forgotten(goes_on=False)
+        self._native.finish()
+
+    def leave(self) -> None:
+        self._native.leave()
+
+    def note_missed_loop(self) -> None:
+        """Has a job of one fail at the exit unless it has reached its checkpoint's loop. It never calls `finish`."""
+        global _missed_loop
+        if self._native.alone:
+            _missed_loop = self._native.missed_loop()
+
+    def note_forgotten_step(self, error: str, broke_off: bool) -> None:
+        """Keeps `error` for the job's next call, because a generator cannot raise while it is being closed."""
+        self._forgotten = error, broke_off
+
+    def check_no_step_forgotten(self, goes_on: bool = True) -> None:
+        """Raises if a loop has ended in an uncommitted step. A lone member may go on if an exception ended it."""
+        forgotten, self._forgotten = self._forgotten, None
+        if forgotten is None:
+            return
+        error, broke_off = forgotten
+        if broke_off or not goes_on or self.world.size > 1:
+            raise UsageError(error)
+        print("reknit: the last loop ended in the middle of a step, whose work is dropped", file=sys.stderr)
+
+    def _at_exit(self) -> None:
+        """Leaves at once if the program has failed. The native exit handler finishes the job if it has not."""
+        if not self.is_open():
+            return
+        if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
+            self.leave()
+        elif self._forgotten is not None:
+            self.leave()
+            _fail(f"reknit.UsageError: {self._forgotten[0]}")

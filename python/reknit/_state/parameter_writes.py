@@ -1,0 +1,77 @@
+"""Finding a parameter that a micro-batch writes. Importing this imports torch."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+
+import torch
+
+from reknit._arrays.readback import Readback, Reading
+from reknit._device import is_on_gpu
+from reknit._state.snapshot import is_regular
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _marks(parameters: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
+    """For each parameter, a value that changes with a write that torch counts, and with `parameter.data = other`."""
+    try:
+        return list(zip(map(attrgetter("_version"), parameters), map(torch.Tensor.data_ptr, parameters), strict=True))
+    except RuntimeError:
+        return [
+            (0 if x.is_inference() else x._version, x.data_ptr() if x.layout is torch.strided else 0)
+            for x in parameters
+        ]
+
+
+def _checksum(x: torch.Tensor) -> torch.Tensor:
+    real = torch.view_as_real(x.detach().resolve_conj()) if x.is_complex() else x.detach()
+    return real.view(_INTEGERS[real.itemsize]).sum()
+
+
+class ParameterWrites:
+    """Watches the parameters in one loop. Checksums clear a program that writes one and then restores its value.
+
+    Checksums also show writes through `data`. They cost a pass over the parameters, so this worker's first step has
+    them for all, and later steps for the parameters that have been touched.
+    """
+
+    def __init__(self) -> None:
+        #: The ids of the parameters that micro-batches have touched. None before the first step with a micro-batch.
+        self._touched: set[int] | None = None
+        self._parameters: Sequence[torch.Tensor] = []
+        self._marks: list[tuple[int, int]] = []
+        self._checksums: dict[int, torch.Tensor] = {}
+        #: By position: a number that is 0 if the parameter is the same.
+        self._differences: dict[int, Reading | float] = {}
+        self._is_watching = False
+        #: A parameter that an aborted attempt has changed. The next attempt may write the same values again.
+        self._left_changed: int | None = None
+
+    def begin(self, parameters: Sequence[torch.Tensor]) -> None:
+        """Call it before this worker's first micro-batch of an attempt."""
+        self._parameters, self._marks, self._differences = parameters, _marks(parameters), {}
+        self._is_watching = True
+        each = enumerate(parameters if self._touched is None or self._touched else [])
+        chosen = ((at, x) for at, x in each if self._touched is None or id(x) in self._touched)
+        self._checksums = {at: _checksum(x) for at, x in chosen if is_regular(x)}
+
+    def end(self, readback: Readback) -> None:
+        """Call it after this worker's last micro-batch of the attempt."""
+        marks = _marks(self._parameters)
+        touched = [] if marks == self._marks else [at for at, mark in enumerate(marks) if mark != self._marks[at]]
+        self._touched = {*(self._touched or ()), *(id(self._parameters[at]) for at in touched)}
+        self._differences = dict.fromkeys(touched, 1.0)
+        for at, then in self._checksums.items():
+            differs = _checksum(self._parameters[at]).to(then.device) != then
+            self._differences[at] = readback.add(differs) if is_on_gpu(differs) else float(differs)
+        self._checksums, self._is_watching = {}, False
+
+    def abort(self, readback: Readback) -> None:
+        if self._is_watching:
+            self.end(readback)
+        self._left_changed = self.first_written()
+
+    def first_written(self) -> int | None:
+        """The position of a parameter that has changed. This may wait for the GPU."""
+        changed = (at for at, difference in self._differences.items() if float(difference))
+        return min(changed, default=self._left_changed)

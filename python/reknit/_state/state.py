@@ -1,0 +1,207 @@
+"""The training state: what a worker needs in order to take the next step, and its copy to one that joins."""
+
+import functools
+import json
+import re
+import sys
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from reknit import _device
+from reknit._arrays.exchange import tensors
+from reknit._arrays.kinds import is_tensor, uses_torch
+from reknit._errors import UsageError
+from reknit._state.carried_gradients import CarriedGradients
+from reknit._state.checkpoint import pack, unpack
+from reknit._state.kinds import is_live, is_loadable, items_of, kind_of
+from reknit._state.plain import Writer, check_size, read
+from reknit._state.settings import Settings
+
+if TYPE_CHECKING:
+    from reknit._state.buffer_warnings import BufferWarnings
+    from reknit._state.model import Model
+
+#: Where a part is in the state: for each level, its key and whether that level is a list.
+_Keys = tuple[tuple[Any, bool], ...]
+
+
+class _Entry:
+    """A plain value in a dict or a list that also holds a model or the like.
+
+    Fingerprints, and so checkpoints, depend on the name of this class.
+    """
+
+    def __init__(self, container: Any, key: Any) -> None:
+        self._container, self._key = container, key
+
+    def state_dict(self) -> Any:
+        return self._container[self._key]
+
+    def load_state_dict(self, saved: Any) -> None:
+        self._container[self._key] = saved
+
+
+def _write(writer: Writer, path: str, part: Any) -> Any:
+    kind = kind_of(part)
+    return writer.write(kind.save(part), path + kind.suffix)
+
+
+def sample_of(saved: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """Enough of the saved arrays, on the host, to tell one founder's state from another's."""
+    return [(name, _device.to_host(x.detach().flatten()[:4096]) if _device.is_on_gpu(x) else x) for name, x in saved]
+
+
+def _is_plain_on_gpu(x: Any) -> bool:
+    return _device.is_on_gpu(x) and str(x.layout) == "torch.strided" and x.is_contiguous()
+
+
+class State:
+    def __init__(self, entries: Mapping[str, Any] | None, on_restore: Callable[[], object] | None = None) -> None:
+        if entries is not None and not isinstance(entries, Mapping):
+            raise UsageError('state must be a dict, such as {"model": model, "optimizer": optimizer}')
+        self._entries = {} if entries is None else entries
+        self._model: Model | None = None
+        self.gradients = CarriedGradients()
+        self._buffer_warnings: BufferWarnings | None = None
+        for path, value in self._parts():
+            if not is_loadable(value):
+                raise UsageError(
+                    f"{path} is a {type(value).__name__}, which cannot be sent to a worker that joins and loaded in "
+                    "place there. Put it in a dict or a tensor, or give it state_dict and load_state_dict"
+                )
+        self._settings, self._on_restore = Settings(self._parts()), on_restore
+
+    def _parts(self) -> Iterator[tuple[str, Any]]:
+        return ((path, value) for path, value, _ in self._keyed_parts())
+
+    def _keyed_parts(self) -> Iterator[tuple[str, Any, _Keys]]:
+        """The entries by path, in an order that all workers share. A list of models counts as its items."""
+        pending: list[tuple[str, Any, _Keys]] = [
+            (f"state[{key!r}]", value, ((key, False),)) for key, value in self._entries.items() if value is not None
+        ]
+        for path, value, _ in pending:
+            check_size(value, path)
+        while pending:
+            pending.sort(key=lambda part: part[0], reverse=True)
+            path, value, keys = pending.pop()
+            if not kind_of(value).is_live and is_live(value) and items_of(value):
+                for key, item in items_of(value):
+                    part = _Entry(value, key) if not is_loadable(item) and isinstance(value, dict | list) else item
+                    pending.append((f"{path}[{key!r}]", part, (*keys, (key, not isinstance(value, Mapping)))))
+            else:
+                yield path, value, keys
+
+    def model(self, afresh: bool = True) -> "Model | None":
+        """The parameters and buffers, if torch is in use. Unless `afresh`, the entries are taken to be the same."""
+        if not uses_torch() or not self._entries:
+            return None
+        if afresh or self._model is None or not self._model.is_current():
+            from reknit._state.model import Model
+
+            self._model = Model((_name(path), value) for path, value in self._parts())
+        return self._model
+
+    def buffer_warnings(self) -> "BufferWarnings":
+        """The warnings about this state's buffers, each of which is given once. This imports torch."""
+        if self._buffer_warnings is None:
+            from reknit._state.buffer_warnings import BufferWarnings
+
+            self._buffer_warnings = BufferWarnings()
+        return self._buffer_warnings
+
+    def fingerprint(self) -> str:
+        """What workers compare in order to know that they train the same model."""
+        layout = [f"{path} {type(value).__name__}" for path, value in self._parts()]
+        model = self.model()
+        parameters = [] if model is None else model.parameters
+        layout += [f"{list(parameter.shape)} {parameter.dtype} {parameter.device.type}" for parameter in parameters]
+        names = "+".join(sorted(map(str, self._entries))) or "no state"
+        count, digest = sum(parameter.numel() for parameter in parameters), zlib.crc32("\n".join(layout).encode())
+        return f"{names} with {count} parameters in {len(parameters)} tensors (layout {digest:08x})"
+
+    def check(self) -> None:
+        """Fails now if a worker that joins later could not be given the state."""
+        self.save()
+
+    def save(self) -> list[tuple[str, Any]]:
+        """The state's arrays and their description, each with a name such as `model.0.weight`."""
+        writer, described, places = Writer(), {}, {}
+        model = self.model()
+        for path, value, keys in self._keyed_parts():
+            places[path] = [(key if isinstance(key, int) else str(key), in_list) for key, in_list in keys]
+            described[path] = _write(writer, path, value)
+        extras = writer.write(None if model is None else model.extras(), "the model")
+        gradients = writer.write(None if model is None else self.gradients.save(model), "the gradients")
+        arrays: dict[str, Any] = {}
+        for number, (path, array) in enumerate(writer.arrays):
+            name = _name(path)
+            arrays[f"{name}#{number}" if name in arrays or name.startswith("__") else name] = array
+        description = {"parts": described, "places": places, "extras": extras, "names": list(arrays)}
+        description |= {"settings": self._settings.of_job}
+        description |= {} if gradients is None else {"gradients": gradients}
+        return pack(description, arrays)
+
+    def restored(self) -> None:
+        """All members have been given a checkpoint's state."""
+        self._settings.restore(self._parts, self._on_restore)
+
+    def lend(self) -> list[tuple[str, Any]]:
+        """The saved tensors that a joiner can be sent from where they are. Steps write buffers and gradients."""
+        if (model := self.model(afresh=False)) is None:
+            return []
+        plain, buffers = tensors().plain, [table[key] for table, key in model.slots]
+        buffers += [parameter.grad for parameter in model.parameters]
+        changing = {one.untyped_storage().data_ptr() for one in buffers if is_tensor(one) and plain(one.detach())}
+        saved = [(name, x.detach()) for name, x in self.save() if is_tensor(x)]
+        large = [(name, x) for name, x in saved if plain(x) and x.nbytes >= 1 << 16]
+        return [(name, x) for name, x in large if x.untyped_storage().data_ptr() not in changing]
+
+    def homes(self) -> list[tuple[str, Any]]:
+        """The saved tensors on a GPU that a joiner can receive in place: those which loading would replace anyway.
+
+        Memory that two things share here is left out, since in the job they may have parted.
+        """
+        # Saving has just looked at the model afresh.
+        saved = self.save() if uses_torch() else []
+        if (model := self.model(afresh=False)) is None:
+            return []
+        torch, others = sys.modules["torch"], Writer()
+        replaced = [*model.parameters, *(table[key] for table, key in model.slots)]
+        for path, value in self._parts():
+            if isinstance(value, torch.optim.Optimizer):
+                replaced += [x for state in value.state.values() for _, x in items_of(state)]
+            elif not isinstance(value, torch.nn.Module | torch.Tensor):
+                _write(others, path, value)
+        shared = {x.untyped_storage().data_ptr() for _, x in others.arrays if _is_plain_on_gpu(x)}
+        own = (x for x in replaced if _is_plain_on_gpu(x) and x.untyped_storage().data_ptr() not in shared)
+        users = Counter(x.data_ptr() for x in own)
+        return [(name, x) for name, x in saved if _is_plain_on_gpu(x) and users[x.data_ptr()] == 1]
+
+    def load(self, received: dict[str, Any]) -> None:
+        description, arrays = unpack(received)
+        described, extras = description["parts"], description["extras"]
+        if odd := set(described).symmetric_difference(path for path, _ in self._parts()):
+            raise UsageError(f"{', '.join(sorted(odd))} must be in both this worker's state and the job's")
+        parts = [(path, value, read(described[path], arrays)) for path, value in self._parts()]
+        model, extras = self.model(), read(extras, arrays)
+        if model is not None and extras is not None:
+            from reknit._state.fitting import fit_buffers
+
+            fit_buffers(model, [(value, saved) for _, value, saved in parts], extras)
+        for path, value, saved in parts:
+            kind_of(value).load(value, saved, path, '["inner", ' in json.dumps(described[path]))
+        self._settings.adopt(description.get("settings"), self._parts())
+        if (model := self.model()) is not None and extras is not None:
+            from reknit._state.fitting import fit_moments
+
+            model.load_extras(extras)
+            self.gradients.load(model, read(description.get("gradients"), arrays))
+            for _, value, _ in parts:
+                fit_moments(value)
+
+
+@functools.lru_cache(1 << 16)
+def _name(path: str) -> str:
+    return re.sub(r"\['?(.*?)'?\]", r".\1", path.replace(".state_dict()", "")).removeprefix("state.")

@@ -1,0 +1,1 @@
+"""The recipes for training: `job.rounds` over rounds, state and gradients, and `job.steps` over that and data."""

@@ -1,0 +1,100 @@
+"""A loop of rounds in which the state's gradients are reduced. `job.rounds` and `job.steps` are both made of it."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from reknit._arrays.kinds import uses_torch
+from reknit._errors import UsageError
+from reknit._round.attempt import Attempt, Wording
+from reknit._round.loop import LoopSettings, RoundLoop
+from reknit._round.membership import Membership
+from reknit._round.places import Site
+from reknit._state.state import State
+
+if TYPE_CHECKING:
+    from reknit._gradients.optimizers import Guard
+    from reknit._gradients.reduction import Reducer
+
+
+class LoopOptions(NamedTuple):
+    """What a loop is opened with."""
+
+    settings: LoopSettings
+    exact: bool
+    reduce_in_float32: bool
+    has_gpu: bool
+
+    @staticmethod
+    def of(numbers: dict[str, int], exact: bool, reduce_in_float32: bool, device: str) -> "LoopOptions":
+        if exact and not reduce_in_float32:
+            raise UsageError("exact=True needs sums in float32; leave out reduce_in_float32=False")
+        required = {} if reduce_in_float32 else {"reduce_in_float32": "False"}
+        if exact and uses_torch():
+            import torch
+
+            required["number of threads"] = str(torch.get_num_threads())
+        return LoopOptions(
+            LoopSettings(numbers | {"exact": exact}, required), exact, reduce_in_float32, device != "cpu"
+        )
+
+
+class Training:
+    """Making one opens the loop. It must be closed, however that ends."""
+
+    def __init__(
+        self, membership: Membership, state: State, options: LoopOptions, site: Site, wording: Wording
+    ) -> None:
+        self._lane, self._state, self._options = membership.lane, state, options
+        self._loop = RoundLoop(membership, options.settings, site, state, wording)
+        self._fingerprint: str | None = None
+        self._guard: Guard | None = None
+        self._reducer: Reducer | None = None
+        self._has_checked_state = False
+
+    @property
+    def number(self) -> int:
+        """The loop's number in the job, once a round has begun."""
+        return self._loop.number
+
+    def begin(self) -> Attempt | None:
+        """The next round, or the same one again after an abort; None at the end."""
+        loop, state, options = self._loop, self._state, self._options
+        if self._fingerprint is None:
+            self._watch_optimizers()
+            self._fingerprint = state.fingerprint()
+        else:
+            self._end_attempt()
+        attempt = loop.begin(self._fingerprint)
+        if attempt is not None and (model := state.model(afresh=False)) is not None:
+            from reknit._gradients import reduction
+
+            if self._reducer is None:
+                self._reducer = reduction.Reducer(
+                    self._lane, state, options.exact, options.reduce_in_float32, options.has_gpu
+                )
+            attempt.include(reduction.Reduction(self._reducer, model, attempt.index, attempt.readback))
+        return attempt
+
+    def _watch_optimizers(self) -> None:
+        if uses_torch():
+            from reknit._gradients.optimizers import Guard
+
+            loop = self._loop
+            self._guard = Guard(self._state, self._lane.group, lambda: loop.latest)
+
+    def _end_attempt(self) -> None:
+        self._loop.end_attempt()
+        self._state.gradients.verify_prediction()
+        # An optimizer has its state only after its first step.
+        if not self._has_checked_state:
+            self._has_checked_state = True
+            self._state.check()
+
+    def close(self, broke_off: bool) -> None:
+        """`broke_off` says that the program has chosen to leave the loop, and that no exception has ended it."""
+        if self._guard is not None:
+            self._guard.close()
+        try:
+            self._loop.close(broke_off)
+        finally:
+            if self._reducer is not None:
+                self._reducer.close()

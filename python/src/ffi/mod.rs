@@ -1,0 +1,9 @@
+//! Memory that Python owns, and the C interfaces of NumPy, DLPack and libc. All of the crate's `unsafe` code is here.
+#![allow(unsafe_code)]
+
+pub mod arguments;
+pub mod array;
+pub mod c_runtime;
+pub mod dlpack;
+pub mod numpy;
+pub mod plain;

@@ -1,0 +1,96 @@
+//! The training state that Python holds.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
+
+use pyo3::prelude::*;
+use reknit_worker::{self as worker, Nested, Result, Stream, Tensor};
+
+use crate::calls::{blocking, raise_later};
+use crate::ffi::array::{Array, Placer};
+use crate::values::{array_of, to_value};
+
+/// A `reknit._state.state.State`, for one call during which the program leaves it alone.
+pub struct State {
+    /// For its GPU.
+    world: worker::Group,
+    stream: Stream,
+    object: Py<PyAny>,
+    fingerprint: String,
+    saved: OnceLock<Vec<(String, Array)>>,
+}
+
+impl State {
+    pub fn new(py: Python<'_>, world: worker::Group, object: Py<PyAny>, fingerprint: String) -> PyResult<State> {
+        let stream = Placer::new(py, world.gpu())?.stream();
+        Ok(State { world, stream, object, fingerprint, saved: OnceLock::new() })
+    }
+
+    /// The named arrays that `method` gives.
+    fn arrays(&self, method: &str) -> Result<Vec<(String, Array)>> {
+        let arrays = Python::attach(|py| {
+            let mut placer = Placer::new(py, self.world.gpu())?;
+            let read = |pair: PyResult<Bound<'_, PyAny>>| {
+                let (name, array): (String, Bound<'_, PyAny>) = pair?.extract()?;
+                array_of(&array).and_then(|mut array| placer.place(py, &mut array).map(|()| (name, array)))
+            };
+            self.object.bind(py).call_method0(method)?.try_iter()?.map(read).collect::<PyResult<_>>()
+        });
+        arrays.map_err(raise_later)
+    }
+}
+
+impl worker::State for State {
+    fn save(&self) -> BTreeMap<String, Tensor<'_>> {
+        self.try_save().unwrap_or_default()
+    }
+
+    fn try_save(&self) -> Result<BTreeMap<String, Tensor<'_>>> {
+        let arrays = self.arrays("save")?;
+        self.saved.get_or_init(|| arrays).iter().map(|(name, array)| Ok((name.clone(), array.tensor()?))).collect()
+    }
+
+    fn homes(&self) -> Result<BTreeMap<String, Tensor<'static>>> {
+        Ok(self
+            .arrays("homes")?
+            .into_iter()
+            .filter_map(|(name, array)| Some((name, array.placed()?.clone())))
+            .collect())
+    }
+
+    fn lend(&self) -> Result<BTreeMap<String, Tensor<'static>>> {
+        let mut tensors = BTreeMap::new();
+        for (name, array) in self.arrays("lend")? {
+            let descriptor = array.descriptor().clone();
+            tensors.insert(name, Tensor::from_shared(Arc::new(array), descriptor)?);
+        }
+        Ok(tensors)
+    }
+
+    fn load(&mut self, tensors: BTreeMap<String, Tensor<'static>>) -> Result<()> {
+        self.saved.take();
+        let arrays = Nested::map(tensors);
+        Python::attach(|py| self.object.bind(py).call_method1("load", (to_value(py, arrays, None)?,)).map(drop))
+            .map_err(raise_later)
+    }
+
+    fn on_restore(&mut self) -> Result<()> {
+        self.saved.take();
+        Python::attach(|py| self.object.bind(py).call_method0("restored").map(drop)).map_err(raise_later)
+    }
+
+    fn stream(&self) -> Stream {
+        self.stream
+    }
+
+    fn fingerprint(&self) -> String {
+        self.fingerprint.clone()
+    }
+}
+
+/// A checkpoint's arrays, by name.
+#[pyfunction]
+pub fn load(py: Python<'_>, path: std::path::PathBuf) -> PyResult<Bound<'_, PyAny>> {
+    worker::log_as_configured();
+    to_value(py, Nested::map(blocking(py, || worker::load(path))?), None)
+}

@@ -1,0 +1,104 @@
+//! What a job's loops have in common, and the program's own calls of `save`.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use parking_lot::{Mutex, MutexGuard};
+
+use super::saves::{Save, Saves};
+use crate::error::{Error, Result};
+use crate::group::{Group, Groups, Members};
+use crate::host::Host;
+use crate::runtime::Runtime;
+use crate::state::{Checkpoints, Digests, Keeper, Origin, State, Tensors, save_together};
+
+/// A handle on a job that does not keep the worker in it. Bindings hold one during calls that block.
+#[derive(Clone)]
+pub struct Loops(Arc<Shared>);
+
+struct Shared {
+    groups: Arc<Groups>,
+    world: Group,
+    keeper: Keeper,
+    saves: Mutex<Saves>,
+    in_loop: AtomicBool,
+}
+
+impl Loops {
+    pub(crate) fn new(runtime: Arc<Runtime>, checkpoints: Option<Checkpoints>) -> Loops {
+        let groups = Groups::new(runtime);
+        let (world, keeper) =
+            (Group::new(groups.clone(), "world", Members::All), Keeper::new(groups.clone(), checkpoints));
+        Loops(Arc::new(Shared { groups, world, keeper, saves: Mutex::default(), in_loop: AtomicBool::new(false) }))
+    }
+
+    pub fn world(&self) -> &Group {
+        &self.0.world
+    }
+
+    pub(crate) fn groups(&self) -> &Arc<Groups> {
+        &self.0.groups
+    }
+
+    pub(crate) fn runtime(&self) -> &Arc<Runtime> {
+        self.0.groups.runtime()
+    }
+
+    pub(crate) fn keeper(&self) -> &Keeper {
+        &self.0.keeper
+    }
+
+    /// Do not call the program's state while this is held.
+    pub(super) fn saves(&self) -> MutexGuard<'_, Saves> {
+        self.0.saves.lock()
+    }
+
+    /// Whether a top-level loop is open.
+    pub(crate) fn in_loop(&self) -> bool {
+        self.0.in_loop.load(Relaxed)
+    }
+
+    pub(super) fn set_in_loop(&self, in_loop: bool) {
+        self.0.in_loop.store(in_loop, Relaxed);
+    }
+
+    /// [`Job::save`](crate::Job::save), called from `site`.
+    ///
+    /// A job that has resumed from a `save` between loops runs the code before it again, on a state that has been through
+    /// that code already. If that has changed the state, this gives the saved one, which must be loaded.
+    pub fn save(&self, state: &dyn State, site: &str) -> Result<Option<Tensors>> {
+        if self.runtime().with(|core| core.in_step()) {
+            return Err(Error::Invalid(
+                "save() was called inside a step; call it after the commit and the optimizer".into(),
+            ));
+        }
+        let save = self.saves().call(site, self.in_loop());
+        let origin = match save {
+            Save::Skip => return Ok(None),
+            Save::Pass(saved) => return self.pass_restored_save(saved, state),
+            Save::Write(origin) => origin,
+            Save::WriteAfterLoop { mut origin, at_break } => {
+                // The state is the one that the loop ended with, so a resumed job need not come to this call.
+                if at_break.is_some() && at_break == Some(Digests::of(state)?.whole()) {
+                    origin.trail.iter_mut().for_each(|trail| Arc::make_mut(trail).saved_at = None);
+                }
+                origin
+            }
+        };
+        let position = origin.trail.as_ref().map(|_| origin.position);
+        let digest = self.save_together(state, origin)?;
+        self.saves().note_saved(position, digest);
+        Ok(None)
+    }
+
+    pub(super) fn save_together(&self, state: &dyn State, origin: Origin) -> Result<Option<u64>> {
+        save_together(self.keeper(), self.groups(), state, origin)
+    }
+
+    fn pass_restored_save(&self, saved: Tensors, state: &dyn State) -> Result<Option<Tensors>> {
+        self.runtime().with(|core| core.itinerary_mut().pass_save());
+        let digest = Digests::of_tensors(&saved)?.whole();
+        self.saves().note_saved(None, Some(digest));
+        Ok((Digests::of(state)?.whole() != digest).then_some(saved))
+    }
+}

@@ -1,0 +1,142 @@
+//! An attempt that the program has been given, with the work on the state that ends with it.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use reknit_protocol::{Plan, Position};
+
+use super::job_loops::Loops;
+use crate::error::{Error, Result};
+use crate::group::Group;
+use crate::host::Host;
+use crate::round::Attempt;
+use crate::runtime::Runtime;
+use crate::state::{Origin, Sending, Snapshot};
+
+/// What the opening of an attempt leaves to be finished.
+#[derive(Default)]
+pub(super) struct Pending {
+    /// How many launches the GPU had made before the attempt.
+    launches: u64,
+    sending: Sending,
+    /// A checkpoint that is written once the attempt has shown that all members had that state.
+    snapshot: Option<Snapshot>,
+}
+
+impl Pending {
+    pub fn new(loops: &Loops) -> Pending {
+        Pending { launches: loops.runtime().launches(), ..Pending::default() }
+    }
+
+    pub fn set_sending(&mut self, sending: Sending) {
+        self.sending = sending;
+    }
+
+    pub fn set_snapshot(&mut self, snapshot: Snapshot) {
+        self.snapshot = Some(snapshot);
+    }
+
+    /// Waits for all of the attempt's work, and makes its last call with `exchange`.
+    pub fn finish<T>(&mut self, loops: &Loops, exchange: impl FnOnce(&Group) -> Result<T>) -> Result<T> {
+        let runtime = loops.runtime();
+        self.sending.wait()?;
+        // A member comes to the exchange only once its kernels have ended well, so the exchange confirms them all.
+        if runtime.gpu().is_some() {
+            runtime.join_lanes();
+            runtime.wait_for_gpu(self.launches)?;
+        }
+        let result = exchange(loops.world())?;
+        runtime.join_lanes();
+        unless_mismatched(loops, result)
+    }
+}
+
+fn unless_mismatched<T>(loops: &Loops, value: T) -> Result<T> {
+    loops.groups().unreported_mismatch().map_or(Ok(value), |text| Err(Error::Mismatch(text)))
+}
+
+/// Dropping it is a vote against the attempt.
+pub(crate) struct OpenRound {
+    attempt: Attempt<Arc<Runtime>>,
+    loops: Loops,
+    pending: Pending,
+    /// Where the program would resume after the commit.
+    mark: Origin,
+}
+
+impl OpenRound {
+    pub(super) fn new(attempt: Attempt<Arc<Runtime>>, loops: Loops, pending: Pending, mark: Origin) -> OpenRound {
+        OpenRound { attempt, loops, pending, mark }
+    }
+
+    pub fn plan(&self) -> &Plan {
+        self.attempt.plan()
+    }
+
+    pub fn position(&self) -> Position {
+        self.attempt.position()
+    }
+
+    pub fn is_doomed(&self) -> bool {
+        self.attempt.is_doomed()
+    }
+
+    /// The round's work has `parts` parts, which the plan shares out. This gives those of this worker.
+    pub fn split(&self, parts: u64) -> Range<u64> {
+        let members = self.loops.runtime().with(|core| core.base().map_or(0, |view| view.members.len()));
+        self.loops.groups().set_runs(self.plan().shares(members).map(|share| share.of(parts)).collect());
+        self.plan().share.of(parts)
+    }
+
+    /// Says which part the program is in and how many there are, or that it is in none. Inside one, collectives are refused.
+    pub fn enter_part(&self, part: Option<(u64, u64)>) {
+        self.loops.groups().set_in_batches(part.is_some());
+        self.attempt.report_part(part);
+    }
+
+    pub fn count_work(&mut self, batches: u64, samples: u64, compute: Duration) {
+        self.attempt.count_work(batches, samples, compute);
+    }
+
+    /// Makes the attempt's last call with `exchange`, votes, and waits for the verdict. `None` means that the attempt was
+    /// aborted on every member.
+    pub fn commit_with<T>(mut self, exchange: impl FnOnce(&Group) -> Result<T>) -> Result<Option<T>> {
+        self.loops.groups().set_in_batches(false);
+        let result = self.pending.finish(&self.loops, exchange);
+        self.decide(result)
+    }
+
+    /// [`commit_with`](Self::commit_with) for an attempt that has nothing to sum.
+    pub fn commit(self) -> Result<Option<()>> {
+        self.commit_with(Group::confirm_launches)
+    }
+
+    /// Votes no because of `error`, and waits for the verdict. It fails unless the error is only the attempt's abort.
+    pub fn fail<T>(self, error: Error) -> Result<Option<T>> {
+        self.loops.groups().set_in_batches(false);
+        self.decide(Err(error))
+    }
+
+    /// Votes no. This gives the mismatch of a call that nobody has waited for.
+    pub fn abort(mut self) -> Option<String> {
+        self.loops.groups().set_in_batches(false);
+        self.attempt.abort();
+        self.loops.groups().unreported_mismatch()
+    }
+
+    fn decide<T>(mut self, result: Result<T>) -> Result<Option<T>> {
+        let Some(result) = self.attempt.commit(result)? else { return unless_mismatched(&self.loops, None) };
+        self.loops.saves().commit_round(std::mem::take(&mut self.mark));
+        if let Some((checkpoints, snapshot)) = self.loops.keeper().checkpoints().zip(self.pending.snapshot.take()) {
+            checkpoints.start_write(snapshot);
+        }
+        Ok(Some(result))
+    }
+}
+
+impl Drop for OpenRound {
+    fn drop(&mut self) {
+        self.loops.groups().set_in_batches(false);
+    }
+}

@@ -1,0 +1,237 @@
+//! When one loop transfers, audits and saves the state.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use reknit_protocol::{Bookmark, Entry, LoopSettings, Plan, Position, Transfer};
+
+use super::job_loops::Loops;
+use super::open_round::Pending;
+use crate::core::missed_save;
+use crate::digest::digest;
+use crate::error::{Error, Result};
+use crate::group::Group;
+use crate::host::Host;
+use crate::round::{Holder, Length};
+use crate::state::{Digests, Origin, Resume, State, copy};
+
+pub(super) struct StatePolicy {
+    loops: Loops,
+    length: Length,
+    /// The loop's settings. The first round adds the model's fingerprint, and takes their digest.
+    settings: Arc<LoopSettings>,
+    digest: Option<u64>,
+    /// Whether a resumed program is certain to come here, and to miss no result of a map just before.
+    is_entry_point: bool,
+    /// The round at which the job began or resumed this loop.
+    first_index: u64,
+    /// Whether the last plan says that the job has checkpoints; `None` before the first.
+    is_durable: Option<bool>,
+}
+
+impl StatePolicy {
+    pub fn new(loops: Loops, length: Length, settings: LoopSettings, is_entry_point: bool) -> StatePolicy {
+        let settings = Arc::new(settings);
+        StatePolicy { loops, length, settings, digest: None, is_entry_point, first_index: 0, is_durable: None }
+    }
+
+    /// What a round begins with.
+    pub fn holding<'a>(&'a mut self, state: &'a mut dyn State, pending: &'a mut Pending) -> impl Holder + 'a {
+        Holding { policy: self, state, pending }
+    }
+
+    /// Whether this worker has had a plan in this loop.
+    pub fn has_begun(&self) -> bool {
+        self.is_durable.is_some()
+    }
+
+    /// Where a checkpoint that is made at `at` resumes.
+    pub fn mark(&self, at: &Bookmark) -> Origin {
+        let starts_over = self.length == Length::UntilDone;
+        Origin {
+            position: Position { index: if starts_over { 0 } else { at.position.index }, ..at.position },
+            settings: self.digest.map(|_| self.settings.clone()).unwrap_or_default(),
+            trail: at.trail.clone(),
+            resume: if starts_over && !self.is_entry_point { Resume::IfAlone } else { Resume::Always },
+            ..Origin::default()
+        }
+    }
+
+    /// The loop has run out at `at`. A job that has checkpoints writes one.
+    pub fn save_at_end(&self, at: &Bookmark, state: &dyn State) -> Result<()> {
+        let runtime = self.loops.runtime();
+        let has_progressed = at.position.index > self.first_index && runtime.with(|core| core.has_committed());
+        if !has_progressed || self.is_durable != Some(true) {
+            return Ok(());
+        }
+        match self.loops.save_together(state, self.mark(at)) {
+            // The writer has logged it, and the program may have other ways to keep its result.
+            Err(Error::System(_) | Error::Invalid(_)) if runtime.with(|core| core.end().is_none()) => Ok(()),
+            other => other.map(drop),
+        }
+    }
+
+    /// The program leaves the loop after a commit and its update.
+    pub fn break_off(&self, at: &Bookmark, state: &dyn State) {
+        let digests = (self.is_durable == Some(true)).then(|| Digests::of(state).ok()).flatten();
+        self.loops.saves().break_off(digests.map(|digests| digests.whole()));
+        let end = Bookmark { position: Position { index: Position::END, ..at.position }, trail: at.trail.clone() };
+        self.loops.keeper().save_as_orphan(self.mark(&end), state);
+    }
+
+    /// Saves if this worker has lost its coordinators. A job resumes from that only if the state `is_whole`.
+    pub fn save_as_orphan(&self, at: &Bookmark, state: &dyn State, is_whole: bool) {
+        let mark = self.mark(at);
+        let resume = if is_whole { mark.resume } else { Resume::Never };
+        self.loops.keeper().save_as_orphan(Origin { resume, ..mark }, state);
+    }
+
+    /// Fails if the job has resumed from a `save` before this loop, and has not come to that call again.
+    fn check_restored_save(&self, at: &Bookmark) -> Result<()> {
+        let awaited = self.loops.saves().awaited();
+        let Some((place, trail)) = awaited.zip(at.trail.as_ref().filter(|trail| trail.saved_at.is_none())) else {
+            return Ok(());
+        };
+        let refusal = missed_save(&place, &format!("has come to {}", trail.stop.place));
+        Err(self.loops.runtime().fail(Error::Refused(refusal)))
+    }
+
+    fn read_checkpoint(&self, plan: &Plan, at: &Bookmark, state: &mut dyn State) -> Result<()> {
+        let explain = |_: &Error| {
+            if let Some(place) = at.trail.as_ref().and_then(|trail| trail.saved_at.as_ref()) {
+                tracing::error!(
+                    "the checkpoint is from the save() at {place}, and is loaded at the end of the loop before. If \
+                     the code in between changes the state's form, call save() before that code. Remove that \
+                     checkpoint to resume from an earlier one"
+                );
+            }
+        };
+        self.loops.keeper().restore(plan, &self.settings, |tensors| state.load(tensors).inspect_err(explain))
+    }
+
+    /// A state has been loaded. If it is from a `save` after this loop, it is needed again there.
+    fn keep_restored_save(&self, at: &Bookmark, state: &dyn State) -> Result<()> {
+        let saved_at = at.trail.as_ref().and_then(|trail| trail.saved_at.as_ref());
+        let restored = saved_at.map(|_| copy(state)).transpose()?;
+        self.loops.saves().keep_restored(restored);
+        Ok(())
+    }
+
+    fn is_checkpoint_due(&self, at: &Bookmark, state: &dyn State) -> Result<bool> {
+        let index = at.position.index;
+        let is_periodic = |every| self.length != Length::UntilDone && index > self.first_index && index % every == 0;
+        Ok(self.loops.keeper().checkpoints().is_some_and(|one| is_periodic(one.every()))
+            || self.supersedes_save(at, state)?)
+    }
+
+    /// Whether the program has done something since its last `save` that a job which resumed from there would not.
+    fn supersedes_save(&self, at: &Bookmark, state: &dyn State) -> Result<bool> {
+        let Some((position, digest)) = self.loops.saves().last() else { return Ok(false) };
+        if position != self.mark(at).position {
+            return Ok(true);
+        }
+        let has_changed = self.length != Length::UntilDone && Digests::of(state)?.whole() != digest;
+        if has_changed && self.loops.saves().warns_of_late_change() {
+            tracing::warn!(
+                "{}: the program has changed the state after save() and before {position}, so the checkpoint is \
+                 written again. A crash in between would lose that change; call save() last in a step",
+                self.loops.runtime().name()
+            );
+        }
+        Ok(has_changed)
+    }
+
+    fn is_audit_due(&self, plan: &Plan, index: u64, precedes_checkpoint: bool) -> bool {
+        let keeper = self.loops.keeper();
+        // A newcomer has missed the results of earlier maps, and the code between loops may have needed them.
+        let is_owed = keeper.owes_audit() || index == 0 && plan.newcomers_since.is_some();
+        let is_last = self.length == Length::Fixed(index + 1);
+        let is_wanted = plan.audit || precedes_checkpoint || is_owed || is_last && keeper.is_audit_cheap();
+        let members = || self.loops.world().size();
+        is_wanted
+            && match &plan.transfer {
+                Transfer::None => members() > 1,
+                // Audits are put off while a joiner is sent the state, unless a checkpoint needs one.
+                Transfer::To(joiners) => {
+                    precedes_checkpoint
+                        && !joiners.contains(&self.loops.runtime().own())
+                        && members() > joiners.len() + 1
+                }
+                Transfer::Founding(_) | Transfer::Restore(_) => false,
+            }
+    }
+}
+
+/// A loop's policy with the program's state, while a round begins.
+struct Holding<'a> {
+    policy: &'a mut StatePolicy,
+    state: &'a mut dyn State,
+    pending: &'a mut Pending,
+}
+
+impl Holder for Holding<'_> {
+    fn settings(&mut self) -> (Arc<LoopSettings>, u64) {
+        let StatePolicy { settings, digest: fixed, .. } = self.policy;
+        let fixed = *fixed.get_or_insert_with(|| {
+            Arc::make_mut(settings).insert("model".into(), self.state.fingerprint());
+            digest(settings)
+        });
+        (settings.clone(), fixed)
+    }
+
+    fn digest(&mut self) -> Result<u64> {
+        Ok(Digests::of(self.state)?.whole())
+    }
+
+    fn find_checkpoint(&mut self, entry: &Entry) -> Result<Option<Bookmark>> {
+        self.policy.loops.keeper().find_checkpoint(entry)
+    }
+
+    fn save(&mut self, at: &Bookmark) -> Result<bool> {
+        self.policy.loops.keeper().save_on_request(at.position, self.policy.mark(at), self.state)
+    }
+
+    fn save_as_orphan(&mut self, at: &Bookmark, is_whole: bool) {
+        self.policy.save_as_orphan(at, self.state, is_whole);
+    }
+
+    fn open(&mut self, plan: &Plan, at: &Bookmark, fetches: bool) -> Result<()> {
+        if !fetches {
+            self.policy.check_restored_save(at)?;
+        }
+        self.policy.is_durable = Some(plan.checkpoint_writer.is_some());
+        let loops = &self.policy.loops;
+        *self.pending = Pending::new(loops);
+        loops.groups().begin_attempt(plan);
+        loops.runtime().start_stopwatch();
+        self.policy.read_checkpoint(plan, at, self.state)?;
+        self.pending.set_sending(loops.keeper().transfer(plan, self.state)?);
+        Ok(())
+    }
+
+    fn finish_restore(&mut self) -> Result<()> {
+        self.pending.finish(&self.policy.loops, Group::confirm_launches)
+    }
+
+    fn restored(&mut self, at: &Bookmark) -> Result<()> {
+        self.policy.first_index = at.position.index;
+        self.policy.loops.saves().commit_round(self.policy.mark(at));
+        self.state.on_restore()?;
+        self.policy.keep_restored_save(at, self.state)
+    }
+
+    fn prepare(&mut self, plan: &Plan, at: &Bookmark, has_fetched: bool) -> Result<Option<(u64, Duration)>> {
+        let (policy, state) = (&*self.policy, &*self.state);
+        let (loops, keeper) = (&policy.loops, policy.loops.keeper());
+        if has_fetched {
+            policy.keep_restored_save(at, state)?;
+        }
+        loops.saves().begin_round(policy.mark(at));
+        let is_due = policy.is_checkpoint_due(at, state)?;
+        let audit = policy.is_audit_due(plan, at.position.index, is_due).then(|| keeper.audit(state)).transpose()?;
+        if is_due && plan.checkpoint_writer == Some(loops.runtime().own()) {
+            self.pending.set_snapshot(keeper.snapshot(policy.mark(at), state)?);
+        }
+        Ok(audit)
+    }
+}

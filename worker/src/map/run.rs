@@ -1,0 +1,179 @@
+//! One member's work in a map, round by round.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::ledger::{Ledger, Progress, Report, slice};
+use super::packing::{DEPTH, NODES, Value, garbled, measure, pack, unpack};
+use super::settings::Map;
+use crate::error::{Error, Failure, Result};
+use crate::group::{Group, Groups, Members, gather_notes};
+
+const PROGRESS_EVERY: Duration = Duration::from_secs(1);
+
+pub(super) struct Run {
+    map: Map,
+    groups: Arc<Groups>,
+    group: Group,
+    total: u64,
+    ledger: Ledger,
+    results: BTreeMap<u64, Value>,
+    pace: Option<Duration>,
+    /// What this worker's own code has failed with. It takes no more batches, and stays until the others are done.
+    failure: Option<Failure>,
+    began: Instant,
+    shown: Option<Instant>,
+}
+
+impl Run {
+    pub fn new(map: Map, groups: Arc<Groups>) -> Result<Run> {
+        let (total, group) = (map.total()?, Group::new(groups.clone(), "reknit:map", Members::All));
+        let (ledger, results, pace, failure, shown) = Default::default();
+        Ok(Run { map, groups, group, total, ledger, results, pace, failure, began: Instant::now(), shown })
+    }
+
+    /// The results in order, or the error of this worker's own code.
+    pub fn into_results(self) -> Result<Vec<Value>, Failure> {
+        self.failure.map_or_else(|| Ok(self.results.into_values().collect()), Err)
+    }
+
+    /// Says whether the map is done; `None` if this worker is not a member.
+    pub fn round(&mut self, work: impl FnMut(Range<u64>) -> Result<Value, Failure>) -> Result<Option<bool>> {
+        let Ledger { rounds, history, .. } = self.ledger;
+        let own = Progress { rounds, history, pace: self.pace, works: self.failure.is_none() };
+        let Some(notes) = gather_notes(&self.group, &(self.map.describe(), own))? else { return Ok(None) };
+        let (names, (maps, progress)): (Vec<String>, (Vec<String>, Vec<Progress>)) = notes.into_iter().unzip();
+        if let Some(odd) = maps.iter().position(|map| *map != maps[0]) {
+            let (first, other) = (&maps[0], &maps[odd]);
+            let text = format!("{} maps over {first}, and {} over {other}", names[0], names[odd]);
+            return if self.group.blames_newcomers(&maps, &text)? {
+                Ok(Some(false))
+            } else {
+                Err(Error::Mismatch(text))
+            };
+        }
+        if progress.iter().any(|one| one.history != progress[0].history) {
+            let ahead = (0..progress.len()).rev().max_by_key(|&rank| progress[rank].rounds).unwrap_or(0);
+            return match self.catch_up(&names[ahead], progress[ahead].history != history) {
+                Err(Error::MemberLost(_)) => Ok(Some(false)),
+                other => other.map(|member| member.map(|()| false)),
+            };
+        }
+        let anyone_works = progress.iter().any(|one| one.works);
+        if let Some((batch, why)) = self.ledger.hopeless(anyone_works) {
+            let Range { start, end } = self.map.samples_of(batch);
+            return Err(Error::Failed(format!("the map's batch {batch} (samples {start} to {}) {why}", end - 1)));
+        } else if !anyone_works {
+            return Err(Error::Failed("the map's function has failed on every worker that is left".into()));
+        }
+
+        // The ledger changes only with the results, so a worker that is dropped meanwhile keeps one that is whole.
+        let mut ledger = self.ledger.clone();
+        let hands = ledger.deal(self.total, &progress);
+        let own = self.group.runtime().name().to_owned();
+        let rank = names.iter().position(|name| *name == own).ok_or_else(garbled)?;
+        if let Some(&batch) = hands[rank].first().filter(|&&batch| ledger.deaths_with(batch) > 1) {
+            let Range { start, end } = self.map.samples_of(batch);
+            tracing::warn!("{own}: takes the map's samples {start} to {}, with which two workers have died", end - 1);
+        }
+        let (report, values) = self.work(&hands[rank], slice(&progress), work)?;
+        let Some(reports) = self.group.all_gather_nested(&pack(&names[rank], &report, values))? else {
+            return Ok(None);
+        };
+        let reporters: Vec<String> = reports.members().into_iter().map(Into::into).collect();
+        let mut reports = reporters.iter().zip(reports.value).peekable();
+        for (rank, (name, hand)) in names.iter().zip(&hands).enumerate() {
+            let report = reports.next_if(|(reporter, _)| *reporter == name).map(|(_, packed)| unpack::<Report>(packed));
+            let report = report.transpose()?;
+            ledger.settle((rank, name), hand, report.as_ref().map(|(report, _)| report));
+            self.results.extend(report.into_iter().flat_map(|(report, values)| report.done.into_iter().zip(values)));
+        }
+        ledger.rounds += 1;
+        self.ledger = ledger;
+        self.show_progress();
+        Ok(Some(self.ledger.done() == self.total))
+    }
+
+    /// Works through `hand` until `slice` is over.
+    fn work(
+        &mut self,
+        hand: &[u64],
+        slice: Duration,
+        mut work: impl FnMut(Range<u64>) -> Result<Value, Failure>,
+    ) -> Result<(Report, Vec<Value>)> {
+        let slice = slice.min(self.group.runtime().timeouts().step / 4);
+        let (start, mut report, mut values, mut nodes) = (Instant::now(), Report::default(), Vec::new(), 0);
+        for &batch in hand {
+            self.groups.set_in_batches(true);
+            let value = work(self.map.samples_of(batch));
+            self.groups.set_in_batches(false);
+            let value = value.and_then(|value| match measure(&value) {
+                (more, depth) if more < NODES && depth <= DEPTH => {
+                    nodes += more;
+                    Ok(value.try_map(&mut |tensor| tensor.to_host())?)
+                }
+                _ => Err(format!("a batch's result may have {NODES} parts, {DEPTH} levels deep").into()),
+            });
+            match value {
+                Ok(value) => values.push(value),
+                Err(error) => {
+                    if let Some(released @ Error::Released(_)) = error.downcast_ref() {
+                        return Err(released.clone());
+                    }
+                    (report.failed, self.failure) = (Some((batch, error.to_string())), Some(error));
+                    break;
+                }
+            }
+            report.done.push(batch);
+            let pace = start.elapsed() / values.len() as u32;
+            self.pace = Some(pace);
+            if start.elapsed() + pace / 2 > slice || nodes >= NODES {
+                break;
+            }
+        }
+        Ok((report, values))
+    }
+
+    /// `source` sends its ledger and its results, for those that are `behind`.
+    fn catch_up(&mut self, source: &str, behind: bool) -> Result<Option<()>> {
+        let is_source = source == self.group.runtime().name();
+        let (mut own, mut received) = (self.results.iter().filter(|_| is_source).peekable(), BTreeMap::new());
+        let ledger = loop {
+            let (mut batches, mut values, mut nodes) = (Vec::new(), Vec::new(), 0);
+            while let Some((&batch, value)) = own.next_if(|_| nodes < NODES) {
+                nodes += measure(value).0;
+                batches.push(batch);
+                values.push(value.clone());
+            }
+            let part = pack(source, &(batches, own.peek().is_none().then_some(&self.ledger)), values);
+            let Some(rank) = self.group.members().iter().position(|member| member == source) else { return Ok(None) };
+            let Some(part) = self.group.broadcast_nested(is_source.then_some(&part), rank)? else { return Ok(None) };
+            let ((batches, ledger), values): ((Vec<u64>, Option<Ledger>), _) = unpack(part.value)?;
+            received.extend(batches.into_iter().zip(values).filter(|_| behind));
+            if let Some(ledger) = ledger {
+                break ledger;
+            }
+        };
+        if behind {
+            (self.ledger, self.results) = (ledger, received);
+        }
+        Ok(Some(()))
+    }
+
+    fn show_progress(&mut self) {
+        let (done, total) = (self.ledger.done(), self.total);
+        let due = self.shown.unwrap_or(self.began).elapsed() >= PROGRESS_EVERY.max(self.began.elapsed() / 10);
+        if self.map.shows_progress() && (due || done == total && self.shown.is_some()) {
+            self.shown = Some(Instant::now());
+            if self.group.rank() == Some(0) {
+                let (workers, elapsed) = (self.group.size(), self.began.elapsed());
+                tracing::info!(
+                    "map: {done} of {total} batches ({}%) after {elapsed:.0?}, on {workers} workers",
+                    100 * done / total.max(1)
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! The deadlines and outcomes of the checkpoint writer's tasks.
+//!
+//! The program waits for the writer only until a deadline, so a directory that hangs stops nothing else. The link reads
+//! this for the job's status.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+use reknit_protocol::{Timeouts, Trouble};
+
+/// A directory that takes fewer bytes a second than this is taken to hang.
+const SLOWEST: f64 = 5e6;
+
+pub(crate) struct DiskWatch {
+    directory: PathBuf,
+    progress: Mutex<Progress>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct Progress {
+    timeouts: Timeouts,
+    unfinished: usize,
+    /// When the task that is running began, and how long it may take.
+    running: Option<(Instant, Duration)>,
+    /// When the last write that succeeded began.
+    written: Option<Instant>,
+    failure: Option<String>,
+}
+
+/// A task that has been given to the writer. It counts as unfinished until this is dropped.
+pub(crate) struct DiskTask {
+    watch: Arc<DiskWatch>,
+    patience: Duration,
+    is_running: bool,
+}
+
+impl DiskWatch {
+    pub fn new(directory: PathBuf) -> Arc<DiskWatch> {
+        Arc::new(DiskWatch { directory, progress: Mutex::default(), changed: Condvar::new() })
+    }
+
+    pub fn set_timeouts(&self, timeouts: Timeouts) {
+        self.progress.lock().timeouts = timeouts;
+    }
+
+    /// How long a task that writes this many bytes may take.
+    pub fn patience(&self, bytes: usize) -> Duration {
+        let Timeouts { silence, step } = self.progress.lock().timeouts;
+        (2 * silence + Duration::from_secs_f64(bytes as f64 / SLOWEST)).min(step.max(2 * silence))
+    }
+
+    /// How long it may take to read what a job cannot begin without.
+    pub fn patience_to_read(&self) -> Duration {
+        self.progress.lock().timeouts.step
+    }
+
+    /// The directory is taken to hang if the task runs for longer than `patience`.
+    pub fn add_task(self: &Arc<Self>, patience: Duration) -> DiskTask {
+        self.progress.lock().unfinished += 1;
+        DiskTask { watch: self.clone(), patience, is_running: false }
+    }
+
+    /// Waits until all tasks are done, or one is past its deadline.
+    pub fn wait(&self) -> Result<(), Trouble> {
+        let mut progress = self.progress.lock();
+        while progress.unfinished > 0 {
+            self.overdue(&progress).map_or(Ok(()), |text| Err(Trouble::Hung(text)))?;
+            match progress.running {
+                Some((since, patience)) => _ = self.changed.wait_until(&mut progress, since + patience),
+                None => self.changed.wait(&mut progress),
+            }
+        }
+        Ok(())
+    }
+
+    /// Says so if the directory hangs.
+    pub fn hang(&self) -> Option<String> {
+        self.overdue(&self.progress.lock())
+    }
+
+    fn overdue(&self, progress: &Progress) -> Option<String> {
+        let (_, patience) = progress.running.filter(|(since, patience)| since.elapsed() >= *patience)?;
+        Some(format!("the checkpoint directory {} has not answered within {patience:.0?}", self.directory.display()))
+    }
+
+    /// A write that began at `start` has succeeded.
+    pub fn note_written(&self, start: Instant) {
+        let mut progress = self.progress.lock();
+        (progress.written, progress.failure) = (Some(start), None);
+    }
+
+    pub fn note_failure(&self, text: String) {
+        self.progress.lock().failure = Some(text);
+    }
+
+    /// When this worker last wrote a checkpoint.
+    pub fn written(&self) -> Option<Instant> {
+        self.progress.lock().written
+    }
+
+    /// What has last gone wrong, unless a write has succeeded since.
+    pub fn failure(&self) -> Option<String> {
+        self.progress.lock().failure.clone()
+    }
+}
+
+impl DiskTask {
+    pub fn begin(&mut self) {
+        self.is_running = true;
+        self.watch.progress.lock().running = Some((Instant::now(), self.patience));
+        self.watch.changed.notify_all();
+    }
+}
+
+impl Drop for DiskTask {
+    fn drop(&mut self) {
+        let mut progress = self.watch.progress.lock();
+        progress.unfinished -= 1;
+        progress.running.take_if(|_| self.is_running);
+        self.watch.changed.notify_all();
+    }
+}

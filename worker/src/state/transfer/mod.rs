@@ -1,0 +1,15 @@
+//! Copying the state to workers that do not have it.
+//!
+//! Its tensors on the host are laid end to end, and each sender sends one stripe of that to every receiver. Tensors on a
+//! GPU stay there, and travel in pieces.
+
+mod actor;
+mod fetch;
+mod gpu;
+mod layout;
+mod mover;
+mod offer;
+mod send;
+
+pub(super) use mover::Mover;
+pub(crate) use mover::Sending;

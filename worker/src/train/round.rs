@@ -1,0 +1,173 @@
+//! One attempt at a round that averages gradients.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use crate::error::{Error, Result};
+use crate::gradients::{Accumulator, Pool, Reduced};
+use crate::loops::OpenRound;
+
+/// A round in progress. [`split`](Round::split) it, give the gradient of each micro-batch that falls to this worker, and
+/// [`commit`](Round::commit).
+///
+/// Change the training state only after the commit: an aborted round comes again, and nothing is undone for you.
+#[must_use = "every round ends with commit()"]
+pub struct Round {
+    open: OpenRound,
+    is_exact: bool,
+    pool: Pool,
+    /// How many micro-batches the whole round has, once it has been split.
+    total: Option<u64>,
+    /// This worker's micro-batches that it has not taken yet.
+    batches: Range<u64>,
+    /// When it took the one that it is in.
+    in_batch_since: Option<Instant>,
+    accumulator: Accumulator,
+}
+
+/// A step or a round that has committed on every member.
+pub struct Commit {
+    reduced: Reduced,
+    pool: Pool,
+}
+
+impl Commit {
+    /// The weighted mean gradient of the whole global batch. Empty if no micro-batch had one.
+    pub fn gradient(&self) -> &[f32] {
+        &self.reduced.gradient
+    }
+
+    /// The weighted mean, over the whole global batch, of each value that was [recorded](Round::record).
+    pub fn metrics(&self) -> &BTreeMap<String, f64> {
+        &self.reduced.metrics
+    }
+
+    /// The weights of all micro-batches together: by default a step's samples, or a round's micro-batches.
+    pub fn weight(&self) -> f64 {
+        self.reduced.weight
+    }
+}
+
+impl Drop for Commit {
+    fn drop(&mut self) {
+        self.pool.give(std::mem::take(&mut self.reduced.gradient));
+    }
+}
+
+impl Round {
+    pub(super) fn new(open: OpenRound, is_exact: bool, pool: Pool) -> Round {
+        let accumulator = Accumulator::new(is_exact, 0, pool.clone());
+        Round { open, is_exact, pool, total: None, batches: 0..0, in_batch_since: None, accumulator }
+    }
+
+    /// Counts from 0 in each loop. An aborted round comes again with the same index.
+    pub fn index(&self) -> u64 {
+        self.open.position().index
+    }
+
+    /// The number of the view that this attempt runs in.
+    pub fn view(&self) -> u64 {
+        self.open.plan().view.0
+    }
+
+    /// Says that the round has this many micro-batches, over all workers. Every member must give the same number.
+    pub fn split(&mut self, micro_batches: u64) -> Result<()> {
+        if self.total.is_some() {
+            return Err(Error::Invalid("split() was called twice in one round".into()));
+        }
+        (self.total, self.batches) = (Some(micro_batches), self.open.split(micro_batches));
+        self.accumulator = Accumulator::new(self.is_exact, self.batches.start, self.pool.clone());
+        Ok(())
+    }
+
+    /// The number of this worker's next micro-batch, which has the weight 1. There may be none at all, and there are no
+    /// more once a member is lost.
+    pub fn next_batch(&mut self) -> Option<u64> {
+        let index = if self.is_doomed() { None } else { self.batches.next() };
+        self.open.enter_part(index.zip(self.total));
+        let now = Instant::now();
+        let since = std::mem::replace(&mut self.in_batch_since, index.map(|_| now));
+        self.open.count_work(index.is_some().into(), 0, since.map_or(Duration::ZERO, |since| now - since));
+        index.inspect(|_| self.accumulator.begin_batch(1.0))
+    }
+
+    /// The position of the current micro-batch among this worker's.
+    fn current(&self, verb: &str) -> Result<usize> {
+        let position = self.in_batch_since.map(|_| self.accumulator.len() - 1);
+        position
+            .ok_or_else(|| Error::Invalid(format!("{verb} belongs inside the micro-batch loop, after next_batch()")))
+    }
+
+    /// Weights the current micro-batch by `weight`: its samples or its tokens, say.
+    pub fn weight(&mut self, weight: f64) -> Result<()> {
+        self.weight_at(self.current("weight()")?, weight)
+    }
+
+    /// Records the current micro-batch's mean of something, such as the loss, for [`Commit::metrics`].
+    pub fn record(&mut self, name: &str, mean: f64) -> Result<()> {
+        self.record_at(self.current("record()")?, name, mean);
+        Ok(())
+    }
+
+    /// Gives the gradient of the current micro-batch's plain mean loss. Reknit weights it.
+    pub fn add_gradient(&mut self, gradient: &[f32]) -> Result<()> {
+        self.current("add_gradient()")?;
+        self.accumulator.add(gradient).map_err(Error::Invalid)
+    }
+
+    /// Reduces the gradients and votes. `None` means that the round was aborted on every member, and comes again.
+    pub fn commit(mut self) -> Result<Option<Commit>> {
+        if self.in_batch_since.is_some() && self.batches.is_empty() {
+            self.next_batch();
+        }
+        let Round { open, pool, total, batches, mut accumulator, .. } = self;
+        let reduced = match (batches.end - batches.start, total) {
+            (1.., _) if open.is_doomed() => open.fail(Error::StepAborted),
+            (left @ 1.., _) => open.fail(Error::Invalid(format!(
+                "commit() was called with {left} micro-batches left; call next_batch() until it gives None"
+            ))),
+            (0, None | Some(0)) => open.commit().map(|done| done.map(|()| Reduced::default())),
+            (0, Some(total)) => open.commit_with(|world| {
+                Ok(world.run("commit", |call| accumulator.reduce(call, total))?.ok_or(Error::StepAborted)?.value)
+            }),
+        };
+        Ok(reduced?.map(|reduced| Commit { reduced, pool }))
+    }
+}
+
+/// For language bindings.
+#[doc(hidden)]
+impl Round {
+    /// This worker's part of any round in this view.
+    pub fn share(&self) -> reknit_protocol::Share {
+        self.open.plan().share
+    }
+
+    /// The current micro-batch has this many samples, which is its weight until it is given another.
+    pub fn count_samples(&mut self, samples: u64) -> Result<()> {
+        self.open.count_work(0, samples, Duration::ZERO);
+        self.weight(samples as f64)
+    }
+
+    /// Whether this attempt is known to be lost.
+    pub fn is_doomed(&self) -> bool {
+        self.open.is_doomed()
+    }
+
+    /// Votes against this attempt, so that the round comes again on every member. Gives the mismatch of a call that
+    /// nobody has waited for.
+    pub fn abort(self) -> Option<String> {
+        self.open.abort()
+    }
+
+    /// [`weight`](Self::weight) for the micro-batch that this worker took at `position`, whenever its value is known.
+    pub fn weight_at(&mut self, position: usize, weight: f64) -> Result<()> {
+        self.accumulator.set_weight(position, weight).map_err(Error::Invalid)
+    }
+
+    /// [`record`](Self::record) for the micro-batch that this worker took at `position`, whenever its value is known.
+    pub fn record_at(&mut self, position: usize, name: &str, mean: f64) {
+        self.accumulator.record(position, name, mean);
+    }
+}

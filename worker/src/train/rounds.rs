@@ -1,0 +1,87 @@
+//! Rounds that average gradients, for a program that has its own loop and its own data.
+
+use std::panic::Location;
+
+use reknit_protocol::Position;
+
+use super::round::Round;
+use crate::data::Schedule;
+use crate::error::{Error, Result};
+use crate::gradients::Pool;
+use crate::loops::{Loops, OpenLoop};
+use crate::round::Length;
+use crate::site::Site;
+use crate::state::State;
+
+/// One top-level loop of a job. Drop it to leave the loop early; all members must do so after the same commit.
+pub struct Rounds {
+    open: OpenLoop,
+    total: u64,
+    is_exact: bool,
+    pool: Pool,
+}
+
+impl Rounds {
+    pub(crate) fn new(
+        loops: &Loops,
+        schedule: &Schedule,
+        site: Option<Site>,
+        call: (&'static str, &'static Location<'static>),
+    ) -> Result<Rounds> {
+        let total = schedule.steps();
+        let open = OpenLoop::new(loops, site, call, Length::Fixed(total), schedule.settings().clone())?;
+        Ok(Rounds { open, total, is_exact: schedule.is_exact(), pool: Pool::default() })
+    }
+
+    /// How many rounds the whole loop has.
+    pub fn total(&self) -> u64 {
+        self.total
+    }
+
+    /// Begins the next round, or the same one again if it was aborted. `None` ends the loop.
+    ///
+    /// This is where workers join, leave and pause. `state` is copied from here to those who need it, and is replaced
+    /// on a worker that has just joined. So find your data by [`Round::index`], which may jump.
+    pub fn begin(&mut self, state: &mut dyn State) -> Result<Option<Round>> {
+        self.begin_explaining(state, |_, _| Some(String::new()))
+    }
+
+    /// If the job has been stopped for a micro-batch, `explain` gives what to add to the error, by its position and number.
+    pub(super) fn begin_explaining(
+        &mut self,
+        state: &mut dyn State,
+        explain: impl FnOnce(Position, u64) -> Option<String>,
+    ) -> Result<Option<Round>> {
+        match self.open.begin(state) {
+            Ok(round) => Ok(round.map(|round| Round::new(round, self.is_exact, self.pool.clone()))),
+            Err(Error::Failed(text)) => {
+                let at = self.open.position();
+                Err(Error::Failed(match self.open.poison().and_then(|batch| explain(at, batch)) {
+                    Some(more) => format!("{text} of step {}, so the job has been stopped{more}", at.index),
+                    None => text,
+                }))
+            }
+            Err(error) => Err(error),
+        }
+    }
+}
+
+/// For language bindings.
+#[doc(hidden)]
+impl Rounds {
+    /// The loop's number in the job, once it has given a round.
+    pub fn number(&self) -> u32 {
+        self.open.position().loop_number
+    }
+
+    /// The program leaves the loop after a commit and its update. This saves if it has lost its coordinators.
+    pub fn break_off(&self, state: &dyn State) {
+        self.open.break_off(state);
+    }
+
+    /// Saves if this worker has lost its coordinators, and the program will not come to its next round. `is_whole` says
+    /// that it has not been given a commit since the last round began.
+    pub fn rescue(&self, state: &dyn State, is_whole: bool) {
+        self.open.rescue(state, is_whole);
+    }
+}

@@ -1,0 +1,86 @@
+//! One attempt at a step: a round whose micro-batches come from the loop's schedule.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::round::{Commit, Round};
+use crate::data::{MicroBatch, Schedule};
+use crate::error::Result;
+
+/// A step in progress. Take its micro-batches, give each one's gradient, and [`commit`](Step::commit).
+///
+/// Change the training state only after the commit: an aborted step comes round again, and nothing is undone for you.
+#[must_use = "every step ends with commit()"]
+pub struct Step {
+    round: Round,
+    schedule: Arc<Schedule>,
+}
+
+impl Step {
+    pub(super) fn new(mut round: Round, schedule: Arc<Schedule>) -> Result<Step> {
+        round.split(schedule.micro_batches(round.index()))?;
+        Ok(Step { round, schedule })
+    }
+
+    /// Counts from 0 in each loop. An aborted step comes round again with the same index.
+    pub fn index(&self) -> u64 {
+        self.round.index()
+    }
+
+    pub fn epoch(&self) -> u64 {
+        self.schedule.epoch(self.index())
+    }
+
+    /// Whether this is the last step of an epoch, after which a program may validate.
+    pub fn ends_epoch(&self) -> bool {
+        self.schedule.ends_epoch(self.index())
+    }
+
+    /// The number of the view that this attempt runs in.
+    pub fn view(&self) -> u64 {
+        self.round.view()
+    }
+
+    /// How many samples the whole step has.
+    pub fn samples(&self) -> u64 {
+        self.schedule.samples(self.index())
+    }
+
+    /// For randomness outside the micro-batches that must be the same on every worker, and in every attempt.
+    pub fn seed(&self) -> u64 {
+        self.schedule.step_seed(self.index())
+    }
+
+    /// The numbers of this worker's micro-batches.
+    #[doc(hidden)]
+    pub fn own_batches(&self) -> Range<u64> {
+        self.round.share().of(self.schedule.micro_batches(self.index()))
+    }
+
+    /// This worker's next micro-batch. There may be none at all, and there are no more once a member is lost.
+    pub fn next_batch(&mut self) -> Option<MicroBatch> {
+        let batch = self.schedule.micro_batch(self.index(), self.round.next_batch()?);
+        self.round.count_samples(batch.samples.len() as u64).expect("a micro-batch has just been taken");
+        Some(batch)
+    }
+
+    /// Weights the current micro-batch by `weight` (its tokens, say) instead of by its number of samples.
+    pub fn weight(&mut self, weight: f64) -> Result<()> {
+        self.round.weight(weight)
+    }
+
+    /// Records the current micro-batch's mean of something, such as the loss, for [`Commit::metrics`].
+    pub fn record(&mut self, name: &str, mean: f64) -> Result<()> {
+        self.round.record(name, mean)
+    }
+
+    /// Gives the gradient of the current micro-batch's plain mean loss. Reknit weights it.
+    pub fn add_gradient(&mut self, gradient: &[f32]) -> Result<()> {
+        self.round.add_gradient(gradient)
+    }
+
+    /// Reduces the gradients and votes. `None` means that the step was aborted on every member, and comes round again.
+    pub fn commit(self) -> Result<Option<Commit>> {
+        self.round.commit()
+    }
+}

@@ -1,0 +1,64 @@
+//! A loop of steps: rounds, each with its part of a data set.
+
+use std::panic::Location;
+use std::sync::Arc;
+
+use reknit_protocol::Position;
+
+use super::round::Round;
+use super::rounds::Rounds;
+use super::step::Step;
+use crate::data::{Loop, Schedule};
+use crate::error::{Error, Result};
+use crate::loops::Loops;
+use crate::state::State;
+
+/// One top-level loop of a job. Drop it to leave the loop early; all members must do so after the same commit.
+pub struct Steps {
+    rounds: Rounds,
+    schedule: Arc<Schedule>,
+}
+
+impl Steps {
+    pub(crate) fn new(loops: &Loops, mut settings: Loop, caller: &'static Location<'static>) -> Result<Steps> {
+        let (site, schedule) = (settings.take_site(), Schedule::new(settings, 0).map_err(Error::Invalid)?);
+        Ok(Steps { rounds: Rounds::new(loops, &schedule, site, ("steps", caller))?, schedule: Arc::new(schedule) })
+    }
+
+    /// How many steps the whole loop has.
+    pub fn total(&self) -> u64 {
+        self.rounds.total()
+    }
+
+    /// Begins the next step, or the same one again if it was aborted. `None` ends the loop.
+    ///
+    /// This is where workers join, leave and pause. `state` is copied from here to those who need it, and is replaced
+    /// on a worker that has just joined.
+    pub fn next(&mut self, state: &mut dyn State) -> Result<Option<Step>> {
+        let Some(round) = self.begin_round(state)? else { return Ok(None) };
+        // A joiner learns the loop's number with its first round.
+        if self.schedule.loop_number() != self.rounds.number() {
+            self.schedule = Arc::new(self.schedule.for_loop(self.rounds.number()));
+        }
+        Step::new(round, self.schedule.clone()).map(Some)
+    }
+}
+
+/// For language bindings.
+#[doc(hidden)]
+impl Steps {
+    /// [`next`](Self::next) for a caller that splits the round itself, and looks its samples up in the [`Schedule`].
+    pub fn begin_round(&mut self, state: &mut dyn State) -> Result<Option<Round>> {
+        if !self.schedule.has_data() {
+            return self.rounds.begin(state);
+        }
+        self.rounds.begin_explaining(state, |Position { loop_number, index }, batch| {
+            let schedule = Some(self.schedule.for_loop(loop_number)).filter(|one| batch < one.micro_batches(index))?;
+            Some(format!(". Its samples are {:?}", schedule.micro_batch(index, batch).samples))
+        })
+    }
+
+    pub fn rounds(&self) -> &Rounds {
+        &self.rounds
+    }
+}
