@@ -1,4 +1,4 @@
-"""The empty step, the kill and 4,096 workers, for two builds in turns: compare.py OLD NEW. `bench/compare` makes them."""
+"""The empty step, the kill and 4,096 workers, for two builds in turns. `bench/compare` runs this."""
 
 import os
 import statistics

@@ -20,10 +20,8 @@ pub struct Block {
 impl Block {
     pub fn new(tensor: Tensor<'static>) -> reknit_collectives::Result<Block> {
         let tensor = tensor.contiguous()?;
-        Ok(match tensor.device_buffer() {
-            Some(buffer) => Block { address: buffer.address() as usize, gpu: Some(buffer.index()), tensor },
-            None => Block { address: tensor.as_bytes().unwrap_or_default().as_ptr() as usize, gpu: None, tensor },
-        })
+        let (address, gpu) = dlpack::location(&tensor);
+        Ok(Block { tensor, address, gpu })
     }
 }
 
@@ -44,10 +42,10 @@ impl Block {
     fn array_struct<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let kind = numpy::kind_of(self.tensor.dtype()).filter(|_| self.gpu.is_none());
         let kind = kind.ok_or_else(|| pyo3::exceptions::PyAttributeError::new_err("NumPy cannot hold this tensor"))?;
-        numpy::show(py, self.address, self.tensor.descriptor(), kind)
+        numpy::show(py, &self.tensor, kind)
     }
 
     fn dlpack<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        dlpack::capsule(py, &self.tensor, self.address, self.gpu)
+        dlpack::capsule(py, &self.tensor)
     }
 }

@@ -17,10 +17,10 @@ pub struct Group(ProcessLocal<worker::Group>);
 type Reply = Option<(Answer, Vec<String>)>;
 type Values<'py> = Option<(Vec<Bound<'py, PyAny>>, Vec<String>)>;
 
-fn run(group: &worker::Group, request: &Request) -> Result<Reply> {
+fn run(group: &worker::Group, mut request: Request) -> Result<Reply> {
     let mut members = None;
-    let answer = request.run(|inputs, outputs| {
-        let outcome = match request.kind() {
+    let answer = request.run(|kind, inputs, outputs| {
+        let outcome = match kind {
             Kind::Collective(operation) => group.perform(operation, inputs, outputs)?,
             Kind::Pass(peer) => group.pass(*peer, inputs, outputs)?,
         };
@@ -84,7 +84,7 @@ impl Group {
 
     fn perform<'py>(&self, py: Python<'py>, call: &Call) -> PyResult<Values<'py>> {
         let (group, request) = self.prepare(py, call)?;
-        values(py, blocking(py, || run(&group, &request))?)
+        values(py, blocking(py, || run(&group, request))?)
     }
 
     /// Every member's name and note, inside a step. It is an all-gather without the cost of arrays.
@@ -110,7 +110,7 @@ impl Group {
         let (group, request) = self.prepare(py, call)?;
         let peer = if let Kind::Pass(peer) = *request.kind() { Some(peer) } else { None };
         let early = request.launch_ahead(&group);
-        let work = move |group: &worker::Group| run(group, &request);
+        let work = move |group: &worker::Group| run(group, request);
         let handle = match peer {
             Some(peer) => group.start_pass(peer, work),
             None => group.start_launched(early, work),

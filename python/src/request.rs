@@ -117,14 +117,14 @@ impl Request {
         group.launch_ahead(operation, &inputs, &TensorMut::on_gpu(out).ok()?)
     }
 
-    /// Gives `perform` the inputs and the outputs as tensors.
+    /// Gives `perform` the operation, and the inputs and the outputs as tensors.
     pub fn run<E: From<collectives::Error>>(
-        &self,
-        perform: impl FnOnce(&[Nested<Tensor<'_>>], Option<&mut [TensorMut<'_>]>) -> Result<Results, E>,
+        &mut self,
+        perform: impl FnOnce(&Kind, &[Nested<Tensor<'_>>], Option<&mut [TensorMut<'_>]>) -> Result<Results, E>,
     ) -> Result<Answer, E> {
         self.arguments.lend(|inputs, outputs| {
             let mark = inputs.first().and_then(Nested::tensor).map(Tensor::mark);
-            Ok(Answer { results: perform(inputs, outputs)?, mark })
+            Ok(Answer { results: perform(&self.kind, inputs, outputs)?, mark })
         })
     }
 }

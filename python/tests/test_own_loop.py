@@ -1,11 +1,12 @@
 """`job.rounds`: a loop with its own data and control flow gives what plain PyTorch gives."""
 
+import sys
 import warnings
 from contextlib import ExitStack
 
 import pytest
 import torch
-from harness import Fork, alone, assert_same, die, outcomes, run
+from harness import Command, Fork, alone, assert_same, die, outcomes, run
 from torch import nn
 
 import reknit
@@ -274,6 +275,8 @@ def test_a_warning_names_the_programs_line():
     [
         (r"a round was left without commit\(\)", lambda _, rounds: (rounds.begin(), rounds.begin())),
         (r"a round was left without commit\(\)", lambda _, rounds: list(rounds.begin().split(2))),
+        ("known only after", lambda _, rounds: rounds.begin().share),
+        (r"after close\(\)", lambda _, rounds: (rounds.begin().commit(), rounds.close(), rounds.begin())),
         ("at least 1 micro-batch", lambda _, rounds: rounds.begin().split(0)),
         ("micro-batches must be a whole number", lambda _, rounds: rounds.begin().split(2.5)),
         ("once in each round", lambda _, rounds: ((round := rounds.begin()).split(2), round.split(2))),
@@ -322,3 +325,78 @@ def test_an_optimizer_must_wait_for_the_commit_only_while_the_loop_lasts():
         learner.optimizer.step()
 
     alone(program)
+
+
+@pytest.mark.parametrize("closes", [False, True])
+def test_a_loop_that_counts_its_calls_is_told_of_the_round_that_an_abort_has_cost(closes, cluster):
+    def program(rank):
+        job, committed = reknit.join(), []
+        try:
+            with job.rounds(3) as rounds:
+                for _ in range(3):
+                    with rounds.begin() as round:
+                        if (rank, round.index) == (1, 1):
+                            die()
+                        job.world.barrier()
+                        committed += [round.index] if round.commit() else []
+                if closes:
+                    rounds.close()
+        except reknit.UsageError as error:
+            return committed, "the last round has not been run" in str(error)
+        return committed, False
+
+    assert outcomes(cluster.founders(2, program)[:1]) == [([0, 1], not closes)]
+
+
+def test_a_loop_that_is_left_after_its_last_commit_writes_its_checkpoint(tmp_path):
+    def program(_):
+        count = torch.zeros(())
+        with reknit.join({"count": count}, checkpoint_dir=tmp_path).rounds(3) as rounds:
+            for _ in range(3):
+                count += rounds.begin().commit()
+
+    run(2, program)
+    assert alone(lambda: reknit.load(tmp_path)["count"].item()) == 3
+
+
+def test_a_number_must_be_taken_before_its_backward_pass():
+    def program():
+        x = torch.zeros((), requires_grad=True)
+        with reknit.join({"x": x}).rounds(2) as rounds:
+            round = rounds.begin()
+            x.backward()
+            numbers = round.split(2)
+            x.grad.zero_()
+            for _ in numbers:
+                x.backward()
+            assert round.commit() and x.grad == 1
+            numbers = (round := rounds.begin()).split(2)
+            x.backward()
+            with pytest.raises(reknit.UsageError, match="and its first number"):
+                next(numbers)
+
+    alone(program)
+
+
+def test_a_lone_job_goes_on_after_an_exception_has_left_a_stack_open():
+    def program():
+        learner = Learner().join()
+        stack = ExitStack()
+        stack.enter_context(learner.job.rounds(2)).begin().split(2)
+        del stack
+        return learner.train(exact=False).result()
+
+    assert_same(alone(program), alone(lambda: Learner().train_plainly().result()), 1e-5)
+
+
+def test_an_exception_in_a_step_that_is_still_open_at_the_exit_gives_status_1():
+    script = """
+import torch, reknit
+model = torch.nn.BatchNorm1d(3)
+steps = iter(reknit.join({"model": model}).steps(4, 4, 1, steps=3))
+for step in steps:
+    for _ in step:
+        model(torch.randn(4, 3)).mean().backward()
+        raise ValueError
+"""
+    Command(sys.executable, "-c", script).wait(1)

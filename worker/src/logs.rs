@@ -3,7 +3,7 @@
 use std::backtrace::{Backtrace, BacktraceStatus};
 use std::str::FromStr;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::SystemTime;
 use std::{fmt, io};
 
@@ -16,7 +16,7 @@ use tracing_subscriber::fmt::format::{Writer, debug_fn};
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{Layer, Registry};
 
-use crate::output::{NEVER_DROPPED, STDERR, STDOUT, log_directly};
+use crate::output::{HAS_OWN_SUBSCRIBER, NEVER_DROPPED, STDERR, STDOUT, log_directly};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum LogFormat {
@@ -38,8 +38,6 @@ impl FromStr for LogFormat {
 }
 
 static FORMAT: OnceLock<LogFormat> = OnceLock::new();
-/// Whether the process's subscriber is the one that [`log_to_stderr`] made.
-static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
 /// The names of this process's job and worker, once it has joined.
 static JOB: OnceLock<String> = OnceLock::new();
 static WORKER: OnceLock<String> = OnceLock::new();
@@ -121,7 +119,7 @@ pub fn log_to_stderr(level: Level, format: LogFormat) {
         LogFormat::Json => json_layer(stderr).boxed(),
     };
     if tracing_subscriber::registry().with(layer).with(Targets::new().with_target("reknit", level)).try_init().is_ok() {
-        IS_INSTALLED.store(true, Relaxed);
+        HAS_OWN_SUBSCRIBER.store(true, SeqCst);
         log_own_panics();
     }
 }
@@ -141,8 +139,7 @@ fn log_own_panics() {
 /// Writes the error that ends a program, as one line after all earlier output.
 pub fn print_error(error: &dyn std::fmt::Display) {
     STDOUT.flush();
-    // A program's own subscriber might leave the error out.
-    if is_json() && IS_INSTALLED.load(Relaxed) {
+    if is_json() {
         log_directly(error.to_string());
     } else {
         STDERR.insist(format!("error: {error}\n"));
@@ -206,6 +203,7 @@ mod tests {
         thread_local!(static DROPPED_LAST: LogsAtExit = const { LogsAtExit });
         let file = tempfile::NamedTempFile::new().unwrap();
         tracing_subscriber::registry().with(text_layer(Mutex::new(file.reopen().unwrap()))).init();
+        HAS_OWN_SUBSCRIBER.store(true, SeqCst);
         std::thread::spawn(|| DROPPED_LAST.with(|_| tracing::error!("before the exit"))).join().unwrap();
         assert!(std::fs::read_to_string(file.path()).unwrap().contains(" ERROR at the exit\n"));
     }

@@ -19,12 +19,12 @@ pub fn run_once(group: &Group, action: impl FnOnce() -> Result<bool>) -> Result<
     let process = std::process::id();
     while group.bind("once")?.is_some() {
         let Some(runner) = group.members().into_iter().find(|member| !failed.contains(member)) else { break };
-        let attending = runtime.attend((runner == runtime.name()).then_some("runs once()"));
+        let waiting = runtime.wait_for_one((runner == runtime.name()).then_some("runs once()"));
         if let Some(action) = action.take_if(|_| runner == runtime.name()) {
             let outcome = action();
             // A child that `action` has forked must not write to its parent's sockets.
             if std::process::id() != process {
-                std::mem::forget(attending);
+                std::mem::forget(waiting);
                 return outcome
                     .and(Err(Error::Invalid("a forked process cannot use its parent's job or groups".into())));
             }

@@ -19,12 +19,17 @@ use rustix::pipe::PIPE_BUF;
 /// The target of the few logs that are queued even when the queue is full.
 pub(crate) const NEVER_DROPPED: &str = "reknit::never_dropped";
 
+/// Whether the process's subscriber is Reknit's own. A program's might leave an error out, or block on stderr.
+pub(crate) static HAS_OWN_SUBSCRIBER: AtomicBool = AtomicBool::new(false);
+
 /// Logs an error that is never dropped. It does so on a new thread, because the caller may be an exit handler, where the
-/// thread-locals that the formatter needs are gone. If the system denies a thread, the line is plain text.
+/// thread-locals that the formatter needs are gone. Without a thread or Reknit's subscriber, the line is plain text.
 pub(crate) fn log_directly(message: String) {
     let plain = format!("error: {message}\n");
-    let thread = std::thread::Builder::new().spawn(move || tracing::error!(target: NEVER_DROPPED, "{message}"));
-    if !thread.is_ok_and(|thread| thread.join().is_ok()) {
+    let log = move || tracing::error!(target: NEVER_DROPPED, "{message}");
+    let is_logged = HAS_OWN_SUBSCRIBER.load(SeqCst)
+        && std::thread::Builder::new().spawn(log).is_ok_and(|thread| thread.join().is_ok());
+    if !is_logged {
         STDERR.insist(plain);
     }
 }

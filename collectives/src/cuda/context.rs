@@ -151,7 +151,8 @@ impl Context {
         Ok(Function(function))
     }
 
-    /// Runs a kernel on the collectives' stream, with a thread for each of `arguments[2]` elements.
+    /// Runs a kernel on the collectives' stream, with a thread for each of `arguments[2]` elements. Nothing checks that
+    /// the addresses and counts stay within a buffer.
     pub fn launch(&self, Function(function): Function, mut arguments: [u64; 6]) -> Result<()> {
         let blocks = arguments[2].div_ceil(THREADS.into());
         let blocks =

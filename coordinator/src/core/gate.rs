@@ -106,8 +106,8 @@ impl Gate {
         roster.shortfall() > 0 && self.candidates(roster).map(Worker::id).filter(is_ahead).count() < roster.shortfall()
     }
 
-    /// The trail that takes a candidate to the job's loop. Members may run different code, and the one that has been
-    /// where the candidate is runs the candidate's.
+    /// The trail that takes a candidate to the job's loop. Members may run different code, so it is that of a member
+    /// which has passed the loop that the candidate is in.
     fn trail_for(&self, id: Incarnation, roster: &Roster, custody: &Custody) -> Option<Arc<Trail>> {
         let site = &self.trails[&id].stop.place.site;
         let has_been_there =

@@ -606,7 +606,7 @@ impl JobCore {
         self.rounds.commit(attempt, next, work, &mut self.actions);
         self.health.commit(work.batches, &self.roster, &mut self.actions, now);
         self.custody.promote_joiners(&self.roster);
-        // A member that has finished did so before the last loop was over.
+        // A commit shows that the job is not complete, even if a member has finished.
         self.views.set_complete(false);
     }
 

@@ -31,7 +31,7 @@ impl LossBatch {
     pub fn waits_for_more(&mut self, roster: &Roster, now: Time) -> bool {
         let losses = roster.leavers().len();
         let batch = self.0.take().unwrap_or(Batch { first_loss: now, losses: 0, quiet_since: None, deadline: now });
-        // The quiet counts from the call after a loss, when the members have been told of it.
+        // The wait starts at the first call after a loss, when the members have been told of it.
         let quiet_since = (batch.losses == losses).then(|| batch.quiet_since.unwrap_or(now));
         let end = quiet_since.map_or(now + RECHECK, |since| since + QUIET_PER_MEMBER * roster.seats() as u32);
         let deadline = end.min(batch.first_loss + LONGEST_WAIT);

@@ -1,5 +1,6 @@
 """Telling whether a gradient has been written. Importing this imports torch."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -55,3 +56,11 @@ def stamp(parameter: torch.Tensor) -> Stamp:
         # `numpy()` on any view of a storage fixes that storage's size.
         is_private = gradient.layout is torch.strided and gradient.untyped_storage().resizable()
         return id(gradient), gradient._version, is_private
+
+
+def watch_for_new(parameters: Iterable[torch.Tensor]) -> Callable[[], bool]:
+    """Gives a function that says whether any gradient has been written since, other than with zeros."""
+    before = [(parameter, stamp(parameter)) for parameter in parameters]
+    return lambda: any(
+        one.grad is not None and stamp(one) != then and bool(one.grad.to_dense().any()) for one, then in before
+    )

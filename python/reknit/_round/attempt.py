@@ -1,6 +1,7 @@
 """One attempt at one round: this worker's micro-batches with their weights, and the vote."""
 
 import math
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -110,7 +111,7 @@ class Attempt:
             raise UsageError(f"split() belongs once in each {noun}, before its commit()")
         self._native.split(count)
         run = range(*self._native.part_of(count))
-        self._is_split, self._left = True, len(run)
+        self._is_split, self._left = True, run.stop - run.start
         if self._participant is not None:
             self._participant.split(run, samples)
         return run
@@ -248,7 +249,8 @@ class Attempt:
             return None
         self._open = self._in_batch = False
         mismatch = self._native.abort()
-        if self._participant is not None:
+        # Torch may be torn down already at the exit.
+        if self._participant is not None and not sys.is_finalizing():
             self._participant.undo()
         self._participant = None
         return mismatch

@@ -1,6 +1,7 @@
 """`job.rounds`: agreed rounds for a loop that has its own data and its own control flow."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any
 
@@ -22,15 +23,16 @@ class Round:
 
     #: Counts from 0 in each loop. An aborted round comes again with the same index.
     index: int
-    #: After `split`: the numbers of this worker's micro-batches.
-    share: range
     #: After the commit: the weighted means of the values that were recorded, and the sums of those that were added.
     metrics: dict[str, float]
     totals: dict[str, Any]
 
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt = attempt
-        self.index, self.share, self.metrics, self.totals = attempt.index, range(0), {}, {}
+    def __init__(self, attempt: Attempt, training: Training) -> None:
+        self._attempt, self._training = attempt, training
+        self.index, self.metrics, self.totals = attempt.index, {}, {}
+        self._share: range | None = None
+        #: From `split` to the first number: whether there has been a backward pass since.
+        self._has_new_gradients: Callable[[], bool] | None = None
 
     def __repr__(self) -> str:
         return f"<reknit.Round {self.index}>"
@@ -41,6 +43,13 @@ class Round:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
         return isinstance(error, StepAborted)
 
+    @property
+    def share(self) -> range:
+        """The numbers of this worker's micro-batches."""
+        if self._share is None:
+            raise UsageError("round.share is known only after round.split(n)")
+        return self._share
+
     def split(self, n: int) -> Iterator[int]:
         """Gives the round `n` micro-batches, and yields the numbers of this worker's: any number of them, or none.
 
@@ -49,8 +58,18 @@ class Round:
         """
         if (count := checked_count("the number of micro-batches", n)) == 0:
             raise UsageError("split() needs at least 1 micro-batch")
-        self.share = self._attempt.split(count, samples=count)
-        return iter(self._attempt.next_batch, None)
+        self._share = self._attempt.split(count, samples=count)
+        self._has_new_gradients = self._training.watch_gradients()
+        return iter(self._next_number, None)
+
+    def _next_number(self) -> int | None:
+        has_new_gradients, self._has_new_gradients = self._has_new_gradients, None
+        if has_new_gradients is not None and has_new_gradients():
+            raise UsageError(
+                "backward() was called between round.split(n) and its first number. Take each number before its "
+                "micro-batch, and compute a gradient that belongs to no micro-batch before split()"
+            )
+        return self._attempt.next_batch()
 
     def weight(self, n: Any) -> None:
         """Weights the current micro-batch by `n`, its samples or tokens say, instead of by 1."""
@@ -76,6 +95,10 @@ class Rounds:
 
     def __init__(self, membership: Membership, state: State, options: LoopOptions, site: Site) -> None:
         self._membership, self._state, self._options, self._site = membership, state, options, site
+        self._total = options.settings.total()
+        #: How many attempts have been begun, and the latest.
+        self._begun = 0
+        self._latest: Attempt | None = None
         self._training: Training | None = None
         self._was_entered = self._has_run_out = False
         #: Why no round can begin now.
@@ -88,11 +111,43 @@ class Rounds:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._refusal = "begin() was called after the end of `with job.rounds(n) as rounds:`"
-        was_open = self._training is not None
-        self._close(broke_off=error is None)
-        if was_open and error is None:
+        try:
+            if error is not None:
+                self._close(broke_off=False)
+            elif self._has_counted_calls():
+                self._close(broke_off=False)
+                raise UsageError(
+                    f"begin() was called {self._total} times, but an aborted round has come again, so the last round "
+                    "has not been run. Call begin() until it gives None, or rounds.close() to stop early"
+                )
+            else:
+                self.close()
+        finally:
+            self._refusal = "begin() was called after the end of `with job.rounds(n) as rounds:`"
+
+    def __del__(self) -> None:
+        """An exception may have left an `ExitStack` open, as in a notebook's cell."""
+        if not sys.is_finalizing():
+            self._close(broke_off=False)
+
+    def close(self) -> None:
+        """Ends the loop now, as the end of `with` does. All members must call it after the same commit."""
+        if self._training is not None and self._has_committed_all():
+            # The loop runs out, which writes its last checkpoint.
+            self.begin()
+        was_open, self._refusal = self._training is not None, "begin() was called after close()"
+        self._close(broke_off=True)
+        if was_open:
             self._membership.check_no_step_forgotten()
+
+    def _has_counted_calls(self) -> bool:
+        """Whether the program seems to have taken each call of `begin` for a round, and an abort has cost it one."""
+        if self._training is None or self._latest is None or self._has_committed_all():
+            return False
+        return self._begun == self._total and not self._latest.is_forgotten()
+
+    def _has_committed_all(self) -> bool:
+        return self._latest is not None and self._latest.has_committed and self._latest.index + 1 == self._total
 
     def begin(self) -> Round | None:
         """Begins the next round, or the same one again if it was aborted. None means that the loop is over.
@@ -115,7 +170,8 @@ class Rounds:
             self._has_run_out = True
             self._close(broke_off=False)
             return None
-        return Round(attempt)
+        self._begun, self._latest = self._begun + 1, attempt
+        return Round(attempt, self._training)
 
     def _close(self, broke_off: bool) -> None:
         training, self._training = self._training, None

@@ -1,5 +1,6 @@
 """A loop of rounds in which the state's gradients are reduced. `job.rounds` and `job.steps` are both made of it."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from reknit._arrays.kinds import uses_torch
@@ -73,6 +74,14 @@ class Training:
                 )
             attempt.include(reduction.Reduction(self._reducer, model, attempt.index, attempt.readback))
         return attempt
+
+    def watch_gradients(self) -> Callable[[], bool] | None:
+        """Gives a function that says whether a backward pass has reached the state since. None if it has no model."""
+        if (model := self._state.model(afresh=False)) is None:
+            return None
+        from reknit._gradients.stamps import watch_for_new
+
+        return watch_for_new(model.parameters)
 
     def _watch_optimizers(self) -> None:
         if uses_torch():

@@ -15,6 +15,7 @@ pub struct Arguments {
 }
 
 impl Arguments {
+    /// Python has checked that the outputs are writable.
     pub fn new(inputs: Vec<Nested<Array>>, outputs: Option<Vec<Array>>) -> PyResult<Arguments> {
         if outputs.iter().flatten().any(|out| !out.is_contiguous()) {
             return Err(PyValueError::new_err("an output is not contiguous"));
@@ -52,7 +53,7 @@ impl Arguments {
     /// Gives `perform` the tensors. An input that overlaps an output is copied first, and an output that overlaps an
     /// earlier one is written last.
     pub fn lend<T, E: From<collectives::Error>>(
-        &self,
+        &mut self,
         perform: impl FnOnce(&[Nested<Tensor<'_>>], Option<&mut [TensorMut<'_>]>) -> Result<T, E>,
     ) -> Result<T, E> {
         let outputs = self.outputs.as_deref().unwrap_or_default();

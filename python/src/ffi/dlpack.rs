@@ -46,14 +46,18 @@ unsafe extern "C" fn delete_unused(capsule: *mut ffi::PyObject) {
     }
 }
 
-/// A capsule that keeps `tensor` alive, which is contiguous and at `address`. A dtype that older consumers lack goes as
-/// unsigned integers of its size.
-pub fn capsule<'py>(
-    py: Python<'py>,
-    tensor: &Tensor<'static>,
-    address: usize,
-    gpu: Option<u32>,
-) -> PyResult<Bound<'py, PyAny>> {
+/// The address of a contiguous tensor, and the number of its GPU if it is on one.
+pub fn location(tensor: &Tensor<'static>) -> (usize, Option<u32>) {
+    match tensor.device_buffer() {
+        Some(buffer) => (buffer.address() as usize, Some(buffer.index())),
+        None => (tensor.as_bytes().expect("the tensor is contiguous").as_ptr() as usize, None),
+    }
+}
+
+/// A capsule that keeps `tensor` alive, which must be contiguous. A dtype that older consumers lack goes as unsigned
+/// integers of its size.
+pub fn capsule<'py>(py: Python<'py>, tensor: &Tensor<'static>) -> PyResult<Bound<'py, PyAny>> {
+    let (address, gpu) = location(tensor);
     let code = match tensor.dtype() {
         DType::I8 | DType::I16 | DType::I32 | DType::I64 => 0,
         DType::F16 | DType::F32 | DType::F64 => 2,

@@ -1,4 +1,6 @@
 //! Memory that Python owns, and the C interfaces of NumPy, DLPack and libc. All of the crate's `unsafe` code is here.
+//!
+//! It trusts the addresses and lengths that the `reknit` package reads from arrays and tensors.
 #![allow(unsafe_code)]
 
 pub mod arguments;

@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_int, c_void};
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use reknit_worker::{DType, Descriptor};
+use reknit_worker::{DType, Descriptor, Tensor};
 
 /// NumPy's `PyArrayInterface`.
 #[repr(C)]
@@ -67,8 +67,11 @@ unsafe extern "C" fn delete(capsule: *mut ffi::PyObject) {
     drop(unsafe { Box::from_raw(ffi::PyCapsule_GetPointer(capsule, std::ptr::null()).cast::<Shown>()) });
 }
 
-/// The `__array_struct__` of an object that owns this memory. NumPy keeps that object alive.
-pub fn show<'py>(py: Python<'py>, data: usize, descriptor: &Descriptor, kind: u8) -> PyResult<Bound<'py, PyAny>> {
+/// The `__array_struct__` of an object that owns `tensor`, which must be contiguous and on the host. NumPy keeps that
+/// object alive.
+pub fn show<'py>(py: Python<'py>, tensor: &Tensor<'static>, kind: u8) -> PyResult<Bound<'py, PyAny>> {
+    let (bytes, descriptor) =
+        (tensor.as_bytes().expect("the tensor is contiguous and on the host"), tensor.descriptor());
     let shape: Vec<_> = descriptor.shape.iter().map(|&dim| dim as isize).collect();
     let interface = Interface {
         two: 2,
@@ -78,7 +81,7 @@ pub fn show<'py>(py: Python<'py>, data: usize, descriptor: &Descriptor, kind: u8
         flags: PLAIN | WRITABLE,
         shape: shape.as_ptr(),
         strides: std::ptr::null(),
-        data,
+        data: bytes.as_ptr() as usize,
         fields: std::ptr::null_mut(),
     };
     let shown = Box::into_raw(Box::new(Shown(interface, shape)));

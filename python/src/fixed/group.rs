@@ -61,7 +61,7 @@ impl FixedGroup {
     fn perform<'py>(&self, py: Python<'py>, call: &request::Call, tag: i64) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let gpu = call.gpu().map(|index| blocking(py, || gpu::open(index))).transpose()?;
         let (peers, mut placer) = (self.peers.get()?, Placer::new(py, gpu)?);
-        let (request, stream) = (call.take(py, &mut placer)?, placer.stream());
+        let (mut request, stream) = (call.take(py, &mut placer)?, placer.stream());
         let launcher = self.launcher.get()?;
         let (team, lane, operation) = match request.kind() {
             Kind::Collective(operation) => {
@@ -73,7 +73,7 @@ impl FixedGroup {
         }
         .map_err(to_python)?;
         let answer = blocking(py, || {
-            request.run(|inputs, outputs| {
+            request.run(|_, inputs, outputs| {
                 let op = |call: &mut collectives::Call<'_>| call.perform(&operation, inputs, outputs);
                 match gpu {
                     Some(gpu) => launcher.launch((gpu, stream), (&team, lane), operation.verb(), op),

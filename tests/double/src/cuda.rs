@@ -3,6 +3,7 @@
 
 use std::ffi::{CStr, c_char};
 use std::sync::Once;
+use std::time::Duration;
 
 use crate::context::{self, load_kernel, needs_context, wait_for_lock};
 use crate::memory::{read, release, write};
@@ -103,7 +104,11 @@ export! {
     cuMemAllocAsync(address: *mut u64, len: usize, stream: usize) {
         let Some(block) = POOL.lock().allocate(len) else { return OUT_OF_MEMORY };
         *address = block.address();
-        enqueue(stream, move || block.make_usable());
+        let delay = setting("DOUBLE_ALLOCATE_MS").map(Duration::from_millis);
+        enqueue(stream, move || {
+            delay.into_iter().for_each(std::thread::sleep);
+            block.make_usable();
+        });
     }
     cuMemFreeAsync(address: u64, stream: usize) {
         POOL.lock().free(address);

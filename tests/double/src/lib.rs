@@ -23,6 +23,7 @@
 //! | `DOUBLE_REPORTS` | a folder for the counters, as below |
 //! | `DOUBLE_GPUS` | how many GPUs there are; 8 by default |
 //! | `DOUBLE_MEMORY` | how many bytes can be allocated at a time; 4 GiB by default |
+//! | `DOUBLE_ALLOCATE_MS` | how long an allocation takes on its stream, before which its memory must not be used |
 //! | `DOUBLE_NCCL` | the version code; 22809 by default |
 //! | `DOUBLE_FAIL_INIT` | every communicator fails to start |
 //! | `DOUBLE_STALL_INIT` | a communicator does not connect to its other ranks |

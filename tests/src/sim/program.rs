@@ -68,7 +68,7 @@ impl Model<'_> {
             ledger.check_start(worker.name(), self.run, attempt.position().index, worker.state);
             let first = worker.lingers.and_then(|count| Some((plan.share.of(count).next()?, count)));
             if plan.watched && first.map(|(batch, _)| batch) != worker.batch {
-                worker.core.take(first);
+                worker.core.report_micro_batch(first);
             }
             worker.batch = first.map(|(batch, _)| batch);
             worker.batch.is_none()

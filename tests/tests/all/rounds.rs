@@ -149,4 +149,7 @@ fn misuse_is_named() {
     round.split(2).unwrap();
     assert!(text(round.split(2).err()).contains("twice"));
     assert!(text(round.commit().err()).contains("2 micro-batches left"));
+    let mut round = rounds.begin(&mut ()).unwrap().unwrap();
+    assert_eq!(round.next_batch(), None);
+    assert!(text(round.commit().err()).contains("before split()"));
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use reknit_protocol::{Attempt, Incarnation, Member, Plan, Transfer, View, ViewId};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Progress {
+enum Stage {
     Working,
     VotedYes,
     Committed,
@@ -16,7 +16,7 @@ enum Progress {
 struct Planned {
     plan: Plan,
     view: Arc<View>,
-    progress: Progress,
+    stage: Stage,
 }
 
 #[derive(Debug, Default)]
@@ -29,18 +29,18 @@ pub struct Attempts {
 
 impl Attempts {
     pub fn check_invariants(&self) {
-        let pushed = self.pushed.as_ref().map(|pushed| pushed.progress);
-        assert!(!matches!(pushed, Some(Progress::VotedYes | Progress::Committed)), "a vote precedes its attempt");
+        let pushed = self.pushed.as_ref().map(|pushed| pushed.stage);
+        assert!(!matches!(pushed, Some(Stage::VotedYes | Stage::Committed)), "a vote precedes its attempt");
     }
 
     pub fn push(&mut self, plan: Plan, view: Arc<View>) {
-        self.pushed = Some(Planned { plan, view, progress: Progress::Working });
+        self.pushed = Some(Planned { plan, view, stage: Stage::Working });
     }
 
     /// Queues an attempt that other members have begun and this worker has missed. Its program runs it as aborted.
     pub fn push_missed(&mut self, attempt: Attempt, last_commit: Option<Attempt>, view: Arc<View>) {
         let plan = Plan { attempt, view: view.id, last_commit, ..Plan::default() };
-        self.pushed = Some(Planned { plan, view, progress: Progress::Aborted });
+        self.pushed = Some(Planned { plan, view, stage: Stage::Aborted });
     }
 
     /// The program takes the pushed plan, if there is one.
@@ -51,41 +51,41 @@ impl Attempts {
 
     /// Rule 1: records a vote, and says whether it is the first on this attempt.
     pub fn vote(&mut self, is_yes: bool) -> bool {
-        self.advance(Progress::Working, if is_yes { Progress::VotedYes } else { Progress::Aborted })
+        self.advance(Stage::Working, if is_yes { Stage::VotedYes } else { Stage::Aborted })
     }
 
     /// Rule 6: an open yes vote has committed if it is the last commit, and has been aborted if not. Gives the attempt
     /// if it has committed.
     pub fn settle_vote(&mut self, last_commit: Option<Attempt>) -> Option<Attempt> {
         let committed = self.open_yes().filter(|&open| Some(open) == last_commit);
-        self.advance(Progress::VotedYes, if committed.is_some() { Progress::Committed } else { Progress::Aborted });
+        self.advance(Stage::VotedYes, if committed.is_some() { Stage::Committed } else { Stage::Aborted });
         committed
     }
 
     pub fn abort(&mut self, attempt: Attempt) {
         for planned in self.pushed.iter_mut().chain(&mut self.current).filter(|one| one.plan.attempt == attempt) {
-            planned.progress = Progress::Aborted;
+            planned.stage = Stage::Aborted;
         }
     }
 
     /// Rule 4: gives up every attempt that this worker has not voted on, so that it never will.
     pub fn abandon_unvoted(&mut self) {
         self.pushed = None;
-        self.advance(Progress::Working, Progress::Aborted);
+        self.advance(Stage::Working, Stage::Aborted);
     }
 
     /// Gives up an open yes vote too. That is safe only if no leader will take this worker for a holder again.
     pub fn abandon_all(&mut self) {
         self.abandon_unvoted();
-        self.advance(Progress::VotedYes, Progress::Aborted);
+        self.advance(Stage::VotedYes, Stage::Aborted);
     }
 
-    fn advance(&mut self, from: Progress, to: Progress) -> bool {
-        self.current.as_mut().filter(|current| current.progress == from).map(|current| current.progress = to).is_some()
+    fn advance(&mut self, from: Stage, to: Stage) -> bool {
+        self.current.as_mut().filter(|current| current.stage == from).map(|current| current.stage = to).is_some()
     }
 
-    fn progress(&self) -> Option<Progress> {
-        self.current.as_ref().map(|current| current.progress)
+    fn stage(&self) -> Option<Stage> {
+        self.current.as_ref().map(|current| current.stage)
     }
 
     /// The plan that the program took last.
@@ -95,16 +95,16 @@ impl Attempts {
 
     /// Whether no attempt waits for the program, for its vote, or for a verdict.
     pub fn are_settled(&self) -> bool {
-        self.pushed.is_none() && !matches!(self.progress(), Some(Progress::Working | Progress::VotedYes))
+        self.pushed.is_none() && !matches!(self.stage(), Some(Stage::Working | Stage::VotedYes))
     }
 
     pub fn is_aborted(&self) -> bool {
-        self.progress() == Some(Progress::Aborted)
+        self.stage() == Some(Stage::Aborted)
     }
 
     /// The attempt whose yes vote has had no verdict.
     pub fn open_yes(&self) -> Option<Attempt> {
-        Some(self.plan().filter(|_| self.progress() == Some(Progress::VotedYes))?.attempt)
+        Some(self.plan().filter(|_| self.stage() == Some(Stage::VotedYes))?.attempt)
     }
 
     /// The last attempt that the program of `own` began, if it did so as a member admitted by `since`. A restore does
@@ -117,18 +117,18 @@ impl Attempts {
 
     /// Whether the current attempt has committed, once that is known.
     pub fn verdict(&self) -> Option<bool> {
-        match self.progress()? {
-            Progress::Working | Progress::VotedYes => None,
-            progress => Some(progress == Progress::Committed),
+        match self.stage()? {
+            Stage::Working | Stage::VotedYes => None,
+            stage => Some(stage == Stage::Committed),
         }
     }
 
     /// The members that make the calls between the current attempt and the next.
     pub fn view_afterwards(&self) -> Option<Arc<View>> {
-        let Planned { plan, view, progress } = self.current.as_ref()?;
-        Some(match (progress, &plan.transfer) {
+        let Planned { plan, view, stage } = self.current.as_ref()?;
+        Some(match (stage, &plan.transfer) {
             // The joiners may not have received the state, so they are left out.
-            (Progress::Aborted, Transfer::To(joiners)) => {
+            (Stage::Aborted, Transfer::To(joiners)) => {
                 let holders = view.members.iter().filter(|member| !joiners.contains(&member.incarnation()));
                 Arc::new(View { id: view.id, members: holders.cloned().collect() })
             }

@@ -67,7 +67,7 @@ pub struct Calls {
     narrowed: BTreeMap<Lane, Arc<Team>>,
     /// Those of them that the program has been given with an outcome. Its ranks refer to these, so that they do not
     /// depend on how far work in the background has come.
-    shown: BTreeMap<Lane, Arc<Team>>,
+    published: BTreeMap<Lane, Arc<Team>>,
     /// How many calls each lane has made, in each scope from the oldest on.
     counts: BTreeMap<(Scope, Lane), u64>,
     running: BTreeMap<CallId, Running>,
@@ -84,7 +84,7 @@ impl Calls {
     }
 
     pub fn check_invariants(&self) {
-        assert!(self.shown.len() <= self.narrowed.len(), "the program was shown a team that no retry has left");
+        assert!(self.published.len() <= self.narrowed.len(), "the program was given a team that no retry has left");
     }
 
     pub fn scope(&self) -> Scope {
@@ -109,7 +109,7 @@ impl Calls {
         // It must not answer for calls that it made with other members, or under another seat.
         self.counts.clear();
         self.narrowed.clear();
-        self.shown.clear();
+        self.published.clear();
     }
 
     pub fn open_scope(&mut self, scope: Scope, base: Option<Arc<View>>) {
@@ -118,23 +118,23 @@ impl Calls {
         }
         (self.scope, self.base) = (scope, base);
         self.narrowed.clear();
-        self.shown.clear();
+        self.published.clear();
         self.counts.retain(|&(counted, _), _| counted >= self.oldest_scope);
         self.deadlocked.retain(|call, _| call.scope >= scope);
     }
 
-    pub fn shown_team(&self, lane_team: &LaneTeam) -> Arc<Team> {
-        self.shown.get(&lane_team.lane).unwrap_or(&lane_team.team).clone()
+    pub fn published_team(&self, lane_team: &LaneTeam) -> Arc<Team> {
+        self.published.get(&lane_team.lane).unwrap_or(&lane_team.team).clone()
     }
 
     pub fn narrowed(&self, lane: Lane) -> Option<Narrowed> {
         Some(Narrowed { lane, team: self.narrowed.get(&lane)?.clone(), scope: self.scope, membership: self.membership })
     }
 
-    pub fn show(&mut self, Narrowed { lane, team, scope, membership }: Narrowed) {
+    pub fn publish_team(&mut self, Narrowed { lane, team, scope, membership }: Narrowed) {
         let is_current = (scope, membership) == (self.scope, self.membership);
-        if is_current && self.shown.get(&lane).is_none_or(|shown| team.size() < shown.size()) {
-            self.shown.insert(lane, team);
+        if is_current && self.published.get(&lane).is_none_or(|published| team.size() < published.size()) {
+            self.published.insert(lane, team);
         }
     }
 

@@ -46,7 +46,7 @@ impl Gate {
     }
 
     /// This worker has become a founder. If it has a checkpoint directory, it must look there first.
-    pub fn found(&mut self, has_checkpoints: bool) {
+    pub fn become_founder(&mut self, has_checkpoints: bool) {
         (self.is_asking, self.saved, self.task) = (false, None, has_checkpoints.then_some(Begin::FindCheckpoint));
     }
 

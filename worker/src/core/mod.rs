@@ -219,7 +219,7 @@ impl Core {
             let base = || Arc::new(View { id: view.id, members: at_start.collect() });
             self.calls.rebase((seating == Seating::First).then(base));
             if self.membership.is_founder() {
-                self.gate.found(self.session.has_checkpoints());
+                self.gate.become_founder(self.session.has_checkpoints());
                 self.itinerary.look_for(None);
             }
         }
@@ -388,7 +388,7 @@ impl Core {
     }
 
     /// Says which micro-batch the program is in, and how many the step has.
-    pub fn take(&mut self, batch: Option<(u64, u64)>) {
+    pub fn report_micro_batch(&mut self, batch: Option<(u64, u64)>) {
         self.session.send(ToCoordinator::Taking(batch));
     }
 
@@ -446,7 +446,7 @@ impl Core {
 
     /// A group's team as the program knows it: that of its lane, less those that it has been told that retries dropped.
     pub fn team(&self, lane_team: &LaneTeam) -> Arc<Team> {
-        self.calls.shown_team(lane_team)
+        self.calls.published_team(lane_team)
     }
 
     /// What retries have left of a lane's team so far, if there were any.
@@ -455,8 +455,8 @@ impl Core {
     }
 
     /// The program has been given the outcome of the work that ended with `narrowed`.
-    pub fn show(&mut self, narrowed: Narrowed) {
-        self.calls.show(narrowed);
+    pub fn publish_team(&mut self, narrowed: Narrowed) {
+        self.calls.publish_team(narrowed);
     }
 
     /// Takes a place in a lane's queue.
@@ -492,13 +492,13 @@ impl Core {
     }
 
     /// Whether work that `call` has put on a device must be broken off. Inside a step, that work outlives its call.
-    pub fn dooms(&self, call: CallId, team: &Team) -> bool {
+    pub fn must_abort_gpu_work(&self, call: CallId, team: &Team) -> bool {
         self.stop(call).is_some()
             || !call.scope.after && (call.scope != self.scope() || self.is_doomed_among(team.members()))
     }
 
-    /// Who answers for a mismatch among `members`, of whom those with equal `kinds` did the same. `None` if it is all
-    /// of them. If only newcomers differ, they must go, and this says whether this worker is one of those.
+    /// After a mismatch among `members`, of whom those with equal `kinds` made the same call: `Some` if only newcomers
+    /// differ, who must then leave. It is true if this worker is one of them.
     pub fn blame<K: PartialEq>(&self, members: &[Member], kinds: &[K]) -> Option<bool> {
         let blamed = self.attempts.differing_newcomers(members, kinds)?;
         Some(blamed.iter().any(|member| member.incarnation() == self.own()))

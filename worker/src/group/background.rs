@@ -66,7 +66,10 @@ impl<T> Handle<T> {
         let (runtime, in_background) = (self.groups.runtime(), lane_held().is_some());
         let _waiting = (!in_background).then(|| runtime.waiting(Wait::Lane(self.lane)));
         let (outcome, narrowed, done) = runtime.block(|_| self.slot.0.lock().take(), |_| {});
-        narrowed.filter(|_| !in_background).into_iter().for_each(|narrowed| runtime.with(|core| core.show(narrowed)));
+        narrowed
+            .filter(|_| !in_background)
+            .into_iter()
+            .for_each(|narrowed| runtime.with(|core| core.publish_team(narrowed)));
         if let Ok(Err(Error::Mismatch(text))) = &outcome {
             self.groups.note_reported(text);
         }

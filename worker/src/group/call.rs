@@ -112,7 +112,7 @@ pub(super) fn run<T>(
         return Ok(Some(Outcome::new(value, first)));
     }
     let reply = outside_step(runtime, call, verb, first, |team, retry| open.try_once(team, retry, &mut op));
-    runtime.with(|core| core.narrowed(lane).filter(|_| held.is_none()).map(|narrowed| core.show(narrowed)));
+    runtime.with(|core| core.narrowed(lane).filter(|_| held.is_none()).map(|narrowed| core.publish_team(narrowed)));
     Ok(reply?.map(|(value, team)| Outcome::new(value, team)))
 }
 
@@ -168,7 +168,7 @@ impl Open<'_> {
             }
             // The coordinator drops a member that never comes. This is for when all have come and nothing moves.
             let is_overdue = stuck >= REPORT_AFTER && stuck / 3 > runtime.timeouts().step;
-            let is_watched = || runtime.is_attending() && !runtime.with(|core| core.is_orphaned());
+            let is_watched = || runtime.waits_for_one() && !runtime.with(|core| core.is_orphaned());
             overdue.set((is_overdue && !is_watched()).then_some(stuck));
             let stop = runtime.with(|core| {
                 core.set_stuck(call, stuck >= REPORT_AFTER);

@@ -134,7 +134,7 @@ impl Caller {
         self.pinned.clone().or_else(|| WORKING.with_borrow(of_work))
     }
 
-    /// The lane_team for a call that the program makes now; `None` on a non-member.
+    /// The lane and the team for a call that the program makes now; `None` on a non-member.
     pub fn team_to_call(&self, verb: &str) -> Result<Option<LaneTeam>> {
         let lane_team = self.runtime().with(|core| match ending(core) {
             Some(error) => Err(error),
@@ -194,8 +194,9 @@ impl Caller {
         let gpu = self.runtime().gpu()?;
         let (runtime, team) = (Arc::downgrade(self.runtime()), team.clone());
         let limit = 3 * self.runtime().timeouts().step;
-        let doom =
-            move |age| age > limit || runtime.upgrade().is_none_or(|one| one.with(|core| core.dooms(call, &team)));
+        let doom = move |age| {
+            age > limit || runtime.upgrade().is_none_or(|one| one.with(|core| core.must_abort_gpu_work(call, &team)))
+        };
         Some(OnGpu { gpu, stream: self.stream, ready: self.ready.clone(), doom: Arc::new(doom) })
     }
 }

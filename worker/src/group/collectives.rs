@@ -164,6 +164,11 @@ impl Group {
         place.run(|caller| work(&Group(caller)));
     }
 
+    /// A copy for queued work whose calls on a GPU also wait for what that work itself puts on the stream.
+    pub(crate) fn following_stream(&self) -> Group {
+        Group(self.0.ready_at(None))
+    }
+
     /// Waits until everyone with whom this worker has launched work in this attempt has seen its own end well. A kernel
     /// that is broken off passes garbage on, and its worker may die before it has voted.
     pub(crate) fn confirm_launches(&self) -> Result<()> {

@@ -71,7 +71,7 @@ impl Saves {
     /// The program calls `save` from `site`.
     pub fn call(&mut self, site: &str, in_loop: bool) -> Save {
         let mut origin = self.mark.clone();
-        let Some(trail) = &mut origin.trail else { return Save::Write(Origin { resume: Resume::IfAlone, ..origin }) };
+        let Some(trail) = &mut origin.trail else { return Save::Write(Origin { resume: Resume::IfNoOther, ..origin }) };
         if in_loop {
             return Save::Write(origin);
         }
@@ -83,7 +83,7 @@ impl Saves {
         Arc::make_mut(trail).saved_at = place;
         // After a `break`, no earlier checkpoint need have the loop's last steps.
         let has_left_early = origin.position.index == Position::END;
-        origin.resume = if has_left_early { Resume::Always } else { Resume::IfAlone };
+        origin.resume = if has_left_early { Resume::Always } else { Resume::IfNoOther };
         origin.position.index = Position::END;
         Save::WriteAfterLoop { origin, at_break: self.digest_at_break.filter(|_| has_left_early) }
     }

@@ -52,7 +52,7 @@ impl StatePolicy {
             position: Position { index: if starts_over { 0 } else { at.position.index }, ..at.position },
             settings: self.digest.map(|_| self.settings.clone()).unwrap_or_default(),
             trail: at.trail.clone(),
-            resume: if starts_over && !self.is_entry_point { Resume::IfAlone } else { Resume::Always },
+            resume: if starts_over && !self.is_entry_point { Resume::IfNoOther } else { Resume::Always },
             ..Origin::default()
         }
     }

@@ -12,13 +12,13 @@ use crate::host::Host;
 
 /// How far a loop has come. It is shared with the loop's attempts, which the program owns.
 #[derive(Default)]
-pub(super) struct Progress {
+pub(super) struct Cursor {
     index: AtomicU64,
     /// Whether an attempt was left without a vote, though nothing had aborted it.
     was_abandoned: AtomicBool,
 }
 
-impl Progress {
+impl Cursor {
     /// The index of the round that comes next.
     pub fn index(&self) -> u64 {
         self.index.load(Relaxed)
@@ -36,7 +36,7 @@ impl Progress {
 /// An attempt that this worker has begun. Dropping it before the verdict is a vote against it.
 pub struct Attempt<H: Deref<Target: Host>> {
     host: H,
-    progress: Arc<Progress>,
+    cursor: Arc<Cursor>,
     plan: Plan,
     position: Position,
     /// A digest of the loop's settings.
@@ -51,14 +51,14 @@ impl<H: Deref<Target: Host>> Attempt<H> {
     /// `site` is a digest of where the program has called the loop from.
     pub(super) fn new(
         host: H,
-        progress: Arc<Progress>,
+        cursor: Arc<Cursor>,
         plan: Plan,
         position: Position,
         settings: u64,
         site: u64,
     ) -> Attempt<H> {
         let (effort, launches) = (Effort { site, ..Effort::default() }, host.launches());
-        Attempt { host, progress, plan, position, settings, effort, launches, has_voted: false }
+        Attempt { host, cursor, plan, position, settings, effort, launches, has_voted: false }
     }
 
     pub fn plan(&self) -> &Plan {
@@ -89,7 +89,7 @@ impl<H: Deref<Target: Host>> Attempt<H> {
     /// coordinator is told only while it looks for a part that kills workers.
     pub fn report_part(&self, part: Option<(u64, u64)>) {
         if self.plan.watched {
-            self.host.with(|core| core.take(part));
+            self.host.with(|core| core.report_micro_batch(part));
         }
     }
 
@@ -112,7 +112,7 @@ impl<H: Deref<Target: Host>> Attempt<H> {
         self.host.count_attempt(committed, &self.effort);
         match (result, deadlock) {
             (Ok(result), _) if committed => {
-                self.progress.set_index(self.position.index.saturating_add(1));
+                self.cursor.set_index(self.position.index.saturating_add(1));
                 Ok(Some(result))
             }
             (_, Some(text)) => Err(Error::Mismatch(text.to_string())),
@@ -143,7 +143,7 @@ impl<H: Deref<Target: Host>> Attempt<H> {
 impl<H: Deref<Target: Host>> Drop for Attempt<H> {
     fn drop(&mut self) {
         if !self.has_voted {
-            self.progress.was_abandoned.store(!self.is_doomed(), Relaxed);
+            self.cursor.was_abandoned.store(!self.is_doomed(), Relaxed);
             self.abort();
         }
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use reknit_protocol::{Ballot, Bookmark, Entry, Incarnation, Plan, Position, Trail, Transfer};
 
-use super::attempt::{Attempt, Progress};
+use super::attempt::{Attempt, Cursor};
 use super::holder::Holder;
 use crate::core::Begin;
 use crate::error::{Error, Result};
@@ -28,7 +28,7 @@ pub struct Rounds<H> {
     /// The loop's number in the job. It may change until the first attempt.
     number: u32,
     trail: Arc<Trail>,
-    progress: Arc<Progress>,
+    cursor: Arc<Cursor>,
 }
 
 impl<H: Deref<Target: Host> + Clone> Rounds<H> {
@@ -42,12 +42,12 @@ impl<H: Deref<Target: Host> + Clone> Rounds<H> {
                 .inspect_err(|refusal| core.fail(refusal.clone()))
                 .map(|()| (number, core.itinerary().trail().clone()))
         })?;
-        Ok(Rounds { host, own, length, number, trail, progress: Arc::default() })
+        Ok(Rounds { host, own, length, number, trail, cursor: Arc::default() })
     }
 
     /// The round that comes next.
     pub fn position(&self) -> Position {
-        Position { loop_number: self.number, index: self.progress.index() }
+        Position { loop_number: self.number, index: self.cursor.index() }
     }
 
     /// [`position`](Self::position), with the way by which the program has come there.
@@ -58,11 +58,11 @@ impl<H: Deref<Target: Host> + Clone> Rounds<H> {
     /// Begins the next round, or the same one again if it was aborted. This is where workers join, leave and pause.
     /// `None` means that the loop is over, or that the job is in a later one.
     pub fn begin(&mut self, holder: &mut impl Holder) -> Result<Option<Attempt<H>>> {
-        if self.progress.take_abandoned() || self.host.with(|core| core.in_step() && core.end().is_none()) {
+        if self.cursor.take_abandoned() || self.host.with(|core| core.in_step() && core.end().is_none()) {
             return Err(Error::Invalid("a step was left without commit(); end every step with it".into()));
         }
         let end = if let Length::Fixed(count) = self.length { count } else { Position::END };
-        while self.progress.index() < end {
+        while self.cursor.index() < end {
             let (settings, digest) = holder.settings();
             let entry = Entry { position: self.position(), settings };
             match self.enter(&entry)? {
@@ -118,16 +118,16 @@ impl<H: Deref<Target: Host> + Clone> Rounds<H> {
     /// Opens the attempt of `plan`, in which members that lack the state are given it. `None` if the program has no part
     /// in that attempt.
     fn open_attempt(&mut self, plan: Plan, settings: u64, holder: &mut impl Holder) -> Result<Option<Attempt<H>>> {
-        let (entered_at, restores) = (self.progress.index(), matches!(plan.transfer, Transfer::Restore(_)));
+        let (entered_at, restores) = (self.cursor.index(), matches!(plan.transfer, Transfer::Restore(_)));
         let fetches = restores || matches!(&plan.transfer, Transfer::To(joiners) if joiners.contains(&self.own));
         if plan.paths_differ {
             self.follow_trail();
         }
         if fetches {
-            self.progress.set_index(if restores && self.length == Length::UntilDone { 0 } else { plan.position.index });
+            self.cursor.set_index(if restores && self.length == Length::UntilDone { 0 } else { plan.position.index });
         }
         let (at, site) = (self.bookmark(), xxhash_rust::xxh3::xxh3_64(self.trail.stop.place.site.as_bytes()));
-        let mut attempt = Attempt::new(self.host.clone(), self.progress.clone(), plan, at.position, settings, site);
+        let mut attempt = Attempt::new(self.host.clone(), self.cursor.clone(), plan, at.position, settings, site);
         let is_founding = matches!(attempt.plan().transfer, Transfer::Founding(_));
         if is_founding && self.host.with(|core| core.lacks_restored_state()) {
             return Err(Error::StateLost("the only workers that had the job's checkpoint are gone".into()));
@@ -135,7 +135,7 @@ impl<H: Deref<Target: Host> + Clone> Rounds<H> {
         match holder.open(attempt.plan(), &at, fetches) {
             Ok(()) if restores => {
                 let is_restored = attempt.commit(holder.finish_restore())?.is_some();
-                self.progress.set_index(if is_restored { at.position.index } else { entered_at });
+                self.cursor.set_index(if is_restored { at.position.index } else { entered_at });
                 return if is_restored { holder.restored(&at).map(|()| None) } else { Ok(None) };
             }
             Ok(()) => {}
@@ -143,7 +143,7 @@ impl<H: Deref<Target: Host> + Clone> Rounds<H> {
             Err(Error::StepAborted) if fetches => {
                 attempt.abort();
                 if restores {
-                    self.progress.set_index(entered_at);
+                    self.cursor.set_index(entered_at);
                 }
                 return Ok(None);
             }

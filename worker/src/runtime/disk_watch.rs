@@ -15,12 +15,12 @@ const SLOWEST: f64 = 5e6;
 
 pub(crate) struct DiskWatch {
     directory: PathBuf,
-    progress: Mutex<Progress>,
+    tasks: Mutex<Tasks>,
     changed: Condvar,
 }
 
 #[derive(Default)]
-struct Progress {
+struct Tasks {
     timeouts: Timeouts,
     unfinished: usize,
     /// When the task that is running began, and how long it may take.
@@ -39,38 +39,38 @@ pub(crate) struct DiskTask {
 
 impl DiskWatch {
     pub fn new(directory: PathBuf) -> Arc<DiskWatch> {
-        Arc::new(DiskWatch { directory, progress: Mutex::default(), changed: Condvar::new() })
+        Arc::new(DiskWatch { directory, tasks: Mutex::default(), changed: Condvar::new() })
     }
 
     pub fn set_timeouts(&self, timeouts: Timeouts) {
-        self.progress.lock().timeouts = timeouts;
+        self.tasks.lock().timeouts = timeouts;
     }
 
     /// How long a task that writes this many bytes may take.
     pub fn patience(&self, bytes: usize) -> Duration {
-        let Timeouts { silence, step } = self.progress.lock().timeouts;
+        let Timeouts { silence, step } = self.tasks.lock().timeouts;
         (2 * silence + Duration::from_secs_f64(bytes as f64 / SLOWEST)).min(step.max(2 * silence))
     }
 
     /// How long it may take to read what a job cannot begin without.
     pub fn patience_to_read(&self) -> Duration {
-        self.progress.lock().timeouts.step
+        self.tasks.lock().timeouts.step
     }
 
     /// The directory is taken to hang if the task runs for longer than `patience`.
     pub fn add_task(self: &Arc<Self>, patience: Duration) -> DiskTask {
-        self.progress.lock().unfinished += 1;
+        self.tasks.lock().unfinished += 1;
         DiskTask { watch: self.clone(), patience, is_running: false }
     }
 
     /// Waits until all tasks are done, or one is past its deadline.
     pub fn wait(&self) -> Result<(), Trouble> {
-        let mut progress = self.progress.lock();
-        while progress.unfinished > 0 {
-            self.overdue(&progress).map_or(Ok(()), |text| Err(Trouble::Hung(text)))?;
-            match progress.running {
-                Some((since, patience)) => _ = self.changed.wait_until(&mut progress, since + patience),
-                None => self.changed.wait(&mut progress),
+        let mut tasks = self.tasks.lock();
+        while tasks.unfinished > 0 {
+            self.overdue(&tasks).map_or(Ok(()), |text| Err(Trouble::Hung(text)))?;
+            match tasks.running {
+                Some((since, patience)) => _ = self.changed.wait_until(&mut tasks, since + patience),
+                None => self.changed.wait(&mut tasks),
             }
         }
         Ok(())
@@ -78,48 +78,48 @@ impl DiskWatch {
 
     /// Says so if the directory hangs.
     pub fn hang(&self) -> Option<String> {
-        self.overdue(&self.progress.lock())
+        self.overdue(&self.tasks.lock())
     }
 
-    fn overdue(&self, progress: &Progress) -> Option<String> {
-        let (_, patience) = progress.running.filter(|(since, patience)| since.elapsed() >= *patience)?;
+    fn overdue(&self, tasks: &Tasks) -> Option<String> {
+        let (_, patience) = tasks.running.filter(|(since, patience)| since.elapsed() >= *patience)?;
         Some(format!("the checkpoint directory {} has not answered within {patience:.0?}", self.directory.display()))
     }
 
     /// A write that began at `start` has succeeded.
     pub fn note_written(&self, start: Instant) {
-        let mut progress = self.progress.lock();
-        (progress.written, progress.failure) = (Some(start), None);
+        let mut tasks = self.tasks.lock();
+        (tasks.written, tasks.failure) = (Some(start), None);
     }
 
     pub fn note_failure(&self, text: String) {
-        self.progress.lock().failure = Some(text);
+        self.tasks.lock().failure = Some(text);
     }
 
     /// When this worker last wrote a checkpoint.
     pub fn written(&self) -> Option<Instant> {
-        self.progress.lock().written
+        self.tasks.lock().written
     }
 
     /// What has last gone wrong, unless a write has succeeded since.
     pub fn failure(&self) -> Option<String> {
-        self.progress.lock().failure.clone()
+        self.tasks.lock().failure.clone()
     }
 }
 
 impl DiskTask {
     pub fn begin(&mut self) {
         self.is_running = true;
-        self.watch.progress.lock().running = Some((Instant::now(), self.patience));
+        self.watch.tasks.lock().running = Some((Instant::now(), self.patience));
         self.watch.changed.notify_all();
     }
 }
 
 impl Drop for DiskTask {
     fn drop(&mut self) {
-        let mut progress = self.watch.progress.lock();
-        progress.unfinished -= 1;
-        progress.running.take_if(|_| self.is_running);
+        let mut tasks = self.watch.tasks.lock();
+        tasks.unfinished -= 1;
+        tasks.running.take_if(|_| self.is_running);
         self.watch.changed.notify_all();
     }
 }

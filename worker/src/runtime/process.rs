@@ -46,7 +46,7 @@ pub(crate) struct Runtime {
     stopwatch: Mutex<Stopwatch>,
     /// The first of the program's threads to have waited.
     program: OnceLock<ThreadId>,
-    is_attending: AtomicBool,
+    waits_for_one: AtomicBool,
 }
 
 impl Runtime {
@@ -70,7 +70,7 @@ impl Runtime {
                 system,
                 stopwatch: Mutex::default(),
                 program: OnceLock::new(),
-                is_attending: AtomicBool::new(false),
+                waits_for_one: AtomicBool::new(false),
             }
         })
     }
@@ -150,15 +150,15 @@ impl Runtime {
     }
 
     /// The members wait for work that one does for all, until the guard is dropped. That one says what it is `doing`.
-    pub fn attend(&self, doing: Option<&str>) -> Attending<'_> {
+    pub fn wait_for_one(&self, doing: Option<&str>) -> WaitForOne<'_> {
         doing.into_iter().for_each(|doing| self.with(|core| core.set_busy(Some(doing.into()))));
-        self.is_attending.store(true, Relaxed);
-        Attending { runtime: self, is_busy: doing.is_some() }
+        self.waits_for_one.store(true, Relaxed);
+        WaitForOne { runtime: self, is_busy: doing.is_some() }
     }
 
     /// Whether the program waits for one member's work, for which there is no deadline.
-    pub fn is_attending(&self) -> bool {
-        self.is_attending.load(Relaxed)
+    pub fn waits_for_one(&self) -> bool {
+        self.waits_for_one.load(Relaxed)
     }
 
     /// Leaves the job if a binding says that the program has been interrupted.
@@ -219,14 +219,14 @@ impl Host for Runtime {
 }
 
 /// A wait for work that one member does for all.
-pub(crate) struct Attending<'a> {
+pub(crate) struct WaitForOne<'a> {
     runtime: &'a Runtime,
     is_busy: bool,
 }
 
-impl Drop for Attending<'_> {
+impl Drop for WaitForOne<'_> {
     fn drop(&mut self) {
-        self.runtime.is_attending.store(false, Relaxed);
+        self.runtime.waits_for_one.store(false, Relaxed);
         if self.is_busy {
             self.runtime.with(|core| core.set_busy(None));
         }

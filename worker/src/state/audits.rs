@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-/// An audit is cheap if it costs no more than this fraction, inverted, of the time since the last one.
+/// An audit is cheap if the time since the last one is at least this many times its cost.
 const CHEAP: u32 = 20;
 
 #[derive(Default)]

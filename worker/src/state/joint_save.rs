@@ -34,7 +34,7 @@ fn take_turns(keeper: &Keeper, group: &Group, state: &dyn State, origin: &Origin
         return Ok(None);
     }
     let (runtime, group, digest) = (group.runtime(), &group.usable_in_batches(), Digests::of(state)?.whole());
-    let waiting = runtime.attend(keeper.checkpoints().map(|_| "writes a checkpoint"));
+    let waiting = runtime.wait_for_one(keeper.checkpoints().map(|_| "writes a checkpoint"));
     // Whoever gets through this is a member now, and its earlier checkpoints will not land after this one.
     keeper.checkpoints().iter().for_each(|checkpoints| checkpoints.wait());
     let Some(members) = gather_notes(group, &(digest, keeper.checkpoints().is_some()))? else { return Ok(None) };
@@ -56,7 +56,7 @@ fn take_turns(keeper: &Keeper, group: &Group, state: &dyn State, origin: &Origin
     let mut hangs = 0;
     for (writer, _) in members.iter().filter(|(_, (digest, is_durable))| Some(*digest) == truth && *is_durable) {
         let checkpoints = keeper.checkpoints().filter(|_| *writer == runtime.name());
-        let _waiting = runtime.attend(checkpoints.map(|_| "writes a checkpoint"));
+        let _waiting = runtime.wait_for_one(checkpoints.map(|_| "writes a checkpoint"));
         let outcome = match checkpoints {
             // The job is about to resume from one of those.
             Some(checkpoints) if checkpoints.had_any() && origin.trail.is_none() => Some(Ok(())),

@@ -69,7 +69,7 @@ impl Keeper {
     pub fn find_checkpoint(&self, entry: &Entry) -> Result<Option<Bookmark>> {
         let Some(checkpoints) = &self.checkpoints else { return Ok(None) };
         let (run, follows_loss) = self.runtime.with(|core| (core.run(), core.follows_loss()));
-        let _waiting = self.runtime.attend(Some("looks for a checkpoint"));
+        let _waiting = self.runtime.wait_for_one(Some("looks for a checkpoint"));
         checkpoints.find(run, follows_loss, entry.position.loop_number, entry.settings.clone())
     }
 
@@ -82,7 +82,7 @@ impl Keeper {
     ) -> Result<()> {
         let is_source = plan.transfer == Transfer::Restore(self.runtime.own());
         let Some(checkpoints) = self.checkpoints().filter(|_| is_source) else { return Ok(()) };
-        let _waiting = self.runtime.attend(Some("reads a checkpoint"));
+        let _waiting = self.runtime.wait_for_one(Some("reads a checkpoint"));
         load(checkpoints.restore(plan.position, settings.clone())?)
     }
 
@@ -95,7 +95,7 @@ impl Keeper {
     /// next holder.
     pub fn save_on_request(&self, at: Position, origin: Origin, state: &dyn State) -> Result<bool> {
         let Some(checkpoints) = &self.checkpoints else { return Ok(false) };
-        let (name, _waiting) = (self.runtime.name(), self.runtime.attend(Some("writes a checkpoint")));
+        let (name, _waiting) = (self.runtime.name(), self.runtime.wait_for_one(Some("writes a checkpoint")));
         let outcome = checkpoints.write(self.snapshot(origin, state)?);
         match &outcome {
             Ok(()) => tracing::info!("{name}: wrote a checkpoint at {at}"),

@@ -21,6 +21,8 @@ pub struct Round {
     total: Option<u64>,
     /// This worker's micro-batches that it has not taken yet.
     batches: Range<u64>,
+    /// Whether the program has asked for a micro-batch before the round had any.
+    has_missed_split: bool,
     /// When it took the one that it is in.
     in_batch_since: Option<Instant>,
     accumulator: Accumulator,
@@ -58,7 +60,16 @@ impl Drop for Commit {
 impl Round {
     pub(super) fn new(open: OpenRound, is_exact: bool, pool: Pool) -> Round {
         let accumulator = Accumulator::new(is_exact, 0, pool.clone());
-        Round { open, is_exact, pool, total: None, batches: 0..0, in_batch_since: None, accumulator }
+        Round {
+            open,
+            is_exact,
+            pool,
+            total: None,
+            batches: 0..0,
+            has_missed_split: false,
+            in_batch_since: None,
+            accumulator,
+        }
     }
 
     /// Counts from 0 in each loop. An aborted round comes again with the same index.
@@ -84,6 +95,7 @@ impl Round {
     /// The number of this worker's next micro-batch, which has the weight 1. There may be none at all, and there are no
     /// more once a member is lost.
     pub fn next_batch(&mut self) -> Option<u64> {
+        self.has_missed_split |= self.total.is_none();
         let index = if self.is_doomed() { None } else { self.batches.next() };
         self.open.enter_part(index.zip(self.total));
         let now = Instant::now();
@@ -118,6 +130,9 @@ impl Round {
 
     /// Reduces the gradients and votes. `None` means that the round was aborted on every member, and comes again.
     pub fn commit(mut self) -> Result<Option<Commit>> {
+        if self.has_missed_split {
+            return self.open.fail(Error::Invalid("next_batch() was called before split(), and gave nothing".into()));
+        }
         if self.in_batch_since.is_some() && self.batches.is_empty() {
             self.next_batch();
         }

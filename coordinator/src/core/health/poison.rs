@@ -108,8 +108,8 @@ impl Poison {
         }
     }
 
-    /// Whether members are to say which micro-batch they are in. Of three holders, two deaths condemn a micro-batch, so
-    /// the first must not be a guess.
+    /// Whether members are to say which micro-batch they are in. With three holders, two deaths stop the job, so
+    /// they report even before the first.
     pub fn must_watch(&self, roster: &Roster, custody: &Custody) -> bool {
         self.deaths.any || custody.holders(roster).take(4).count() == 3
     }

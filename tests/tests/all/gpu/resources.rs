@@ -65,6 +65,15 @@ fn a_state_of_odd_sizes_reaches_a_joiner_in_aligned_buffers() {
 }
 
 #[test]
+fn a_joiner_receives_only_into_memory_that_its_stream_has_allocated() {
+    let (double, cluster) = (Double::new(), Cluster::start(REKNIT, None, ""));
+    let founders = founders(&double, &cluster);
+    let joiner = double.worker(&cluster, 3, "", "odd-state", &[("DOUBLE_ALLOCATE_MS", "100")]);
+    joiner.wait_for_line("stepped among 4");
+    finish(&double, founders.iter().chain([&joiner]));
+}
+
+#[test]
 fn a_large_state_needs_at_most_256_mib_of_staging_on_either_side() {
     let (double, cluster) = (Double::new(), Cluster::start(REKNIT, None, ""));
     let holder = double.worker(&cluster, 0, "", "large-state", &[]);

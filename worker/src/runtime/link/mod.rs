@@ -92,7 +92,7 @@ impl Control {
         while let Some(action) = self.link.poll_action() {
             self.perform(action, ctx);
         }
-        // An alarm that comes too early does no harm, so it is only ever moved forward.
+        // An alarm that comes too early does no harm, so it is reset only to an earlier time.
         if let Some(due) = self.link.next_timeout().filter(|&due| self.alarm.is_none_or(|(set, _)| due < set)) {
             let alarm = ctx.notify_later(Timeout, due.saturating_sub(self.start.elapsed()));
             self.alarm.replace((due, alarm)).map(|(_, later)| ctx.cancel_future(later));

@@ -83,11 +83,13 @@ impl Checkpoints {
     }
 
     fn ask<T>(&self, patience: Duration, request: impl FnOnce(mpsc::Sender<T>) -> Request) -> Result<T, Trouble> {
-        let (reply, answer) = mpsc::channel();
+        let ((reply, answer), earlier) = (mpsc::channel(), self.watch.failure());
         self.tell(patience, request(reply));
         self.watch.wait()?;
-        let failure = || self.watch.failure().unwrap_or_else(|| "the checkpoint writer has failed".into());
-        answer.try_recv().map_err(|_| Trouble::Error(failure()))
+        let cause = || self.watch.failure().filter(|failure| Some(failure) != earlier.as_ref());
+        answer
+            .try_recv()
+            .map_err(|_| Trouble::Error(cause().unwrap_or_else(|| "the checkpoint writer has failed".into())))
     }
 
     fn patience_for(&self, snapshot: &Snapshot) -> Duration {
@@ -105,7 +107,8 @@ impl Checkpoints {
         *self.claiming.lock() = Some(run);
         let (founder, patience) = (Founder { run, follows_loss, loop_number, settings }, self.watch.patience(0));
         let deadline = Instant::now() + patience / 2;
-        self.ask(patience * 3 / 2, |reply| Request::Found { founder, deadline, reply }).map_err(as_error)??;
+        self.ask(patience * 3 / 2, |reply| Request::ClaimForNewRun { founder, deadline, reply })
+            .map_err(as_error)??;
         self.ask(self.watch.patience_to_read(), |reply| Request::Find { follows_loss, reply }).map_err(as_error)?
     }
 

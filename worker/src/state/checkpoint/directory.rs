@@ -93,7 +93,7 @@ impl Directory {
             })
         };
         match newest(Resume::Always)? {
-            None if is_present(Resume::IfAlone) => newest(Resume::IfAlone),
+            None if is_present(Resume::IfNoOther) => newest(Resume::IfNoOther),
             None if is_present(Resume::Never) => Err(format!(
                 "the only checkpoint in {} was written before a step's update was finished. reknit.load reads it; to \
                  start afresh, remove it",

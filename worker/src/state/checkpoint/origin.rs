@@ -19,7 +19,8 @@ pub enum Resume {
     Always,
     /// A resumed program may not come to its place, or would run again the code that has changed its state. An older
     /// checkpoint gives the same result without that risk.
-    IfAlone,
+    #[serde(rename = "if_alone")]
+    IfNoOther,
     /// The program was between a commit and its next step, so it may not have finished updating the state.
     Never,
 }

@@ -44,7 +44,7 @@ pub(super) enum Request {
         follows_loss: bool,
     },
     /// Claims it for a new run, and waits until `deadline` for the one before to end.
-    Found {
+    ClaimForNewRun {
         founder: Founder,
         deadline: Instant,
         reply: Sender<Result<()>>,
@@ -102,7 +102,9 @@ impl Actor for Writer {
             Request::Claim { run, follows_loss } => {
                 self.claim(run, follows_loss).unwrap_or_else(|error| self.log(&error))
             }
-            Request::Found { founder, deadline, reply } => drop(reply.send(self.found(&founder, deadline))),
+            Request::ClaimForNewRun { founder, deadline, reply } => {
+                drop(reply.send(self.claim_for_new_run(&founder, deadline)))
+            }
             Request::Find { follows_loss, reply } => drop(reply.send(self.find(follows_loss))),
             Request::Restore { position, settings, reply } => drop(reply.send(self.restore(position, &settings))),
             Request::Write { snapshot, reply } => drop(reply.send(self.write_for_job(snapshot))),
@@ -150,7 +152,7 @@ impl Writer {
         tracing::error!("cannot write to {}: {error}", self.directory.path().display());
     }
 
-    fn found(&mut self, founder: &Founder, deadline: Instant) -> Result<()> {
+    fn claim_for_new_run(&mut self, founder: &Founder, deadline: Instant) -> Result<()> {
         let is_here = |origin: &Origin| {
             (origin.position.loop_number, founder.loop_number) == (0, 0) && origin.resume != Resume::Never
         };

@@ -58,7 +58,8 @@ impl TransferActor {
 
 fn receive(group: &Group, senders: &[usize], homes: Tensors) -> Result<Tensors> {
     let start = Instant::now();
-    let fetched = group.run(VERB, |call| fetch(call, senders, &homes))?;
+    // The fetch allocates in the order of the stream, so its launches must come after that.
+    let fetched = group.following_stream().run(VERB, |call| fetch(call, senders, &homes))?;
     let tensors = fetched.and_then(|fetched| fetched.value).ok_or(Error::StepAborted)?;
     count(group, "received", start, tensors.values().map(Tensor::byte_len).sum());
     Ok(tensors)
