@@ -34,7 +34,12 @@ pub trait Host {
     /// Blocks until `poll` gives an answer, or this worker's part in the job ends. The coordinator sets the deadlines
     /// on other workers, and the control link the one on the coordinator.
     fn ask<T>(&self, mut poll: impl FnMut(&mut Core) -> Option<Result<T>>) -> Result<T> {
-        let answer = |core: &mut Core| poll(core).or_else(|| ending(core).map(Err));
+        let answer = |core: &mut Core| {
+            let answer = poll(core).or_else(|| ending(core).map(Err))?;
+            // The answer moves the program on. A report made before the wait had ended would place it further still.
+            core.end_wait();
+            Some(answer)
+        };
         self.while_waiting(Wait::Coordinator, || self.block(answer, Core::wait_has_lasted))
     }
 

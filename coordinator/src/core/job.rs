@@ -477,7 +477,10 @@ impl JobCore {
                 true
             }
             Timer::CycleSearch => {
-                let Some(deadlock) = self.health.break_cycle(&mut self.roster, &mut self.actions) else { return false };
+                let live = self.rounds.live_attempt();
+                let Some(deadlock) = self.health.break_cycle(live, &mut self.roster, &mut self.actions) else {
+                    return false;
+                };
                 deadlock.calls.into_iter().for_each(|call| self.rounds.forget_call(call));
                 if deadlock.needs_verdict {
                     self.rounds.veto();

@@ -22,6 +22,15 @@ fn random_faults_break_no_promise() {
     assert!(endings.iter().filter(|ending| ending.complete && ending.divergences > 0).count() > 100);
 }
 
+/// In the first three, a worker loses its seat in a stuck call, and has another before its program has noticed. In the
+/// fourth, a new leader is answered just after a long wait for a verdict. In the last, a member is slow to hear of an abort.
+#[test]
+fn a_wait_that_is_over_makes_no_cycle() {
+    for seed in [34_368, 156_735, 303_476, 377_837, 839_023] {
+        assert!(run_seed(seed).views > 1);
+    }
+}
+
 /// Both members lose their links while one waits for a ruling on a call, and both come back.
 #[test]
 fn a_member_that_is_back_is_not_left_out_of_a_retry() {

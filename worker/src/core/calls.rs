@@ -237,8 +237,11 @@ impl Calls {
         self.running.get_mut(&call).map(|running| running.is_stuck = is_stuck).is_some()
     }
 
+    /// A call of an earlier membership is left out. It is about to end, and a report of it would have the counts of the
+    /// new one, by which the program seems to wait for itself.
     pub fn stuck(&self) -> impl Iterator<Item = CallId> {
-        self.running.iter().filter(|(_, running)| running.is_stuck).map(|(&call, _)| call)
+        let is_stuck = |running: &Running| running.is_stuck && running.membership == self.membership;
+        self.running.iter().filter(move |(_, running)| is_stuck(running)).map(|(&call, _)| call)
     }
 
     /// Whether `lane` cannot go on before the running `call` has ended.

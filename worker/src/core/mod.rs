@@ -245,6 +245,8 @@ impl Core {
         }
         self.shapes.declare_again();
         self.calls.open_requests().for_each(|request| self.session.send(request));
+        // A report that was on its way when this worker lost its seat is taken back first.
+        self.review_wait();
         self.waits.forget_report();
         self.review_wait();
     }

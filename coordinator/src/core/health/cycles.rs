@@ -1,12 +1,13 @@
 //! Turning a cycle of waits into an error.
 //!
 //! A report says what a program waits for and which calls it has not made. It makes no call until its wait ends, so a
-//! cycle among reports is a deadlock however old they are.
+//! cycle among reports is a deadlock however old they are. The exception is a wait inside an attempt that is over or
+//! lost: it ends as soon as its worker hears of that.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use reknit_protocol::{Awaited, Blocked, CallId, Dismissal, Incarnation, ToWorker};
+use reknit_protocol::{Attempt, Awaited, Blocked, CallId, Dismissal, Incarnation, ToWorker};
 
 use super::waits::Waits;
 use crate::core::actions::Actions;
@@ -70,8 +71,18 @@ fn newcomers_to_blame(cycle: &[Report<'_>], reports: &[Report<'_>], roster: &Ros
 }
 
 /// Breaks a cycle, if there is one: by refusing the newcomers that have caused it, or else by failing its calls.
-pub fn break_one(waits: &mut Waits, roster: &mut Roster, actions: &mut Actions) -> Option<Deadlock> {
-    let reports: Vec<_> = roster.active().filter_map(|member| Some((member.id(), waits.of(member.id())?.0))).collect();
+pub fn break_one(
+    waits: &mut Waits,
+    live: Option<Attempt>,
+    roster: &mut Roster,
+    actions: &mut Actions,
+) -> Option<Deadlock> {
+    let can_last = |(_, wait): &Report<'_>| {
+        let (Awaited::Call(CallId { scope, .. }) | Awaited::End(scope)) = wait.awaited;
+        scope.after || Some(scope.attempt) == live
+    };
+    let reports = roster.active().filter_map(|member| Some((member.id(), waits.of(member.id())?.0)));
+    let reports: Vec<_> = reports.filter(can_last).collect();
     let cycle = find(&reports)?;
     let text: Arc<str> = describe(&cycle, roster).into();
 

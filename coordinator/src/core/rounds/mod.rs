@@ -170,6 +170,12 @@ impl Rounds {
         Plan { attempt, last_commit, position, paths_differ, ..Plan::default() }
     }
 
+    /// The attempt that is being voted on, unless it is certain to be aborted.
+    pub fn live_attempt(&self) -> Option<Attempt> {
+        let Stage::Voting(tally) = &self.stage else { return None };
+        (!matches!(tally.outcome(), Some(Outcome::Vetoed(_)))).then(|| tally.attempt())
+    }
+
     /// Whether `attempt` is the last that was opened, with or without a verdict.
     pub fn is_latest(&self, attempt: Attempt) -> bool {
         self.last_attempt == Some(attempt)

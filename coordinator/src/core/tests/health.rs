@@ -3,14 +3,17 @@
 use std::collections::BTreeMap;
 
 use expect_test::expect;
-use reknit_protocol::{Awaited, Ballot, Blocked, CallId, Policy, Scope, ToCoordinator};
+use reknit_protocol::{Attempt, Awaited, Ballot, Blocked, CallId, Policy, Scope, Step, Term, ToCoordinator};
 
 use super::script::{Script, id};
 
-/// A wait in a call that no other member has made. Calls with different `number`s are in different scopes.
+/// A wait between steps, in a call that no other member has made. Calls with different `number`s are in different scopes.
 fn wait_in(what: &str, number: u32) -> ToCoordinator {
-    let mut call = CallId::default();
-    call.scope.attempt.number = number;
+    wait_in_scope(what, Scope { attempt: Attempt { number, ..Attempt::default() }, after: true })
+}
+
+fn wait_in_scope(what: &str, scope: Scope) -> ToCoordinator {
+    let call = CallId { scope, ..CallId::default() };
     ToCoordinator::Blocked(Some(Blocked {
         what: what.into(),
         awaited: Awaited::Call(call),
@@ -102,6 +105,21 @@ fn a_cycle_of_waits_becomes_an_error() {
         b: wait in gather
         100ms pass
           after 20ms: ab <- a cycle of waits: a waits in barrier for b; b waits in gather for a. Members must make the same calls, in the same order across groups
+    "#]]);
+}
+
+#[test]
+fn a_member_that_has_not_heard_of_an_abort_is_in_no_cycle() {
+    let (mut job, attempt) = (Script::running("ab"), Attempt { term: Term(1), step: Step(1), number: 0 });
+    job.vote("a", "vote no", Ballot::No);
+    job.say("a", "wait after the step", wait_in_scope("barrier", Scope { attempt, after: true }));
+    job.say("b", "wait in the step", wait_in_scope("gather", Scope { attempt, after: false })).wait(100);
+    job.expect(expect![[r#"
+        a: vote no
+          ab <- abort 1.0; stop at the gate
+        a: wait after the step
+        b: wait in the step
+        100ms pass
     "#]]);
 }
 

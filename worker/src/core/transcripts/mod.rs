@@ -17,7 +17,7 @@ use reknit_protocol::{
 };
 
 use super::link::{Action, DialError, DialId, News, Settings, Time};
-use super::{Begin, Core, LaneTeam, Link};
+use super::{Begin, Core, LaneTeam, Link, Wait};
 
 const WORKERS: [&str; 3] = ["own", "b", "c"];
 const ADDRESSES: [&str; 3] = ["x", "y", "z"];
@@ -63,6 +63,7 @@ fn describe(message: &ToCoordinator) -> String {
         ToCoordinator::UnresolvedCall { members, holding, .. } => {
             format!("UnresolvedCall among [{}]: {holding:?}", names(members.clone()))
         }
+        ToCoordinator::Blocked(Some(wait)) => format!("Blocked in {}", wait.what),
         other => format!("{other:?}"),
     }
 }
@@ -197,6 +198,10 @@ impl Scenario {
                     core.open_call(&LaneTeam { lane: Lane(0), team: Arc::new(team) }, "barrier", None).0;
             }
             ["ask", "for", "a", "ruling"] => return core.ask_for_ruling(self.call, Holding::Result),
+            ["get", "stuck"] => {
+                core.begin_wait(Wait::Lane(Lane(0)));
+                return core.set_stuck(self.call, true);
+            }
             ["return"] => return core.close_call(self.call),
             ["subgroup", name] => return self.news.groups.push(name.into()),
             ["drain"] => return core.drain(),
