@@ -33,9 +33,10 @@ class Iteration:
     def note_caller(self) -> None:
         """The generator calls this before it yields a step."""
         frame = iterating_frame(sys._getframe(1))
+        if self._caller is None:
+            _open.add(self)
         self._caller = id(frame), frame.f_code
         self._thread = threading.current_thread()
-        _open.add(self)
 
     def ends_by_break(self) -> bool:
         """Whether `break` or `return` is closing the loop. Python tells a generator nothing of why it is closed."""

@@ -47,7 +47,7 @@ class RoundLoop:
 
     def end_attempt(self) -> None:
         """The program has finished with the latest attempt. It must have committed, unless something has aborted it."""
-        if self._latest is not None:
+        if self._latest is not None and self._latest.is_open:
             is_forgotten = self._latest.is_forgotten()
             self._latest.abandon()
             if is_forgotten:

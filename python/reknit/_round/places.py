@@ -53,11 +53,12 @@ def _outward(frame: FrameType | None) -> Iterator[FrameType]:
 
 def iterating_frame(frame: FrameType) -> FrameType:
     """The frame whose `for` has led to `frame`. Generators and wrappers such as progress bars do not count."""
-    for caller in _outward(frame):
-        code = caller.f_code
+    while (outer := frame.f_back) is not None:
+        code = frame.f_code
         if not code.co_flags & inspect.CO_GENERATOR and code.co_name not in ("__iter__", "__next__"):
             break
-    return caller
+        frame = outer
+    return frame
 
 
 def _warn(frame: FrameType, statement: str, cure: str) -> None:

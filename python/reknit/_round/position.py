@@ -23,7 +23,8 @@ class _Position:
         self._places = places
 
     def move(self, step: str | None) -> None:
-        self._step, self._in_step = step, Counter()
+        self._step = step
+        self._in_step.clear()
 
     def name(self, kind: str, site: str) -> str:
         """Outside a loop the name comes from the call's site, since a joiner may have passed other loops."""

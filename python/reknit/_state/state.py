@@ -95,7 +95,7 @@ class State:
 
     def model(self, afresh: bool = True) -> "Model | None":
         """The parameters and buffers, if torch is in use. Unless `afresh`, the entries are taken to be the same."""
-        if not uses_torch() or not self._entries:
+        if not self._entries or not uses_torch():
             return None
         if afresh or self._model is None or not self._model.is_current():
             from reknit._state.model import Model

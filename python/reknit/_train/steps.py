@@ -40,10 +40,11 @@ class Step:
     def __init__(self, attempt: Attempt, schedule: Schedule, loader: Loader | None) -> None:
         self.index, self.metrics, self.totals = attempt.index, {}, {}
         self.epoch, self.ends_epoch = schedule.epoch(self.index), schedule.ends_epoch(self.index)
-        self._attempt, self._schedule, self._share = attempt, schedule, Share(schedule, attempt.share())
+        self._attempt, self._schedule = attempt, schedule
         #: None in a loop without data, and after the last micro-batch.
         self._loader = loader
         if loader is not None:
+            self._share = Share(schedule, attempt.share())
             attempt.split(schedule.micro_batches(self.index), schedule.samples(self.index))
             seed_all(schedule.seed(self.index))
 
@@ -98,7 +99,7 @@ class Step:
         True means that the gradients are those of the whole global batch, and it is time for the optimizer's step.
         False means that a member was lost, and the step comes round again.
         """
-        if not self._attempt.batches_left:
+        if self._loader is not None and not self._attempt.batches_left:
             self._end_batches()
         if (commit := self._attempt.commit()) is not None:
             self.metrics, self.totals = commit
