@@ -99,7 +99,7 @@ impl Job {
 
     /// The job's name.
     pub fn name(&self) -> &str {
-        &self.runtime().config().job
+        self.runtime().config().job.as_str()
     }
 
     /// This worker's name.

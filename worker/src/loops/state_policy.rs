@@ -119,7 +119,8 @@ impl StatePolicy {
 
     fn is_checkpoint_due(&self, at: &Bookmark, state: &dyn State) -> Result<bool> {
         let index = at.position.index;
-        let is_periodic = |every| self.length != Length::UntilDone && index > self.first_index && index % every == 0;
+        let is_periodic =
+            |every| self.length != Length::UntilDone && index > self.first_index && index.is_multiple_of(every);
         Ok(self.loops.keeper().checkpoints().is_some_and(|one| is_periodic(one.every()))
             || self.supersedes_save(at, state)?)
     }
