@@ -153,7 +153,7 @@ fn perform_all(sim: &mut Sim, is_chosen: impl Fn(Move) -> bool) {
 /// A rolling shutdown from either end of the ranks, in a step that has had no death yet.
 fn shut_down_in_turn(sim: &mut Sim, random: &mut Rng, spared: usize) {
     let steps = sim.ledger.history.len();
-    while sim.ledger.history.len() == steps && sim.step() {}
+    sim.settle_unless(|sim| sim.ledger.history.len() != steps);
     let is_sound = |&number: &usize| {
         let worker = &sim.workers[number];
         !worker.frozen && !worker.cut && !worker.deaf && sim.is_connected(number)

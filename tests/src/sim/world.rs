@@ -20,6 +20,8 @@ use super::worker::Worker;
 
 pub const TIMEOUTS: Timeouts = Timeouts { silence: Duration::from_secs(5), step: Duration::from_secs(60) };
 const TICK: Duration = Duration::from_secs(1);
+/// A job that needs more events than this to get anywhere is in a livelock.
+const MOST_EVENTS: usize = 100_000;
 
 /// One thing that can happen next.
 #[derive(Clone, Copy, Debug)]
@@ -469,7 +471,7 @@ impl Sim {
     }
 
     /// Does one thing that can be done, taking turns fairly. False if there is none.
-    pub(super) fn step(&mut self) -> bool {
+    fn step(&mut self) -> bool {
         self.turn += 1;
         let mut moves = self.moves();
         let first = self.turn % moves.len().max(1);
@@ -479,13 +481,19 @@ impl Sim {
 
     /// Goes on until nothing more can happen without time passing.
     pub fn settle(&mut self) {
-        while self.step() {}
+        self.settle_unless(|_| false);
+    }
+
+    /// [`settle`](Self::settle), but it stops the moment that `reached` holds.
+    pub(super) fn settle_unless(&mut self, reached: impl Fn(&Sim) -> bool) {
+        let has_stopped = (0..MOST_EVENTS).any(|_| reached(self) || !self.step());
+        assert!(has_stopped, "events go on without end, and no time passes");
     }
 
     /// Goes on, letting time pass when nothing else can happen, and stops the moment that `reached` holds.
     #[track_caller]
     pub fn run_until(&mut self, reached: impl Fn(&Sim) -> bool) {
-        for _ in 0..100_000 {
+        for _ in 0..MOST_EVENTS {
             if reached(self) {
                 return;
             }
