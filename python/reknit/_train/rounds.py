@@ -53,7 +53,7 @@ class Round:
     def split(self, n: int) -> Iterator[int]:
         """Gives the round `n` micro-batches, and yields the numbers of this worker's: any number of them, or none.
 
-        All members pass the same `n`. Taking a number ends the micro-batch before it, so call `backward()` first. The
+        All members pass the same `n`. Call `backward()` after taking a number, and before taking the next one. The
         numbers stop early if a member is lost. In a round that is not split, gradients are averaged over the members.
         """
         if (count := checked_count("the number of micro-batches", n)) == 0:
