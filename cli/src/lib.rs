@@ -1,6 +1,7 @@
 //! The `reknit` command: arguments and presentation only.
 
 mod bench;
+mod checkpoints;
 mod coordinator;
 mod demo;
 mod devices;
@@ -54,6 +55,7 @@ enum Command {
     Status(status::ShowStatus),
     Drain(operate::Drain),
     Forget(operate::Forget),
+    Checkpoints(checkpoints::Checkpoints),
 }
 
 /// Runs the command line `arguments`, and returns the exit status. `own_command` starts this program again.
@@ -82,6 +84,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, own_command: &[OsStri
         Command::Status(status) => status.run(),
         Command::Drain(drain) => drain.run(),
         Command::Forget(forget) => forget.run(),
+        Command::Checkpoints(checkpoints) => checkpoints.run(),
     };
     let status = outcome.unwrap_or_else(|error| match error.downcast() {
         Ok(usage) => print_usage(&usage),

@@ -27,7 +27,7 @@ impl Forget {
     }
 }
 
-/// Have a worker leave at the next commit, with no abort. It then exits with status 0.
+/// Have a worker leave at the next commit, with no abort; one later if it keeps sharded state. It then exits with status 0.
 #[derive(Args)]
 #[command(after_help = "Example:\n  reknit drain w2 --coordinator 127.0.0.1:7470")]
 pub struct Drain {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use clap::Args;
 use clap::builder::BoolishValueParser;
-use reknit_coordinator::status::{JobStatus, Status, WorkerStatus};
+use reknit_coordinator::status::{JobStatus, ShardStatus, Status, WorkerStatus};
 
 use crate::options::DEFAULT_HTTP;
 
@@ -110,6 +110,16 @@ fn describe_job(job: &JobStatus, now: f64, text: &mut String) -> std::fmt::Resul
     let figures: Vec<_> = figures.into_iter().flatten().collect();
     if !figures.is_empty() && !job.state.has_ended() {
         writeln!(text, "  {}", figures.join(", "))?;
+    }
+    match job.shards {
+        Some(ShardStatus { pieces, short: 0, .. }) => {
+            writeln!(text, "  sharded state: {pieces} pieces, with all their copies")?
+        }
+        Some(ShardStatus { pieces, short, copies, fewest_copies }) => writeln!(
+            text,
+            "  sharded state: {short} of {pieces} pieces are short of copies, with as few as {fewest_copies} of {copies}"
+        )?,
+        None => {}
     }
 
     let ranks = (0..job.members.len()).map(|rank| rank.to_string()).chain(std::iter::repeat("-".into()));

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Error, Result};
 use clap::Args;
 use clap::builder::BoolishValueParser;
-use reknit_jobs::train::{Committed, Event, Settings, check_output, read_text, train};
+use reknit_jobs::train::{Committed, Event, Settings, check_output, read_text, read_weights, train};
 use reknit_worker::output::STDOUT;
 
 use crate::options::{duration, within};
@@ -49,6 +49,18 @@ pub struct Train {
     /// How many steps checkpoints are apart. One more is written at the end. [default: 100]
     #[arg(long, env = "REKNIT_CHECKPOINT_EVERY", value_name = "N", value_parser = within(1..=u64::MAX), requires = "checkpoint_dir")]
     checkpoint_every: Option<u64>,
+    /// How many of the latest checkpoints to keep. [default: 3]
+    #[arg(long, env = "REKNIT_CHECKPOINT_KEEP", value_name = "N", value_parser = within(1..=u32::MAX), requires = "checkpoint_dir")]
+    checkpoint_keep: Option<u32>,
+    /// Write a checkpoint at every N steps that is never removed.
+    #[arg(long, env = "REKNIT_CHECKPOINT_KEEP_EVERY", value_name = "N", value_parser = within(1..=u64::MAX), requires = "checkpoint_dir")]
+    checkpoint_keep_every: Option<u64>,
+    /// Begin with the weights in another job's checkpoint, or in the newest of its directory.
+    #[arg(long, env = "REKNIT_INIT_FROM", value_name = "PATH")]
+    init_from: Option<PathBuf>,
+    /// Shard Adam's moments, and have this many workers keep each piece.
+    #[arg(long, env = "REKNIT_COPIES", value_name = "N", value_parser = within(1..=u32::MAX))]
+    copies: Option<u32>,
     /// Print a line of JSON at each commit and at the end, from every worker.
     #[arg(long, env = "REKNIT_JSON", value_parser = BoolishValueParser::new())]
     json: bool,
@@ -60,6 +72,7 @@ impl Train {
         if !self.data.metadata().is_ok_and(|file| !file.is_dir() && (!file.is_file() || file.len() > 0)) {
             read_text(&self.data).map_err(Error::msg)?;
         }
+        self.init_from.as_deref().map(|path| read_weights(path, self.hidden)).transpose().map_err(Error::msg)?;
         self.output.as_deref().map_or(Ok(()), check_output).map_err(Error::msg)
     }
 
@@ -76,13 +89,20 @@ impl Train {
             output,
             checkpoint_dir,
             checkpoint_every,
+            checkpoint_keep,
+            checkpoint_keep_every,
+            init_from,
+            copies,
             json,
         } = self;
         let text = read_text(&data).map_err(Error::msg)?;
         output.as_deref().map(check_output).transpose().map_err(Error::msg)?;
-        let settings = Settings { steps, global_batch, micro_batch, seed, exact, hidden, pace, output };
+        let first_weights = init_from.map(|path| read_weights(&path, hidden)).transpose().map_err(Error::msg)?;
+        let settings =
+            Settings { steps, global_batch, micro_batch, seed, exact, hidden, pace, output, copies, first_weights };
         let adjust = |config: &mut reknit_worker::Config| {
-            (config.checkpoint_dir, config.checkpoint_every) = (checkpoint_dir, checkpoint_every)
+            (config.checkpoint_dir, config.checkpoint_every) = (checkpoint_dir, checkpoint_every);
+            (config.checkpoint_keep, config.checkpoint_keep_every) = (checkpoint_keep, checkpoint_keep_every);
         };
         let (mut lost_stdout, mut has_finished) = (false, false);
         let status = reknit_worker::run_with(adjust, |job| {

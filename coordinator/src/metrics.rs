@@ -146,6 +146,17 @@ impl JobMetrics {
             ("reknit_goodput_ratio", "The productive part of the last minute.", status.goodput.and_then(live)),
             ("reknit_commit_age_seconds", "Time since the last commit.", live(idle)),
             ("reknit_checkpoint_age_seconds", "Time since the last checkpoint.", unsaved.and_then(live)),
+            ("reknit_pieces", "Pieces of sharded state.", status.shards.map(|shards| shards.pieces as f64)),
+            (
+                "reknit_short_pieces",
+                "Pieces that are short of copies.",
+                status.shards.map(|shards| shards.short as f64),
+            ),
+            (
+                "reknit_fewest_copies",
+                "The fewest copies of a piece.",
+                status.shards.map(|one| one.fewest_copies.into()),
+            ),
         ] {
             value.into_iter().for_each(|value| add(&gauges, Gauge::with_opts(options(name, help))).set(value));
         }

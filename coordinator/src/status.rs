@@ -1,6 +1,6 @@
 //! The body of `/api/v1/status`: a coordinator and its jobs as people see them. Times are in seconds.
 
-use reknit_protocol::{Labels, Spent};
+use reknit_protocol::{Census, Labels, Spent};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -45,6 +45,9 @@ pub struct JobStatus {
     pub samples_per_second: Option<f64>,
     pub goodput: Option<f64>,
     pub checkpoint_age: Option<f64>,
+    /// If the job has sharded state.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shards: Option<ShardStatus>,
     pub groups: Vec<GroupStatus>,
     pub shapes: Vec<ShapeStatus>,
     /// The oldest first.
@@ -111,6 +114,23 @@ impl From<Spent> for StepTime {
     fn from(spent: Spent) -> StepTime {
         let [compute, communication, waiting] = spent.phases().map(|(_, time)| time.as_secs_f64());
         StepTime { compute, communication, waiting }
+    }
+}
+
+/// How well the pieces of a job's sharded state are kept.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ShardStatus {
+    pub pieces: usize,
+    /// How many have fewer keepers than they should.
+    pub short: usize,
+    /// The most keepers that a piece should have, and the fewest that one has.
+    pub copies: u32,
+    pub fewest_copies: u32,
+}
+
+impl From<Census> for ShardStatus {
+    fn from(Census { pieces, short, copies, fewest, .. }: Census) -> ShardStatus {
+        ShardStatus { pieces, short, copies, fewest_copies: fewest }
     }
 }
 

@@ -10,6 +10,7 @@ mod channel;
 mod error;
 mod frame;
 mod ids;
+mod keeping;
 mod messages;
 pub mod placement;
 mod places;
@@ -27,12 +28,14 @@ pub use channel::{Channel, Purpose};
 pub use error::FrameError;
 pub use frame::{Decoder, MAX_TO_COORDINATOR, MAX_TO_WORKER, Message, decode, encode};
 pub use ids::{Attempt, Incarnation, Lane, Position, RunId, Seat, Step, Term, ViewId, WorkerId, check_name};
+pub use keeping::{Census, Keeping, Kept, MAX_PIECES};
 pub use messages::{
-    Complaint, Dismissal, Hello, Intent, MAX_SHOWN_GROUPS, Memory, Report, Timeouts, ToCoordinator, ToWorker, Trouble,
+    Complaint, Dismissal, Hello, Intent, MAX_SHOWN_GROUPS, Memory, Report, SaveOrder, Timeouts, ToCoordinator,
+    ToWorker, Trouble,
 };
 pub use places::{Bookmark, Place, Stop, Tally, Trail};
 pub use shapes::{MAX_DECLARATIONS, ShapeKey, ShapeRow};
-pub use steps::{Ballot, Effort, Entry, LoopSettings, Plan, Share, Spent, Transfer};
+pub use steps::{Ballot, Disk, Effort, Entry, LoopSettings, Plan, Share, Spent, Transfer};
 pub use tensor::{DType, Descriptor};
 pub use token::{Security, Token};
 pub use version::VERSION;

@@ -8,8 +8,8 @@ use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Attempt, Ballot, Blocked, Bookmark, CallId, Descriptor, Entry, Holding, Incarnation, Plan, Policy, Profile, Ruling,
-    RunId, ShapeKey, Term, Trail, View, ViewChange, ViewId, wire,
+    Attempt, Ballot, Blocked, Bookmark, CallId, Descriptor, Entry, Holding, Incarnation, Keeping, Plan, Policy,
+    Profile, Ruling, RunId, ShapeKey, Term, Trail, View, ViewChange, ViewId, wire,
 };
 
 /// The most subgroups that a worker tells its coordinator of.
@@ -127,6 +127,11 @@ pub struct Report {
     /// A digest of the state that it had when it joined, if it had been given one.
     #[n(5)]
     pub first_state: Option<u64>,
+    /// Its pieces of sharded state since its last commit, and those that it has if its open yes vote has committed.
+    #[cbor(n(6), default)]
+    pub keeping: Keeping,
+    #[n(7)]
+    pub offered: Option<Keeping>,
 }
 
 /// Why an operation in a checkpoint directory has not succeeded.
@@ -144,6 +149,17 @@ impl Trouble {
         let (Trouble::Error(text) | Trouble::Hung(text)) = self;
         text
     }
+}
+
+/// Who writes a checkpoint that the coordinator has asked for.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
+pub struct SaveOrder {
+    /// In rank order. If there are none, whoever is asked writes all of it.
+    #[cbor(n(0), with = "wire::arc")]
+    pub writers: Arc<Vec<Incarnation>>,
+    /// Tells this try from earlier ones.
+    #[n(1)]
+    pub number: u64,
 }
 
 /// Why a worker's part in the job is over.
@@ -252,6 +268,13 @@ pub enum ToCoordinator {
     /// The digest of each tensor in its last audit.
     #[n(15)]
     Itemized(#[n(0)] BTreeMap<String, u64>),
+    /// The pieces that it has if this attempt commits. It comes before a yes vote, if they are others than before.
+    #[n(16)]
+    Offer(#[n(0)] Attempt, #[n(1)] Keeping),
+    /// Its audit of sharded state. For each set of keepers that it is in: a hash of that set, and a digest of the pieces
+    /// that they have in common. It comes before the vote.
+    #[n(17)]
+    PieceDigests(#[n(0)] Attempt, #[n(1)] BTreeMap<u64, u64>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
@@ -355,9 +378,9 @@ pub enum ToWorker {
     /// "An operator wants you to leave."
     #[n(15)]
     Drain,
-    /// "You are about to be sent away with the last copy of the state. Write a checkpoint, and enter again."
+    /// "The last copy of the state is about to be sent away. Write your part of a checkpoint, and enter again."
     #[n(16)]
-    Save,
+    Save(#[cbor(n(0), default)] SaveOrder),
     /// "Try to open a link to each of these."
     #[n(17)]
     Probe(#[cbor(n(0), with = "wire::arc")] Arc<Vec<Incarnation>>),

@@ -92,7 +92,7 @@ pub struct Plan {
     /// Whether members are to say which micro-batch they are working on, so that a batch that kills workers is found.
     #[n(9)]
     pub watched: bool,
-    /// The holder that writes checkpoints, if any member has a directory for them.
+    /// The first of the holders that write checkpoints, if any member has a directory for them.
     #[n(10)]
     pub checkpoint_writer: Option<Incarnation>,
     /// Members that this view or a later one has admitted are newcomers, who take the blame for a mismatch.
@@ -101,6 +101,15 @@ pub struct Plan {
     /// Whether members have called a loop from different places.
     #[n(12)]
     pub paths_differ: bool,
+    /// The members that write no part of a checkpoint, because they lack the state or the first writer's directory.
+    #[cbor(n(13), default, with = "wire::arc")]
+    pub not_writing: Arc<BTreeSet<Incarnation>>,
+    /// Whether a writer is behind, so that a periodic checkpoint is left out.
+    #[cbor(n(14), default)]
+    pub is_disk_behind: bool,
+    /// The members that hand their pieces of sharded state over, in order to leave.
+    #[cbor(n(15), default, with = "wire::arc")]
+    pub leaving: Arc<BTreeSet<Incarnation>>,
 }
 
 impl Plan {
@@ -141,6 +150,17 @@ impl Spent {
     }
 }
 
+/// How a member's checkpoint directory stands.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
+pub struct Disk {
+    /// It is equal on members that see the same directory and write at the same steps. `None` while it is not known.
+    #[n(0)]
+    pub identity: Option<u64>,
+    /// Whether one part of a checkpoint has to wait for another to be written.
+    #[n(1)]
+    pub is_behind: bool,
+}
+
 /// What an attempt has cost one member.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub struct Effort {
@@ -160,6 +180,8 @@ pub struct Effort {
     /// A digest of where it has called the loop from.
     #[n(5)]
     pub site: u64,
+    #[n(6)]
+    pub disk: Option<Disk>,
 }
 
 /// A member's vote on one attempt.

@@ -79,6 +79,7 @@ fn plan(transfer: Transfer) -> Plan {
         checkpoint_writer: Some(WORKER),
         newcomers_since: Some(ViewId(9)),
         paths_differ: true,
+        ..Plan::default()
     }
 }
 
@@ -96,12 +97,15 @@ fn messages_to_a_coordinator() {
         To::Blocked(Some(Blocked { what: "barrier".into(), awaited, members, entered, since: Scope::default() }))
     };
     let spent = Spent { compute: time(1), communication: time(2), waiting: time(3) };
-    let effort = Effort { batches: 4, samples: 5, compute: time(6), audit: Some((7, time(8))), spent, site: 9 };
+    let effort =
+        Effort { batches: 4, samples: 5, compute: time(6), audit: Some((7, time(8))), spent, site: 9, disk: None };
     let (last_commit, open_yes) = (Some(EARLIER), Some(ATTEMPT));
     let memory = Memory { run: Some(RunId(1)), since: Some(ViewId(2)), last_commit, open_yes, begun: None };
     let complaint = Some(Complaint { worker: WORKER, term: Term(1), gone: true });
     let numbers = [F16, BF16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, Bool, Complex64, Complex128];
     let dtypes = numbers.into_iter().chain([F8E4M3, F8E5M2, Opaque { code: 1, size: 2 }]);
+    let (keeping, disk) =
+        (Keeping(vec![Kept::new(2, &[true, false, true])]), Some(Disk { identity: Some(1), is_behind: true }));
     let messages = [
         To::Hello(Hello { complaint, ..Hello::new("job", Intent::Work) }),
         hello(Intent::Died(WORKER)),
@@ -115,6 +119,8 @@ fn messages_to_a_coordinator() {
             draining: true,
             checkpoints: Some(false),
             first_state: Some(4),
+            keeping: Keeping::default(),
+            offered: None,
         }),
         To::Heartbeat,
         To::Enter {
@@ -143,6 +149,19 @@ fn messages_to_a_coordinator() {
         news(Some(Trouble::Hung("slow".into()))),
         To::Busy(Some("once".into())),
         To::Itemized([("w".into(), 1)].into()),
+        To::Offer(ATTEMPT, keeping.clone()),
+        To::PieceDigests(ATTEMPT, [(1, 2)].into()),
+        vote(Ballot::Yes { position: POSITION, settings: 10, effort: Effort { disk, ..effort } }),
+        To::Report(Report {
+            profile: profile(""),
+            policy: Policy::default(),
+            memory,
+            draining: false,
+            checkpoints: None,
+            first_state: None,
+            offered: Some(Keeping::default()),
+            keeping,
+        }),
     ];
     check(include_str!("to-coordinator.hex"), &messages);
 }
@@ -187,11 +206,18 @@ fn messages_to_a_worker() {
         To::Ruling { call: CALL, ruling: Ruling::Retry { retry: RETRY, members: [WORKER].into() } },
         To::Deadlock { calls: vec![CALL], caught: true, text: "a cycle".into() },
         To::Drain,
-        To::Save,
+        To::Save(SaveOrder::default()),
         To::Probe(Arc::new(vec![WORKER])),
         To::Status("{}".into()),
         To::Itemize,
         To::Diverged,
+        To::Save(SaveOrder { writers: Arc::new(vec![WORKER]), number: 1 }),
+        To::Plan(Plan {
+            not_writing: Arc::new([WORKER].into()),
+            is_disk_behind: true,
+            leaving: Arc::new([Incarnation(1)].into()),
+            ..Plan::default()
+        }),
     ];
     check(include_str!("to-worker.hex"), &messages);
 }

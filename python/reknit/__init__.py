@@ -16,6 +16,7 @@ from reknit._errors import Error, MemberLost, MismatchError, StepAborted, UsageE
 from reknit._group.group import Gathered, Group, Handle
 from reknit._job import Job, join
 from reknit._native import VERSION
+from reknit._shards import shard
 from reknit._state.checkpoint import load
 from reknit._train.rounds import Round, Rounds
 from reknit._train.steps import Loop, Step
@@ -39,4 +40,5 @@ __all__ = [
     "join",
     "load",
     "metrics",
+    "shard",
 ]

@@ -12,7 +12,7 @@ from reknit._errors import UsageError, checked_count
 from reknit._group.group import Group
 from reknit._map.recipe import run_map
 from reknit._round.iteration import close_abandoned
-from reknit._round.membership import Membership, joined
+from reknit._round.membership import Checkpointing, Membership, joined
 from reknit._round.position import position
 from reknit._state.state import State, sample_of
 from reknit._train.rounds import Rounds
@@ -27,6 +27,9 @@ def join(
     *,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
+    checkpoint_keep: int | None = None,
+    checkpoint_keep_every: int | None = None,
+    init_from: str | os.PathLike[str] | None = None,
     on_restore: Callable[[], object] | None = None,
 ) -> "Job":
     """Joins the job that `reknit run` or `reknit worker` has started this process for, or else makes a job of one.
@@ -37,17 +40,24 @@ def join(
 
     With `checkpoint_dir` the state is saved every `checkpoint_every` steps (100 by default), at the end of each loop,
     and when the last worker drains. A job that has no state resumes from there, with any number of workers.
-    `on_restore` then runs on every member, and may change what the checkpoint has set, such as the rate.
+    `on_restore` then runs on every member, and may change what the checkpoint has set, such as the rate. The last
+    `checkpoint_keep` are kept (3 by default), and one from every `checkpoint_keep_every` steps for good.
+
+    `init_from` is another job's checkpoint, or its directory. The state's models get their weights from it now.
 
     The job is complete when a member exits with status 0.
     """
     if joined() is not None:
         raise UsageError("this process has joined its job already; keep the Job that the first reknit.join returned")
     close_abandoned()
-    every = None if checkpoint_every is None else checked_count("checkpoint_every", checkpoint_every)
+    counts = {"every": checkpoint_every, "keep": checkpoint_keep, "keep_every": checkpoint_keep_every}
+    counts = {key: None if n is None else checked_count(f"checkpoint_{key}", n) for key, n in counts.items()}
     if on_restore is not None and not callable(on_restore):
         raise UsageError(f"on_restore must be a function without arguments, not {type(on_restore).__name__}")
-    return Job(State(state, on_restore), None if checkpoint_dir is None else os.fspath(checkpoint_dir), every)
+    held = State(state, on_restore)
+    if init_from is not None:
+        held.init_from(os.fspath(init_from))
+    return Job(held, Checkpointing(None if checkpoint_dir is None else os.fspath(checkpoint_dir), **counts))
 
 
 class Job:
@@ -60,14 +70,14 @@ class Job:
     #: The group of all members.
     world: Group
 
-    def __init__(self, state: State, checkpoint_dir: str | None, checkpoint_every: int | None) -> None:
+    def __init__(self, state: State, checkpointing: Checkpointing) -> None:
         self._state = state
         model = state.model()
         self._device = _device.choose([] if model is None else model.parameters)
         # Saving fails now if a worker that joins later could not be given the state.
         saved = state.save()
         sample = sample_of(saved) if os.environ.get("REKNIT_COORDINATOR") else []
-        self._membership = membership = Membership(self._device, checkpoint_dir, checkpoint_every, sample)
+        self._membership = membership = Membership(self._device, checkpointing, sample)
         _device.start(self._device)
         membership.register()
         self.name, self.worker, self.world = membership.job, membership.worker, membership.world

@@ -53,15 +53,17 @@ impl Job {
     fn join(
         py: Python<'_>,
         device: &str,
-        checkpoint_dir: Option<PathBuf>,
-        checkpoint_every: Option<u64>,
+        checkpointing: (Option<PathBuf>, Option<u64>, Option<u64>, Option<u64>),
         sample: Vec<(String, Bound<'_, PyAny>)>,
     ) -> PyResult<Job> {
         worker::log_as_configured();
         let mut config = Config::from_env().map_err(to_python)?;
         config.device = device.parse().map_err(|problem: String| usage(problem))?;
-        config.checkpoint_dir = checkpoint_dir.or(config.checkpoint_dir);
-        config.checkpoint_every = checkpoint_every.or(config.checkpoint_every);
+        let (directory, every, keep, keep_every) = checkpointing;
+        config.checkpoint_dir = directory.or(config.checkpoint_dir);
+        config.checkpoint_every = every.or(config.checkpoint_every);
+        config.checkpoint_keep = keep.map(|keep| keep.try_into().unwrap_or(u32::MAX)).or(config.checkpoint_keep);
+        config.checkpoint_keep_every = keep_every.or(config.checkpoint_keep_every);
         let (name, worker, alone) = (config.job.clone(), config.name.clone(), config.coordinators.is_empty());
         let arrays =
             sample.into_iter().map(|(name, array)| Ok((name, array_of(&array)?))).collect::<PyResult<Vec<_>>>()?;

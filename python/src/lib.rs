@@ -21,6 +21,7 @@ mod process_local;
 mod request;
 mod rounds;
 mod schedule;
+mod shards;
 mod site;
 mod state;
 mod values;
@@ -43,6 +44,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("DTYPES", dtypes::DTYPES.map(|dtype| dtype.to_string()))?;
     module.add_function(wrap_pyfunction!(main, module)?)?;
     module.add_function(wrap_pyfunction!(state::load, module)?)?;
+    module.add_function(wrap_pyfunction!(state::load_some, module)?)?;
+    module.add_class::<shards::Shards>()?;
     module.add_class::<block::Block>()?;
     module.add_class::<coco::Coco>()?;
     module.add_class::<fixed::FixedGroup>()?;

@@ -8,7 +8,8 @@ use reknit_worker::{self as worker, Nested, Result, Stream, Tensor};
 
 use crate::calls::{blocking, raise_later};
 use crate::ffi::array::{Array, Placer};
-use crate::values::{array_of, to_value};
+use crate::shards::Shards;
+use crate::values::{named_arrays, to_value};
 
 /// A `reknit._state.state.State`, for one call during which the program leaves it alone.
 pub struct State {
@@ -17,25 +18,21 @@ pub struct State {
     stream: Stream,
     object: Py<PyAny>,
     fingerprint: String,
+    shards: BTreeMap<String, worker::Shards>,
     saved: OnceLock<Vec<(String, Array)>>,
 }
 
 impl State {
     pub fn new(py: Python<'_>, world: worker::Group, object: Py<PyAny>, fingerprint: String) -> PyResult<State> {
         let stream = Placer::new(py, world.gpu())?.stream();
-        Ok(State { world, stream, object, fingerprint, saved: OnceLock::new() })
+        let shards: BTreeMap<String, Py<Shards>> = object.call_method0(py, pyo3::intern!(py, "shards"))?.extract(py)?;
+        let shards = shards.into_iter().map(|(name, shards)| (name, shards.get().enter(&world))).collect();
+        Ok(State { world, stream, object, fingerprint, shards, saved: OnceLock::new() })
     }
 
     /// The named arrays that `method` gives.
     fn arrays(&self, method: &str) -> Result<Vec<(String, Array)>> {
-        let arrays = Python::attach(|py| {
-            let mut placer = Placer::new(py, self.world.gpu())?;
-            let read = |pair: PyResult<Bound<'_, PyAny>>| {
-                let (name, array): (String, Bound<'_, PyAny>) = pair?.extract()?;
-                array_of(&array).and_then(|mut array| placer.place(py, &mut array).map(|()| (name, array)))
-            };
-            self.object.bind(py).call_method0(method)?.try_iter()?.map(read).collect::<PyResult<_>>()
-        });
+        let arrays = Python::attach(|py| named_arrays(&self.object.bind(py).call_method0(method)?, self.world.gpu()));
         arrays.map_err(raise_later)
     }
 }
@@ -74,6 +71,10 @@ impl worker::State for State {
             .map_err(raise_later)
     }
 
+    fn shards(&self) -> BTreeMap<String, worker::Shards> {
+        self.shards.clone()
+    }
+
     fn on_restore(&mut self) -> Result<()> {
         self.saved.take();
         Python::attach(|py| self.object.bind(py).call_method0("restored").map(drop)).map_err(raise_later)
@@ -93,4 +94,14 @@ impl worker::State for State {
 pub fn load(py: Python<'_>, path: std::path::PathBuf) -> PyResult<Bound<'_, PyAny>> {
     worker::log_as_configured();
     to_value(py, Nested::map(blocking(py, || worker::load(path))?), None)
+}
+
+/// The description of a checkpoint's state, and those of its arrays that `choose` names when it is given that.
+#[pyfunction]
+pub fn load_some(py: Python<'_>, path: std::path::PathBuf, choose: Py<PyAny>) -> PyResult<Bound<'_, PyAny>> {
+    worker::log_as_configured();
+    let choose = |description: Option<&[u8]>| {
+        Python::attach(|py| choose.call1(py, (description,))?.extract(py)).map_err(raise_later).unwrap_or_default()
+    };
+    to_value(py, Nested::map(blocking(py, || worker::inspect::load_some(&path, choose))?), None)
 }

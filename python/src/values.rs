@@ -4,12 +4,12 @@ use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyList, PyString, PyTuple};
-use reknit_worker::{Descriptor, Encoded, Key, Nested, Tensor};
+use reknit_worker::{Descriptor, Encoded, Gpu, Key, Nested, Tensor};
 
 use crate::block::Block;
 use crate::calls::to_python;
 use crate::dtypes::{dtype, number};
-use crate::ffi::array::{Array, NUMPY};
+use crate::ffi::array::{Array, NUMPY, Placer};
 use crate::ffi::numpy;
 
 /// A function of `reknit._arrays`.
@@ -23,6 +23,16 @@ pub fn array_of(value: &Bound<'_, PyAny>) -> PyResult<Array> {
         Nested::Tensor(array) => Ok(array),
         _ => Err(PyTypeError::new_err(format!("expected a tensor or an array, not {}", value.get_type().name()?))),
     }
+}
+
+/// The arrays of a list of pairs of a name and an array. Those on `gpu` are placed.
+pub fn named_arrays(pairs: &Bound<'_, PyAny>, gpu: Option<&Gpu>) -> PyResult<Vec<(String, Array)>> {
+    let mut placer = Placer::new(pairs.py(), gpu)?;
+    let read = |pair: PyResult<Bound<'_, PyAny>>| {
+        let (name, array): (String, Bound<'_, PyAny>) = pair?.extract()?;
+        array_of(&array).and_then(|mut array| placer.place(pairs.py(), &mut array).map(|()| (name, array)))
+    };
+    pairs.try_iter()?.map(read).collect()
 }
 
 /// The arrays in `value`, in its dicts, lists and tuples.

@@ -41,6 +41,10 @@ pub struct Config {
     pub checkpoint_dir: Option<PathBuf>,
     /// How many steps of a loop they are apart. The default is 100.
     pub checkpoint_every: Option<u64>,
+    /// How many of the latest are kept. The default is 3.
+    pub checkpoint_keep: Option<u32>,
+    /// One is written at every so many steps of a loop, and never removed.
+    pub checkpoint_keep_every: Option<u64>,
     /// A file with the secret that the coordinator and all workers share.
     pub token_file: Option<PathBuf>,
     /// Whether to encrypt this worker's TCP links even if the coordinator does not ask for it.
@@ -69,6 +73,8 @@ impl Default for Config {
             drain_on_sigterm: true,
             checkpoint_dir: None,
             checkpoint_every: None,
+            checkpoint_keep: None,
+            checkpoint_keep_every: None,
             token_file: None,
             tls: false,
             insecure: false,
@@ -123,6 +129,8 @@ impl Config {
             connect_timeout: connect_timeout.map_or(default.connect_timeout, Into::into),
             checkpoint_dir: variable("CHECKPOINT_DIR")?,
             checkpoint_every: variable("CHECKPOINT_EVERY")?,
+            checkpoint_keep: variable("CHECKPOINT_KEEP")?,
+            checkpoint_keep_every: variable("CHECKPOINT_KEEP_EVERY")?,
             token_file: variable("TOKEN_FILE")?,
             tls: switch("TLS")?,
             insecure: switch("INSECURE")?,
@@ -209,10 +217,16 @@ impl Config {
             Err(format!("--metrics {address:?} is not HOST:PORT"))
         } else if self.coordinators.is_empty() && policy.start > 1 {
             Err(format!("a job of {} workers needs a coordinator; set REKNIT_COORDINATOR", policy.start))
-        } else if self.checkpoint_every == Some(0) {
+        } else if self.checkpoint_every == Some(0) || self.checkpoint_keep_every == Some(0) {
             Err("checkpoints must be at least 1 step apart".into())
         } else if self.checkpoint_every.is_some() && self.checkpoint_dir.is_none() {
             Err("--checkpoint-every needs --checkpoint-dir".into())
+        } else if self.checkpoint_keep == Some(0) {
+            Err("at least 1 checkpoint must be kept".into())
+        } else if (self.checkpoint_keep.is_some() || self.checkpoint_keep_every.is_some())
+            && self.checkpoint_dir.is_none()
+        {
+            Err("--checkpoint-keep and --checkpoint-keep-every need --checkpoint-dir".into())
         } else if self.checkpoint_dir.as_ref().is_some_and(|path| path.as_os_str().is_empty()) {
             Err("the checkpoint directory's name is empty".into())
         } else if let Some(ip) = self.advertise.filter(IpAddr::is_unspecified) {

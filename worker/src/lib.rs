@@ -93,6 +93,6 @@ pub use security::read_security;
 #[doc(hidden)]
 pub use site::Site;
 #[doc(hidden)]
-pub use state::Manifest;
-pub use state::{State, load};
+pub use state::{Manifest, Piece, PieceStore, inspect, piece_elements};
+pub use state::{Sharded, Shards, State, load};
 pub use train::{Commit, Round, Rounds, Step, Steps};

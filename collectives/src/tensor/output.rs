@@ -40,6 +40,12 @@ impl<'a> TensorMut<'a> {
         Ok(TensorMut { placement: Placement::contiguous(descriptor, bytes.len())?, bytes })
     }
 
+    /// Its bytes, unless it is strided.
+    #[doc(hidden)]
+    pub fn buffer(&mut self) -> Option<BufferMut<'_>> {
+        self.placement.range().map(|range| self.bytes.slice(range))
+    }
+
     pub fn is_on_gpu(&self) -> bool {
         self.bytes.is_on_gpu()
     }

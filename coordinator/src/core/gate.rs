@@ -48,10 +48,12 @@ impl Gate {
         self.trails.insert(id, trail);
     }
 
-    /// A member has been given something to do first, and will ask for the plan again.
-    pub fn send_back(&mut self, id: Incarnation, rounds: &mut Rounds) {
-        self.entries.remove(&id);
-        rounds.await_entry(id);
+    /// These members have been given something to do first, and will ask for the plan again.
+    pub fn send_back(&mut self, members: &[Incarnation], rounds: &mut Rounds) {
+        for &id in members {
+            self.entries.remove(&id);
+            rounds.await_entry(id);
+        }
     }
 
     /// The members have got their plans.

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use reknit_protocol::{
-    Attempt, Ballot, CallId, Dismissal, Holding, Incarnation, Plan, Position, Profile, Report, Step, Term, Timeouts,
-    ToCoordinator, ToWorker, Transfer, ViewChange,
+    Attempt, Ballot, CallId, Census, Dismissal, Holding, Incarnation, Plan, Position, Profile, Report, Step, Term,
+    Timeouts, ToCoordinator, ToWorker, Transfer, ViewChange,
 };
 
 use super::actions::{Action, Actions, LinkId};
@@ -14,6 +14,7 @@ use super::admission;
 use super::custody::{Custody, Drained, FinalSave, Source};
 use super::gate::Gate;
 use super::health::{FailedLink, Health};
+use super::listing::list;
 use super::loss_batch::LossBatch;
 use super::notes::{Cause, Note};
 use super::recovery::{Finding, Recovery, Settled};
@@ -268,6 +269,11 @@ impl JobCore {
             ToCoordinator::Blocked(wait) => self.health.set_wait(id, wait, now),
             ToCoordinator::Busy(work) => self.health.set_busy(id, work, now),
             ToCoordinator::Taking(batch) => self.health.set_batch(id, batch),
+            ToCoordinator::Offer(attempt, keeping) if self.is_voting(id, attempt) => self.custody.offer(id, keeping),
+            ToCoordinator::PieceDigests(attempt, digests) if self.is_voting(id, attempt) => {
+                self.custody.add_piece_digests(id, digests);
+            }
+            ToCoordinator::Offer(..) | ToCoordinator::PieceDigests(..) => {}
             ToCoordinator::Itemized(own) => self.custody.add_tensor_digests(id, own, &self.roster, &mut self.actions),
             ToCoordinator::News { groups, checkpoint_age, trouble } => {
                 self.roster.set_groups(id, groups);
@@ -294,6 +300,7 @@ impl JobCore {
                 Change::BecameCandidate => {
                     self.gate.start_over(id);
                     self.health.end_membership(id);
+                    self.custody.end_membership(id);
                 }
                 Change::Disconnected => {
                     self.gate.forget(id);
@@ -361,8 +368,12 @@ impl JobCore {
         }
     }
 
+    fn is_voting(&self, id: Incarnation, attempt: Attempt) -> bool {
+        self.roster.is_active(id) && self.rounds.is_latest(attempt)
+    }
+
     fn vote(&mut self, id: Incarnation, attempt: Attempt, ballot: &Ballot) -> bool {
-        if !self.roster.is_active(id) || !self.rounds.is_latest(attempt) {
+        if !self.is_voting(id, attempt) {
             return false;
         }
         if let Ballot::LinkFailed { peer, error } = ballot {
@@ -514,10 +525,12 @@ impl JobCore {
             return false;
         }
         if self.recovery.is_asking() {
-            match self.recovery.decide(&mut self.roster, &self.rounds, &mut self.custody, now) {
+            let is_complete = self.views.is_complete();
+            match self.recovery.decide(&mut self.roster, &self.rounds, &mut self.custody, is_complete, now) {
                 Finding::Undecided => {}
                 Finding::Recovered => self.store(self.views.fate_with_members(), Vec::new(), now),
-                Finding::StateLost => self.store_empty_view(now),
+                Finding::StateLost(None) => self.store_empty_view(now),
+                Finding::StateLost(Some((holders, census))) => self.store_loss_of_pieces(&holders, census, now),
             }
         } else if self.rounds.is_idle() {
             self.begin_run(now);
@@ -561,12 +574,16 @@ impl JobCore {
     /// Stores the view without those who are leaving, if the state is safe without them. True if a recovery has begun
     /// instead.
     fn remove_leavers(&mut self, now: Time) -> bool {
-        if self.custody.is_safe(&self.roster) {
+        let has_pieces = self.views.is_complete() || self.custody.has_all_pieces(None, &self.roster);
+        if self.custody.is_safe(&self.roster) && has_pieces {
             self.store(self.views.fate_with_members(), Vec::new(), now);
         } else if self.views.is_ending() || self.rounds.has_certainly_not_committed() {
             self.store_empty_view(now);
         } else {
             self.rounds.halt();
+            // A recovery goes by what members report as they connect, so the holders that are left connect again.
+            let holders: Vec<_> = self.custody.holders(&self.roster).map(Worker::id).collect();
+            holders.into_iter().for_each(|id| self.roster.disconnect(id, &mut self.actions));
             self.recovery.begin(&self.roster, now);
         }
         self.recovery.is_asking()
@@ -575,6 +592,24 @@ impl JobCore {
     fn store_empty_view(&mut self, now: Time) {
         self.roster.keep_only(&BTreeSet::new());
         let fate = self.views.take_fate_without_members(self.rounds.has_certainly_not_committed(), &self.roster);
+        self.store(fate, Vec::new(), now);
+    }
+
+    /// Ends the run, because `holders` are all that is left, and lack pieces.
+    fn store_loss_of_pieces(
+        &mut self,
+        holders: &BTreeSet<Incarnation>,
+        Census { lost, pieces, .. }: Census,
+        now: Time,
+    ) {
+        self.roster.keep_only(holders);
+        let departures = list(self.roster.members().filter_map(Worker::describe_departure));
+        let reason = format!("{departures}, and {lost} of the {pieces} pieces of sharded state have no other keeper");
+        let fate = match self.custody.note_lost_pieces(self.rounds.position(), &self.roster) {
+            Some(relapse) => Fate::Failed(format!("{reason}; {relapse}")),
+            None => Fate::Lost(reason),
+        };
+        holders.iter().for_each(|&id| self.roster.expel(id, Cause::Finish, "cannot go on without the lost pieces"));
         self.store(fate, Vec::new(), now);
     }
 
@@ -587,7 +622,8 @@ impl JobCore {
     fn give_verdict(&mut self, outcome: Outcome, now: Time) {
         let (attempt, committed) = match outcome {
             Outcome::Unanimous { attempt, next, work }
-                if self.custody.passes_audit(attempt.step, &mut self.roster, &mut self.actions, now) =>
+                if self.custody.passes_audit(attempt.step, &mut self.roster, &mut self.actions, now)
+                    && self.custody.has_all_pieces_after_commit(&self.roster) =>
             {
                 self.commit(attempt, next, work, now);
                 (attempt, true)
@@ -608,7 +644,7 @@ impl JobCore {
     fn commit(&mut self, attempt: Attempt, next: Position, work: Work, now: Time) {
         self.rounds.commit(attempt, next, work, &mut self.actions);
         self.health.commit(work.batches, &self.roster, &mut self.actions, now);
-        self.custody.promote_joiners(&self.roster);
+        self.custody.promote(&self.roster, |_| true);
         // A commit shows that the job is not complete, even if a member has finished.
         self.views.set_complete(false);
     }
@@ -638,9 +674,13 @@ impl JobCore {
     fn needs_gate(&self) -> bool {
         let has_news = |candidate: &Worker| !self.roster.is_full() || !candidate.is_spare();
         let may_change = || self.roster.connected().any(Worker::is_draining) || self.ready_candidates().any(has_news);
-        // The last holders need no store to write their checkpoint.
-        let is_the_end = || !self.custody.is_safe_after_drains(&self.roster);
-        self.roster.shortfall() > 0 || self.views.can_store() && may_change() || is_the_end()
+        // The last holders need no store to write their checkpoint, nor keepers to hand their pieces over.
+        self.roster.shortfall() > 0 || self.views.can_store() && may_change() || self.drains_take_state()
+    }
+
+    /// Whether the draining members have state that must be moved or saved before they go.
+    fn drains_take_state(&self) -> bool {
+        !self.custody.is_safe_after_drains(&self.roster) || self.custody.has_draining_keeper(&self.roster)
     }
 
     /// The candidates that have asked for a plan, and may join.
@@ -655,16 +695,16 @@ impl JobCore {
 
     /// Every member has entered: changes the view if it is to change, and otherwise pushes the plan.
     fn open_gate(&mut self, now: Time) {
-        if !self.match_entries(now) || !self.resolve_link_faults() || self.stop_for_poison() {
+        if !self.match_entries(now) || !self.resolve_link_faults() || self.stop_for_poison(now) {
             return;
         }
         let handing_over = match self.release_drained(now) {
-            Drained::Saving(id) => return self.gate.send_back(id, &mut self.rounds),
+            Drained::Saving(writers) => return self.gate.send_back(&writers, &mut self.rounds),
             drained => drained == Drained::HandingOver,
         };
         let admitted = self.choose_joiners(handing_over);
         let is_paused = || {
-            let has_successor = handing_over && !self.custody.joiners().is_empty();
+            let has_successor = handing_over && !self.custody.joiners().is_empty() || self.custody.is_moving_pieces();
             !has_successor && self.gate.is_below_minimum(self.rounds.position(), &self.roster, &self.custody)
         };
         if !admitted.is_empty() && self.views.can_store() && self.custody.is_safe(&self.roster) {
@@ -692,12 +732,13 @@ impl JobCore {
     }
 
     /// Ends the job, after a checkpoint, if a micro-batch has killed too many. Says whether one has.
-    fn stop_for_poison(&mut self) -> bool {
+    fn stop_for_poison(&mut self, now: Time) -> bool {
         let Some((batch, victims)) = self.health.poisoned_batch(&self.roster, &self.custody) else { return false };
         let position = self.rounds.position();
         let committed = self.rounds.has_committed().then_some(position);
-        if let FinalSave::Asked(id) = self.custody.save_before_the_end(committed, &self.roster, &mut self.actions) {
-            self.gate.send_back(id, &mut self.rounds);
+        let save = self.custody.save_before_the_end(committed, &self.roster, &mut self.actions, now);
+        if let FinalSave::Asked(writers) = save {
+            self.gate.send_back(&writers, &mut self.rounds);
         } else {
             self.views.fail(format!("{victims} died, one after another, with micro-batch {batch} of {position}"));
             self.roster.release_all("was stopped", &Dismissal::Poisoned { batch, victims });
@@ -707,17 +748,18 @@ impl JobCore {
 
     fn release_drained(&mut self, now: Time) -> Drained {
         // While the store is away, a drain would only hold the job up. The last holders still write their checkpoint.
-        if !self.views.can_store() && self.custody.is_safe_after_drains(&self.roster) {
+        if !self.views.can_store() && !self.drains_take_state() {
             return Drained::Done;
         }
         let unfinished = (self.rounds.has_committed() && !self.views.is_complete()).then(|| self.rounds.position());
         self.custody.release_drained(unfinished, &mut self.roster, &mut self.actions, now)
     }
 
-    /// The first candidates by name that are in the job's loop, as many as fit. A holder that is `handing_over` takes
+    /// The first candidates by name that are in the job's loop, as many as fit. Holders that are `handing_over` take
     /// up no room.
     fn choose_joiners(&self, handing_over: bool) -> Vec<Arc<Profile>> {
-        let most = self.roster.policy().max as usize + usize::from(handing_over);
+        let leaving = self.roster.active().filter(|member| handing_over && member.is_draining());
+        let most = self.roster.policy().max as usize + leaving.count();
         let mut ready: Vec<_> = self.ready_candidates().collect();
         ready.sort_unstable_by_key(|worker| worker.name());
         let is_here =

@@ -1,9 +1,9 @@
 //! Finding out where a job stands, after a change of leader or the loss of every holder (rule 5).
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use reknit_protocol::{Attempt, Incarnation, Memory, Timeouts};
+use reknit_protocol::{Attempt, Census, Incarnation, Memory, Timeouts};
 
 use super::custody::Custody;
 use super::notes::Cause;
@@ -24,7 +24,8 @@ pub enum Finding {
     Undecided,
     /// The members that are not leaving hold the state. Their view is to be stored.
     Recovered,
-    StateLost,
+    /// No holder is left; or with a census, these holders lack pieces of the sharded state.
+    StateLost(Option<(BTreeSet<Incarnation>, Census)>),
 }
 
 #[derive(Debug)]
@@ -56,7 +57,7 @@ impl Recovery {
         recovery
     }
 
-    /// No holder is connected. The stored view stays as it is, in case one comes back.
+    /// No holder is connected, or no keeper of some piece. The stored view stays as it is, in case one comes back.
     pub fn begin(&mut self, roster: &Roster, now: Time) {
         // A live worker whose connection closed is back at once. One that went silent may be behind a partition.
         let any_silent = roster.seated().any(|member| member.cause_of_leaving() == Some(Cause::Timeout));
@@ -107,7 +108,15 @@ impl Recovery {
     }
 
     /// Looks at the reports so far. If they will do, it has the roster drop all members but the holders.
-    pub fn decide(&mut self, roster: &mut Roster, rounds: &Rounds, custody: &mut Custody, now: Time) -> Finding {
+    /// A job that `is_complete` needs its sharded state no more.
+    pub fn decide(
+        &mut self,
+        roster: &mut Roster,
+        rounds: &Rounds,
+        custody: &mut Custody,
+        is_complete: bool,
+        now: Time,
+    ) -> Finding {
         let State::Asking { since, patience, ref awaited } = self.state else { return Finding::Undecided };
         if !awaited.is_empty() && self.has_just_begun(now) {
             return Finding::Undecided;
@@ -119,18 +128,27 @@ impl Recovery {
         let is_up_to_date =
             |memory: &Memory| last_commit.is_none() || [memory.last_commit, memory.open_yes].contains(&last_commit);
         let holders = ids.into_iter().zip(memories).filter(|(_, memory)| is_up_to_date(memory));
-        let (holders, memories): (BTreeSet<_>, Vec<_>) = holders.unzip();
+        let memories: BTreeMap<_, _> = holders.collect();
+        let holders: BTreeSet<_> = memories.keys().copied().collect();
+        let has_committed =
+            |id| last_commit.is_some() && memories.get(&id).is_some_and(|own| own.open_yes == last_commit);
+        let census = custody.census_among(|id| holders.contains(&id), has_committed);
+        let shortage = census.filter(|census| census.lost > 0 && !is_complete);
 
-        if !custody.can_recover_from(&holders, roster) {
+        if !custody.can_recover_from(&holders, roster) || shortage.is_some() {
             // A member is gone if its supervisor said so, or if a later incarnation has taken its name.
             let may_return = |member: &Worker| !member.is_written_off() && roster.by_name(member.name()).is_none();
             let patience = if custody.can_restore() { self.patience_with_checkpoint(patience) } else { patience };
             let goes_on = now < since + patience && roster.members().any(may_return);
-            return if goes_on { Finding::Undecided } else { Finding::StateLost };
+            return if goes_on {
+                Finding::Undecided
+            } else {
+                Finding::StateLost(shortage.map(|census| (holders, census)))
+            };
         }
         roster.keep_only(&holders);
-        custody.promote_joiners(roster);
-        let begun = memories.iter().filter_map(|memory| memory.begun).max();
+        custody.promote(roster, has_committed);
+        let begun = memories.values().filter_map(|memory| memory.begun).max();
         self.state = State::Storing(Settled { last_commit, begun });
         Finding::Recovered
     }

@@ -16,7 +16,7 @@ use super::shapes::Shapes;
 use super::time::Time;
 use super::views::Views;
 use crate::record::Fate;
-use crate::status::{GroupStatus, JobState, JobStatus, ShapeStatus, WorkerStatus};
+use crate::status::{GroupStatus, JobState, JobStatus, ShapeStatus, ShardStatus, WorkerStatus};
 
 /// A wait or a silence is shown once it has lasted this long.
 const WORTH_SHOWING: Duration = Duration::from_secs(1);
@@ -58,6 +58,7 @@ impl Snapshot<'_> {
                 _ => self.why_waiting(),
             },
             state,
+            shards: self.custody.census(self.roster).filter(|_| !state.has_ended()).map(ShardStatus::from),
             groups: self.subgroups(),
             shapes: self.shape_table(),
             ..JobStatus::default()

@@ -261,6 +261,12 @@ fn note_view(record: &Record, change: &ViewChange, is_recovery: bool, roster: &R
     actions.note(Note::View { cause, lost: lost.map(|member| member.name().into()).collect(), text });
     match &record.fate {
         Fate::Lost(_) if record.suspended => {}
+        // Holders were left, and have been let go.
+        Fate::Lost(reason) if gone.iter().any(|member| member.cause_of_leaving() == Some(Cause::Finish)) => {
+            actions.note(Note::Ended(format!(
+                "{reason}, so the job has lost its state. It goes back to its checkpoint, and fails if it has none"
+            )));
+        }
         Fate::Lost(_) => actions.note(Note::Ended(
             "every holder is gone, so the job has lost its state. Workers that have a checkpoint can resume it".into(),
         )),

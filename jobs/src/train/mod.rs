@@ -31,6 +31,10 @@ pub struct Settings {
     pub pace: Duration,
     /// Where to write the final weights.
     pub output: Option<PathBuf>,
+    /// How many workers keep each piece of Adam's moments. Without it, every worker keeps all.
+    pub copies: Option<u32>,
+    /// The weights to begin with, in place of random ones.
+    pub first_weights: Option<Vec<f32>>,
 }
 
 /// A line of `reknit train --json`.
@@ -72,6 +76,23 @@ pub fn read_text(path: &Path) -> Result<Vec<u8>, String> {
     }
 }
 
+/// The weights in a checkpoint of another job, whose model must have `hidden` units too.
+pub fn read_weights(path: &Path, hidden: usize) -> Result<Vec<f32>, String> {
+    let tensors =
+        reknit_worker::inspect::load_some(path, |_| ["weights".into()].into()).map_err(|error| error.to_string())?;
+    let weights = tensors.get("weights").and_then(|weights| weights.to_vec::<f32>().ok());
+    let weights =
+        weights.ok_or_else(|| format!("the checkpoint in {} is not one of `reknit train`", path.display()))?;
+    let needed: usize = Model { hidden }.layers().iter().map(|(_, shape)| shape.iter().product::<usize>()).sum();
+    match weights.len() {
+        found if found == needed => Ok(weights),
+        found => Err(format!(
+            "the checkpoint in {} has {found} weights, and --hidden {hidden} makes {needed}",
+            path.display()
+        )),
+    }
+}
+
 /// Finds out before training whether the weights could be written to `path`.
 pub fn check_output(path: &Path) -> Result<(), String> {
     let probe = draft_of(path);
@@ -99,7 +120,8 @@ fn digest(bytes: &[u8]) -> String {
 /// Trains on `text` as one worker of `job`, and tells `report` of each commit and of the end.
 pub fn train(job: &Job, text: &[u8], settings: &Settings, mut report: impl FnMut(Event)) -> Result<(), Box<dyn Error>> {
     let model = Model { hidden: settings.hidden };
-    let mut adam = Adam::new(model.initial_weights(settings.seed), settings.steps);
+    let weights = settings.first_weights.clone().unwrap_or_else(|| model.initial_weights(settings.seed));
+    let mut adam = Adam::new(weights, settings.steps, settings.copies)?;
     let mut gradient = vec![0.0; adam.weights.len()];
     let mut steps = job.steps(
         Loop::over(text.len() as u64)
@@ -122,7 +144,7 @@ pub fn train(job: &Job, text: &[u8], settings: &Settings, mut report: impl FnMut
             std::thread::sleep(settings.pace.saturating_sub(started.elapsed()));
         }
         let Some(commit) = step.commit()? else { continue };
-        adam.update(commit.gradient());
+        adam.update(commit.gradient())?;
         report(Event::Commit(Committed {
             worker: job.worker().into(),
             pid: std::process::id(),

@@ -163,3 +163,7 @@ def read(kind: str, body: Any, *rest: Any) -> Any:
     if kind == "dtype":
         return next(dtype for dtype in _NUMBER_OF if str(dtype) == body)
     return torch.Size(body) if kind == "Size" else torch.device(body)
+
+
+def moved(array: Any, device: torch.device) -> torch.Tensor:
+    return torch.as_tensor(array).to(device)

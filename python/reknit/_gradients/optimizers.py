@@ -11,6 +11,7 @@ from reknit._errors import UsageError
 from reknit._gradients import closures
 from reknit._group.group import Group
 from reknit._round.attempt import Attempt
+from reknit._state.sharded import ShardedState
 from reknit._state.state import State
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -62,6 +63,12 @@ class Guard:
             )
         if not is_open:
             self._seen[id(optimizer)] = any(in_state)
+            if isinstance(optimizer, ShardedState) and any(in_state) and not self._state.has_entry(optimizer):
+                warnings.warn(
+                    f"the sharded {name} is not an entry of the job's state, so every worker keeps all of it; pass it "
+                    'as reknit.join(state={"model": model, "optimizer": optimizer})',
+                    stacklevel=5,
+                )
             if not all(in_state):
                 warnings.warn(
                     f"{name} steps parameters that are not in the job's state, so each worker trains its own; "

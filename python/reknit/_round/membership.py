@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from reknit import _native
 from reknit._errors import UsageError
@@ -39,13 +39,20 @@ def _fail_if_loop_was_missed() -> None:
         _fail(f"error: {_missed_loop}")
 
 
+class Checkpointing(NamedTuple):
+    """The arguments of `reknit.join` on checkpoints. Those that are None come from the environment."""
+
+    directory: str | None
+    every: int | None
+    keep: int | None
+    keep_every: int | None
+
+
 class Membership:
     """Making one joins the job. The methods pass their `state` on to the native module, which saves and loads it."""
 
-    def __init__(
-        self, device: str, checkpoint_dir: str | None, checkpoint_every: int | None, sample: list[tuple[str, Any]]
-    ) -> None:
-        self._native = _native.Job(device, checkpoint_dir, checkpoint_every, sample)
+    def __init__(self, device: str, checkpointing: Checkpointing, sample: list[tuple[str, Any]]) -> None:
+        self._native = _native.Job(device, checkpointing, sample)
         self._places = Places()
         position.join(None if self._native.alone else self._places)
         #: If a loop has ended in a step without a commit: the error, and whether `break` or `return` has ended it.

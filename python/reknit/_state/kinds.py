@@ -12,6 +12,7 @@ from reknit._arrays.exchange import assign
 from reknit._arrays.kinds import is_array, is_tensor
 from reknit._errors import UsageError
 from reknit._state.plain import Inner, is_stateful
+from reknit._state.sharded import ShardedState
 
 _CONTAINERS = (dict, list, set, deque)
 
@@ -73,6 +74,10 @@ def _load_stateful(own: Any, saved: Any, path: str, has_inner: bool) -> None:
     own.load_state_dict(saved if hasattr(own, "named_parameters") else _copied(saved))
 
 
+def _load_sharded(own: ShardedState, saved: Any, *_: object) -> None:
+    own._load_saved(_copied(saved))
+
+
 def _is_generator(value: object) -> bool:
     is_torchs = (type(value).__module__, type(value).__name__) == ("torch._C", "Generator")
     return is_torchs or isinstance(value, np.random.Generator | np.random.RandomState | random.Random)
@@ -125,6 +130,7 @@ def _itself(value: Any) -> Any:
 
 #: A part is of the first kind that matches.
 _KINDS = (
+    Kind(lambda x: isinstance(x, ShardedState), lambda x: x._save_replicated(), _load_sharded, suffix=".state_dict()"),
     Kind(is_stateful, lambda part: part.state_dict(), _load_stateful, suffix=".state_dict()"),
     Kind(_is_generator, _generator_state, _load_generator),
     Kind(lambda x: is_tensor(x) and x.requires_grad, _itself, _load_in_place),

@@ -1,8 +1,6 @@
 """The training state: what a worker needs in order to take the next step, and its copy to one that joins."""
 
-import functools
 import json
-import re
 import sys
 import zlib
 from collections import Counter
@@ -13,8 +11,10 @@ from reknit import _device
 from reknit._arrays.exchange import tensors
 from reknit._arrays.kinds import is_tensor, uses_torch
 from reknit._errors import UsageError
+from reknit._state import late_groups, sharded
 from reknit._state.carried_gradients import CarriedGradients
-from reknit._state.checkpoint import pack, unpack
+from reknit._state.checkpoint import name_of, pack, unpack
+from reknit._state.first_weights import load_weights
 from reknit._state.kinds import is_live, is_loadable, items_of, kind_of
 from reknit._state.plain import Writer, check_size, read
 from reknit._state.settings import Settings
@@ -72,6 +72,24 @@ class State:
                     "place there. Put it in a dict or a tensor, or give it state_dict and load_state_dict"
                 )
         self._settings, self._on_restore = Settings(self._parts()), on_restore
+        self._first_groups = {id(one): len(one.param_groups) for _, one in self._optimizers()}
+
+    def _optimizers(self) -> Iterator[tuple[str, Any]]:
+        torch = sys.modules.get("torch")
+        return ((path, one) for path, one in self._parts() if torch and isinstance(one, torch.optim.Optimizer))
+
+    def shards(self) -> dict[str, Any]:
+        """The native handle of each part that is sharded, by name."""
+        if not sharded.is_in_use():
+            return {}
+        parts = {id(one): (name_of(path), one) for path, one in self._parts() if isinstance(one, sharded.ShardedState)}
+        return {name: one._enter_state(name) for name, one in parts.values()}
+
+    def has_entry(self, part: object) -> bool:
+        return any(one is part for _, one in self._parts())
+
+    def init_from(self, path: str) -> None:
+        load_weights(path, self._parts())
 
     def _parts(self) -> Iterator[tuple[str, Any]]:
         return ((path, value) for path, value, _ in self._keyed_parts())
@@ -100,7 +118,7 @@ class State:
         if afresh or self._model is None or not self._model.is_current():
             from reknit._state.model import Model
 
-            self._model = Model((_name(path), value) for path, value in self._parts())
+            self._model = Model((name_of(path), value) for path, value in self._parts())
         return self._model
 
     def buffer_warnings(self) -> "BufferWarnings":
@@ -136,11 +154,14 @@ class State:
         gradients = writer.write(None if model is None else self.gradients.save(model), "the gradients")
         arrays: dict[str, Any] = {}
         for number, (path, array) in enumerate(writer.arrays):
-            name = _name(path)
+            name = name_of(path)
             arrays[f"{name}#{number}" if name in arrays or name.startswith("__") else name] = array
         description = {"parts": described, "places": places, "extras": extras, "names": list(arrays)}
         description |= {"settings": self._settings.of_job}
         description |= {} if gradients is None else {"gradients": gradients}
+        if model is not None:
+            groups = {path: late_groups.describe(one, model) for path, one in self._optimizers() if one.param_groups[1:]}
+            description |= {"groups": groups}
         return pack(description, arrays)
 
     def restored(self) -> None:
@@ -185,6 +206,13 @@ class State:
         if odd := set(described).symmetric_difference(path for path, _ in self._parts()):
             raise UsageError(f"{', '.join(sorted(odd))} must be in both this worker's state and the job's")
         parts = [(path, value, read(described[path], arrays)) for path, value in self._parts()]
+        for path, value, saved in parts:
+            if sharded.is_marked(saved) and not isinstance(value, sharded.ShardedState):
+                sharded.join_pieces(name_of(path), saved, received)
+        if "groups" in description and (model := self.model()) is not None:
+            for path, one in self._optimizers():
+                first_count = self._first_groups.get(id(one), len(one.param_groups))
+                late_groups.fit(one, description["groups"].get(path, []), first_count, model)
         model, extras = self.model(), read(extras, arrays)
         if model is not None and extras is not None:
             from reknit._state.fitting import fit_buffers
@@ -200,8 +228,5 @@ class State:
             self.gradients.load(model, read(description.get("gradients"), arrays))
             for _, value, _ in parts:
                 fit_moments(value)
-
-
-@functools.lru_cache(1 << 16)
-def _name(path: str) -> str:
-    return re.sub(r"\['?(.*?)'?\]", r".\1", path.replace(".state_dict()", "")).removeprefix("state.")
+        # The pieces follow the parameters as they are now.
+        self.shards()

@@ -142,6 +142,10 @@ impl Array {
         self.strides.is_none()
     }
 
+    pub(super) fn span(&self) -> Range<usize> {
+        self.span.clone()
+    }
+
     pub fn overlaps(&self, other: &Array) -> bool {
         self.span.start.max(other.span.start) < self.span.end.min(other.span.end)
     }

@@ -9,3 +9,4 @@ pub mod c_runtime;
 pub mod dlpack;
 pub mod numpy;
 pub mod plain;
+pub mod weights;

@@ -31,8 +31,8 @@ pub(super) fn gather_states(
     outcome.unwrap_or(Err(Error::StepAborted))
 }
 
-/// Makes one call outside a step, if this worker is a member, and checks its outcome.
-pub(super) fn call_between_steps(process: &Process<'_>) -> Result<()> {
+/// Makes one call outside a step, and checks its outcome. It gives the contributors, if this worker is still a member.
+pub(super) fn call_between_steps(process: &Process<'_>) -> Result<Option<Arc<Team>>> {
     let outcome = call_world(process, |call, team| {
         let try_once = |team: &Arc<Team>, retry| {
             let part = |part| exchange(process, (call, retry, part), team, |_, _| true);
@@ -43,12 +43,10 @@ pub(super) fn call_between_steps(process: &Process<'_>) -> Result<()> {
                 failed => failed,
             }
         };
-        if let Some((_, team)) = outside_step(process, call, "call", team, try_once)? {
-            process.touch(|worker, ledger, _| ledger.check_outcome(worker.name(), call, &team));
-        }
-        Ok(())
+        let team = outside_step(process, call, "call", team, try_once)?.map(|(_, team)| team);
+        Ok(team.inspect(|team| process.touch(|worker, ledger, _| ledger.check_outcome(worker.name(), call, team))))
     });
-    outcome.unwrap_or(Ok(()))
+    outcome.unwrap_or(Ok(None))
 }
 
 /// Runs `run` as the next call of all members. `None` if this worker is not one.

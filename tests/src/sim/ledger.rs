@@ -6,6 +6,8 @@ use reknit_collectives::Team;
 use reknit_coordinator::{Fate, Record};
 use reknit_protocol::{Attempt, Ballot, CallId, Incarnation, RunId, Term, ToCoordinator, ToWorker, View, ViewId};
 
+use super::pieces::Shelf;
+
 type History = BTreeMap<u64, (Attempt, u64)>;
 
 /// The workers that have voted yes on an attempt, each with the digest of its audit if it made one.
@@ -27,6 +29,7 @@ pub struct Ledger {
     pub divergences: usize,
     /// The contributors of each collective outside a step that has returned anywhere.
     pub outcomes: BTreeMap<CallId, Vec<Incarnation>>,
+    pub(super) shelf: Shelf,
     views: BTreeMap<ViewId, View>,
     fate: Fate,
     /// Each attempt's view and votes.

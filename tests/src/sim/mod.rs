@@ -7,6 +7,7 @@ mod collective;
 mod control;
 mod ledger;
 mod peers;
+mod pieces;
 mod process;
 mod program;
 mod random;
@@ -15,5 +16,5 @@ mod world;
 
 pub use ledger::Ledger;
 pub use random::{Ending, run_seed};
-pub use worker::Worker;
+pub use worker::{HOSTS, Worker};
 pub use world::{Move, Sim, TIMEOUTS};

@@ -1,15 +1,17 @@
 //! A simulated worker's program: one loop of real rounds over a state of one number, with a collective after each.
+//! It may have sharded state too.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use reknit_protocol::{Bookmark, Entry, Incarnation, LoopSettings, Plan, Position, RunId, Transfer};
+use reknit_protocol::{Bookmark, Entry, LoopSettings, Plan, Position, RunId, SaveOrder, Transfer};
 use reknit_worker::Site;
 use reknit_worker::host::Host;
 use reknit_worker::round::{Attempt, Holder, Length, Rounds};
 use reknit_worker::{Error, Result};
 
 use super::collective::{call_between_steps, gather_states};
+use super::pieces::{Pieces, is_source};
 use super::process::Process;
 use super::worker::hash;
 
@@ -30,7 +32,7 @@ fn train(process: &Process<'_>) -> Result<()> {
     process.block(|core| core.end().cloned().or(core.is_placed().then_some(Ok(()))), |_| {})?;
     let (own, steps) = process.touch(|worker, ledger, _| (worker.core.own(), ledger.steps));
     let mut rounds = Rounds::open(process, own, Site::named("train"), Length::Fixed(steps))?;
-    let mut model = Model { process, run: RunId(0), settings: Arc::default() };
+    let mut model = Model { process, run: RunId(0), settings: Arc::default(), moved: None };
     while let Some(mut attempt) = rounds.begin(&mut model)? {
         let gradient = model.compute(&attempt);
         process.touch(|worker, _, _| worker.is_voting = true);
@@ -38,12 +40,14 @@ fn train(process: &Process<'_>) -> Result<()> {
         process.touch(|worker, _, _| worker.is_voting = false);
         if let Some(gradient) = committed {
             model.update(&attempt, gradient);
+            model.gather()?;
         }
         if process.touch(|worker, _, _| worker.calls) {
             call_between_steps(process)?;
         }
     }
     assert_eq!(rounds.position().index, steps, "the only loop has been skipped");
+    process.touch(|worker, _, _| assert!(!worker.pieces.is_torn, "{} ends with torn weights", worker.name()));
     Ok(())
 }
 
@@ -53,6 +57,8 @@ struct Model<'a> {
     /// The run of the attempt that it last began.
     run: RunId,
     settings: Arc<LoopSettings>,
+    /// Its pieces if that attempt commits.
+    moved: Option<Pieces>,
 }
 
 /// Whether a periodic checkpoint is written before the step `index`.
@@ -79,13 +85,62 @@ impl Model<'_> {
         Ok(hash(&[plan.attempt.term.0, plan.attempt.step.0, plan.attempt.number.into(), team.digest()]))
     }
 
-    fn update(&self, attempt: &Attempt<&Process<'_>>, gradient: u64) {
+    /// The call after an update of sharded state.
+    fn gather(&self) -> Result<()> {
+        if self.process.touch(|worker, _, _| worker.pieces.copies == 0) {
+            return Ok(());
+        }
+        let team = call_between_steps(self.process)?;
+        self.process.touch(|worker, _, _| {
+            worker.pieces.is_torn = team.is_none();
+            let contributes =
+                |id| team.as_ref().is_none_or(|team| team.members().iter().any(|one| one.incarnation() == id));
+            assert!(worker.pieces.are_with(contributes), "{} gathers without a keeper of each piece", worker.name());
+        });
+        Ok(())
+    }
+
+    /// Lays the pieces out for the attempt of `plan`, and offers those that this worker then has.
+    fn move_pieces(&mut self, plan: &Plan) -> Result<()> {
+        self.process.touch(|worker, ledger, _| {
+            if let Some(view) = worker.core.base().filter(|_| is_source(&plan.transfer, worker.core.own())) {
+                let held = (worker.pieces.clone(), worker.pieces.plan(plan, &view.members));
+                ledger.shelf.insert((plan.attempt, worker.core.own()), held);
+            }
+        });
+        let (_, team) = gather_states(self.process, |_, _| true)?;
+        let moved =
+            self.process.touch(|worker, ledger, _| worker.pieces.fetch(plan, &team, &ledger.shelf, worker.state));
+        let moved = self.moved.insert(moved.expect("a plan is out although a piece has no keeper"));
+        self.process.with(|core| core.offer_pieces(moved.keeping()));
+        Ok(())
+    }
+
+    /// Makes the replicated state the job's.
+    fn transfer(&self, plan: &Plan, fetches: bool) -> Result<()> {
+        let (states, team) = gather_states(self.process, |_, _| true)?;
+        let source = team.members().iter().position(|member| is_source(&plan.transfer, member.incarnation()));
+        self.process.touch(|worker, _, _| {
+            if !is_source(&plan.transfer, worker.core.own()) {
+                worker.state = states[source.expect("a member has the state")];
+            }
+            if fetches {
+                (worker.flaw, worker.is_condemned, worker.pieces.is_torn) = (0, false, false);
+            }
+        });
+        Ok(())
+    }
+
+    fn update(&mut self, attempt: &Attempt<&Process<'_>>, gradient: u64) {
         let (plan, index) = (attempt.plan(), attempt.position().index);
         self.process.touch(|worker, ledger, _| {
             assert!(!worker.is_condemned, "{} commits with a state that has diverged", worker.name());
             if plan.checkpoint_writer == Some(worker.core.own()) && is_checkpoint_due(index) {
                 worker.writing = Some((self.run, index));
             }
+            assert!(!worker.pieces.is_torn, "{} commits with torn weights", worker.name());
+            self.moved.take().into_iter().for_each(|moved| worker.pieces = moved);
+            worker.pieces.update(worker.state, hash(&[worker.state, gradient]));
             (worker.state, worker.index) = (hash(&[worker.state, gradient]), index + 1);
             ledger.check_commit(worker.name(), self.run, index, plan.attempt, worker.state);
         });
@@ -97,15 +152,6 @@ impl Model<'_> {
             ledger.check_start(worker.name(), self.run, at.position.index, worker.state);
             ledger.save(self.run, at.position.index);
         });
-    }
-}
-
-/// Whether `member` has the state that `transfer` copies.
-fn is_source(transfer: &Transfer, member: Incarnation) -> bool {
-    match transfer {
-        Transfer::None => true,
-        Transfer::To(joiners) => !joiners.contains(&member),
-        Transfer::Founding(source) | Transfer::Restore(source) => *source == member,
     }
 }
 
@@ -123,7 +169,10 @@ impl Holder for Model<'_> {
         Ok(newest.map(|index| Bookmark { position: Position { loop_number: 0, index }, trail: None }))
     }
 
-    fn save(&mut self, at: &Bookmark) -> Result<bool> {
+    fn save(&mut self, at: &Bookmark, order: &SaveOrder) -> Result<bool> {
+        if !self.process.touch(|worker, _, _| worker.pieces.are_with(|id| order.writers.contains(&id))) {
+            return Ok(false);
+        }
         self.process.with(|core| core.set_busy(Some("saves".into())));
         self.process.wait(|worker, _, _, _| (worker.disk_delay == 0).then_some(()));
         self.write_checkpoint(at);
@@ -132,34 +181,29 @@ impl Holder for Model<'_> {
     }
 
     fn save_as_orphan(&mut self, at: &Bookmark, is_whole: bool) {
-        if is_whole {
+        if is_whole && self.process.touch(|worker, _, _| worker.pieces.are_with(|id| id == worker.core.own())) {
             self.write_checkpoint(at);
         }
         self.process.update(|core| core.end_after_last_save(is_whole));
     }
 
     fn open(&mut self, plan: &Plan, at: &Bookmark, fetches: bool) -> Result<()> {
-        let own = self.process.touch(|worker, ledger, _| {
-            (worker.attempt, self.run) = (Some(plan.attempt), worker.core.run());
+        let copies = self.process.touch(|worker, ledger, _| {
+            (worker.attempt, self.run, self.moved) = (Some(plan.attempt), worker.core.run(), None);
             if plan.transfer == Transfer::Restore(worker.core.own()) {
                 worker.state = ledger.saved_state(at.position.index);
             }
-            worker.core.own()
-        });
-        if plan.transfer == Transfer::None {
-            return Ok(());
-        }
-        let (states, team) = gather_states(self.process, |_, _| true)?;
-        let source = team.members().iter().position(|member| is_source(&plan.transfer, member.incarnation()));
-        self.process.touch(|worker, _, _| {
-            if !is_source(&plan.transfer, own) {
-                worker.state = states[source.expect("a member has the state")];
-            }
             if fetches {
-                (worker.flaw, worker.is_condemned) = (0, false);
+                let is_torn = worker.pieces.is_torn;
+                worker.pieces = Pieces::new(worker.pieces.copies);
+                worker.pieces.is_torn = is_torn;
             }
+            worker.pieces.copies
         });
-        Ok(())
+        if plan.transfer != Transfer::None {
+            self.transfer(plan, fetches)?;
+        }
+        if copies > 0 { self.move_pieces(plan) } else { Ok(()) }
     }
 
     fn finish_restore(&mut self) -> Result<()> {
@@ -168,6 +212,7 @@ impl Holder for Model<'_> {
 
     fn restored(&mut self, at: &Bookmark) -> Result<()> {
         self.process.touch(|worker, ledger, _| {
+            self.moved.take().into_iter().for_each(|moved| worker.pieces = moved);
             worker.index = at.position.index;
             ledger.check_restore(worker.name(), self.run, worker.index, worker.state);
         });

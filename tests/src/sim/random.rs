@@ -14,6 +14,8 @@ const STORMY_EVENTS: usize = 1500;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ending {
     pub complete: bool,
+    /// 0 without sharded state.
+    pub copies: usize,
     /// A digest of the history, which the same seed must give again.
     pub last_state: Option<u64>,
     pub leaders: usize,
@@ -27,8 +29,10 @@ pub struct Ending {
 pub fn run_seed(seed: u64) -> Ending {
     let mut random = Rng::with_seed(seed);
     let founders = &["a", "b", "c", "d"][..random.usize(1..=4)];
+    // A quarter of the runs have sharded state.
+    let copies = if seed % 4 == 2 { 1 + seed as usize / 4 % 3 } else { 0 };
     let interruptions = random.bool().then(|| random.fork());
-    let mut sim = Sim::with_interruptions(founders, STEPS, random.bool(), interruptions);
+    let mut sim = Sim::with_interruptions(founders, STEPS, random.bool(), copies, interruptions);
     // In half of the runs one founder is spared, and then the job has no excuse for losing its state.
     let (spared, calls, fault_odds) = (usize::from(random.bool()), random.bool(), [10, 30, 100][random.usize(..3)]);
     let audit_cost = Duration::from_millis([0, 10][random.usize(..2)]);
@@ -57,17 +61,24 @@ pub fn run_seed(seed: u64) -> Ending {
     }
     sim.run_until(|sim| sim.has_ended() && sim.workers.iter().all(|worker| !worker.alive));
 
-    assert!(!matches!(sim.record.fate, Fate::Failed(_)), "an innocent micro-batch was blamed: {:?}", sim.record.fate);
-    if !sim.ledger.checkpoints.is_empty() && sim.record.fate != Fate::Complete {
+    if let Fate::Failed(reason) = &sim.record.fate {
+        assert!(reason.contains("pieces of sharded state"), "an innocent micro-batch was blamed: {reason}");
+    } else if !sim.ledger.checkpoints.is_empty() && sim.record.fate != Fate::Complete {
         sim.start("last");
         sim.run_until(|sim| sim.record.fate == Fate::Complete);
     }
     let complete = sim.record.fate == Fate::Complete;
-    assert!(complete || spared == 0, "the state was lost although a holder was never disturbed: {:?}", sim.record.fate);
+    let had_to_complete = spared == 1 && copies == 0;
+    assert!(
+        complete || !had_to_complete,
+        "the state was lost although a holder was never disturbed: {:?}",
+        sim.record.fate
+    );
     assert!(!complete || sim.ledger.history.keys().copied().eq(0..STEPS), "a complete job lacks steps");
     let last_state = sim.ledger.history.last_key_value().map(|(_, &(_, state))| state);
     Ending {
         complete,
+        copies,
         last_state,
         leaders: sim.leader_count(),
         views: sim.record.view.id.0,

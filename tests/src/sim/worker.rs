@@ -6,11 +6,17 @@ use std::time::Duration;
 use reknit_protocol::{Attempt, Endpoint, Incarnation, Policy, Profile, RunId, WorkerId};
 use reknit_worker::core::Core;
 
+use super::pieces::Pieces;
+
+/// Workers go to this many hosts in turn.
+pub const HOSTS: usize = 3;
+
 pub struct Worker {
     pub core: Core,
     pub profile: Arc<Profile>,
     /// The weights, as a hash of all that went into them.
     pub state: u64,
+    pub pieces: Pieces,
     /// The step that it takes next.
     pub index: u64,
     /// The attempt that it last began.
@@ -44,13 +50,15 @@ pub struct Worker {
 
 impl Worker {
     /// Workers are numbered from 0 in the order in which they were started.
-    pub(super) fn new(name: &str, number: usize, policy: Policy, checkpoints: Option<bool>) -> Worker {
+    pub(super) fn new(name: &str, number: usize, policy: Policy, checkpoints: Option<bool>, copies: usize) -> Worker {
         let incarnation = Incarnation(number as u64 + 1);
         let id = WorkerId { name: name.into(), incarnation };
+        let labels = [("host".into(), (number % HOSTS).to_string())].into();
         Worker {
             core: Core::new(incarnation, policy, checkpoints),
-            profile: Arc::new(Profile { id, labels: Default::default(), endpoint: Endpoint::default() }),
+            profile: Arc::new(Profile { id, labels, endpoint: Endpoint::default() }),
             state: hash(&[incarnation.0]),
+            pieces: Pieces::new(copies),
             index: 0,
             attempt: None,
             is_voting: false,

@@ -86,6 +86,8 @@ pub struct Sim {
     policy: Policy,
     /// Whether workers have a checkpoint directory.
     durable: bool,
+    /// How many workers keep each piece of sharded state; 0 if there is none.
+    copies: usize,
     /// Whether the store is away.
     outage: bool,
     /// Decides where programs are interrupted between their waits. Without it they never are.
@@ -105,10 +107,20 @@ impl Sim {
     }
 
     pub fn with_checkpoints(founders: &[&str], steps: u64, durable: bool) -> Sim {
-        Sim::with_interruptions(founders, steps, durable, None)
+        Sim::sharded(founders, steps, durable, 0)
     }
 
-    pub(super) fn with_interruptions(founders: &[&str], steps: u64, durable: bool, interruptions: Option<Rng>) -> Sim {
+    pub fn sharded(founders: &[&str], steps: u64, durable: bool, copies: usize) -> Sim {
+        Sim::with_interruptions(founders, steps, durable, copies, None)
+    }
+
+    pub(super) fn with_interruptions(
+        founders: &[&str],
+        steps: u64,
+        durable: bool,
+        copies: usize,
+        interruptions: Option<Rng>,
+    ) -> Sim {
         let mut sim = Sim {
             workers: Vec::new(),
             ledger: Ledger::new(steps),
@@ -120,6 +132,7 @@ impl Sim {
             connection_count: 0,
             policy: Policy { start: founders.len() as u32, ..Policy::default() },
             durable,
+            copies,
             outage: false,
             interruptions,
             now: Time::ZERO,
@@ -133,7 +146,7 @@ impl Sim {
     /// Starts a worker with fresh weights of its own, and returns its number.
     pub fn start(&mut self, name: &str) -> usize {
         let (number, checkpoints) = (self.workers.len(), self.durable.then_some(!self.ledger.checkpoints.is_empty()));
-        let mut worker = Worker::new(name, number, self.policy, checkpoints);
+        let mut worker = Worker::new(name, number, self.policy, checkpoints, self.copies);
         let program = Program::start(number, self.interruptions.as_mut().map(Rng::fork), program::main);
         let control = Control::start(&mut worker, self.now);
         self.workers.push(worker);

@@ -178,7 +178,16 @@ fn idle_and_deaf_clients_and_too_many_jobs_do_not_stall_another_job() {
         let profile =
             Arc::new(reknit_protocol::Profile { id, labels: Default::default(), endpoint: Default::default() });
         let (policy, memory, draining, checkpoints) = Default::default();
-        let report = reknit_protocol::Report { profile, policy, memory, draining, checkpoints, first_state: None };
+        let report = reknit_protocol::Report {
+            profile,
+            policy,
+            memory,
+            draining,
+            checkpoints,
+            first_state: None,
+            keeping: Default::default(),
+            offered: None,
+        };
         say(&cluster.listen, &[ToCoordinator::Hello(Hello::new(job, Intent::Work)), ToCoordinator::Report(report)])
     };
     let mut others: Vec<_> = (1..1024).map(|number| arrive(&format!("job {number}")).0).collect();

@@ -2,7 +2,7 @@
 
 use reknit_coordinator::Fate;
 use reknit_protocol::{Ballot, Entry, Position, Term, ToCoordinator, ViewId};
-use reknit_tests::sim::{Sim, TIMEOUTS, run_seed};
+use reknit_tests::sim::{HOSTS, Sim, TIMEOUTS, run_seed};
 use reknit_worker::Error;
 
 const A: usize = 0;
@@ -20,6 +20,49 @@ fn random_faults_break_no_promise() {
     assert!(endings.iter().filter(|ending| ending.complete && ending.restores > 0).count() > 30);
     assert!(endings.iter().filter(|ending| ending.complete && ending.probes > 0).count() > 100);
     assert!(endings.iter().filter(|ending| ending.complete && ending.divergences > 0).count() > 100);
+    let sharded = || endings.iter().filter(|ending| ending.complete && ending.copies > 0);
+    assert!(sharded().filter(|ending| ending.restores == 0 && ending.views > 4).count() > 50);
+    assert!(sharded().filter(|ending| ending.restores > 0).count() > 20);
+}
+
+/// Each fault comes at a random moment, once the pieces have all their copies again. The job has no checkpoints.
+#[test]
+fn with_two_copies_any_worker_or_host_may_die_or_drain_at_any_moment() {
+    for seed in 0..600 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut sim = Sim::sharded(&["a", "b", "c", "d", "e", "f"], 40, false, 2);
+        for turn in 0..3 {
+            let steps = sim.ledger.history.len();
+            sim.run_until(|sim| {
+                let members = &sim.record.view.members;
+                let live = || sim.workers.iter().filter(|worker| worker.alive && worker.core.view().is_some());
+                let is_settled = live().count() == members.len() && sim.ledger.history.len() > steps + 2;
+                is_settled && live().all(|worker| worker.pieces.have_all_copies(members))
+            });
+            if random.bool() {
+                sim.start(&format!("j{turn}"));
+            }
+            for _ in 0..random.usize(..400) {
+                random.choice(sim.moves()).map(|next| sim.perform(next));
+            }
+            let live: Vec<_> = (0..sim.workers.len()).filter(|&worker| sim.workers[worker].alive).collect();
+            let victim = live[random.usize(..live.len())];
+            match random.u8(..3) {
+                0 if turn == 0 => {
+                    live.iter()
+                        .filter(|&one| one % HOSTS == victim % HOSTS)
+                        .for_each(|&one| sim.kill(one, random.bool()));
+                }
+                1 => sim.workers[victim].core.drain(),
+                _ => sim.kill(victim, random.bool()),
+            }
+            if random.u8(..3) == 0 {
+                sim.crash_leader();
+            }
+        }
+        sim.run_until(|sim| sim.has_ended());
+        assert_eq!(sim.record.fate, Fate::Complete, "seed {seed}");
+    }
 }
 
 /// In the first three, a worker loses its seat in a stuck call, and has another before its program has noticed. In the

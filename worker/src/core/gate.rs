@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use reknit_protocol::{Bookmark, Entry, Plan, ToCoordinator, Trail, ViewId};
+use reknit_protocol::{Bookmark, Entry, Plan, SaveOrder, ToCoordinator, Trail, ViewId};
 
 /// What a program that enters a step is to do.
 #[derive(Clone, Debug, PartialEq)]
@@ -18,8 +18,8 @@ pub enum Begin {
     LastSave,
     /// It is a founder: look for the newest checkpoint, call `Core::set_saved`, and ask again.
     FindCheckpoint,
-    /// Write a checkpoint, call `Core::set_saved`, and ask again.
-    Save,
+    /// Write a part of a checkpoint, call `Core::set_saved`, and ask again.
+    Save(SaveOrder),
 }
 
 #[derive(Debug, Default)]
@@ -50,8 +50,8 @@ impl Gate {
         (self.is_asking, self.saved, self.task) = (false, None, has_checkpoints.then_some(Begin::FindCheckpoint));
     }
 
-    pub fn demand_save(&mut self) {
-        (self.is_asking, self.task) = (false, Some(Begin::Save));
+    pub fn demand_save(&mut self, order: SaveOrder) {
+        (self.is_asking, self.task) = (false, Some(Begin::Save(order)));
     }
 
     pub fn take_task(&mut self) -> Option<Begin> {

@@ -18,6 +18,7 @@ mod itinerary;
 mod lanes;
 pub mod link;
 mod membership;
+mod pieces;
 mod session;
 mod shapes;
 #[cfg(test)]
@@ -38,10 +39,12 @@ pub use itinerary::{Itinerary, missed_save};
 use lanes::Lanes;
 pub use link::Link;
 use membership::{Membership, Seating};
+use pieces::Pieces;
 use reknit_collectives::Team;
 use reknit_protocol::{
-    Attempt, Ballot, Bookmark, CallId, Complaint, Descriptor, Dismissal, Entry, Holding, Incarnation, Lane, Member,
-    Memory, Plan, Policy, Profile, Ruling, RunId, Scope, Seat, ShapeKey, Term, ToCoordinator, ToWorker, View, ViewId,
+    Attempt, Ballot, Bookmark, CallId, Complaint, Descriptor, Dismissal, Entry, Holding, Incarnation, Keeping, Lane,
+    Member, Memory, Plan, Policy, Profile, Ruling, RunId, Scope, Seat, ShapeKey, Term, ToCoordinator, ToWorker, View,
+    ViewId,
 };
 use session::Session;
 use shapes::Shapes;
@@ -61,6 +64,7 @@ pub struct Core {
     lanes: Lanes,
     waits: Waits,
     shapes: Shapes,
+    pieces: Pieces,
     exit: Exit,
 }
 
@@ -77,6 +81,7 @@ impl Core {
             lanes: Lanes::default(),
             waits: Waits::default(),
             shapes: Shapes::default(),
+            pieces: Pieces::default(),
             exit: Exit::default(),
         }
     }
@@ -136,7 +141,7 @@ impl Core {
             open_yes: self.attempts.open_yes(),
             begun: self.attempts.begun(self.own(), since),
         };
-        self.session.open(term, profile, memory, self.is_draining());
+        self.session.open(term, profile, memory, self.is_draining(), self.pieces.report(memory.open_yes));
         self.check_invariants();
     }
 
@@ -152,6 +157,7 @@ impl Core {
                 self.attempts.abandon_all();
                 self.membership.become_candidate();
                 self.gate.forget_seat();
+                self.pieces.lose_seat();
                 self.calls.rebase(None);
                 self.resume();
             }
@@ -197,7 +203,7 @@ impl Core {
             }
             ToWorker::Diverged => self.membership.mark_diverged(),
             ToWorker::Drain => _ = self.exit.drain(),
-            ToWorker::Save => self.gate.demand_save(),
+            ToWorker::Save(order) => self.gate.demand_save(order),
             ToWorker::Probe(_) | ToWorker::Status(_) | ToWorker::Itemize => {}
             ToWorker::Welcome { .. } | ToWorker::Standby | ToWorker::Done(_) | ToWorker::Heartbeat { .. } => {}
         }
@@ -214,6 +220,7 @@ impl Core {
     ) {
         let Some(seating) = self.membership.take_seat(run, &view, last_commit.is_some()) else { return };
         if seating != Seating::Kept {
+            self.pieces.lose_seat();
             // A worker whose program may be anywhere is in no group before its first plan.
             let at_start = view.members.iter().filter(|member| !ahead.contains(&member.incarnation())).cloned();
             let base = || Arc::new(View { id: view.id, members: at_start.collect() });
@@ -267,6 +274,7 @@ impl Core {
     fn settle_vote(&mut self, last_commit: Option<Attempt>) {
         if let Some(attempt) = self.attempts.settle_vote(last_commit) {
             self.membership.record_commit(attempt);
+            self.pieces.commit(attempt);
             self.itinerary.look_for(None);
         }
     }
@@ -315,6 +323,10 @@ impl Core {
         self.membership.last_commit().is_some()
     }
 
+    pub fn last_commit(&self) -> Option<Attempt> {
+        self.membership.last_commit()
+    }
+
     /// The latest view, if this worker is in it.
     pub fn view(&self) -> Option<&Arc<View>> {
         self.membership.since().map(|_| self.membership.latest_view())
@@ -335,7 +347,25 @@ impl Core {
 
     /// The error for a program that ends now, if it has not come to the job's loop or that of its checkpoint.
     pub fn missed_loop(&self) -> Option<Error> {
-        self.itinerary.error_at_end(self.membership.is_founder()).filter(|_| self.end().is_none()).map(Error::Refused)
+        let missed = self.itinerary.error_at_end(self.membership.is_founder()).map(Error::Refused);
+        missed.or_else(|| self.void_state()).filter(|_| self.end().is_none())
+    }
+
+    /// If this worker has lost its seat in a job with sharded state, and has not been given the state since: the error
+    /// for a program that goes on without waiting for that.
+    pub fn void_state(&self) -> Option<Error> {
+        self.pieces.is_void().then(|| {
+            Error::StateLost(
+                "this worker has been dropped from a job with sharded state, and has left its loop before it was given \
+                 the state again, so its own may be incomplete. Start it again"
+                    .into(),
+            )
+        })
+    }
+
+    /// Whether its last commit has left it with sharded state.
+    pub fn has_sharded_state(&self) -> bool {
+        self.pieces.is_sharded()
     }
 
     // An attempt.
@@ -392,6 +422,19 @@ impl Core {
     /// Says which micro-batch the program is in, and how many the step has.
     pub fn report_micro_batch(&mut self, batch: Option<(u64, u64)>) {
         self.session.send(ToCoordinator::Taking(batch));
+    }
+
+    /// Says which pieces this worker keeps if the attempt that it is in commits. Call it before the vote.
+    pub fn offer_pieces(&mut self, keeping: Keeping) {
+        let attempt = self.scope().attempt;
+        if !self.is_aborted() && self.pieces.offer(attempt, &keeping) {
+            self.session.send(ToCoordinator::Offer(attempt, keeping));
+        }
+    }
+
+    /// Adds the digests of this worker's pieces to the audit of the attempt that it is in.
+    pub fn audit_pieces(&mut self, digests: BTreeMap<u64, u64>) {
+        self.session.send(ToCoordinator::PieceDigests(self.scope().attempt, digests));
     }
 
     /// Casts this worker's one vote on the attempt that it is in. Later ballots are ignored.

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use reknit_protocol::{Memory, Policy, Profile, Report, Term, ToCoordinator};
+use reknit_protocol::{Keeping, Memory, Policy, Profile, Report, Term, ToCoordinator};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 enum Phase {
@@ -41,11 +41,18 @@ impl Session {
     }
 
     /// Reports to the leader of `term`.
-    pub fn open(&mut self, term: Term, profile: Arc<Profile>, memory: Memory, draining: bool) {
+    pub fn open(
+        &mut self,
+        term: Term,
+        profile: Arc<Profile>,
+        memory: Memory,
+        draining: bool,
+        (keeping, offered): (Keeping, Option<Keeping>),
+    ) {
         debug_assert!(self.phase == Phase::Closed && self.outbox.is_empty(), "a leader gets another's messages");
         (self.term, self.phase) = (term, Phase::Reported);
         let Session { policy, checkpoints, first_state, .. } = *self;
-        let report = Report { profile, policy, memory, draining, checkpoints, first_state };
+        let report = Report { profile, policy, memory, draining, checkpoints, first_state, keeping, offered };
         self.outbox.push_back(ToCoordinator::Report(report));
     }
 

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::group::{Group, Groups, Members};
 use crate::host::Host;
 use crate::runtime::Runtime;
-use crate::state::{Checkpoints, Digests, Keeper, Origin, State, Tensors, save_together};
+use crate::state::{Checkpoints, Digests, Keeper, Origin, State, Tensors, digests_of, save_together};
 
 /// A handle on a job that does not keep the worker in it. Bindings hold one during calls that block.
 #[derive(Clone)]
@@ -79,7 +79,7 @@ impl Loops {
             Save::Write(origin) => origin,
             Save::WriteAfterLoop { mut origin, at_break } => {
                 // The state is the one that the loop ended with, so a resumed job need not come to this call.
-                if at_break.is_some() && at_break == Some(Digests::of(state)?.whole()) {
+                if at_break.is_some() && at_break == Some(digests_of(state)?.whole()) {
                     origin.trail.iter_mut().for_each(|trail| Arc::make_mut(trail).saved_at = None);
                 }
                 origin
@@ -96,9 +96,16 @@ impl Loops {
     }
 
     fn pass_restored_save(&self, saved: Tensors, state: &dyn State) -> Result<Option<Tensors>> {
+        if state.shards().values().any(|shards| shards.has_updated()) {
+            return Err(self.runtime().fail(Error::Refused(
+                "the job has resumed from this save(), and the code between it and the loop before has changed the \
+                 sharded state a second time. Move that change after save(), or into the loop"
+                    .into(),
+            )));
+        }
         self.runtime().with(|core| core.itinerary_mut().pass_save());
         let digest = Digests::of_tensors(&saved)?.whole();
         self.saves().note_saved(None, Some(digest));
-        Ok((Digests::of(state)?.whole() != digest).then_some(saved))
+        Ok((digests_of(state)?.whole() != digest).then_some(saved))
     }
 }

@@ -74,7 +74,13 @@ impl OpenLoop {
         // A job that resumes after a loop which it had left early leaves it early again.
         let has_run_out = at.position.index != Position::END;
         if has_run_out {
+            let is_void = || self.loops.runtime().with(|core| core.void_state().is_some());
+            let was_void = is_void();
             self.policy.save_at_end(&at, state)?;
+            // The job may be going back to a checkpoint.
+            if !was_void && is_void() {
+                return self.begin(state);
+            }
         }
         self.close(has_run_out);
         Ok(None)

@@ -12,7 +12,7 @@ use crate::group::Group;
 use crate::host::Host;
 use crate::round::Attempt;
 use crate::runtime::Runtime;
-use crate::state::{Origin, Sending, Snapshot};
+use crate::state::{Moving, Origin, Sending, Snapshot};
 
 /// What the opening of an attempt leaves to be finished.
 #[derive(Default)]
@@ -20,6 +20,7 @@ pub(super) struct Pending {
     /// How many launches the GPU had made before the attempt.
     launches: u64,
     sending: Sending,
+    moving: Option<Moving>,
     /// A checkpoint that is written once the attempt has shown that all members had that state.
     snapshot: Option<Snapshot>,
 }
@@ -33,14 +34,27 @@ impl Pending {
         self.sending = sending;
     }
 
-    pub fn set_snapshot(&mut self, snapshot: Snapshot) {
-        self.snapshot = Some(snapshot);
+    pub fn moving(&mut self) -> &mut Option<Moving> {
+        &mut self.moving
+    }
+
+    pub fn set_snapshot(&mut self, snapshot: Option<Snapshot>) {
+        self.snapshot = snapshot;
+    }
+
+    /// The attempt has committed.
+    pub fn apply(&mut self, loops: &Loops) -> Result<()> {
+        if let Some((checkpoints, snapshot)) = loops.keeper().checkpoints().zip(self.snapshot.take()) {
+            checkpoints.start_write(snapshot);
+        }
+        self.moving.take().map_or(Ok(()), Moving::apply)
     }
 
     /// Waits for all of the attempt's work, and makes its last call with `exchange`.
     pub fn finish<T>(&mut self, loops: &Loops, exchange: impl FnOnce(&Group) -> Result<T>) -> Result<T> {
         let runtime = loops.runtime();
         self.sending.wait()?;
+        self.moving.as_mut().map_or(Ok(()), Moving::wait)?;
         // A member comes to the exchange only once its kernels have ended well, so the exchange confirms them all.
         if runtime.gpu().is_some() {
             runtime.join_lanes();
@@ -126,12 +140,11 @@ impl OpenRound {
     }
 
     fn decide<T>(mut self, result: Result<T>) -> Result<Option<T>> {
+        let has_snapshot = self.pending.snapshot.is_some();
+        self.attempt.set_disk(self.loops.keeper().checkpoints().map(|checkpoints| checkpoints.disk(has_snapshot)));
         let Some(result) = self.attempt.commit(result)? else { return unless_mismatched(&self.loops, None) };
         self.loops.saves().commit_round(std::mem::take(&mut self.mark));
-        if let Some((checkpoints, snapshot)) = self.loops.keeper().checkpoints().zip(self.pending.snapshot.take()) {
-            checkpoints.start_write(snapshot);
-        }
-        Ok(Some(result))
+        self.pending.apply(&self.loops).map(|()| Some(result))
     }
 }
 

@@ -1,9 +1,10 @@
 //! When one loop transfers, audits and saves the state.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use reknit_protocol::{Bookmark, Entry, LoopSettings, Plan, Position, Transfer};
+use reknit_protocol::{Bookmark, Entry, LoopSettings, Plan, Position, SaveOrder, Transfer};
 
 use super::job_loops::Loops;
 use super::open_round::Pending;
@@ -13,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::group::Group;
 use crate::host::Host;
 use crate::round::{Holder, Length};
-use crate::state::{Digests, Origin, Resume, State, copy};
+use crate::state::{Origin, Resume, State, copy, describe_sharding, digests_of, piece_digests};
 
 pub(super) struct StatePolicy {
     loops: Loops,
@@ -73,7 +74,7 @@ impl StatePolicy {
 
     /// The program leaves the loop after a commit and its update.
     pub fn break_off(&self, at: &Bookmark, state: &dyn State) {
-        let digests = (self.is_durable == Some(true)).then(|| Digests::of(state).ok()).flatten();
+        let digests = (self.is_durable == Some(true)).then(|| digests_of(state).ok()).flatten();
         self.loops.saves().break_off(digests.map(|digests| digests.whole()));
         let end = Bookmark { position: Position { index: Position::END, ..at.position }, trail: at.trail.clone() };
         self.loops.keeper().save_as_orphan(self.mark(&end), state);
@@ -96,7 +97,8 @@ impl StatePolicy {
         Err(self.loops.runtime().fail(Error::Refused(refusal)))
     }
 
-    fn read_checkpoint(&self, plan: &Plan, at: &Bookmark, state: &mut dyn State) -> Result<()> {
+    /// Gives the sharded states whose pieces are left on the disk.
+    fn read_checkpoint(&self, plan: &Plan, at: &Bookmark, state: &mut dyn State) -> Result<BTreeSet<String>> {
         let explain = |_: &Error| {
             if let Some(place) = at.trail.as_ref().and_then(|trail| trail.saved_at.as_ref()) {
                 tracing::error!(
@@ -106,7 +108,9 @@ impl StatePolicy {
                 );
             }
         };
-        self.loops.keeper().restore(plan, &self.settings, |tensors| state.load(tensors).inspect_err(explain))
+        self.loops
+            .keeper()
+            .restore(plan, &self.settings, state, |state, tensors| state.load(tensors).inspect_err(explain))
     }
 
     /// A state has been loaded. If it is from a `save` after this loop, it is needed again there.
@@ -117,12 +121,13 @@ impl StatePolicy {
         Ok(())
     }
 
-    fn is_checkpoint_due(&self, at: &Bookmark, state: &dyn State) -> Result<bool> {
+    fn is_checkpoint_due(&self, plan: &Plan, at: &Bookmark, state: &dyn State) -> Result<bool> {
         let index = at.position.index;
-        let is_periodic =
-            |every| self.length != Length::UntilDone && index > self.first_index && index.is_multiple_of(every);
-        Ok(self.loops.keeper().checkpoints().is_some_and(|one| is_periodic(one.every()))
-            || self.supersedes_save(at, state)?)
+        let checkpoints = self.loops.keeper().checkpoints();
+        let periodic = checkpoints.filter(|_| self.length != Length::UntilDone && index > self.first_index);
+        // A slow disk costs checkpoints, and not memory or time.
+        let is_periodic = periodic.is_some_and(|one| index.is_multiple_of(one.every()) && !plan.is_disk_behind);
+        Ok(is_periodic || periodic.is_some_and(|one| one.is_for_good(index)) || self.supersedes_save(at, state)?)
     }
 
     /// Whether the program has done something since its last `save` that a job which resumed from there would not.
@@ -131,7 +136,7 @@ impl StatePolicy {
         if position != self.mark(at).position {
             return Ok(true);
         }
-        let has_changed = self.length != Length::UntilDone && Digests::of(state)?.whole() != digest;
+        let has_changed = self.length != Length::UntilDone && digests_of(state)?.whole() != digest;
         if has_changed && self.loops.saves().warns_of_late_change() {
             tracing::warn!(
                 "{}: the program has changed the state after save() and before {position}, so the checkpoint is \
@@ -175,21 +180,24 @@ impl Holder for Holding<'_> {
         let StatePolicy { settings, digest: fixed, .. } = self.policy;
         let fixed = *fixed.get_or_insert_with(|| {
             Arc::make_mut(settings).insert("model".into(), self.state.fingerprint());
+            Arc::make_mut(settings)
+                .extend(describe_sharding(&self.state.shards()).map(|text| ("sharding".into(), text)));
             digest(settings)
         });
         (settings.clone(), fixed)
     }
 
     fn digest(&mut self) -> Result<u64> {
-        Ok(Digests::of(self.state)?.whole())
+        let (whole, pieces) = (digests_of(self.state)?.whole(), piece_digests(&self.state.shards(), false)?);
+        Ok(if pieces.is_empty() { whole } else { digest(&(whole, pieces)) })
     }
 
     fn find_checkpoint(&mut self, entry: &Entry) -> Result<Option<Bookmark>> {
         self.policy.loops.keeper().find_checkpoint(entry)
     }
 
-    fn save(&mut self, at: &Bookmark) -> Result<bool> {
-        self.policy.loops.keeper().save_on_request(at.position, self.policy.mark(at), self.state)
+    fn save(&mut self, at: &Bookmark, order: &SaveOrder) -> Result<bool> {
+        self.policy.loops.keeper().save_on_request(at.position, self.policy.mark(at), self.state, order)
     }
 
     fn save_as_orphan(&mut self, at: &Bookmark, is_whole: bool) {
@@ -197,7 +205,9 @@ impl Holder for Holding<'_> {
     }
 
     fn open(&mut self, plan: &Plan, at: &Bookmark, fetches: bool) -> Result<()> {
-        if !fetches {
+        if fetches {
+            self.state.shards().values().try_for_each(|shards| shards.forget())?;
+        } else {
             self.policy.check_restored_save(at)?;
         }
         self.policy.is_durable = Some(plan.checkpoint_writer.is_some());
@@ -205,9 +215,13 @@ impl Holder for Holding<'_> {
         *self.pending = Pending::new(loops);
         loops.groups().begin_attempt(plan);
         loops.runtime().start_stopwatch();
-        self.policy.read_checkpoint(plan, at, self.state)?;
+        let on_disk = self.policy.read_checkpoint(plan, at, self.state)?;
         self.pending.set_sending(loops.keeper().transfer(plan, self.state)?);
-        Ok(())
+        *self.pending.moving() = loops.keeper().move_pieces(plan, self.state, &on_disk)?;
+        match (&plan.transfer, self.pending.moving()) {
+            (Transfer::Restore(_), Some(moving)) => loops.keeper().restore_pieces(plan.position, moving),
+            _ => Ok(()),
+        }
     }
 
     fn finish_restore(&mut self) -> Result<()> {
@@ -215,6 +229,7 @@ impl Holder for Holding<'_> {
     }
 
     fn restored(&mut self, at: &Bookmark) -> Result<()> {
+        self.pending.apply(&self.policy.loops)?;
         self.policy.first_index = at.position.index;
         self.policy.loops.saves().commit_round(self.policy.mark(at));
         self.state.on_restore()?;
@@ -228,10 +243,10 @@ impl Holder for Holding<'_> {
             policy.keep_restored_save(at, state)?;
         }
         loops.saves().begin_round(policy.mark(at));
-        let is_due = policy.is_checkpoint_due(at, state)?;
+        let is_due = policy.is_checkpoint_due(plan, at, state)?;
         let audit = policy.is_audit_due(plan, at.position.index, is_due).then(|| keeper.audit(state)).transpose()?;
-        if is_due && plan.checkpoint_writer == Some(loops.runtime().own()) {
-            self.pending.set_snapshot(keeper.snapshot(policy.mark(at), state)?);
+        if is_due {
+            self.pending.set_snapshot(keeper.periodic_snapshot(plan, policy.mark(at), state)?);
         }
         Ok(audit)
     }

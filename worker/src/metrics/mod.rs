@@ -31,6 +31,7 @@ pub(crate) struct Metrics {
 #[derive(Clone)]
 pub(crate) struct CheckpointMetrics {
     pub duration: Histogram,
+    pub bytes: IntCounter,
     pub failures: IntCounter,
 }
 
@@ -92,6 +93,7 @@ impl Metrics {
             ),
             checkpoints: CheckpointMetrics {
                 duration: add(&registry, Histogram::with_opts(checkpoints)),
+                bytes: counter("reknit_worker_checkpoint_bytes_total", "Bytes of checkpoints written."),
                 failures: counter("reknit_worker_checkpoint_failures_total", "Checkpoints that could not be written."),
             },
             _server: Server::start(address, &config.name, security, registry.clone())?,

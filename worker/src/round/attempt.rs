@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use reknit_protocol::{Ballot, Effort, Plan, Position};
+use reknit_protocol::{Ballot, Disk, Effort, Plan, Position};
 
 use crate::error::{Error, Result};
 use crate::host::Host;
@@ -76,6 +76,11 @@ impl<H: Deref<Target: Host>> Attempt<H> {
 
     pub(super) fn set_audit(&mut self, audit: Option<(u64, Duration)>) {
         self.effort.audit = audit;
+    }
+
+    /// Has the vote say how this worker's checkpoint directory stands.
+    pub fn set_disk(&mut self, disk: Option<Disk>) {
+        self.effort.disk = disk;
     }
 
     /// Adds to what the vote reports of this worker's work.

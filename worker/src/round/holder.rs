@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use reknit_protocol::{Bookmark, Entry, LoopSettings, Plan};
+use reknit_protocol::{Bookmark, Entry, LoopSettings, Plan, SaveOrder};
 
 use crate::error::Result;
 
@@ -18,8 +18,8 @@ pub trait Holder {
     /// The checkpoint that this founder would resume from.
     fn find_checkpoint(&mut self, entry: &Entry) -> Result<Option<Bookmark>>;
 
-    /// Writes a checkpoint that the coordinator has asked for, and says whether that has succeeded.
-    fn save(&mut self, at: &Bookmark) -> Result<bool>;
+    /// Writes a part of a checkpoint that the coordinator has asked for, and says whether that has succeeded.
+    fn save(&mut self, at: &Bookmark, order: &SaveOrder) -> Result<bool>;
 
     /// Writes a last checkpoint for a worker that has lost its coordinators, and ends its part in the job. The state
     /// `is_whole` unless the program's update after the last commit may have been cut short.

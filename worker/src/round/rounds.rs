@@ -62,7 +62,8 @@ impl<H: Deref<Target: Host> + Clone> Rounds<H> {
             return Err(Error::Invalid("a step was left without commit(); end every step with it".into()));
         }
         let end = if let Length::Fixed(count) = self.length { count } else { Position::END };
-        while self.cursor.index() < end {
+        // A worker whose state is void must not take the loop for finished.
+        while self.cursor.index() < end || self.host.with(|core| core.void_state().is_some()) {
             let (settings, digest) = holder.settings();
             let entry = Entry { position: self.position(), settings };
             match self.enter(&entry)? {
@@ -84,9 +85,10 @@ impl<H: Deref<Target: Host> + Clone> Rounds<H> {
                     let found = holder.find_checkpoint(&entry)?;
                     self.host.with(|core| core.set_saved(found));
                 }
-                Begin::Save => {
-                    let saved =
-                        holder.save(&self.bookmark())?.then_some(Bookmark { position: entry.position, trail: None });
+                Begin::Save(order) => {
+                    let saved = holder
+                        .save(&self.bookmark(), &order)?
+                        .then_some(Bookmark { position: entry.position, trail: None });
                     self.host.with(|core| core.set_saved(saved));
                 }
                 // A call that has failed with the orphan's error may have cut the program's update short.
@@ -98,7 +100,10 @@ impl<H: Deref<Target: Host> + Clone> Rounds<H> {
 
     /// The program leaves the loop before its end.
     pub fn leave_early(&self) {
-        self.host.with(|core| core.itinerary_mut().leave_early());
+        self.host.update(|core| {
+            core.itinerary_mut().leave_early();
+            core.void_state().into_iter().for_each(|error| core.fail(error));
+        });
     }
 
     /// Waits until the core has something for the program to do.

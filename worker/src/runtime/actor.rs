@@ -49,11 +49,6 @@ impl<A: Actor> Address<A> {
             self.supervisor.schedule(self.mailbox.clone());
         }
     }
-
-    /// Drops those of the waiting messages that `is_outdated` selects.
-    pub fn withdraw(&self, is_outdated: impl Fn(&A::Message) -> bool) {
-        self.mailbox.queue.lock().messages.retain(|message| !is_outdated(message));
-    }
 }
 
 impl<A: Actor> Mailbox<A> {
@@ -127,18 +122,5 @@ mod tests {
         drop(adder);
         assert_eq!(sums.iter().collect::<Vec<_>>(), [1, 3]);
         assert_eq!(failures.try_recv(), Ok(Error::System("the adder has panicked: on purpose".into())));
-    }
-
-    #[test]
-    fn a_waiting_message_can_be_withdrawn() {
-        let (adder, sums, _failures) = adder();
-        let ((begins, begun), (go_on, goes_on)) = (mpsc::channel(), mpsc::channel());
-        adder.send(Order::Pause(begins, goes_on));
-        begun.recv().unwrap();
-        [1, 10, 100].into_iter().for_each(|term| adder.send(Order::Add(term)));
-        adder.withdraw(|order| matches!(order, Order::Add(10)));
-        go_on.send(()).unwrap();
-        drop(adder);
-        assert_eq!(sums.iter().collect::<Vec<_>>(), [1, 101]);
     }
 }

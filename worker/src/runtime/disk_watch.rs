@@ -25,7 +25,9 @@ struct Tasks {
     unfinished: usize,
     /// When the task that is running began, and how long it may take.
     running: Option<(Instant, Duration)>,
-    /// When the last write that succeeded began.
+    /// What members that see the same directory have in common.
+    identity: Option<u64>,
+    /// When the last write that completed a checkpoint began.
     written: Option<Instant>,
     failure: Option<String>,
 }
@@ -86,17 +88,29 @@ impl DiskWatch {
         Some(format!("the checkpoint directory {} has not answered within {patience:.0?}", self.directory.display()))
     }
 
-    /// A write that began at `start` has succeeded.
-    pub fn note_written(&self, start: Instant) {
+    /// A write has succeeded. `completed` is when it began, if it has completed a checkpoint.
+    pub fn note_written(&self, completed: Option<Instant>) {
         let mut tasks = self.tasks.lock();
-        (tasks.written, tasks.failure) = (Some(start), None);
+        (tasks.written, tasks.failure) = (completed.or(tasks.written), None);
+    }
+
+    pub fn unfinished(&self) -> usize {
+        self.tasks.lock().unfinished
+    }
+
+    pub fn identity(&self) -> Option<u64> {
+        self.tasks.lock().identity
+    }
+
+    pub fn set_identity(&self, identity: Option<u64>) {
+        self.tasks.lock().identity = identity;
     }
 
     pub fn note_failure(&self, text: String) {
         self.tasks.lock().failure = Some(text);
     }
 
-    /// When this worker last wrote a checkpoint.
+    /// When this worker last completed a checkpoint.
     pub fn written(&self) -> Option<Instant> {
         self.tasks.lock().written
     }

@@ -156,6 +156,15 @@ impl Runtime {
         WaitForOne { runtime: self, is_busy: doing.is_some() }
     }
 
+    /// Leaves a job that lacks pieces of its sharded state, and that the coordinator has not ended for that.
+    pub fn fail_for_lost_pieces(&self) -> Error {
+        self.fail(Error::StateLost(
+            "pieces of the sharded state have no keeper left: a worker has finished its program while the others still \
+             needed them, or that state has been out of the job for a time"
+                .into(),
+        ))
+    }
+
     /// Whether the program waits for one member's work, for which there is no deadline.
     pub fn waits_for_one(&self) -> bool {
         self.waits_for_one.load(Relaxed)

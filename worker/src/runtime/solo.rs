@@ -18,6 +18,7 @@ pub(crate) struct Solo {
     own: Incarnation,
     shapes: Vec<ShapeRow>,
     durable: bool,
+    is_disk_behind: bool,
     has_saved: bool,
     has_sent_ahead: bool,
 }
@@ -41,7 +42,11 @@ impl Solo {
             ToCoordinator::Enter { .. } if self.draining => {
                 let must_save =
                     self.durable && self.last_commit.is_some() && !std::mem::replace(&mut self.has_saved, true);
-                if must_save { ToWorker::Save } else { ToWorker::Dismiss(Dismissal::Released("drained".into())) }
+                if must_save {
+                    ToWorker::Save(Default::default())
+                } else {
+                    ToWorker::Dismiss(Dismissal::Released("drained".into()))
+                }
             }
             ToCoordinator::Enter { entry, saved, .. } => match saved.as_ref().filter(|_| self.last_commit.is_none()) {
                 Some(Bookmark { position, trail }) if !std::mem::replace(&mut self.has_sent_ahead, true) => {
@@ -60,10 +65,12 @@ impl Solo {
                     transfer: saved.map_or(Transfer::None, |_| Transfer::Restore(self.own)),
                     shapes: Arc::new(std::mem::take(&mut self.shapes)),
                     checkpoint_writer: self.durable.then_some(self.own),
+                    is_disk_behind: self.is_disk_behind,
                     ..Plan::default()
                 }),
             },
-            &ToCoordinator::Vote { attempt, ballot: Ballot::Yes { .. } } => {
+            &ToCoordinator::Vote { attempt, ballot: Ballot::Yes { effort, .. } } => {
+                self.is_disk_behind = effort.disk.is_some_and(|disk| disk.is_behind);
                 (self.last_commit, self.next) =
                     (Some(attempt), Attempt { step: Step(attempt.step.0 + 1), number: 0, ..attempt });
                 ToWorker::Verdict { attempt, committed: true, next: None }

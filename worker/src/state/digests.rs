@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use reknit_collectives::Tensor;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::tensors::State;
 use crate::digest::digest;
 use crate::error::Result;
 
@@ -17,10 +16,6 @@ const LONGEST_NAME: usize = 150;
 pub(crate) struct Digests(BTreeMap<String, u64>);
 
 impl Digests {
-    pub fn of(state: &dyn State) -> Result<Digests> {
-        Digests::of_tensors(&state.try_save()?)
-    }
-
     pub fn of_tensors(tensors: &BTreeMap<String, Tensor<'_>>) -> Result<Digests> {
         let of_one = |(name, tensor): (&String, &Tensor<'_>)| {
             let mut hasher = Xxh3::with_seed(digest(tensor.descriptor()));

@@ -1,49 +1,61 @@
 //! A checkpoint that all members wait for.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use reknit_protocol::Trouble;
+use reknit_protocol::{Member, Seat, Trouble};
+use serde::{Deserialize, Serialize};
 
 use super::checkpoint::Origin;
-use super::digests::Digests;
+use super::interface::{State, digests_of};
 use super::keeper::Keeper;
-use super::tensors::State;
 use crate::error::{Error, Result};
 use crate::group::{Group, Groups, Members, gather_notes};
 use crate::host::Host;
+use crate::random::random;
 
-/// A directory that hangs on this many members is taken to hang on all.
-const MOST_HANGS: u32 = 2;
+/// A directory that hangs on this many members, and has answered none, is taken to hang on all.
+const MOST_HANGS: usize = 2;
 
-/// Has one member write a checkpoint, and the next if that one dies or fails. Gives the state's digest on a member.
+/// What each member says before the writing.
+#[derive(Serialize, Deserialize)]
+struct Note {
+    seat: Seat,
+    digest: u64,
+    /// `None` without a checkpoint directory, and otherwise what members that share it have in common, if that is known.
+    directory: Option<Option<u64>>,
+    random: u64,
+}
+
+/// Has the members write a checkpoint, and again without any that dies or fails. Gives the state's digest on a member.
 pub(crate) fn save_together(
     keeper: &Keeper,
     groups: &Arc<Groups>,
     state: &dyn State,
     origin: Origin,
 ) -> Result<Option<u64>> {
-    let outcome = take_turns(keeper, &Group::new(groups.clone(), "reknit:checkpoints", Members::All), state, &origin);
+    let outcome = write(keeper, &Group::new(groups.clone(), "reknit:checkpoints", Members::All), state, &origin);
     if outcome.is_err() && groups.runtime().with(|core| core.end().is_some()) {
         keeper.save_as_orphan(origin, state);
     }
     outcome
 }
 
-fn take_turns(keeper: &Keeper, group: &Group, state: &dyn State, origin: &Origin) -> Result<Option<u64>> {
-    if group.bind("save")?.is_none() {
-        return Ok(None);
-    }
-    let (runtime, group, digest) = (group.runtime(), &group.usable_in_batches(), Digests::of(state)?.whole());
+fn write(keeper: &Keeper, group: &Group, state: &dyn State, origin: &Origin) -> Result<Option<u64>> {
+    let Some(team) = group.bind("save")?.and_then(|bound| bound.team()) else { return Ok(None) };
+    let (runtime, group, digest) = (group.runtime(), &group.usable_in_batches(), digests_of(state)?.whole());
     let waiting = runtime.wait_for_one(keeper.checkpoints().map(|_| "writes a checkpoint"));
     // Whoever gets through this is a member now, and its earlier checkpoints will not land after this one.
-    keeper.checkpoints().iter().for_each(|checkpoints| checkpoints.wait());
-    let Some(members) = gather_notes(group, &(digest, keeper.checkpoints().is_some()))? else { return Ok(None) };
+    keeper.checkpoints().iter().for_each(|checkpoints| _ = checkpoints.wait());
+    let directory = keeper.checkpoints().map(|checkpoints| checkpoints.watch().identity());
+    let own = Note { seat: Member::seat(&team.members()[team.rank()]), digest, directory, random: random() };
+    let Some(mut members) = gather_notes(group, &own)? else { return Ok(None) };
     drop(waiting);
 
-    let holders = |digest| members.iter().filter(|(_, (other, _))| *other == digest).count();
+    let holders = |digest| members.iter().filter(|(_, note)| note.digest == digest).count();
     // Before the first step, the job's state is rank 0's.
     let has_begun = runtime.with(|core| core.has_committed());
-    let digests = members.iter().rev().map(|(_, (digest, _))| *digest);
+    let digests = members.iter().rev().map(|(_, note)| note.digest);
     let truth = digests.max_by_key(|&digest| if has_begun { holders(digest) } else { 0 });
     if holders(digest) < members.len() {
         keeper.owe_audit();
@@ -52,28 +64,56 @@ fn take_turns(keeper: &Keeper, group: &Group, state: &dyn State, origin: &Origin
         let name = runtime.name();
         tracing::warn!("{name}: its state differs from that of the others, so theirs is saved at {}", origin.position);
     }
-    let mut failure = Error::Invalid("this job has no checkpoint directory; give it checkpoint_dir".into());
-    let mut hangs = 0;
-    for (writer, _) in members.iter().filter(|(_, (digest, is_durable))| Some(*digest) == truth && *is_durable) {
-        let checkpoints = keeper.checkpoints().filter(|_| *writer == runtime.name());
-        let _waiting = runtime.wait_for_one(checkpoints.map(|_| "writes a checkpoint"));
+    members.retain(|(_, note)| Some(note.digest) == truth && note.directory.is_some());
+    Ok(try_writers(keeper, group, state, origin, members)?.then_some(digest))
+}
+
+/// Has the first of `members` write with all that share its directory, until that succeeds. False on a non-member.
+fn try_writers(
+    keeper: &Keeper,
+    group: &Group,
+    state: &dyn State,
+    origin: &Origin,
+    mut members: Vec<(String, Note)>,
+) -> Result<bool> {
+    let (mut failure, mut hangs) = (None, 0);
+    while let Some((_, first)) = members.first() {
+        let shares =
+            |note: &Note| note.seat == first.seat || first.directory != Some(None) && note.directory == first.directory;
+        let (names, writers): (Vec<_>, Vec<_>) =
+            members.iter().filter(|(_, note)| shares(note)).map(|(name, note)| (name.clone(), note.seat)).unzip();
+        let checkpoints = keeper.checkpoints().filter(|_| names.iter().any(|name| name == group.runtime().name()));
+        let _waiting = group.runtime().wait_for_one(checkpoints.map(|_| "writes a checkpoint"));
         let outcome = match checkpoints {
             // The job is about to resume from one of those.
-            Some(checkpoints) if checkpoints.had_any() && origin.trail.is_none() => Some(Ok(())),
-            Some(checkpoints) => Some(checkpoints.write(keeper.snapshot(origin.clone(), state)?)),
+            Some(checkpoints) if checkpoints.had_any() && origin.trail.is_none() => Some(Ok(true)),
+            Some(checkpoints) => {
+                let snapshot = keeper.snapshot(origin.clone(), state, &writers, (first.random, 0))?;
+                snapshot.map(|snapshot| checkpoints.write(snapshot?))
+            }
             None => None,
         };
-        let Some(outcomes) = gather_notes(group, &outcome)? else { return Ok(None) };
-        let why = match outcomes.into_iter().find_map(|(_, outcome)| outcome) {
-            Some(Ok(())) => return Ok(Some(digest)),
-            Some(Err(why)) => why,
-            None => Trouble::Error(format!("{writer} was lost while it wrote the checkpoint")),
-        };
-        hangs += u32::from(matches!(why, Trouble::Hung(_)));
-        failure = Error::System(why.into_text());
-        if hangs == MOST_HANGS {
-            break;
+        let Some(outcomes) = gather_notes(group, &outcome)? else { return Ok(false) };
+        let outcomes: BTreeMap<_, _> = outcomes.into_iter().filter_map(|(name, own)| Some((name, own?))).collect();
+        if outcomes.values().any(|outcome| *outcome == Ok(true)) {
+            return Ok(true);
         }
+        let trouble = |name: &String| match outcomes.get(name) {
+            Some(outcome) => outcome.clone().err(),
+            None => Some(Trouble::Error(format!("{name} was lost while it wrote the checkpoint"))),
+        };
+        let mut failed: Vec<_> = names.iter().filter_map(|name| Some((name, trouble(name)?))).collect();
+        if failed.is_empty() {
+            let unseen = "the writers do not see each other's parts of the checkpoint";
+            failed.extend(names.last().map(|name| (name, Trouble::Error(unseen.into()))));
+        }
+        hangs += failed.iter().filter(|(_, why)| matches!(why, Trouble::Hung(_))).count();
+        members.retain(|(name, _)| failed.iter().all(|(other, _)| *other != name));
+        if hangs >= MOST_HANGS && failed.len() == names.len() {
+            members.clear();
+        }
+        failure = failure.or(failed.into_iter().next().map(|(_, why)| Error::System(why.into_text())));
     }
-    Err(failure)
+    Err(failure
+        .unwrap_or_else(|| Error::Invalid("this job has no checkpoint directory; give it checkpoint_dir".into())))
 }

@@ -1,31 +1,40 @@
 //! A worker's means of keeping the state safe: transfers, audits and checkpoints. Its callers say when.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use reknit_protocol::{Bookmark, Entry, LoopSettings, Plan, Position, Transfer, Trouble};
+use reknit_protocol::{
+    Bookmark, Entry, Incarnation, LoopSettings, Member, Plan, Position, SaveOrder, Seat, Transfer, Trouble,
+};
 
 use super::audits::Audits;
-use super::checkpoint::{Checkpoints, Origin, Resume, Snapshot};
-use super::digests::Digests;
-use super::tensors::{State, Tensors, copy};
+use super::checkpoint::{Checkpoints, Origin, Resume, Snapshot, WantedPieces};
+use super::interface::{State, digests_of};
+use super::shards::{Moving, PieceMover, piece_digests};
+use super::snapshot::Assignment;
+use super::tensors::Tensors;
 use super::transfer::{Mover, Sending};
-use crate::error::Result;
+use crate::digest::digest;
+use crate::error::{Error, Result};
 use crate::group::Groups;
 use crate::host::Host;
+use crate::random::random;
 use crate::runtime::Runtime;
 
 pub(crate) struct Keeper {
     runtime: Arc<Runtime>,
     mover: Mover,
+    piece_mover: PieceMover,
     audits: Mutex<Audits>,
     checkpoints: Option<Checkpoints>,
 }
 
 impl Keeper {
     pub fn new(groups: Arc<Groups>, checkpoints: Option<Checkpoints>) -> Keeper {
-        Keeper { runtime: groups.runtime().clone(), mover: Mover::new(groups), audits: Mutex::default(), checkpoints }
+        let (runtime, piece_mover) = (groups.runtime().clone(), PieceMover::new(groups.clone()));
+        Keeper { runtime, mover: Mover::new(groups), piece_mover, audits: Mutex::default(), checkpoints }
     }
 
     /// This worker's checkpoint directory, if it has one.
@@ -42,9 +51,19 @@ impl Keeper {
         self.mover.carry_out(&plan.transfer, state)
     }
 
+    /// Begins to move pieces of sharded state, if the attempt of `plan` needs that. [`restore`](Self::restore) has
+    /// given `on_disk`.
+    pub fn move_pieces(&self, plan: &Plan, state: &dyn State, on_disk: &BTreeSet<String>) -> Result<Option<Moving>> {
+        self.piece_mover.begin(plan, state.shards(), on_disk, state.stream())
+    }
+
     /// A digest of the state for the coordinator to compare, and what it has cost.
     pub fn audit(&self, state: &dyn State) -> Result<(u64, Duration)> {
-        let (start, digests) = (Instant::now(), Digests::of(state)?);
+        let (start, digests) = (Instant::now(), digests_of(state)?);
+        let pieces = piece_digests(&state.shards(), true)?;
+        if !pieces.is_empty() {
+            self.runtime.with(|core| core.audit_pieces(pieces));
+        }
         let (digest, cost) = (digests.whole(), start.elapsed());
         self.runtime.news().set_last_audit(digests.items());
         self.audits.lock().note_done(cost);
@@ -73,34 +92,101 @@ impl Keeper {
         checkpoints.find(run, follows_loss, entry.position.loop_number, entry.settings.clone())
     }
 
-    /// Reads the checkpoint that `plan` restores and gives it to `load`, if this is the worker that is to do so.
+    /// Reads the checkpoint that `plan` restores and gives it to `load`, if this is the worker that is to do so. It
+    /// returns the sharded states whose pieces are left for their keepers to read.
     pub fn restore(
         &self,
         plan: &Plan,
         settings: &Arc<LoopSettings>,
-        load: impl FnOnce(Tensors) -> Result<()>,
-    ) -> Result<()> {
+        state: &mut dyn State,
+        load: impl FnOnce(&mut dyn State, Tensors) -> Result<()>,
+    ) -> Result<BTreeSet<String>> {
         let is_source = plan.transfer == Transfer::Restore(self.runtime.own());
-        let Some(checkpoints) = self.checkpoints().filter(|_| is_source) else { return Ok(()) };
-        let _waiting = self.runtime.wait_for_one(Some("reads a checkpoint"));
-        load(checkpoints.restore(plan.position, settings.clone())?)
+        let Some(checkpoints) = self.checkpoints().filter(|_| is_source) else { return Ok(BTreeSet::new()) };
+        let (_waiting, states) = (self.runtime.wait_for_one(Some("reads a checkpoint")), state.shards());
+        let (tensors, on_disk) =
+            checkpoints.restore(plan.position, settings.clone(), states.keys().cloned().collect())?;
+        let mut unsharded = states.iter().filter(|(name, _)| !on_disk.contains(*name));
+        unsharded.try_for_each(|(_, shards)| shards.store().cut(&tensors))?;
+        load(state, tensors).map(|()| on_disk)
     }
 
-    pub fn snapshot(&self, origin: Origin, state: &dyn State) -> Result<Snapshot> {
+    /// Reads this worker's pieces from the checkpoint of `position`, as far as they do not come from another member.
+    pub fn restore_pieces(&self, position: Position, moving: &mut Moving) -> Result<()> {
+        moving.wait()?;
+        moving.read_from_disk(|state, bounds, pieces| {
+            let text = "this worker must read its pieces from the job's checkpoint, and has no checkpoint directory";
+            let checkpoints = self.checkpoints().ok_or_else(|| Error::Refused(text.into()))?;
+            let _waiting = self.runtime.wait_for_one(Some("reads a checkpoint"));
+            checkpoints.read_pieces(position, WantedPieces { state: state.into(), bounds, pieces })
+        })
+    }
+
+    /// The seats of the members for which `writes` is true, in rank order.
+    fn writers(&self, writes: impl Fn(Incarnation) -> bool) -> Vec<Seat> {
+        let view = self.runtime.with(|core| core.base().or(core.view()).cloned()).unwrap_or_default();
+        view.members.iter().map(Member::seat).filter(|seat| writes(seat.incarnation)).collect()
+    }
+
+    /// This worker's part of the try `draft` at a checkpoint. It is `None` if it is not among the `writers`, and an inner
+    /// error if those lack a piece. All of them must give the same `common` digest.
+    pub(super) fn snapshot(
+        &self,
+        origin: Origin,
+        state: &dyn State,
+        writers: &[Seat],
+        (draft, common): (u64, u64),
+    ) -> Result<Option<Result<Snapshot, Trouble>>> {
+        let own = writers.iter().position(|seat| seat.incarnation == self.runtime.own());
+        let Some((number, checkpoints)) = own.zip(self.checkpoints()) else { return Ok(None) };
+        Ok(Some(match Assignment::among(writers, number, draft, &state.shards()) {
+            Ok(assignment) => Ok(self.copy_part(assignment, origin, state, common)?),
+            Err(cause) => {
+                let text = format!("cannot write the checkpoint of {}: {cause}", origin.position);
+                tracing::error!("{text}");
+                checkpoints.watch().note_failure(text.clone());
+                Err(Trouble::Error(text))
+            }
+        }))
+    }
+
+    fn copy_part(&self, assignment: Assignment, origin: Origin, state: &dyn State, common: u64) -> Result<Snapshot> {
         let origin = Origin { job: self.runtime.config().job.clone(), ..origin };
-        Ok(Snapshot { run: self.runtime.with(|core| core.run()), origin, tensors: copy(state)? })
+        assignment.snapshot(self.runtime.with(|core| core.run()), origin, state, common)
     }
 
-    /// Writes a checkpoint before the round `at`, and says whether that has succeeded. If not, the coordinator asks the
-    /// next holder.
-    pub fn save_on_request(&self, at: Position, origin: Origin, state: &dyn State) -> Result<bool> {
+    /// This worker's part of the checkpoint that is due in the attempt of `plan`, if it has one. That attempt's audit
+    /// shows that the parts fit.
+    pub fn periodic_snapshot(&self, plan: &Plan, origin: Origin, state: &dyn State) -> Result<Option<Snapshot>> {
+        // Founders have the job's pieces only once that attempt has committed.
+        let lacks_pieces = matches!(plan.transfer, Transfer::Founding(_)) && !state.shards().is_empty();
+        let writes = plan.checkpoint_writer.is_some() && !plan.not_writing.contains(&self.runtime.own());
+        let Some(checkpoints) = self.checkpoints().filter(|_| writes && !lacks_pieces) else { return Ok(None) };
+        if checkpoints.disk(false).is_behind {
+            let _waiting = self.runtime.wait_for_one(Some("writes a checkpoint"));
+            if !checkpoints.wait() {
+                return Ok(None);
+            }
+        }
+        let writers = self.writers(|id| !plan.not_writing.contains(&id));
+        Ok(self.snapshot(origin, state, &writers, (digest(&plan.attempt), 0))?.and_then(Result::ok))
+    }
+
+    /// Writes a part of the checkpoint before the round `at`, and says whether that has succeeded. If not, the
+    /// coordinator asks again without this worker.
+    pub fn save_on_request(&self, at: Position, origin: Origin, state: &dyn State, order: &SaveOrder) -> Result<bool> {
         let Some(checkpoints) = &self.checkpoints else { return Ok(false) };
         let (name, _waiting) = (self.runtime.name(), self.runtime.wait_for_one(Some("writes a checkpoint")));
-        let outcome = checkpoints.write(self.snapshot(origin, state)?);
+        let asked = BTreeSet::from_iter(order.writers.iter());
+        let writers = self.writers(|id| asked.contains(&id) || asked.is_empty());
+        // No audit has compared the writers' states.
+        let common = if writers.len() > 1 { digests_of(state)?.whole() } else { 0 };
+        let Some(snapshot) = self.snapshot(origin, state, &writers, (order.number, common))? else { return Ok(false) };
+        let outcome = snapshot.and_then(|snapshot| checkpoints.write(snapshot));
         match &outcome {
-            Ok(()) => tracing::info!("{name}: wrote a checkpoint at {at}"),
+            Ok(true) => tracing::info!("{name}: wrote a checkpoint at {at}"),
             Err(Trouble::Hung(text)) => tracing::error!("{name}: {text}, so it has not been written to"),
-            Err(Trouble::Error(_)) => {}
+            Ok(false) | Err(Trouble::Error(_)) => {}
         }
         Ok(outcome.is_ok())
     }
@@ -112,16 +198,30 @@ impl Keeper {
             return;
         };
         let (name, position, resume) = (self.runtime.name(), origin.position, origin.resume);
-        let snapshot = self.snapshot(origin, state).map_err(|error| error.to_string());
+        let snapshot = self.orphans_snapshot(origin, state).map_err(|error| error.to_string());
         let saved = snapshot.and_then(|snapshot| checkpoints.write_as_orphan(snapshot).map_err(|why| why.into_text()));
         match &saved {
-            Ok(()) if resume == Resume::Never => tracing::warn!(
+            Ok(true) if resume == Resume::Never => tracing::warn!(
                 "{name}: wrote a checkpoint before giving up. Its update after the commit before {position} may not be \
                  finished, so only reknit.load reads it, and the job resumes from the one before"
             ),
-            Ok(()) => tracing::warn!("{name}: wrote a checkpoint at {position} before giving up"),
+            Ok(true) => tracing::warn!("{name}: wrote a checkpoint at {position} before giving up"),
+            Ok(false) => tracing::warn!(
+                "{name}: wrote its pieces at {position} before giving up. They make a checkpoint only if the other \
+                 keepers write theirs"
+            ),
             Err(why) => tracing::error!("{name}: gives up without a checkpoint: {why}"),
         }
         self.runtime.update(|core| core.end_after_last_save(saved.is_ok() && resume != Resume::Never));
+    }
+
+    fn orphans_snapshot(&self, origin: Origin, state: &dyn State) -> Result<Snapshot> {
+        let (states, rank) = (state.shards(), self.runtime.with(|core| core.view()?.rank_of(core.own())));
+        if origin.resume == Resume::Never && !states.is_empty() {
+            return Err(Error::StateLost("its update of the sharded state may not be finished".into()));
+        }
+        // Keepers that stand at the same step add to one draft.
+        let draft = if states.is_empty() { random() } else { self.runtime.with(|core| digest(&core.last_commit())) };
+        self.copy_part(Assignment::everything(rank.unwrap_or(0), draft, &states), origin, state, 0)
     }
 }

@@ -4,16 +4,22 @@
 mod audits;
 mod checkpoint;
 mod digests;
+mod interface;
 mod joint_save;
 mod keeper;
+mod shards;
+mod snapshot;
 mod tensors;
 mod transfer;
 
 pub(crate) use checkpoint::{Checkpoints, Origin, Resume, Snapshot};
-pub use checkpoint::{Manifest, load};
+pub use checkpoint::{Manifest, inspect, load};
 pub(crate) use digests::Digests;
+pub use interface::State;
+pub(crate) use interface::{copy, digests_of};
 pub(crate) use joint_save::save_together;
 pub(crate) use keeper::Keeper;
-pub use tensors::State;
-pub(crate) use tensors::{Tensors, copy};
+pub(crate) use shards::{Moving, describe_sharding, piece_digests};
+pub use shards::{Piece, PieceStore, Sharded, Shards, piece_elements};
+pub(crate) use tensors::Tensors;
 pub(crate) use transfer::Sending;

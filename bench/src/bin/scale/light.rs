@@ -95,8 +95,15 @@ impl Worker {
         }
         let time = Duration::from_millis(300);
         let spent = Spent { compute: time, communication: time, waiting: time };
-        let effort =
-            Effort { batches: 1, samples: 32, compute: time, audit: plan.audit.then_some((1, time)), spent, site: 0 };
+        let effort = Effort {
+            batches: 1,
+            samples: 32,
+            compute: time,
+            audit: plan.audit.then_some((1, time)),
+            spent,
+            site: 0,
+            disk: None,
+        };
         let ballot = Ballot::Yes { position: self.next, settings: u64::MAX, effort };
         self.send(&ToCoordinator::Vote { attempt: plan.attempt, ballot });
     }
@@ -109,6 +116,8 @@ impl Worker {
                 let policy = Policy { start: self.crowd.size as u32, ..Policy::default() };
                 let (profile, memory) = (self.profile.clone(), Memory::default());
                 self.send(&ToCoordinator::Report(Report {
+                    keeping: Default::default(),
+                    offered: None,
                     profile,
                     policy,
                     memory,

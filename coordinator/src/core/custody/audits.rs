@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use reknit_protocol::{Incarnation, Step, ToWorker};
 
+use super::piece_audit::{PieceDigests, culprits};
 use crate::core::actions::Actions;
 use crate::core::listing::list;
 use crate::core::notes::{Cause, Note};
@@ -27,6 +28,10 @@ pub struct Audits {
     due: Time,
     /// From this attempt's votes: each member's digest, and how long that took to make.
     digests: BTreeMap<Incarnation, (u64, Duration)>,
+    piece_digests: BTreeMap<Incarnation, PieceDigests>,
+    /// Whether a keeper has been dropped since the last commit. The weights that it had sent differ from those of the
+    /// other keepers, until the next update gathers them again.
+    awaits_gather: bool,
     /// The members that the last audit with a difference has dropped, and when.
     healing: Option<(BTreeSet<Incarnation>, Time)>,
     /// One member that is right and one that is wrong, with their tensors' digests once they have sent them.
@@ -40,11 +45,20 @@ impl Audits {
     /// Begins an attempt, and says whether an audit is due in it.
     pub fn begin_attempt(&mut self, now: Time) -> bool {
         self.digests.clear();
+        self.piece_digests.clear();
         now >= self.due
     }
 
     pub fn add_digest(&mut self, id: Incarnation, digest: (u64, Duration)) {
         self.digests.insert(id, digest);
+    }
+
+    pub fn add_piece_digests(&mut self, id: Incarnation, digests: PieceDigests) {
+        self.piece_digests.insert(id, digests);
+    }
+
+    pub fn commit(&mut self) {
+        self.awaits_gather = false;
     }
 
     pub fn has_digests(&self) -> bool {
@@ -70,29 +84,49 @@ impl Audits {
                 None => all_have_told = false,
             }
         }
-        if camps.len() > 1 && !all_have_told {
+        let mut camps: Vec<_> = camps.into_values().collect();
+        camps.sort_by_key(|camp| (std::cmp::Reverse(camp.len()), camp[0].0));
+        let keepers: Vec<_> = holders.iter().filter_map(|&id| Some((id, self.piece_digests.get(&id)?))).collect();
+        let culprits = culprits(&keepers, |id| camps.iter().skip(1).flatten().any(|&(_, odd)| odd == id));
+        let differ = camps.len() > 1 && !self.awaits_gather || !culprits.members.is_empty();
+        if differ && !all_have_told {
             self.due = Time::ZERO;
             return false;
         }
-        self.streak = if camps.len() > 1 { self.streak + 1 } else { 0 };
+        self.streak = if differ { self.streak + 1 } else { 0 };
         self.due = now + cost.min(Duration::from_secs(60)) * SPACING * (1 << self.streak.saturating_sub(1).min(8));
-        if camps.len() > 1 {
-            let dropped = self.heal(camps.into_values().collect(), step, roster, actions);
-            self.healing = Some((dropped, now));
-            return false;
+        if !differ {
+            return true;
         }
-        true
+        let dropped = if culprits.members.is_empty() {
+            self.compare_camps(&camps, step, roster, actions)
+        } else {
+            self.awaits_gather = true;
+            actions.note(Note::Diverged(format!(
+                "the sharded state of {} has diverged from that of its other keepers before step {step}, and is healed \
+                 from theirs{}. Steps since then may have used its updates",
+                list(culprits.members.iter().map(|&id| roster.name(id))),
+                if culprits.is_guess { ". There is no majority, so theirs may be the wrong one" } else { "" }
+            )));
+            culprits.members
+        };
+        for &id in &dropped {
+            roster.tell(id, ToWorker::Diverged, actions);
+            roster.expel(id, Cause::Refusal, "has diverged");
+            roster.write_off(id);
+        }
+        self.healing = Some((dropped, now));
+        false
     }
 
-    /// Drops all but the largest camp, and returns those that it has dropped.
-    fn heal(
+    /// Reports all but the first and largest camp, and returns their members.
+    fn compare_camps(
         &mut self,
-        mut camps: Vec<Camp>,
+        camps: &[Camp],
         step: Step,
-        roster: &mut Roster,
+        roster: &Roster,
         actions: &mut Actions,
     ) -> BTreeSet<Incarnation> {
-        camps.sort_by_key(|camp| (std::cmp::Reverse(camp.len()), camp[0].0));
         let names = |camps: &[Camp]| list(camps.iter().flatten().map(|&(_, id)| roster.name(id)));
         let (right, wrong) = (names(&camps[..1]), names(&camps[1..]));
         let tie =
@@ -102,13 +136,7 @@ impl Audits {
         )));
         self.compared = camps[..2].iter().map(|camp| (camp[0].1, None)).collect();
         self.compared.iter().for_each(|&(id, _)| roster.tell(id, ToWorker::Itemize, actions));
-        let dropped: BTreeSet<_> = camps[1..].iter().flatten().map(|&(_, id)| id).collect();
-        for &id in &dropped {
-            roster.tell(id, ToWorker::Diverged, actions);
-            roster.expel(id, Cause::Refusal, "has diverged");
-            roster.write_off(id);
-        }
-        dropped
+        camps[1..].iter().flatten().map(|&(_, id)| id).collect()
     }
 
     /// The members that were last dropped in order to be healed, and when.

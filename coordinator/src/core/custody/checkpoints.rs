@@ -2,16 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use reknit_protocol::{Bookmark, Incarnation, Position, Trouble};
+use reknit_protocol::{Bookmark, Disk, Incarnation, Position, Trouble};
 
 /// How far the checkpoint has come that the last holders write before they go.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum FinalSave {
     Written,
     /// No holder can write one, or there is nothing to save.
     Impossible,
-    /// This member has been asked to write it, and then asks for the plan again.
-    Asked(Incarnation),
+    /// These members have been asked to write a part each, and then ask for the plan again.
+    Asked(Vec<Incarnation>),
 }
 
 #[derive(Debug, Default)]
@@ -21,8 +21,18 @@ pub struct Checkpoints {
     /// The newest checkpoint that each worker has told of.
     newest: BTreeMap<Incarnation, Bookmark>,
     troubles: BTreeMap<Incarnation, Trouble>,
-    /// The members that have been asked for a checkpoint at this gate.
-    asked: BTreeSet<Incarnation>,
+    /// What each has said with its last yes vote.
+    disks: BTreeMap<Incarnation, Disk>,
+    final_save: Tries,
+}
+
+/// The tries at a checkpoint at this gate.
+#[derive(Debug, Default)]
+struct Tries {
+    /// The writers of the latest.
+    asked: Vec<Incarnation>,
+    failed: BTreeSet<Incarnation>,
+    has_succeeded: bool,
 }
 
 fn set<T>(map: &mut BTreeMap<Incarnation, T>, id: Incarnation, value: Option<T>) -> Option<T> {
@@ -42,7 +52,7 @@ impl Checkpoints {
         self.directories.remove(&id);
         self.newest.remove(&id);
         self.troubles.remove(&id);
-        self.asked.remove(&id);
+        self.disks.remove(&id);
     }
 
     pub fn has_directory(&self, id: Incarnation) -> bool {
@@ -77,25 +87,55 @@ impl Checkpoints {
         trouble.filter(|trouble| before.as_ref() != Some(trouble))
     }
 
-    /// Picks the next of `holders` to write the checkpoint of `position`, unless one that was asked has done so.
+    pub fn set_disk(&mut self, id: Incarnation, disk: Option<Disk>) {
+        set(&mut self.disks, id, disk);
+    }
+
+    pub fn is_behind(&self, id: Incarnation) -> bool {
+        self.disks.get(&id).is_some_and(|disk| disk.is_behind)
+    }
+
+    fn hangs(&self, id: Incarnation) -> bool {
+        matches!(self.troubles.get(&id), Some(Trouble::Hung(_)))
+    }
+
+    /// Those of `holders` that write a checkpoint together: the first whose directory answers, and all that share it.
+    pub fn writers(&self, holders: impl Iterator<Item = Incarnation>) -> Vec<Incarnation> {
+        let mut writers: Vec<_> = holders.filter(|&id| self.has_directory(id)).collect();
+        if !writers.iter().all(|&id| self.hangs(id)) {
+            writers.retain(|&id| !self.hangs(id));
+        }
+        let identity = |id: &Incarnation| self.disks.get(id)?.identity;
+        let first = writers.iter().find_map(identity);
+        writers.retain(|id| identity(id).is_none_or(|own| Some(own) == first));
+        writers
+    }
+
+    /// Picks the `holders` that write the checkpoint of `position`, unless those that were asked last have done so.
     pub fn next_final_save(&mut self, holders: &[Incarnation], position: Position) -> FinalSave {
-        let asked = || holders.iter().filter(|id| self.asked.contains(id));
-        if asked().any(|id| self.newest.get(id).is_some_and(|saved| saved.position == position)) {
+        let present: BTreeSet<_> = holders.iter().collect();
+        let has_saved =
+            |id: &Incarnation| present.contains(id) && self.newest.get(id).is_some_and(|one| one.position == position);
+        let (saved, failed): (Vec<_>, Vec<_>) = self.final_save.asked.drain(..).partition(has_saved);
+        self.final_save.has_succeeded |= failed.is_empty() && !saved.is_empty();
+        if self.final_save.has_succeeded {
             return FinalSave::Written;
         }
-        // A directory that hangs on two members hangs on all.
-        let hung = asked().filter(|id| matches!(self.troubles.get(id), Some(Trouble::Hung(_)))).count();
-        let next = holders.iter().find(|&&id| self.has_directory(id) && !self.asked.contains(&id) && hung < 2);
-        self.asked.extend(next);
-        next.map_or(FinalSave::Impossible, |&id| FinalSave::Asked(id))
+        self.final_save.failed.extend(failed);
+        let failed = &self.final_save.failed;
+        // A directory that hangs on two members, and has answered none, hangs on all.
+        let hangs = saved.is_empty() && failed.iter().filter(|&&id| self.hangs(id)).count() >= 2;
+        let writers = self.writers(holders.iter().copied().filter(|id| !failed.contains(id) && !hangs));
+        self.final_save.asked = writers.clone();
+        if writers.is_empty() { FinalSave::Impossible } else { FinalSave::Asked(writers) }
     }
 
     pub fn begin_attempt(&mut self) {
-        self.asked.clear();
+        self.final_save = Tries::default();
     }
 
     /// The workers that it has data about.
     pub fn known(&self) -> impl Iterator<Item = Incarnation> {
-        self.directories.keys().chain(self.newest.keys()).chain(self.troubles.keys()).chain(&self.asked).copied()
+        self.directories.keys().chain(self.newest.keys()).chain(self.troubles.keys()).chain(self.disks.keys()).copied()
     }
 }

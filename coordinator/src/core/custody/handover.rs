@@ -1,4 +1,4 @@
-//! The wait of a last holder that is draining, for a worker to take the state.
+//! The wait of a last holder that is draining, or of draining keepers, for workers to take the state.
 
 use std::time::Duration;
 
@@ -33,6 +33,12 @@ impl Handover {
     pub fn announce(&mut self, name: &str) -> Option<String> {
         let (is_new, patience) = (!std::mem::replace(&mut self.is_announced, true), self.patience);
         is_new.then(|| format!("{name} is the last holder, and waits up to {patience:?} for a worker to take over"))
+    }
+
+    /// The same for the keepers `names`.
+    pub fn announce_for_pieces(&mut self, names: &str) -> Option<String> {
+        let (is_new, patience) = (!std::mem::replace(&mut self.is_announced, true), self.patience);
+        is_new.then(|| format!("too few members stay for the pieces of {names}, so the drain waits up to {patience:?}"))
     }
 
     pub fn is_save_due(&self, now: Time) -> bool {

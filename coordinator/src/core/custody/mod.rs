@@ -1,10 +1,12 @@
 //! Who holds the job's state, its checkpoints and its audits. Only this part answers "is the state safe?" and "who must
-//! fetch it?", and it does so by asking the [`Placement`].
+//! fetch it?", and it does so by asking the [`Placement`], and by counting the keepers of each piece of sharded state.
 
 mod audits;
 mod checkpoints;
 mod founding;
 mod handover;
+mod piece_audit;
+mod pieces;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -16,34 +18,40 @@ pub use checkpoints::FinalSave;
 use founding::Founding;
 pub use founding::Source;
 use handover::Handover;
+use piece_audit::PieceDigests;
+use pieces::Pieces;
 use reknit_protocol::placement::Placement;
 use reknit_protocol::{
-    Bookmark, Dismissal, Effort, Incarnation, Member, Memory, Plan, Position, Report, Step, Timeouts, ToWorker,
-    Transfer, Trouble, View,
+    Bookmark, Census, Dismissal, Effort, Incarnation, Keeping, Member, Memory, Plan, Position, Report, SaveOrder, Step,
+    Timeouts, ToWorker, Transfer, Trouble, View,
 };
 
 use super::actions::Actions;
+use super::listing::list;
 use super::notes::Cause;
 use super::roster::{Roster, Worker};
 use super::time::Time;
 
 /// What has become of the draining members at a gate.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Drained {
     /// None stays for the sake of the state.
     Done,
-    /// The last holder stays, to hand the state to a worker that is not draining.
+    /// The last holder stays, or the keepers of pieces do, to hand the state to workers that are not draining.
     HandingOver,
-    /// This holder has been asked to write a checkpoint first, and then asks for the plan again.
-    Saving(Incarnation),
+    /// These holders have been asked to write a checkpoint first, and then ask for the plan again.
+    Saving(Vec<Incarnation>),
 }
 
 #[derive(Debug)]
 pub struct Custody {
     /// The workers with a seat that do not hold the state yet.
     joiners: BTreeSet<Incarnation>,
-    /// The state as it lies on the other members of the stored view.
+    /// The replicated state as it lies on the other members of the stored view.
     placement: Placement,
+    pieces: Pieces,
+    /// The draining members that hand their pieces over in the next attempt.
+    leaving: BTreeSet<Incarnation>,
     /// Whether this run may only begin from a checkpoint.
     must_restore: bool,
     /// Whether the last holders are leaving with a checkpoint of the last commit.
@@ -60,10 +68,24 @@ fn placement(view: &View, joiners: &BTreeSet<Incarnation>) -> Placement {
     Placement::over(view.members.iter().map(Member::incarnation).filter(|id| !joiners.contains(id)))
 }
 
+/// Sends the draining members away, apart from those that `stay`.
+fn release_draining(roster: &mut Roster, loses_the_state: bool, stays: impl Fn(Incarnation) -> bool) {
+    let farewell = match loses_the_state {
+        true => "drained with no worker left to take over and no checkpoint, so the job has lost its state",
+        false => "drained",
+    };
+    let drained = roster.active().filter(|member| member.is_draining() && !stays(member.id()));
+    for id in drained.map(Worker::id).collect::<Vec<_>>() {
+        roster.release(id, Cause::Drain, "was drained", Dismissal::Released(farewell.into()));
+    }
+}
+
 impl Custody {
     pub fn new(view: &View, joiners: BTreeSet<Incarnation>, must_restore: bool, timeouts: Timeouts) -> Custody {
         Custody {
             placement: placement(view, &joiners),
+            pieces: Pieces::default(),
+            leaving: BTreeSet::new(),
             joiners,
             must_restore,
             is_suspending: false,
@@ -98,7 +120,7 @@ impl Custody {
         self.holders(roster).map(Worker::id).collect()
     }
 
-    /// Whether all of the state is still held once those who are leaving have gone.
+    /// Whether the replicated state is still held once those who are leaving have gone.
     pub fn is_safe(&self, roster: &Roster) -> bool {
         self.placement.covers(|id| roster.is_active(id))
     }
@@ -113,10 +135,42 @@ impl Custody {
         self.placement.covers(|id| roster.get(id).is_some_and(|worker| worker.is_active() && !worker.is_draining()))
     }
 
-    /// Whether these members, which a recovery has found to be up to date, have all of the state between them.
+    /// Whether these members, which a recovery has found to be up to date, have the replicated state.
     pub fn can_recover_from(&self, survivors: &BTreeSet<Incarnation>, roster: &Roster) -> bool {
         // Joiners count, because they may have fetched the state since the view was stored.
         Placement::over(roster.members().map(Worker::id)).covers(|id| survivors.contains(&id))
+    }
+
+    /// The pieces of sharded state that the active members keep, if the job has any.
+    pub fn census(&self, roster: &Roster) -> Option<Census> {
+        self.census_among(|id| roster.is_active(id), |_| false)
+    }
+
+    /// Those of the workers that `count`. The ones for which `has_committed` is true have what they have offered.
+    pub fn census_among(
+        &self,
+        counts: impl Fn(Incarnation) -> bool,
+        has_committed: impl Fn(Incarnation) -> bool,
+    ) -> Option<Census> {
+        self.pieces.census(counts, has_committed)
+    }
+
+    /// Whether each piece has an active keeper, even without `member`.
+    pub fn has_all_pieces(&self, without: Option<Incarnation>, roster: &Roster) -> bool {
+        let census = self.census_among(|id| Some(id) != without && roster.is_active(id), |_| false);
+        census.is_none_or(|census| census.lost == 0)
+    }
+
+    /// Whether that still holds if the open attempt commits. It does not if pieces were to move to a lost member.
+    pub fn has_all_pieces_after_commit(&self, roster: &Roster) -> bool {
+        let census = || self.census_among(|id| roster.is_active(id), |_| true);
+        !self.pieces.has_offers() || census().is_none_or(|census| census.lost == 0)
+    }
+
+    /// Pieces have been lost before `position`. If a restore would not help, this says why.
+    pub fn note_lost_pieces(&mut self, position: Position, roster: &Roster) -> Option<String> {
+        let is_by_audit = self.audits.healing().is_some_and(|(dropped, _)| !dropped.is_disjoint(roster.leavers()));
+        self.pieces.note_loss(position, is_by_audit)
     }
 
     /// What `member` remembers of its seat, if it has reported to a recovery and holds state (rule 5).
@@ -141,8 +195,11 @@ impl Custody {
         self.joiners.remove(&id);
     }
 
-    /// Every member that stays holds its state: an attempt has committed, or a recovery drops those that do not.
-    pub fn promote_joiners(&mut self, roster: &Roster) {
+    /// Every member that stays holds its state: an attempt has committed, or a recovery drops those that do not. Those
+    /// for which `has_committed` is true keep the pieces that they have offered.
+    pub fn promote(&mut self, roster: &Roster, has_committed: impl Fn(Incarnation) -> bool) {
+        self.pieces.commit(has_committed);
+        self.audits.commit();
         if !self.joiners.is_empty() {
             self.joiners.clear();
             self.placement = placement(roster.view(), &self.joiners);
@@ -173,15 +230,27 @@ impl Custody {
         let joining = (!fetchers.is_empty()).then(|| Transfer::To(fetchers.clone()));
         plan.transfer = founding.or(joining).unwrap_or_default();
         plan.audit = self.audits.begin_attempt(now) && plan.last_commit.is_some();
-        plan.checkpoint_writer =
-            members.iter().copied().find(|&id| self.checkpoints.has_directory(id) && !self.is_joiner(id));
+        plan.leaving = Arc::new(std::mem::take(&mut self.leaving));
+        if self.is_durable() {
+            self.plan_checkpoint(plan, members);
+        }
         self.checkpoints.begin_attempt();
+        self.pieces.begin_attempt();
         fetchers
+    }
+
+    fn plan_checkpoint(&self, plan: &mut Plan, members: &[Incarnation]) {
+        let writers = self.checkpoints.writers(members.iter().copied().filter(|&id| !self.is_joiner(id)));
+        plan.checkpoint_writer = writers.first().copied();
+        plan.is_disk_behind = writers.iter().any(|&id| self.checkpoints.is_behind(id));
+        let mut writers = writers.iter().peekable();
+        plan.not_writing = Arc::new(members.iter().copied().filter(|id| writers.next_if_eq(&id).is_none()).collect());
     }
 
     // What workers say of their state.
 
     pub fn connect(&mut self, report: &Report, roster: &Roster) {
+        self.pieces.connect(report);
         self.checkpoints.connect(report.profile.id.incarnation, report.checkpoints);
         self.founding.connect(report.profile.id.incarnation, report.first_state, roster);
     }
@@ -195,6 +264,16 @@ impl Custody {
     pub fn forget(&mut self, id: Incarnation) {
         self.checkpoints.forget(id);
         self.founding.forget(id);
+        self.end_membership(id);
+    }
+
+    pub fn end_membership(&mut self, id: Incarnation) {
+        self.pieces.forget(id);
+    }
+
+    /// The pieces that member `id` has if the open attempt commits.
+    pub fn offer(&mut self, id: Incarnation, keeping: Keeping) {
+        self.pieces.offer(id, keeping);
     }
 
     // Founding.
@@ -202,6 +281,7 @@ impl Custody {
     pub fn begin_run(&mut self, must_restore: bool, roster: &Roster) {
         (self.must_restore, self.audits) = (must_restore, Audits::default());
         self.handover.end();
+        self.pieces.begin_run();
         self.founding.begin_run(roster);
     }
 
@@ -263,18 +343,20 @@ impl Custody {
         }
     }
 
-    /// Has a holder write a checkpoint, and the next one if that fails. `committed` is the position that follows the
+    /// Has the holders write a checkpoint, and again without any that fail. `committed` is the position that follows the
     /// last commit, if there has been one.
     pub fn save_before_the_end(
         &mut self,
         committed: Option<Position>,
         roster: &Roster,
         actions: &mut Actions,
+        now: Time,
     ) -> FinalSave {
         let Some(position) = committed else { return FinalSave::Impossible };
         let save = self.checkpoints.next_final_save(&self.holder_ids(roster), position);
-        if let FinalSave::Asked(id) = save {
-            roster.tell(id, ToWorker::Save, actions);
+        if let FinalSave::Asked(writers) = &save {
+            let order = SaveOrder { writers: Arc::new(writers.clone()), number: now.as_nanos() as u64 };
+            writers.iter().for_each(|&id| roster.tell(id, ToWorker::Save(order.clone()), actions));
         }
         save
     }
@@ -290,6 +372,10 @@ impl Custody {
         actions: &mut Actions,
         now: Time,
     ) -> Drained {
+        self.leaving.clear();
+        if unfinished.is_some() && self.has_draining_keeper(roster) {
+            return self.release_keepers(unfinished, roster, actions, now);
+        }
         let takes_the_state = !self.is_safe_after_drains(roster);
         let is_the_end = takes_the_state && unfinished.is_some();
         if !is_the_end {
@@ -305,22 +391,66 @@ impl Custody {
         // A successor may be slow to come, or may never get there, so the checkpoint is written either way.
         let mut is_saved = false;
         if is_the_end && (!may_wait || self.handover.is_save_due(now)) {
-            match self.save_before_the_end(unfinished, roster, actions) {
-                FinalSave::Asked(id) => return Drained::Saving(id),
+            match self.save_before_the_end(unfinished, roster, actions, now) {
+                FinalSave::Asked(writers) => return Drained::Saving(writers),
                 save => is_saved = save == FinalSave::Written,
             }
             self.handover.note_save(now);
         }
         self.is_suspending |= is_saved && stays.is_none();
-        let farewell = match is_the_end && !is_saved && stays.is_none() {
-            true => "drained with no worker left to take over and no checkpoint, so the job has lost its state",
-            false => "drained",
-        };
-        let drained = roster.active().filter(|member| member.is_draining() && Some(member.id()) != stays);
-        for id in drained.map(Worker::id).collect::<Vec<_>>() {
-            roster.release(id, Cause::Drain, "was drained", Dismissal::Released(farewell.into()));
-        }
+        release_draining(roster, is_the_end && !is_saved && stays.is_none(), |id| Some(id) == stays);
         if stays.is_some() { Drained::HandingOver } else { Drained::Done }
+    }
+
+    /// [`release_drained`](Self::release_drained) while a draining member keeps pieces. It goes once they are elsewhere.
+    ///
+    /// Fewer members than the job's minimum may lack the memory for all pieces. So then a checkpoint comes first, and
+    /// the keepers wait for successors.
+    fn release_keepers(
+        &mut self,
+        unfinished: Option<Position>,
+        roster: &mut Roster,
+        actions: &mut Actions,
+        now: Time,
+    ) -> Drained {
+        let stayers = roster.active().filter(|member| !member.is_draining()).count();
+        let are_too_few = stayers < roster.policy().min as usize;
+        if !are_too_few {
+            self.handover.end();
+        }
+        let may_wait = are_too_few && self.handover.wait(now);
+        let has_successor = roster.connected().any(|worker| !worker.is_draining() && !worker.is_leaving());
+        let is_the_end = !has_successor && !may_wait;
+        let mut is_saved = false;
+        if is_the_end || are_too_few && self.handover.is_save_due(now) {
+            match self.save_before_the_end(unfinished, roster, actions, now) {
+                FinalSave::Asked(writers) => return Drained::Saving(writers),
+                save => is_saved = save == FinalSave::Written,
+            }
+            self.handover.note_save(now);
+        }
+        self.is_suspending |= is_saved && is_the_end;
+        release_draining(roster, is_the_end && !is_saved, |id| !is_the_end && self.pieces.keeps_any(id));
+        let keepers = || roster.active().filter(|member| member.is_draining());
+        if may_wait {
+            let names = list(keepers().map(Worker::name));
+            self.handover.announce_for_pieces(&names).into_iter().for_each(|text| actions.warn(text));
+        } else if stayers > 0 {
+            self.leaving = keepers().map(Worker::id).collect();
+        }
+        if is_the_end { Drained::Done } else { Drained::HandingOver }
+    }
+
+    /// Whether a draining member still keeps pieces of sharded state.
+    pub fn has_draining_keeper(&self, roster: &Roster) -> bool {
+        self.pieces.known().any(|id| {
+            roster.get(id).is_some_and(|one| one.is_draining() && one.is_active()) && self.pieces.keeps_any(id)
+        })
+    }
+
+    /// Whether the next attempt moves pieces away from draining members.
+    pub fn is_moving_pieces(&self) -> bool {
+        !self.leaving.is_empty()
     }
 
     /// The moments at which [`Custody::release_drained`] may decide otherwise without any event.
@@ -337,6 +467,11 @@ impl Custody {
 
     pub fn count_yes(&mut self, id: Incarnation, effort: &Effort) {
         effort.audit.into_iter().for_each(|digest| self.audits.add_digest(id, digest));
+        self.checkpoints.set_disk(id, effort.disk);
+    }
+
+    pub fn add_piece_digests(&mut self, id: Incarnation, digests: PieceDigests) {
+        self.audits.add_piece_digests(id, digests);
     }
 
     /// Whether the holders began this attempt at `step` with the same state, as far as their votes tell. Those that
@@ -361,6 +496,7 @@ impl Custody {
         let is_held = self.placement.covers(|_| true);
         assert!(is_held || roster.view().members.is_empty(), "the stored view has members, and lacks the state");
         assert!(self.founding.known().eq(roster.connected().map(Worker::id)), "first states are out of date");
+        assert!(self.pieces.known().all(|id| roster.is_connected(id)), "pieces are out of date");
         assert!(self.checkpoints.known().all(|id| roster.is_connected(id)), "checkpoints are out of date");
     }
 }

@@ -72,13 +72,14 @@ fn ends(a: Incarnation, b: Incarnation) -> [Incarnation; 2] {
     [a.min(b), a.max(b)]
 }
 
-/// The end of a broken link to drop. It is a joiner if it can be, then the member with most broken links, then the
-/// newest.
+/// The end of a broken link to drop. It is a joiner if it can be, and no piece's last keeper; then the member with most
+/// broken links, then the newest.
 fn worst_connected(broken: &Broken, roster: &Roster, custody: &Custody) -> Option<Incarnation> {
     let mut counts = BTreeMap::<Incarnation, usize>::new();
     broken.keys().flatten().for_each(|&end| *counts.entry(end).or_default() += 1);
     let ends = roster.active().map(Worker::id).filter(|id| counts.contains_key(id));
-    ends.filter(|&id| custody.is_safe_without(id, roster)).max_by_key(|id| (custody.is_joiner(*id), counts[id]))
+    let fitness = |&id: &Incarnation| (custody.is_joiner(id), custody.has_all_pieces(Some(id), roster), counts[&id]);
+    ends.filter(|&id| custody.is_safe_without(id, roster)).max_by_key(fitness)
 }
 
 impl LinkFaults {

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use expect_test::Expect;
 use reknit_protocol::{
-    Attempt, Ballot, Bookmark, Effort, Endpoint, Entry, Incarnation, Memory, Plan, Policy, Position, Profile, Report,
-    Term, Timeouts, ToCoordinator, ToWorker, Transfer, WorkerId,
+    Attempt, Ballot, Bookmark, Effort, Endpoint, Entry, Incarnation, Keeping, Kept, Memory, Plan, Policy, Position,
+    Profile, Report, Term, Timeouts, ToCoordinator, ToWorker, Transfer, WorkerId,
 };
 
 use crate::core::{Action, JobCore, LinkId, Note, Time};
@@ -39,6 +39,8 @@ struct Worker {
     memory: Memory,
     plan: Plan,
     saved: Option<Bookmark>,
+    keeping: Keeping,
+    offered: Option<Keeping>,
 }
 
 pub struct Script {
@@ -119,7 +121,17 @@ impl Script {
                 endpoint: Endpoint { tcp: Some("127.0.0.1:1".parse().unwrap()), local: None },
             });
             let (memory, first_state) = (worker.memory, Some(name.into()));
-            ToCoordinator::Report(Report { profile, policy, memory, draining: false, checkpoints, first_state })
+            let (keeping, offered) = (worker.keeping.clone(), worker.offered.clone());
+            ToCoordinator::Report(Report {
+                profile,
+                policy,
+                memory,
+                draining: false,
+                checkpoints,
+                first_state,
+                keeping,
+                offered,
+            })
         })
     }
 
@@ -145,6 +157,16 @@ impl Script {
             trail: Arc::default(),
             first_state: Some(name.into()),
         })
+    }
+
+    /// Each of `workers` offers the pieces that are marked with its name in `layout`, and votes yes.
+    pub fn keep(&mut self, workers: &str, layout: &[&str]) -> &mut Self {
+        self.each(workers, &format!("offer {layout:?}"), |name, worker| {
+            let own: Vec<_> = layout.iter().map(|keepers| keepers.contains(name)).collect();
+            let keeping = Keeping(vec![Kept::new(layout[0].len() as u32, &own)]);
+            ToCoordinator::Offer(worker.plan.attempt, worker.offered.insert(keeping).clone())
+        });
+        self.yes(workers)
     }
 
     pub fn yes(&mut self, workers: &str) -> &mut Self {
@@ -287,8 +309,10 @@ impl Script {
             }
             ToWorker::Plan(plan) => worker.plan = plan.clone(),
             ToWorker::Verdict { attempt, committed, next } => {
+                let offered = worker.offered.take();
                 worker.memory.open_yes = None;
                 if *committed {
+                    worker.keeping = offered.unwrap_or(worker.keeping.clone());
                     worker.memory.last_commit = Some(*attempt);
                     self.position.index = worker.plan.position.index + 1;
                 }
@@ -312,7 +336,9 @@ fn describe_plan(plan: &Plan) -> String {
         Transfer::To(joiners) => format!(", [{}] fetch the state", names(joiners.iter().copied())),
     };
     let parts = plan.uneven_parts.iter().map(|(rank, parts)| format!(", rank {rank} has {parts} parts"));
-    format!("plan {}{transfer}{}", short(plan.attempt), parts.collect::<String>())
+    let leaving = names(plan.leaving.iter().copied());
+    let leaving = if leaving.is_empty() { leaving } else { format!(", [{leaving}] hand their pieces over") };
+    format!("plan {}{transfer}{leaving}{}", short(plan.attempt), parts.collect::<String>())
 }
 
 fn describe(message: &ToWorker) -> Option<String> {
@@ -330,6 +356,7 @@ fn describe(message: &ToWorker) -> Option<String> {
             format!("{} {}; {next}", if *committed { "commit" } else { "abort" }, short(*attempt))
         }
         ToWorker::Dismiss(dismissal) => format!("{dismissal:?}"),
+        ToWorker::Save(order) => format!("save among [{}]", names(order.writers.iter().copied())),
         ToWorker::Poll(_) => "what do you have of the call?".into(),
         ToWorker::Ruling { ruling: reknit_protocol::Ruling::Retry { retry, members }, .. } => {
             format!("try {} of the call, among [{}]", retry.number, names(members.iter().copied()))

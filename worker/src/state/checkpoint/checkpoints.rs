@@ -1,23 +1,29 @@
 //! A worker's handle on its checkpoint writer. It waits for the writer only until a deadline, so a directory that hangs
 //! stops nothing else.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use reknit_collectives::Tensor;
-use reknit_protocol::{Bookmark, LoopSettings, Position, RunId, Trouble};
+use reknit_protocol::{Bookmark, Disk, LoopSettings, Position, RunId, Trouble};
 
-use super::directory::Directory;
-use super::writer::{Founder, Request, Snapshot, Writer};
+use super::directory::{Directory, Retention};
+use super::draft::Snapshot;
+use super::writer::{Founder, Request, Restored, WantedPieces, Writer};
 use crate::config::Config;
+use crate::digest::digest;
 use crate::error::{Error, Result};
 use crate::metrics::Metrics;
 use crate::runtime::{Address, DiskWatch, Supervisor};
 use crate::state::tensors::Tensors;
 
+/// How many parts a worker may hold in memory: one that is being written, and one that waits.
+const MOST_UNWRITTEN: usize = 2;
+
 pub(crate) struct Checkpoints {
     every: u64,
+    retention: Retention,
     had_any: bool,
     writer: Address<Writer>,
     watch: Arc<DiskWatch>,
@@ -36,7 +42,9 @@ impl Checkpoints {
         let path = std::path::absolute(path)
             .map_err(|error| Error::Invalid(format!("cannot keep checkpoints in {}: {error}", path.display())))?;
         let (watch, metrics) = (DiskWatch::new(path.clone()), metrics.map(|metrics| metrics.checkpoints.clone()));
-        let writer = Writer::new(Directory::new(path), watch.clone(), metrics);
+        let retention =
+            Retention { last: config.checkpoint_keep.unwrap_or(3) as usize, every: config.checkpoint_keep_every };
+        let writer = Writer::new(Directory::new(path), retention, watch.clone(), metrics);
         // A writer that fails costs one checkpoint, and the job goes on.
         let watched = watch.clone();
         let supervisor = Supervisor::new("reknit-checkpoint", "checkpoints", None, move |error| {
@@ -45,6 +53,7 @@ impl Checkpoints {
         });
         let mut checkpoints = Checkpoints {
             every: config.checkpoint_every.unwrap_or(100),
+            retention,
             had_any: false,
             writer: Address::new(writer, supervisor),
             watch,
@@ -64,6 +73,19 @@ impl Checkpoints {
         self.every
     }
 
+    /// Whether the checkpoint before the step `index` is never removed, and so never left out either.
+    pub fn is_for_good(&self, index: u64) -> bool {
+        self.retention.is_for_good(index)
+    }
+
+    /// What a vote says of the directory. `has_snapshot` if a part will be written once that attempt has committed.
+    pub fn disk(&self, has_snapshot: bool) -> Disk {
+        Disk {
+            identity: self.watch.identity().map(|identity| digest(&(identity, self.every, self.retention.every))),
+            is_behind: self.watch.unfinished() + usize::from(has_snapshot) >= MOST_UNWRITTEN,
+        }
+    }
+
     /// Whether the directory had any when the worker started.
     pub fn had_any(&self) -> bool {
         self.had_any
@@ -73,13 +95,8 @@ impl Checkpoints {
         &self.watch
     }
 
-    /// A newer write takes the place of one that waits, so a slow disk costs checkpoints and not memory or time.
     fn tell(&self, patience: Duration, request: Request) {
-        let task = self.watch.add_task(patience);
-        if request.is_write() {
-            self.writer.withdraw(|(waiting, _)| waiting.is_write());
-        }
-        self.writer.send((request, task));
+        self.writer.send((request, self.watch.add_task(patience)));
     }
 
     fn ask<T>(&self, patience: Duration, request: impl FnOnce(mpsc::Sender<T>) -> Request) -> Result<T, Trouble> {
@@ -93,7 +110,7 @@ impl Checkpoints {
     }
 
     fn patience_for(&self, snapshot: &Snapshot) -> Duration {
-        self.watch.patience(snapshot.tensors.values().map(Tensor::byte_len).sum())
+        self.watch.patience(snapshot.contents.entries.iter().map(|(entry, _)| entry.bytes.len()).sum())
     }
 
     /// For a founder in the loop `loop_number`: claims the directory, and finds the checkpoint to resume from.
@@ -109,11 +126,22 @@ impl Checkpoints {
         let deadline = Instant::now() + patience / 2;
         self.ask(patience * 3 / 2, |reply| Request::ClaimForNewRun { founder, deadline, reply })
             .map_err(as_error)??;
-        self.ask(self.watch.patience_to_read(), |reply| Request::Find { follows_loss, reply }).map_err(as_error)?
+        self.ask(self.watch.patience_to_read(), |reply| Request::Find { run, follows_loss, reply }).map_err(as_error)?
     }
 
-    pub fn restore(&self, position: Position, settings: Arc<LoopSettings>) -> Result<Tensors> {
-        let request = |reply| Request::Restore { position, settings, reply };
+    /// Reads a checkpoint, apart from its pieces of the states `sharded`.
+    pub fn restore(
+        &self,
+        position: Position,
+        settings: Arc<LoopSettings>,
+        sharded: BTreeSet<String>,
+    ) -> Result<Restored> {
+        let request = |reply| Request::Restore { position, settings, sharded, reply };
+        self.ask(self.watch.patience_to_read(), request).map_err(as_error)?
+    }
+
+    pub fn read_pieces(&self, position: Position, wanted: WantedPieces) -> Result<BTreeMap<usize, Tensors>> {
+        let request = |reply| Request::ReadPieces { position, wanted, reply };
         self.ask(self.watch.patience_to_read(), request).map_err(as_error)?
     }
 
@@ -129,19 +157,21 @@ impl Checkpoints {
         self.tell(self.patience_for(&snapshot), Request::Write { snapshot, reply: mpsc::channel().0 });
     }
 
-    pub fn write(&self, snapshot: Snapshot) -> Result<(), Trouble> {
+    /// Says whether this part has completed the checkpoint.
+    pub fn write(&self, snapshot: Snapshot) -> Result<bool, Trouble> {
+        self.watch.wait()?;
         self.ask(self.patience_for(&snapshot), |reply| Request::Write { snapshot, reply })?.map_err(Trouble::Error)
     }
 
     /// Writes for a worker that has lost touch with its job. It takes the directory from nobody.
-    pub fn write_as_orphan(&self, snapshot: Snapshot) -> Result<(), Trouble> {
+    pub fn write_as_orphan(&self, snapshot: Snapshot) -> Result<bool, Trouble> {
         let patience = self.patience_for(&snapshot);
         self.ask(2 * patience, |reply| Request::WriteAsOrphan { snapshot, patience, reply })?.map_err(Trouble::Error)
     }
 
-    /// Waits for the writes in the background, unless the directory hangs.
-    pub fn wait(&self) {
-        let _ = self.watch.wait();
+    /// Waits for the writes in the background. False if the directory hangs.
+    pub fn wait(&self) -> bool {
+        self.watch.wait().is_ok()
     }
 
     /// Waits for the last write, and gives up this worker's claim.

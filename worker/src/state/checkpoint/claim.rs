@@ -89,10 +89,12 @@ impl Claim {
         Ok(Claim { drafts: own, _lock: lock })
     }
 
-    /// Ends the whole run's claim, and removes what its dead writers have left.
+    /// Gives up this member's lock. The last to go ends the whole run's claim, and removes what dead writers have left.
     pub fn release(self) {
         let Claim { drafts, _lock: lock } = self;
         drop(lock);
-        let _ = fs::remove_dir_all(drafts);
+        if live_member(&drafts).is_none() {
+            let _ = fs::remove_dir_all(drafts);
+        }
     }
 }

@@ -1,31 +1,48 @@
-//! One checkpoint: a folder with the state as safetensors, and a manifest.
+//! One checkpoint: a folder with the state in parts, and a manifest.
 //!
-//! The manifest is `{"format": 1, "checksum": …, "checkpoint": {…}}`. Its checksum is the XXH3 of the inner object's
-//! text, and that object has the XXH3 of the state's file. Dtypes that safetensors lacks are stored as bytes.
+//! The manifest is `{"format": 2, "checksum": …, "checkpoint": {…}}`. Its checksum is the XXH3 of the inner object's
+//! text, and that object has the XXH3 of each part's file and of each entry in it. Format 1 has one file, and is read as
+//! a checkpoint of one part.
 
-use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::{self, Cursor, Read, Seek, SeekFrom, Write};
 use std::path::Path;
+use std::sync::Arc;
 
-use reknit_collectives::{DType, Descriptor, Tensor};
-use safetensors::tensor::{Dtype, TensorView};
+use reknit_collectives::{Descriptor, Storage, Tensor};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::origin::Origin;
+use super::part::{Entry, Part, Unreadable, damaged, hex, unread};
 use crate::state::tensors::Tensors;
 
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 const MANIFEST: &str = "manifest.json";
-const STATE: &str = "state.safetensors";
-const LONGEST_MANIFEST: u64 = 64 << 20;
+const LONGEST_MANIFEST: u64 = 512 << 20;
+
+/// How a sharded state was cut.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cutting {
+    pub pieces: usize,
+    /// A digest of their bounds.
+    pub bounds: u64,
+}
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
     #[serde(flatten)]
     pub origin: Origin,
+    pub sharded: BTreeMap<String, Cutting>,
+    pub parts: Vec<Part>,
+}
+
+#[derive(Deserialize)]
+struct FirstFormat {
+    #[serde(flatten)]
+    origin: Origin,
     bytes: u64,
     checksum: String,
     tensors: BTreeMap<String, Descriptor>,
@@ -39,79 +56,36 @@ struct Envelope<'a> {
     checkpoint: &'a RawValue,
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum Unreadable {
-    #[error("it is damaged: {0}")]
-    Damaged(String),
-    /// An older checkpoint must not stand in for one of these.
-    #[error("it has format {0}, and this version of Reknit reads {FORMAT}; upgrade Reknit")]
-    Newer(u32),
-    /// It may be whole, so an older checkpoint must not stand in for it.
-    #[error("cannot read {0}: {1}")]
-    Withheld(&'static str, io::Error),
-}
-
-fn damaged(file: &str, problem: impl std::fmt::Display) -> Unreadable {
-    Unreadable::Damaged(format!("{file}: {problem}"))
-}
-
-fn unread(file: &'static str, error: io::Error) -> Unreadable {
-    use io::ErrorKind::{IsADirectory, NotADirectory, NotFound};
-    match error.kind() {
-        NotFound | IsADirectory | NotADirectory => damaged(file, error),
-        _ => Unreadable::Withheld(file, error),
+impl FirstFormat {
+    fn upgrade(self) -> Result<Manifest, Unreadable> {
+        let entry = |(name, tensor): (String, Descriptor)| {
+            let bytes = 0..tensor.checked_bytes().map_err(|problem| damaged(MANIFEST, problem))?;
+            Ok(Entry { name, tensor, bytes, piece: None, checksum: None })
+        };
+        let entries = self.tensors.into_iter().map(entry).collect::<Result<_, _>>()?;
+        let parts = vec![Part { number: None, bytes: self.bytes, checksum: self.checksum, entries }];
+        Ok(Manifest { origin: self.origin, sharded: BTreeMap::new(), parts })
     }
 }
 
-fn hex(checksum: u64) -> String {
-    format!("{checksum:016x}")
-}
-
-fn stored_as(dtype: DType) -> Option<Dtype> {
-    use DType::*;
-    let floats = [(F16, Dtype::F16), (BF16, Dtype::BF16), (F32, Dtype::F32), (F64, Dtype::F64)];
-    let signed = [(I8, Dtype::I8), (I16, Dtype::I16), (I32, Dtype::I32), (I64, Dtype::I64)];
-    let unsigned = [(U8, Dtype::U8), (U16, Dtype::U16), (U32, Dtype::U32), (U64, Dtype::U64)];
-    let others = [(Bool, Dtype::BOOL), (F8E4M3, Dtype::F8_E4M3), (F8E5M2, Dtype::F8_E5M2), (Complex64, Dtype::C64)];
-    [floats, signed, unsigned, others].into_iter().flatten().find(|(own, _)| *own == dtype).map(|(_, stored)| stored)
-}
-
-/// A file's length and checksum.
-fn measure(path: &Path) -> io::Result<(u64, String)> {
-    let (mut file, mut buffer, mut hasher, mut bytes) = (File::open(path)?, vec![0; 1 << 18], Xxh3::new(), 0);
-    while let read @ 1.. = file.read(&mut buffer)? {
-        hasher.update(&buffer[..read]);
-        bytes += read as u64;
+/// The tensor that `entries` make: one that they are the runs of, or else the tensors of several pieces end to end.
+/// They are in the order of their pieces and bytes.
+pub fn joined(entries: &[&Entry]) -> Result<Descriptor, Unreadable> {
+    let (first, mut end) = (entries[0], 0_usize);
+    let fits = |entry: &&Entry| {
+        let start = if entry.piece.is_some() { 0 } else { end };
+        end = end.saturating_add(entry.bytes.len());
+        entry.bytes.start == start && entry.tensor.dtype == first.tensor.dtype
+    };
+    let (are_adjacent, dtype) = (entries.iter().all(fits), first.tensor.dtype);
+    let tensor = match first.piece.is_some() && entries.len() > 1 {
+        true => Descriptor { dtype, shape: vec![end / dtype.size().max(1)] },
+        false => first.tensor.clone(),
+    };
+    match are_adjacent && tensor.checked_bytes() == Ok(end) {
+        true => Ok(tensor),
+        false => Err(damaged(MANIFEST, format!("the parts of {} do not fit together", first.name))),
     }
-    Ok((bytes, hex(hasher.digest())))
-}
-
-/// Fills the empty `folder`, and syncs it. The tensors are contiguous and on the host.
-pub fn write(folder: &Path, origin: Origin, tensors: &Tensors) -> io::Result<()> {
-    let views = tensors.iter().map(|(name, tensor)| {
-        let bytes = tensor.as_bytes().unwrap_or_default();
-        let (dtype, shape) =
-            stored_as(tensor.dtype()).map_or((Dtype::U8, vec![bytes.len()]), |dtype| (dtype, tensor.shape().into()));
-        Ok((name, TensorView::new(dtype, shape, bytes).map_err(io::Error::other)?))
-    });
-    let state = folder.join(STATE);
-    safetensors::serialize_to_file(views.collect::<io::Result<Vec<_>>>()?, None, &state).map_err(
-        |error| match error {
-            safetensors::SafeTensorError::IoError(error) => error,
-            other => io::Error::other(other),
-        },
-    )?;
-    File::open(&state)?.sync_all()?;
-
-    let (bytes, checksum) = measure(&state)?;
-    let tensors = tensors.iter().map(|(name, tensor)| (name.clone(), tensor.descriptor().clone())).collect();
-    let checkpoint = serde_json::value::to_raw_value(&Manifest { origin, bytes, checksum, tensors })?;
-    let envelope =
-        Envelope { format: FORMAT, checksum: hex(xxh3_64(checkpoint.get().as_bytes())), checkpoint: &checkpoint };
-    let mut file = File::create(folder.join(MANIFEST))?;
-    file.write_all((serde_json::to_string(&envelope)? + "\n").as_bytes())?;
-    file.sync_all()?;
-    File::open(folder)?.sync_all()
 }
 
 impl Manifest {
@@ -123,15 +97,18 @@ impl Manifest {
         let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
         let invalid = |error| damaged(MANIFEST, error);
         match serde_json::from_slice::<Versioned>(text).map_err(invalid)?.format {
-            FORMAT => {}
             0 => return Err(damaged(MANIFEST, "it has format 0")),
+            1..=FORMAT => {}
             newer => return Err(Unreadable::Newer(newer)),
         }
-        let Envelope { checksum, checkpoint, .. } = serde_json::from_slice(text).map_err(invalid)?;
+        let Envelope { format, checksum, checkpoint } = serde_json::from_slice(text).map_err(invalid)?;
         if checksum != hex(xxh3_64(checkpoint.get().as_bytes())) {
             return Err(damaged(MANIFEST, "its checksum is wrong"));
         }
-        serde_json::from_str(checkpoint.get()).map_err(invalid)
+        match format {
+            1 => serde_json::from_str::<FirstFormat>(checkpoint.get()).map_err(invalid)?.upgrade(),
+            _ => serde_json::from_str(checkpoint.get()).map_err(invalid),
+        }
     }
 
     pub fn read(folder: &Path) -> Result<Manifest, Unreadable> {
@@ -141,40 +118,107 @@ impl Manifest {
         read.map_err(|error| unread(MANIFEST, error)).and_then(|_| Manifest::parse(&text))
     }
 
+    /// Completes `folder`, which has the parts, and syncs it.
+    pub fn write(&self, folder: &Path) -> io::Result<()> {
+        let checkpoint = serde_json::value::to_raw_value(self)?;
+        let checksum = hex(xxh3_64(checkpoint.get().as_bytes()));
+        let text = serde_json::to_string(&Envelope { format: FORMAT, checksum, checkpoint: &checkpoint })?;
+        let mut file = File::create(folder.join(MANIFEST))?;
+        file.write_all((text + "\n").as_bytes())?;
+        file.sync_all()?;
+        File::open(folder)?.sync_all()
+    }
+
     pub fn is_in(folder: &Path) -> bool {
         folder.join(MANIFEST).exists()
     }
 
-    fn compare(&self, (bytes, checksum): (u64, String)) -> Result<(), Unreadable> {
-        match (bytes == self.bytes, checksum == self.checksum) {
-            (false, _) => Err(damaged(STATE, format!("it has {bytes} bytes, and should have {}", self.bytes))),
-            (_, false) => Err(damaged(STATE, "its checksum is wrong")),
-            _ => Ok(()),
-        }
-    }
-
-    /// Checks the state's file without keeping it.
+    /// Checks every file, and that the parts fit together.
     pub fn verify(&self, folder: &Path) -> Result<(), Unreadable> {
-        self.compare(measure(&folder.join(STATE)).map_err(|error| unread(STATE, error))?)
+        self.parts.iter().try_for_each(|part| part.verify(folder))?;
+        self.descriptors().map(drop)
     }
 
-    pub fn load(&self, folder: &Path) -> Result<Tensors, Unreadable> {
-        let bytes = fs::read(folder.join(STATE)).map_err(|error| unread(STATE, error))?;
-        self.compare((bytes.len() as u64, hex(xxh3_64(&bytes))))?;
-        self.unpack(&bytes)
+    /// The tensors that [`load`](Self::load) gives.
+    pub fn descriptors(&self) -> Result<BTreeMap<&str, Descriptor>, Unreadable> {
+        let groups = self.group(|entry| Some(&entry.name[..])).into_iter();
+        groups.map(|(name, group)| Ok((name, joined(&Vec::from_iter(group.iter().map(|one| one.1)))?))).collect()
     }
 
-    pub fn unpack(&self, bytes: &[u8]) -> Result<Tensors, Unreadable> {
-        let file = safetensors::SafeTensors::deserialize(bytes).map_err(|error| damaged(STATE, error))?;
-        let unpack = |(name, descriptor): (&String, &Descriptor)| {
-            let data = file.tensor(name).map_err(|error| damaged(STATE, error))?.data();
-            if descriptor.checked_bytes() != Ok(data.len()) {
-                return Err(damaged(STATE, format!("{name} is not {descriptor}")));
+    /// The entries that make each tensor, in order, each after the position of its part.
+    pub fn group<'a, K: Ord>(&'a self, key: impl Fn(&'a Entry) -> Option<K>) -> BTreeMap<K, Vec<(usize, &'a Entry)>> {
+        let mut groups = BTreeMap::<K, Vec<_>>::new();
+        for (number, part) in self.parts.iter().enumerate() {
+            for (key, entry) in part.entries.iter().filter_map(|entry| Some((key(entry)?, entry))) {
+                groups.entry(key).or_default().push((number, entry));
             }
-            let tensor = Tensor::from(data).copied().and_then(|aligned| aligned.part(0, descriptor.clone()));
-            Ok((name.clone(), tensor.map_err(|error| damaged(STATE, error))?))
+        }
+        groups.values_mut().for_each(|group| group.sort_by_key(|(_, entry)| (&entry.piece, entry.bytes.start)));
+        groups
+    }
+
+    /// Reads the tensors that are `wanted`. Those of the same name in several pieces are joined.
+    pub fn load(&self, folder: &Path, wanted: impl Fn(&Entry) -> bool) -> Result<Tensors, Unreadable> {
+        // Format 1 can be checked only as a whole.
+        self.parts.iter().filter(|part| part.number.is_none()).try_for_each(|part| part.verify(folder))?;
+        let groups = self.group(|entry| wanted(entry).then(|| entry.name.clone()));
+        self.assemble(groups, |part| File::open(folder.join(part.file())))
+    }
+
+    /// Reads these `pieces` of the sharded `state`, and nothing else.
+    pub fn load_pieces(
+        &self,
+        folder: &Path,
+        state: &str,
+        pieces: &BTreeSet<usize>,
+    ) -> Result<BTreeMap<usize, Tensors>, Unreadable> {
+        let groups = self.group(|entry| {
+            let (_, piece) = entry.piece.as_ref().filter(|(own, piece)| own == state && pieces.contains(piece))?;
+            Some((*piece, entry.name.clone()))
+        });
+        let mut loaded = BTreeMap::<usize, Tensors>::new();
+        for ((piece, name), tensor) in self.assemble(groups, |part| File::open(folder.join(part.file())))? {
+            loaded.entry(piece).or_default().insert(name, tensor);
+        }
+        Ok(loaded)
+    }
+
+    /// [`load`](Self::load), as if each part's file had these `bytes`.
+    pub fn unpack(&self, bytes: &[u8]) -> Result<Tensors, Unreadable> {
+        self.assemble(self.group(|entry| Some(entry.name.clone())), |_| Ok(Cursor::new(bytes)))
+    }
+
+    /// Reads each group's entries straight into its tensor. One file is open at a time.
+    pub fn assemble<K: Ord, R: Read + Seek>(
+        &self,
+        groups: BTreeMap<K, Vec<(usize, &Entry)>>,
+        open: impl Fn(&Part) -> io::Result<R>,
+    ) -> Result<BTreeMap<K, Tensor<'static>>, Unreadable> {
+        // No memory is asked for on the manifest's word alone.
+        for part in BTreeSet::from_iter(groups.values().flatten().map(|one| one.0)).iter().map(|&at| &self.parts[at]) {
+            let length = open(part).and_then(|mut file| file.seek(SeekFrom::End(0)));
+            part.check_length(length.map_err(|error| unread(&part.file(), error))?)?;
+        }
+        let (mut tensors, mut reads) = (Vec::new(), BTreeMap::<usize, Vec<_>>::new());
+        for (key, group) in groups {
+            let (descriptor, mut end) = (joined(&Vec::from_iter(group.iter().map(|one| one.1)))?, 0);
+            for (part, entry) in group {
+                reads.entry(part).or_default().push((entry, tensors.len(), end));
+                end += entry.bytes.len();
+            }
+            let withheld = |error| Unreadable::Withheld(descriptor.to_string(), io::Error::other(error));
+            tensors.push((key, Storage::zeroed(end).map_err(withheld)?, descriptor));
+        }
+        for (part, reads) in reads.into_iter().map(|(at, reads)| (&self.parts[at], reads)) {
+            let mut file = part.open(open(part).map_err(|error| unread(&part.file(), error))?)?;
+            for (entry, tensor, start) in reads {
+                file.read(entry, &mut tensors[tensor].1[start..][..entry.bytes.len()])?;
+            }
+        }
+        let tensor = |(key, bytes, descriptor): (K, Storage, Descriptor)| {
+            Ok((key, Tensor::from_shared(Arc::new(bytes), descriptor).map_err(|error| damaged(MANIFEST, error))?))
         };
-        self.tensors.iter().map(unpack).collect()
+        tensors.into_iter().map(tensor).collect()
     }
 }
 
@@ -194,13 +238,13 @@ mod tests {
         );
         let state = b"\x38\0\0\0\0\0\0\0{\"w\":{\"dtype\":\"I16\",\"shape\":[2],\"data_offsets\":[0,4]}}  \x01\0\x02\0";
         let manifest = Manifest::parse(manifest.as_bytes()).unwrap();
-        manifest.compare((state.len() as u64, hex(xxh3_64(state)))).unwrap();
+        assert_eq!(manifest.parts[0].checksum, hex(xxh3_64(state)));
         assert_eq!(manifest.origin.position, Position { loop_number: 1, index: 20 });
         assert_eq!(manifest.unpack(state).unwrap()["w"].to_vec::<i16>().unwrap(), [1, 2]);
     }
 
     #[test]
     fn a_newer_format_is_not_taken_for_damage() {
-        assert!(matches!(Manifest::parse(br#"{"format": 2}"#), Err(Unreadable::Newer(2))));
+        assert!(matches!(Manifest::parse(br#"{"format": 3}"#), Err(Unreadable::Newer(3))));
     }
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, Result};
 
 /// The settings of a loop that may differ when it resumes. They change neither the data's order nor the model.
-const FREE: [&str; 4] = ["number of steps", "exact mode", "micro-batch", "number of threads"];
+const FREE: [&str; 5] = ["number of steps", "exact mode", "micro-batch", "number of threads", "sharding"];
 
 /// How fit a checkpoint is for a job to resume from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,5 +1,6 @@
 //! The actor that does all of a worker's work in its checkpoint directory, one task at a time.
 
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fs::File;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
@@ -9,20 +10,21 @@ use reknit_collectives::os::block_file_size_signal;
 use reknit_protocol::{Bookmark, LoopSettings, Position, RunId};
 
 use super::claim::{Claim, Unclaimed, lock_within};
-use super::directory::Directory;
+use super::directory::{Directory, Retention};
+use super::draft::Snapshot;
 use super::format::Manifest;
 use super::origin::{Origin, Resume, foreign};
+use super::part::{Entry, Unreadable};
 use crate::error::{Error, Result};
 use crate::metrics::CheckpointMetrics;
 use crate::runtime::{Actor, DiskTask, DiskWatch};
 use crate::state::tensors::Tensors;
 
-/// A copy of the state, ready to be written.
-pub(crate) struct Snapshot {
-    pub run: RunId,
-    pub origin: Origin,
-    pub tensors: Tensors,
-}
+/// How many parts a writer can be ahead of another. A draft from before that will never be completed.
+const MOST_AHEAD: usize = 4;
+
+/// A checkpoint's tensors, without the pieces of the sharded states that are named beside them.
+pub(crate) type Restored = (Tensors, BTreeSet<String>);
 
 /// A founder of `run`, which has come to the loop `loop_number`.
 pub(super) struct Founder {
@@ -30,6 +32,14 @@ pub(super) struct Founder {
     pub follows_loss: bool,
     pub loop_number: u32,
     pub settings: Arc<LoopSettings>,
+}
+
+/// Some pieces of one sharded state.
+pub(crate) struct WantedPieces {
+    pub state: String,
+    /// A digest of the bounds that the program gives its pieces.
+    pub bounds: u64,
+    pub pieces: BTreeSet<usize>,
 }
 
 pub(super) enum Request {
@@ -51,42 +61,48 @@ pub(super) enum Request {
     },
     /// Finds the checkpoint to resume from.
     Find {
+        run: RunId,
         follows_loss: bool,
         reply: Sender<Result<Option<Bookmark>>>,
     },
+    /// Reads a checkpoint. It leaves the pieces of the states `sharded` on the disk.
     Restore {
         position: Position,
         settings: Arc<LoopSettings>,
-        reply: Sender<Result<Tensors>>,
+        sharded: BTreeSet<String>,
+        reply: Sender<Result<Restored>>,
     },
+    ReadPieces {
+        position: Position,
+        wanted: WantedPieces,
+        reply: Sender<Result<BTreeMap<usize, Tensors>>>,
+    },
+    /// Writes a part, and answers whether that has completed the checkpoint.
     Write {
         snapshot: Snapshot,
-        reply: Sender<Result<(), String>>,
+        reply: Sender<Result<bool, String>>,
     },
     /// Writes for a worker that has lost touch with its job, after waiting up to `patience` for its turn.
     WriteAsOrphan {
         snapshot: Snapshot,
         patience: Duration,
-        reply: Sender<Result<(), String>>,
+        reply: Sender<Result<bool, String>>,
     },
-    /// Gives up this worker's claim. If the job is over and this worker was its writer, nothing but checkpoints is left.
+    /// Gives up this worker's claim. If the job is over and this worker is the last to go, nothing but checkpoints is left.
     Close {
         job_is_over: bool,
         reply: Sender<()>,
     },
 }
 
-impl Request {
-    pub fn is_write(&self) -> bool {
-        matches!(self, Request::Write { .. } | Request::WriteAsOrphan { .. })
-    }
-}
-
 pub(super) struct Writer {
     directory: Directory,
     watch: Arc<DiskWatch>,
     metrics: Option<CheckpointMetrics>,
+    retention: Retention,
     claim: Option<Claim>,
+    /// The positions of its latest parts, the oldest first.
+    latest: VecDeque<Position>,
 }
 
 impl Actor for Writer {
@@ -105,8 +121,11 @@ impl Actor for Writer {
             Request::ClaimForNewRun { founder, deadline, reply } => {
                 drop(reply.send(self.claim_for_new_run(&founder, deadline)))
             }
-            Request::Find { follows_loss, reply } => drop(reply.send(self.find(follows_loss))),
-            Request::Restore { position, settings, reply } => drop(reply.send(self.restore(position, &settings))),
+            Request::Find { run, follows_loss, reply } => drop(reply.send(self.find(run, follows_loss))),
+            Request::Restore { position, settings, sharded, reply } => {
+                drop(reply.send(self.restore(position, &settings, sharded)))
+            }
+            Request::ReadPieces { position, wanted, reply } => drop(reply.send(self.read_pieces(position, &wanted))),
             Request::Write { snapshot, reply } => drop(reply.send(self.write_for_job(snapshot))),
             Request::WriteAsOrphan { snapshot, patience, reply } => {
                 drop(reply.send(self.write_for_orphan(snapshot, patience)));
@@ -120,8 +139,13 @@ impl Actor for Writer {
 }
 
 impl Writer {
-    pub fn new(directory: Directory, watch: Arc<DiskWatch>, metrics: Option<CheckpointMetrics>) -> Writer {
-        Writer { directory, watch, metrics, claim: None }
+    pub fn new(
+        directory: Directory,
+        retention: Retention,
+        watch: Arc<DiskWatch>,
+        metrics: Option<CheckpointMetrics>,
+    ) -> Writer {
+        Writer { directory, watch, metrics, retention, claim: None, latest: VecDeque::new() }
     }
 
     fn open(&self, job: &str) -> Result<bool> {
@@ -145,6 +169,7 @@ impl Writer {
 
     fn claim(&mut self, run: RunId, follows_loss: bool) -> Result<(), Unclaimed> {
         self.claim = Some(self.directory.claim(run, follows_loss)?);
+        self.watch.set_identity(self.directory.identity(run).ok());
         Ok(())
     }
 
@@ -175,27 +200,48 @@ impl Writer {
         }
     }
 
-    fn find(&self, follows_loss: bool) -> Result<Option<Bookmark>> {
-        let found = self.directory.to_resume_from().map_err(Error::StateLost)?;
+    fn find(&self, run: RunId, follows_loss: bool) -> Result<Option<Bookmark>> {
+        let found = self.directory.to_resume_from(run).map_err(Error::StateLost)?;
         // One from before the first loop has nothing that the program has not just made again.
         let is_needed =
             |origin: &Origin| !origin.settings.is_empty() || follows_loss && origin.resume == Resume::Always;
         Ok(found.filter(is_needed).map(|origin| origin.bookmark()))
     }
 
-    fn restore(&self, position: Position, settings: &LoopSettings) -> Result<Tensors> {
-        let folder = self.directory.folder(position);
-        let unusable = |error| Error::StateLost(format!("cannot use the checkpoint {}: {error}", folder.display()));
+    fn unusable(&self, position: Position, error: Unreadable) -> Error {
+        Error::StateLost(format!("cannot use the checkpoint {}: {error}", self.directory.folder(position).display()))
+    }
+
+    fn restore(&self, position: Position, settings: &LoopSettings, mut sharded: BTreeSet<String>) -> Result<Restored> {
+        let (folder, unusable) = (self.directory.folder(position), |error| self.unusable(position, error));
         let manifest = Manifest::read(&folder).map_err(unusable)?;
         manifest.origin.check(self.directory.path(), settings)?;
-        let tensors = manifest.load(&folder).map_err(unusable)?;
+        sharded.retain(|state| manifest.sharded.contains_key(state));
+        let is_wanted = |entry: &Entry| entry.piece.as_ref().is_none_or(|(state, _)| !sharded.contains(state));
+        let tensors = manifest.load(&folder, is_wanted).map_err(unusable)?;
         tracing::warn!("job {:?} resumes at {position}, from the checkpoint {}", manifest.origin.job, folder.display());
-        Ok(tensors)
+        Ok((tensors, sharded))
+    }
+
+    fn read_pieces(&self, position: Position, wanted: &WantedPieces) -> Result<BTreeMap<usize, Tensors>> {
+        let (folder, unusable) = (self.directory.folder(position), |error| self.unusable(position, error));
+        if !Manifest::is_in(&folder) {
+            return Err(Error::Refused(format!(
+                "this worker does not see the checkpoint {}, from which it must read its pieces. Put the checkpoint \
+                 directory on storage that all workers share",
+                folder.display()
+            )));
+        }
+        let manifest = Manifest::read(&folder).map_err(unusable)?;
+        if manifest.sharded.get(&wanted.state).is_none_or(|cutting| cutting.bounds != wanted.bounds) {
+            return Err(foreign(self.directory.path(), &format!("its {} has other parameters", wanted.state)));
+        }
+        manifest.load_pieces(&folder, &wanted.state, &wanted.pieces).map_err(unusable)
     }
 
     /// The job has committed since the snapshot was taken. So this worker is of the current run, and may claim the
     /// directory again.
-    fn write_for_job(&mut self, snapshot: Snapshot) -> Result<(), String> {
+    fn write_for_job(&mut self, snapshot: Snapshot) -> Result<bool, String> {
         let (Snapshot { run, origin, .. }, path) = (&snapshot, self.directory.path());
         let is_foreign = |other: Origin| {
             let same_loop = other.position.loop_number == origin.position.loop_number;
@@ -205,33 +251,46 @@ impl Writer {
             // A failure shows in the write.
             let _ = self.claim(*run, false);
         }
+        // Another member may have made the directory again.
+        self.watch.set_identity(self.directory.identity(*run).ok());
         self.write(snapshot)
     }
 
-    /// All holders come here together, so they take turns, and only the first has to write.
-    fn write_for_orphan(&self, snapshot: Snapshot, patience: Duration) -> Result<(), String> {
+    /// All holders come here together, so they take turns, and each writes only what is still missing.
+    fn write_for_orphan(&mut self, snapshot: Snapshot, patience: Duration) -> Result<bool, String> {
         let turn = File::open(self.directory.drafts(snapshot.run));
         turn.iter().for_each(|turn| lock_within(turn, patience));
         let own = &snapshot.origin;
         let is_as_good = |other: Origin| {
             other.position >= own.position && (other.resume != Resume::Never || own.resume == Resume::Never)
         };
-        if turn.is_ok() && self.directory.origins().any(is_as_good) { Ok(()) } else { self.write(snapshot) }
+        if turn.is_ok() && self.directory.origins().any(is_as_good) { Ok(true) } else { self.write(snapshot) }
     }
 
-    fn write(&self, Snapshot { run, origin, tensors }: Snapshot) -> Result<(), String> {
-        let (directory, position, start) = (&self.directory, origin.position, Instant::now());
-        let outcome = directory.add(run, origin, &tensors).map_err(|error| {
+    fn write(&mut self, snapshot: Snapshot) -> Result<bool, String> {
+        let (directory, run, position, start) =
+            (&self.directory, snapshot.run, snapshot.origin.position, Instant::now());
+        if self.latest.back().is_none_or(|&last| last < position) {
+            self.latest.push_back(position);
+        }
+        let abandoned = (self.latest.len() > MOST_AHEAD).then(|| self.latest.pop_front()).flatten();
+        abandoned.filter(|&old| old < position).into_iter().for_each(|old| directory.remove_drafts(run, old));
+        let outcome = directory.add(snapshot, self.retention).map_err(|error| {
             let taken = "another run of the job has taken the directory over";
             let cause = if directory.is_claimed_by(run) { error.to_string() } else { taken.into() };
             let path = directory.path().display();
             format!("cannot write the checkpoint of {position} to {path}: {cause}. Older checkpoints are unharmed")
         });
         match &outcome {
-            Ok(folder) => {
-                tracing::debug!("wrote the checkpoint {} in {:.1?}", folder.display(), start.elapsed());
+            Ok(added) => {
+                tracing::debug!(
+                    "wrote {} bytes of the checkpoint of {position} in {:.1?}",
+                    added.bytes,
+                    start.elapsed()
+                );
                 self.metrics.iter().for_each(|metrics| metrics.duration.observe(start.elapsed().as_secs_f64()));
-                self.watch.note_written(start);
+                self.metrics.iter().for_each(|metrics| metrics.bytes.inc_by(added.bytes));
+                self.watch.note_written(added.is_complete.then_some(start));
             }
             Err(failure) => {
                 tracing::error!("{failure}");
@@ -239,11 +298,10 @@ impl Writer {
                 self.watch.note_failure(failure.clone());
             }
         }
-        outcome.map(drop)
+        outcome.map(|added| added.is_complete)
     }
 
     fn close(&mut self, job_is_over: bool) {
-        let releases = job_is_over && self.watch.written().is_some();
-        self.claim.take().filter(|_| releases).into_iter().for_each(Claim::release);
+        self.claim.take().filter(|_| job_is_over).into_iter().for_each(Claim::release);
     }
 }

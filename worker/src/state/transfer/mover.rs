@@ -12,7 +12,8 @@ use crate::error::{Error, Result};
 use crate::group::{Group, Groups, Handle, Members};
 use crate::host::Host;
 use crate::runtime::Address;
-use crate::state::tensors::{State, Tensors};
+use crate::state::interface::State;
+use crate::state::tensors::Tensors;
 
 /// The sends that run in the background. The attempt must not commit before they have ended.
 #[derive(Default)]

@@ -9,7 +9,8 @@ use super::layout::Layout;
 use super::offer::{Offer, agree, all_intact, checksum};
 use crate::digest::digest;
 use crate::error::Result;
-use crate::state::tensors::{Inventory, State, inventory};
+use crate::state::interface::State;
+use crate::state::tensors::{Inventory, inventory};
 
 pub(super) struct Outgoing {
     inventory: Inventory,

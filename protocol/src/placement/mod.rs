@@ -1,9 +1,14 @@
 //! Which workers keep which piece of a job's state, and what must be copied when that changes. It knows no tensors.
 //!
-//! [`Placement::over`] is the one place that says that every holder has all of the state.
+//! [`Placement::over`] is the one place that says that every holder has all of the replicated state. [`Keepers`] lays
+//! out the pieces of sharded state.
+
+mod balance;
+mod keepers;
 
 use std::collections::BTreeSet;
 
+pub use self::keepers::{Handoff, Keepers, Taker};
 use crate::ids::Incarnation;
 use crate::steps::Transfer;
 

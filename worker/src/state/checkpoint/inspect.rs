@@ -1,0 +1,134 @@
+//! Looking at checkpoints without a job: listing and verifying them, and taking a model out of one.
+
+use std::borrow::Cow;
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use reknit_collectives::Descriptor;
+use safetensors::tensor::{Dtype, View};
+
+use super::directory::Directory;
+use super::format::Manifest;
+use super::load::{one_checkpoint, with_newest};
+use super::models::{DESCRIPTION, Model, choose_model};
+use super::part::{Entry, Unreadable, damaged, stored_as, to_io};
+use crate::error::{Error, Result};
+use crate::random::random;
+use crate::state::tensors::Tensors;
+
+/// What a checkpoint's manifest says.
+pub struct Summary {
+    pub job: String,
+    pub bytes: u64,
+    pub parts: usize,
+    /// The names of its sharded states.
+    pub sharded: Vec<String>,
+}
+
+/// The folders of the checkpoints in the directory `path`, the oldest first; or of the one that `path` is.
+pub fn folders(path: &Path) -> Result<Vec<PathBuf>> {
+    if let Some(folder) = one_checkpoint(path) {
+        return Ok(vec![folder.into()]);
+    }
+    let directory = Directory::new(path.into());
+    let positions =
+        directory.positions().map_err(|error| Error::Invalid(format!("cannot read {}: {error}", path.display())))?;
+    Ok(positions.into_iter().rev().map(|position| directory.folder(position)).collect())
+}
+
+/// Reads one checkpoint's manifest. With `verifies`, it checks all of its files too.
+pub fn summarise(folder: &Path, verifies: bool) -> Result<Summary, String> {
+    let manifest = Manifest::read(folder).map_err(|error| error.to_string())?;
+    verifies.then(|| manifest.verify(folder)).transpose().map_err(|error| error.to_string())?;
+    let (bytes, parts) = (manifest.parts.iter().map(|part| part.bytes).sum(), manifest.parts.len());
+    Ok(Summary { job: manifest.origin.job, bytes, parts, sharded: manifest.sharded.into_keys().collect() })
+}
+
+/// [`load`](super::load()) for only the tensors that `choose` names. It is given the description of a Python state, if
+/// the checkpoint has one.
+pub fn load_some(path: &Path, choose: impl Fn(Option<&[u8]>) -> BTreeSet<String>) -> Result<Tensors> {
+    with_newest(path, |manifest, folder| {
+        let mut tensors = manifest.load(folder, |entry| entry.name == DESCRIPTION)?;
+        let names = choose(tensors.get(DESCRIPTION).and_then(|text| text.as_bytes()));
+        tensors.extend(manifest.load(folder, |entry| names.contains(&entry.name))?);
+        Ok(tensors)
+    })
+}
+
+/// What an export has written.
+pub struct Exported {
+    pub folder: PathBuf,
+    pub entry: Option<String>,
+    pub tensors: usize,
+}
+
+/// Writes a model to `output` as one safetensors file: that under the state's key `entry`, or else the only one.
+pub fn export(path: &Path, entry: Option<&str>, output: &Path) -> Result<Exported> {
+    let mut draft = output.as_os_str().to_owned();
+    draft.push(format!(".{:016x}.tmp", random()));
+    let exported = with_newest(path, |manifest, folder| {
+        let description = manifest.load(folder, |entry| entry.name == DESCRIPTION)?.remove(DESCRIPTION);
+        let names = manifest.descriptors()?.into_keys();
+        let model = match choose_model(description.as_ref().and_then(|text| text.as_bytes()), names, entry) {
+            Ok(model) => model,
+            Err(problem) => return Ok(Err(Error::Invalid(format!("{}: {problem}", folder.display())))),
+        };
+        let written = write_model(&manifest, folder, &model, draft.as_ref())?.and_then(|()| fs::rename(&draft, output));
+        let exported = Exported { folder: folder.into(), entry: model.entry, tensors: model.tensors.len() };
+        Ok(written.map(|()| exported).map_err(|error| Error::system(&format!("write {}", output.display()), error)))
+    });
+    let _ = fs::remove_file(draft);
+    exported?
+}
+
+/// A tensor that is read only when its turn comes, so that an export holds one at a time.
+struct Lazy<'a> {
+    dtype: Dtype,
+    descriptor: &'a Descriptor,
+    read: Box<dyn Fn() -> Vec<u8> + 'a>,
+}
+
+impl View for Lazy<'_> {
+    fn dtype(&self) -> Dtype {
+        self.dtype
+    }
+
+    fn shape(&self) -> &[usize] {
+        &self.descriptor.shape
+    }
+
+    fn data(&self) -> Cow<'_, [u8]> {
+        (self.read)().into()
+    }
+
+    fn data_len(&self) -> usize {
+        self.descriptor.elements() * self.descriptor.dtype.size()
+    }
+}
+
+fn write_model(manifest: &Manifest, folder: &Path, model: &Model, output: &Path) -> Result<io::Result<()>, Unreadable> {
+    let (descriptors, failure) = (manifest.descriptors()?, RefCell::new(None));
+    let groups: BTreeMap<&str, Vec<(usize, &Entry)>> = manifest.group(|entry| Some(&entry.name[..]));
+    let read = |name: &str| {
+        let tensors =
+            manifest.assemble([((), groups[name].clone())].into(), |part| File::open(folder.join(part.file())));
+        let bytes = tensors.map(|tensors| tensors[&()].as_bytes().unwrap_or_default().to_vec());
+        bytes.map_err(|error| failure.replace(Some(error))).unwrap_or_default()
+    };
+    let mut views = Vec::new();
+    for (key, name) in &model.tensors {
+        let descriptor =
+            descriptors.get(&name[..]).ok_or_else(|| damaged(DESCRIPTION, format!("{name} is missing")))?;
+        let Some(dtype) = stored_as(descriptor.dtype) else {
+            return Ok(Err(io::Error::other(format!("safetensors has no dtype for {key}, which is {descriptor}"))));
+        };
+        views.push((key, Lazy { dtype, descriptor, read: Box::new(|| read(name)) }));
+    }
+    // Hugging Face's loaders look for this.
+    let metadata = model.is_torch.then(|| [("format".into(), "pt".into())].into());
+    let written = safetensors::serialize_to_file(views, metadata, output).map_err(to_io);
+    failure.take().map_or_else(|| Ok(written.and_then(|()| File::open(output)?.sync_all())), Err)
+}

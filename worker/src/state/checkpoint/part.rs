@@ -1,0 +1,194 @@
+//! One part of a checkpoint: a safetensors file that one member has written, and what the manifest says of it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
+use std::path::Path;
+
+use reknit_collectives::{DType, Descriptor, Tensor};
+use safetensors::tensor::{Dtype, Metadata, TensorView};
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Unreadable {
+    #[error("it is damaged: {0}")]
+    Damaged(String),
+    /// An older checkpoint must not stand in for one of these.
+    #[error("it has format {0}, which this version of Reknit cannot read; upgrade Reknit")]
+    Newer(u32),
+    /// It may be whole, so an older checkpoint must not stand in for it.
+    #[error("cannot read {0}: {1}")]
+    Withheld(String, io::Error),
+}
+
+pub fn damaged(file: &str, problem: impl std::fmt::Display) -> Unreadable {
+    Unreadable::Damaged(format!("{file}: {problem}"))
+}
+
+pub fn unread(file: &str, error: io::Error) -> Unreadable {
+    use io::ErrorKind::{IsADirectory, NotADirectory, NotFound, UnexpectedEof};
+    match error.kind() {
+        NotFound | IsADirectory | NotADirectory | UnexpectedEof => damaged(file, error),
+        _ => Unreadable::Withheld(file.into(), error),
+    }
+}
+
+pub fn hex(checksum: u64) -> String {
+    format!("{checksum:016x}")
+}
+
+/// `None` for a dtype that safetensors lacks.
+pub fn stored_as(dtype: DType) -> Option<Dtype> {
+    use DType::*;
+    let floats = [(F16, Dtype::F16), (BF16, Dtype::BF16), (F32, Dtype::F32), (F64, Dtype::F64)];
+    let signed = [(I8, Dtype::I8), (I16, Dtype::I16), (I32, Dtype::I32), (I64, Dtype::I64)];
+    let unsigned = [(U8, Dtype::U8), (U16, Dtype::U16), (U32, Dtype::U32), (U64, Dtype::U64)];
+    let others = [(Bool, Dtype::BOOL), (F8E4M3, Dtype::F8_E4M3), (F8E5M2, Dtype::F8_E5M2), (Complex64, Dtype::C64)];
+    [floats, signed, unsigned, others].into_iter().flatten().find(|(own, _)| *own == dtype).map(|(_, stored)| stored)
+}
+
+/// A file's length and checksum.
+fn measure(path: &Path) -> io::Result<(u64, String)> {
+    let (mut file, mut buffer, mut hasher, mut bytes) = (File::open(path)?, vec![0; 1 << 18], Xxh3::new(), 0);
+    while let read @ 1.. = file.read(&mut buffer)? {
+        hasher.update(&buffer[..read]);
+        bytes += read as u64;
+    }
+    Ok((bytes, hex(hasher.digest())))
+}
+
+/// A run of one tensor's bytes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub name: String,
+    pub tensor: Descriptor,
+    pub bytes: Range<usize>,
+    /// The sharded state and the piece that the tensor is of. Such a tensor is stored whole.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub piece: Option<(String, usize)>,
+    /// Format 1 has only that of the whole file.
+    pub checksum: Option<String>,
+}
+
+impl Entry {
+    fn is_whole(&self) -> bool {
+        self.tensor.checked_bytes() == Ok(self.bytes.len())
+    }
+
+    /// Its name in the file.
+    pub fn key(&self) -> String {
+        match &self.piece {
+            Some((state, piece)) => format!("{}@{state}:{piece}", self.name),
+            None if self.is_whole() => self.name.clone(),
+            None => format!("{}@{}", self.name, self.bytes.start),
+        }
+    }
+}
+
+/// What a member has to write.
+#[derive(Default)]
+pub(crate) struct Contents {
+    /// Each with its bytes, contiguous and on the host.
+    pub entries: Vec<(Entry, Tensor<'static>)>,
+    /// The pieces of each sharded state that are among them, or have no tensors.
+    pub pieces: BTreeMap<String, BTreeSet<usize>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Part {
+    /// `None` for the one file of format 1.
+    pub number: Option<usize>,
+    pub bytes: u64,
+    pub checksum: String,
+    pub entries: Vec<Entry>,
+}
+
+pub fn to_io(error: safetensors::SafeTensorError) -> io::Error {
+    match error {
+        safetensors::SafeTensorError::IoError(error) => error,
+        other => io::Error::other(other),
+    }
+}
+
+pub fn file_name(number: Option<usize>) -> String {
+    number.map_or("state.safetensors".into(), |number| format!("part-{number:05}.safetensors"))
+}
+
+impl Part {
+    /// Writes the file into `folder`, and syncs it.
+    pub fn write(folder: &Path, number: usize, entries: &[(Entry, Tensor<'static>)]) -> io::Result<Part> {
+        let views = entries.iter().map(|(entry, tensor)| {
+            let (bytes, stored) = (tensor.as_bytes().unwrap_or_default(), stored_as(entry.tensor.dtype));
+            let typed = stored.filter(|_| entry.is_whole()).map(|dtype| (dtype, entry.tensor.shape.clone()));
+            let (dtype, shape) = typed.unwrap_or((Dtype::U8, vec![bytes.len()]));
+            Ok((entry.key(), TensorView::new(dtype, shape, bytes).map_err(to_io)?))
+        });
+        let path = folder.join(file_name(Some(number)));
+        safetensors::serialize_to_file(views.collect::<io::Result<Vec<_>>>()?, None, &path).map_err(to_io)?;
+        File::open(&path)?.sync_all()?;
+        let (bytes, checksum) = measure(&path)?;
+        let checked = |(entry, tensor): &(Entry, Tensor<'_>)| Entry {
+            checksum: Some(hex(xxh3_64(tensor.as_bytes().unwrap_or_default()))),
+            ..entry.clone()
+        };
+        Ok(Part { number: Some(number), bytes, checksum, entries: entries.iter().map(checked).collect() })
+    }
+
+    pub fn file(&self) -> String {
+        file_name(self.number)
+    }
+
+    /// Fails unless a file of `bytes` can be this part, with all of its entries.
+    pub fn check_length(&self, bytes: u64) -> Result<(), Unreadable> {
+        let entries = self.entries.iter().fold(0_u64, |sum, entry| sum.saturating_add(entry.bytes.len() as u64));
+        match (bytes == self.bytes, entries <= bytes) {
+            (false, _) => Err(damaged(&self.file(), format!("it has {bytes} bytes, and should have {}", self.bytes))),
+            (_, false) => Err(damaged(&self.file(), "it is too short for its tensors")),
+            _ => Ok(()),
+        }
+    }
+
+    /// Checks the file without keeping it.
+    pub fn verify(&self, folder: &Path) -> Result<(), Unreadable> {
+        let (bytes, checksum) = measure(&folder.join(self.file())).map_err(|error| unread(&self.file(), error))?;
+        self.check_length(bytes)?;
+        if checksum == self.checksum { Ok(()) } else { Err(damaged(&self.file(), "its checksum is wrong")) }
+    }
+
+    /// Reads the header of this part's `file`.
+    pub fn open<R: Read + Seek>(&self, mut file: R) -> Result<OpenPart<R>, Unreadable> {
+        let (name, mut length, mut header) = (self.file(), [0; 8], Vec::new());
+        file.read_exact(&mut length).map_err(|error| unread(&name, error))?;
+        let length = u64::from_le_bytes(length).min(self.bytes).min(LONGEST_HEADER);
+        file.by_ref().take(length).read_to_end(&mut header).map_err(|error| unread(&name, error))?;
+        let header = serde_json::from_slice(&header).map_err(|error| damaged(&name, error))?;
+        Ok(OpenPart { name, file, header, start: 8 + length })
+    }
+}
+
+/// The limit of safetensors.
+const LONGEST_HEADER: u64 = 100_000_000;
+
+pub struct OpenPart<R> {
+    name: String,
+    file: R,
+    header: Metadata,
+    start: u64,
+}
+
+impl<R: Read + Seek> OpenPart<R> {
+    /// Fills `out`, which is as long as `entry`.
+    pub fn read(&mut self, entry: &Entry, out: &mut [u8]) -> Result<(), Unreadable> {
+        let place = self.header.info(&entry.key()).map(|info| info.data_offsets);
+        let place = place.filter(|&(start, end)| end.checked_sub(start) == Some(out.len()));
+        let (start, _) = place.ok_or_else(|| damaged(&self.name, format!("{} is not {}", entry.name, entry.tensor)))?;
+        let sought = self.file.seek(SeekFrom::Start(self.start.saturating_add(start as u64)));
+        sought.and_then(|_| self.file.read_exact(out)).map_err(|error| unread(&self.name, error))?;
+        match entry.checksum.as_ref().is_none_or(|checksum| *checksum == hex(xxh3_64(out))) {
+            true => Ok(()),
+            false => Err(damaged(&self.name, format!("its checksum is wrong, in {}", entry.name))),
+        }
+    }
+}

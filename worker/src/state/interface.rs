@@ -1,0 +1,97 @@
+//! What a program's state looks like to Reknit: named tensors, and perhaps sharded state beside them.
+
+use std::collections::BTreeMap;
+
+use reknit_collectives::{Element, Stream, Tensor};
+
+use super::digests::Digests;
+use super::shards::Shards;
+use super::tensors::{Tensors, copy_to_host, inventory};
+use crate::digest::digest;
+use crate::error::{Error, Result};
+
+/// Everything that a worker needs in order to take the next step: weights, optimizer moments, counters.
+pub trait State {
+    /// The state's tensors, by name. Borrowed ones are copied if they have to be sent; shared ones are sent as they
+    /// are, and must not change before the step commits.
+    fn save(&self) -> BTreeMap<String, Tensor<'_>>;
+
+    /// [`save`](State::save), for a state that may turn out to be unsendable.
+    #[doc(hidden)]
+    fn try_save(&self) -> Result<BTreeMap<String, Tensor<'_>>> {
+        Ok(self.save())
+    }
+
+    /// Some of the saved tensors again, shared, to be sent from where they are though a step may write them.
+    #[doc(hidden)]
+    fn lend(&self) -> Result<BTreeMap<String, Tensor<'static>>> {
+        Ok(BTreeMap::new())
+    }
+
+    /// Tensors on a GPU, under their saved names, into which a joiner may receive the job's. [`load`](State::load) is
+    /// then given these same tensors, and the joiner needs no room for a second copy. If the transfer fails they hold
+    /// garbage until the next one.
+    fn homes(&self) -> Result<BTreeMap<String, Tensor<'static>>> {
+        Ok(BTreeMap::new())
+    }
+
+    /// Replaces the state with what another worker has saved.
+    fn load(&mut self, tensors: BTreeMap<String, Tensor<'static>>) -> Result<()>;
+
+    /// The parts of the state that each member keeps only pieces of, by name. Leave them out of [`save`](State::save)
+    /// and [`load`](State::load): Reknit moves and saves their pieces itself. See [`Sharded`](crate::Sharded).
+    fn shards(&self) -> BTreeMap<String, Shards> {
+        BTreeMap::new()
+    }
+
+    /// Runs on every member after a checkpoint has been loaded. Change settings here, such as the rate.
+    fn on_restore(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// The stream on which the state's tensors on a GPU are used.
+    fn stream(&self) -> Stream {
+        Stream::default()
+    }
+
+    /// What workers compare in order to know that they have the same model. The default describes what
+    /// [`save`](State::save) gives, so override it if that changes as training goes on.
+    fn fingerprint(&self) -> String {
+        let tensors = self.save();
+        let elements: usize = tensors.values().map(|tensor| tensor.descriptor().elements()).sum();
+        format!("{} tensors of {elements} elements (layout {:08x})", tensors.len(), digest(&inventory(&tensors)) as u32)
+    }
+}
+
+/// No state.
+impl State for () {
+    fn save(&self) -> BTreeMap<String, Tensor<'_>> {
+        BTreeMap::new()
+    }
+
+    fn load(&mut self, _: BTreeMap<String, Tensor<'static>>) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A flat vector of a fixed length.
+impl<T: Element> State for Vec<T> {
+    fn save(&self) -> BTreeMap<String, Tensor<'_>> {
+        [("values".into(), Tensor::from(&self[..]))].into()
+    }
+
+    fn load(&mut self, tensors: BTreeMap<String, Tensor<'static>>) -> Result<()> {
+        *self = tensors.get("values").ok_or_else(|| Error::Invalid("the state has no values".into()))?.to_vec()?;
+        Ok(())
+    }
+}
+
+/// A copy of the replicated state on the host.
+pub(crate) fn copy(state: &dyn State) -> Result<Tensors> {
+    state.try_save()?.into_iter().map(|(name, tensor)| Ok((name, copy_to_host(&tensor)?))).collect()
+}
+
+/// The digests of the replicated state.
+pub(crate) fn digests_of(state: &dyn State) -> Result<Digests> {
+    Digests::of_tensors(&state.try_save()?)
+}
