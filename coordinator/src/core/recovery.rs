@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use reknit_protocol::{Attempt, Census, Incarnation, Memory, Timeouts};
+use reknit_protocol::{Attempt, Census, Incarnation, Member, Timeouts};
 
 use super::custody::Custody;
 use super::notes::Cause;
@@ -121,14 +121,19 @@ impl Recovery {
         if !awaited.is_empty() && self.has_just_begun(now) {
             return Finding::Undecided;
         }
-        let members = roster.view().members.iter();
-        let reports = members.filter_map(|one| Some((one.incarnation(), custody.memory_of_holder(one, roster)?)));
-        let (ids, memories): (Vec<_>, Vec<Memory>) = reports.unzip();
-        let last_commit = rounds.settle(&memories);
-        let is_up_to_date =
-            |memory: &Memory| last_commit.is_none() || [memory.last_commit, memory.open_yes].contains(&last_commit);
-        let holders = ids.into_iter().zip(memories).filter(|(_, memory)| is_up_to_date(memory));
-        let memories: BTreeMap<_, _> = holders.collect();
+        let remembered = |member: &Member| {
+            let worker = roster.get(member.incarnation()).filter(|worker| !worker.is_written_off())?;
+            let memory = Some(worker.memory()?).filter(|memory| memory.since == Some(member.since));
+            Some((worker.id(), memory.unwrap_or_default()))
+        };
+        let mut memories: BTreeMap<_, _> = roster.view().members.iter().filter_map(remembered).collect();
+        memories.retain(|&id, memory| !custody.is_joiner(id) || memory.last_commit.or(memory.begun).is_some());
+        let last_commit = rounds.settle(&Vec::from_iter(memories.values().copied()));
+        // A joiner that has voted for that commit has the state, and may have the last copy of a piece.
+        memories.retain(|&id, memory| match last_commit {
+            Some(_) => [memory.last_commit, memory.open_yes].contains(&last_commit),
+            None => !custody.is_joiner(id),
+        });
         let holders: BTreeSet<_> = memories.keys().copied().collect();
         let has_committed =
             |id| last_commit.is_some() && memories.get(&id).is_some_and(|own| own.open_yes == last_commit);

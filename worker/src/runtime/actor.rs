@@ -86,8 +86,6 @@ mod tests {
     enum Order {
         Add(u32),
         Panic,
-        /// Says that it has begun, and blocks until it is told to go on.
-        Pause(mpsc::Sender<()>, mpsc::Receiver<()>),
     }
 
     impl Actor for Adder {
@@ -101,10 +99,6 @@ mod tests {
                     self.sums.send(self.sum).unwrap();
                 }
                 Order::Panic => panic!("on purpose"),
-                Order::Pause(begun, go_on) => {
-                    begun.send(()).unwrap();
-                    go_on.recv().unwrap();
-                }
             }
         }
     }

@@ -22,7 +22,7 @@ use piece_audit::PieceDigests;
 use pieces::Pieces;
 use reknit_protocol::placement::Placement;
 use reknit_protocol::{
-    Bookmark, Census, Dismissal, Effort, Incarnation, Keeping, Member, Memory, Plan, Position, Report, SaveOrder, Step,
+    Bookmark, Census, Dismissal, Effort, Incarnation, Keeping, Member, Plan, Position, Report, SaveOrder, Step,
     Timeouts, ToWorker, Transfer, Trouble, View,
 };
 
@@ -171,14 +171,6 @@ impl Custody {
     pub fn note_lost_pieces(&mut self, position: Position, roster: &Roster) -> Option<String> {
         let is_by_audit = self.audits.healing().is_some_and(|(dropped, _)| !dropped.is_disjoint(roster.leavers()));
         self.pieces.note_loss(position, is_by_audit)
-    }
-
-    /// What `member` remembers of its seat, if it has reported to a recovery and holds state (rule 5).
-    pub fn memory_of_holder(&self, member: &Member, roster: &Roster) -> Option<Memory> {
-        let worker = roster.get(member.incarnation()).filter(|worker| !worker.is_written_off())?;
-        let memory = Some(worker.memory()?).filter(|memory| memory.since == Some(member.since)).unwrap_or_default();
-        let holds = memory.last_commit.is_some() || !self.is_joiner(worker.id());
-        holds.then_some(memory)
     }
 
     /// Whether member `id` has the job's state, and not fresh weights of its own.

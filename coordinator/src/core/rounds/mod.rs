@@ -109,8 +109,8 @@ impl Rounds {
         self.stage = Stage::Idle;
     }
 
-    /// The job's last commit, given what its holders remember: the latest that anyone saw, or a later attempt on which
-    /// every holder voted yes (rule 5).
+    /// The job's last commit, given what its members remember: the latest that anyone saw, or a later attempt on which
+    /// all of them voted yes (rule 5).
     pub fn settle(&self, memories: &[Memory]) -> Option<Attempt> {
         let seen = memories.iter().filter_map(|memory| memory.last_commit).chain(self.last_commit);
         let seen = seen.max_by_key(|commit| commit.step);

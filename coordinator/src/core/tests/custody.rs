@@ -99,7 +99,7 @@ fn the_last_holder_saves_before_it_is_drained() {
         a: vote yes
           a <- commit 1.0; stop at the gate
         a: enter
-          a <- save
+          a <- save among [a]
         a: save and enter
           store view 2 [], Lost("a was drained"), suspended
         the write lands

@@ -2,6 +2,7 @@
 
 mod custody;
 mod health;
+mod pieces;
 mod roster;
 mod rounds;
 mod script;

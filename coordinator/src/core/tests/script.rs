@@ -83,9 +83,13 @@ impl Script {
 
     /// Takes the job to the plan of step 1, and leaves that out of the transcript.
     pub fn start(mut self, founders: &str) -> Script {
-        self.connect(founders).store().enter(founders).yes(founders);
-        self.lines.clear();
+        self.connect(founders).store().enter(founders).yes(founders).skip();
         self
+    }
+
+    /// Leaves all so far out of the transcript.
+    pub fn skip(&mut self) {
+        self.lines.clear();
     }
 
     /// Compares the transcript since the last comparison.

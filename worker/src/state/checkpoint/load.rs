@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::directory::Directory;
 use super::format::Manifest;
-use super::part::Unreadable;
+use super::part::{Unreadable, file_name};
 use crate::error::{Error, Result};
 use crate::state::tensors::Tensors;
 
@@ -13,9 +13,9 @@ pub fn load(path: impl AsRef<Path>) -> Result<Tensors> {
     with_newest(path.as_ref(), |manifest, folder| manifest.load(folder, |_| true))
 }
 
-/// The folder of the checkpoint that `path` is, or is a file of.
+/// The folder of the checkpoint that `path` is, or is a file of. Programs may name format 1's only file in any format.
 pub(super) fn one_checkpoint(path: &Path) -> Option<&Path> {
-    let folder = if path.is_file() { path.parent()? } else { path };
+    let folder = if path.is_file() || path.ends_with(file_name(None)) { path.parent()? } else { path };
     Manifest::is_in(folder).then_some(folder)
 }
 

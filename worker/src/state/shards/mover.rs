@@ -1,7 +1,7 @@
 //! Laying the pieces out anew when the members have changed, within one attempt.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use reknit_collectives::{Stream, Team};
 use reknit_protocol::placement::Taker;
@@ -18,7 +18,9 @@ use crate::runtime::Address;
 use crate::state::tensors::Tensors;
 
 pub(crate) struct PieceMover {
-    group: Group,
+    groups: Arc<Groups>,
+    /// A job without sharded state has none, since groups are counted.
+    group: OnceLock<Group>,
     courier: Address<Courier>,
 }
 
@@ -47,10 +49,11 @@ fn holders(plan: &Plan, team: &Team) -> Vec<Seat> {
 
 impl PieceMover {
     pub fn new(groups: Arc<Groups>) -> PieceMover {
-        PieceMover {
-            courier: groups.runtime().spawn(Courier),
-            group: Group::new(groups, "reknit:pieces", Members::All),
-        }
+        PieceMover { courier: groups.runtime().spawn(Courier), group: OnceLock::new(), groups }
+    }
+
+    fn group(&self) -> &Group {
+        self.group.get_or_init(|| Group::new(self.groups.clone(), "reknit:pieces", Members::All))
     }
 
     /// Begins the moves that the attempt of `plan` needs, if any. The pieces of the states `on_disk` are in the
@@ -63,11 +66,11 @@ impl PieceMover {
         stream: Stream,
     ) -> Result<Option<Moving>> {
         if states.is_empty() {
-            self.group.runtime().with(|core| core.has_sharded_state().then(|| core.offer_pieces(Keeping::default())));
+            self.groups.runtime().with(|core| core.has_sharded_state().then(|| core.offer_pieces(Keeping::default())));
             return Ok(None);
         }
-        states.iter().try_for_each(|(name, shards)| shards.enter_job(name, &self.group))?;
-        let team = self.group.team().ok_or(Error::StepAborted)?;
+        states.iter().try_for_each(|(name, shards)| shards.enter_job(name, self.group()))?;
+        let team = self.group().team().ok_or(Error::StepAborted)?;
         let cuts: Vec<_> = states.iter().map(|(name, shards)| (name, shards.copies(), shards.cut().digest)).collect();
         let key = digest(&(team.digest(), &plan.leaving, cuts));
         if plan.transfer == Transfer::None && states.values().all(|one| one.placed().is_some_and(|one| one.key == key))
@@ -85,9 +88,9 @@ impl PieceMover {
         if is_holder {
             self.plan(&mut delivery, plan, &team, &states, &holders, on_disk)?;
         }
-        let (place, handle) = self.group.on_stream(stream).queue()?;
+        let (place, handle) = self.group().on_stream(stream).queue()?;
         self.courier.send((place, delivery));
-        let (group, members) = (self.group.clone(), team.size());
+        let (group, members) = (self.group().clone(), team.size());
         Ok(Some(Moving { group, states, key, own, members, is_holder, handle: Some(handle), delivered: None }))
     }
 
@@ -110,7 +113,7 @@ impl PieceMover {
             let keepers = old.placed(&sizes, shards.copies() as usize, &takers, digest(name));
             let is_on_disk = on_disk.contains(name);
             let handoffs = if is_on_disk { Ok(Vec::new()) } else { old.handoffs(&keepers, &sizes, holders) };
-            let handoffs = handoffs.map_err(|_| self.group.runtime().fail_for_lost_pieces())?;
+            let handoffs = handoffs.map_err(|_| self.groups.runtime().fail_for_lost_pieces())?;
             for handoff in handoffs.into_iter().filter(|handoff| ranks[&handoff.sender] == team.rank()) {
                 let saved = shards.store().save(handoff.piece, false)?.into_iter();
                 let tensors = saved.map(|(name, one)| Ok((name, one.contiguous()?))).collect::<Result<Tensors>>()?;
