@@ -26,7 +26,7 @@ worker:
   # Your image, with its tag and with `reknit` on its PATH. The default is the image above.
   image: ""
   command: [reknit, train, --data, /usr/share/reknit/sample.txt, --steps, "20000", --pace, 50ms, --exact]
-  # Labels by which groups can select workers, beside `node`, `zone` and `index`.
+  # Labels by which groups can select workers, beside `node`, `host`, `zone` and `index`.
   labels: {}
   # How often a program that fails is started again in its pod, and how often such a pod is then replaced.
   restarts: 5
@@ -65,6 +65,9 @@ checkpoints:
   enabled: false
   # Steps between checkpoints; 0 leaves that to the program.
   every: 0
+  # How many of the last are kept, and the steps between those that are kept for good; 0 leaves each to the program.
+  keep: 0
+  keepEvery: 0
   # Without one, the chart makes a claim, which stays after `helm uninstall`.
   existingClaim: ""
   storageClass: ""
@@ -75,7 +78,7 @@ coordinator:
   replicas: 2
   timeout: 5s
   stepTimeout: 10m
-  # How long the last old worker goes on, during an upgrade, until a new one has come for the state.
+  # How long the last old workers go on, during an upgrade, until new ones have come for the state.
   handoverSeconds: 240
   # How long a new replica is given before the next is replaced. It should outlast the cluster's DNS cache.
   minReadySeconds: 30

@@ -13,7 +13,7 @@ const TONES = {
 
 const byId = (id) => document.getElementById(id);
 const toneOf = (word) => TONES[word] ?? "idle";
-const jobTone = (job) => (job.state === "running" && !job.moving ? "warn" : toneOf(job.state));
+const jobTone = (job) => (job.state === "running" && (!job.moving || job.shards?.short) ? "warn" : toneOf(job.state));
 const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1)}.`;
 const percent = (part) => `${+(part * 100).toFixed(1)} %`;
 const count = (number) => Math.round(number).toLocaleString("en");
@@ -100,7 +100,9 @@ function showCharts(job, now) {
 function showJob(job, now) {
   byId("headline").className = jobTone(job);
   fill("name", [job.name, element("span", "pill", job.state === "running" && !job.moving ? "not moving" : job.state)]);
-  fill("summary", [sentence(job.summary)]);
+  const { short, pieces } = job.shards ?? {};
+  const shortage = short ? [`${count(short)} of ${count(pieces)} pieces of its sharded state are short of copies`] : [];
+  fill("summary", [[job.summary, ...shortage].map(sentence).join(" ")]);
   const figures = [
     ["step", job.step, count],
     ["members", job.members.length, count],
@@ -108,6 +110,7 @@ function showJob(job, now) {
     ["step time", job.step_time, seconds],
     ["samples a second", job.samples_per_second || null, count],
     ["goodput, last minute", job.goodput, percent],
+    ["fewest copies", job.shards ?? null, ({ fewest_copies, copies }) => `${fewest_copies} of ${copies}`],
     ["last checkpoint", job.checkpoint_age, (age) => `${seconds(Math.ceil(age))} ago`],
   ];
   fill("figures", figures.filter(([, value]) => value !== null).map(([name, value, format]) =>

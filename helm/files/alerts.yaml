@@ -48,3 +48,10 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Job {{ $labels.job_name }} has written no checkpoint for over an hour."
+      - alert: ReknitShortOfCopies
+        expr: |
+          max by (namespace, job_name) (reknit_short_pieces{job=~".+"}) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Job {{ $labels.job_name }} has {{ $value }} pieces of sharded state that are short of copies."

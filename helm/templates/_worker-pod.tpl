@@ -33,7 +33,7 @@ spec:
       command: [reknit, worker]
       args:
         - --name=$(WORKER_POD)
-        - --label=index=$(WORKER_INDEX),node=$(WORKER_NODE),zone=$(WORKER_ZONE)
+        - --label=index=$(WORKER_INDEX),node=$(WORKER_NODE),host=$(WORKER_NODE),zone=$(WORKER_ZONE)
         {{- range $key, $value := $worker.labels }}
         - {{ printf "--label=%s=%s" $key $value | quote }}
         {{- end }}
@@ -72,6 +72,12 @@ spec:
         - { name: REKNIT_CHECKPOINT_DIR, value: {{ printf "/checkpoints/%s" (include "reknit.job" .) | quote }} }
         {{- with .Values.checkpoints.every }}
         - { name: REKNIT_CHECKPOINT_EVERY, value: "{{ int . }}" }
+        {{- end }}
+        {{- with .Values.checkpoints.keep }}
+        - { name: REKNIT_CHECKPOINT_KEEP, value: "{{ int . }}" }
+        {{- end }}
+        {{- with .Values.checkpoints.keepEvery }}
+        - { name: REKNIT_CHECKPOINT_KEEP_EVERY, value: "{{ int . }}" }
         {{- end }}
         {{- end }}
         {{- range $worker.env }}

@@ -79,3 +79,16 @@ tests:
         exp_alerts:
           - exp_labels: { severity: critical, job_name: lm }
             exp_annotations: { summary: "Job lm has failed, or has lost its state." }
+
+  # A death that is mended at the next step, and then a shortage that lasts.
+  - interval: 1m
+    input_series:
+      - { series: 'reknit_short_pieces{job="c", job_name="lm"}', values: 0 40 0 160+0x6 0 }
+    alert_rule_test:
+      - { alertname: ReknitShortOfCopies, eval_time: 7m, exp_alerts: [] }
+      - alertname: ReknitShortOfCopies
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: { severity: warning, job_name: lm }
+            exp_annotations: { summary: "Job lm has 160 pieces of sharded state that are short of copies." }
+      - { alertname: ReknitShortOfCopies, eval_time: 10m, exp_alerts: [] }

@@ -68,7 +68,7 @@ def test_the_defaults_train(kube, images):
     with Release(kube, images, "plain") as release:
         job = release.moves_with(2)
         labels = sorted((member["labels"] for member in job["members"]), key=str)
-        assert labels == [{"index": index, "node": "node", "zone": "north"} for index in "01"]
+        assert labels == [{"index": index, "node": "node", "host": "node", "zone": "north"} for index in "01"]
         assert "moving" in kube.kubectl("exec", release.coordinator(1), "--", "reknit", "status")
         pod = release.workers()[0]["metadata"]
         assert pod["name"] in [member["name"] for member in job["members"]]

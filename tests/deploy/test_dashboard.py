@@ -71,6 +71,17 @@ def test_a_standby_shows_a_kill_a_hang_and_a_freeze(page, tmp_path):
         expect(page.locator("#trouble")).to_contain_text("does not answer")
 
 
+def test_a_shortage_of_copies_is_shown_until_it_is_over(page, tmp_path):
+    with Watched(tmp_path, "lm", copies=2) as watched:
+        watched.add("w0")
+        page.goto(f"http://{watched.http[watched.leader]}/")
+        expect(page.locator("#summary")).to_contain_text("5 of 5 pieces of its sharded state are short of copies")
+        expect(page.locator("#figures")).to_contain_text("fewest copies1 of 2")
+        watched.add("w1")
+        expect(page.locator("#figures")).to_contain_text("fewest copies2 of 2")
+        expect(page.locator("#summary")).not_to_contain_text("short")
+
+
 def test_markup_in_names_stays_text(page, tmp_path):
     with Watched(tmp_path, MARKUP) as watched:
         watched.add(MARKUP, MARKUP)

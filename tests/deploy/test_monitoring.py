@@ -21,7 +21,7 @@ def test_the_alerts_fire_when_they_should_and_each_has_a_runbook_line():
 
 
 def test_prometheus_scrapes_a_job_and_every_grafana_query_has_data(tmp_path):
-    with Watched(tmp_path, MARKUP, "--log-format=json") as watched:
+    with Watched(tmp_path, MARKUP, "--log-format=json", copies=3) as watched:
         targets = [*watched.http, watched.add(MARKUP), watched.add("w1", "b")]
         watched.moves_with(2)
         for _ in range(2):
@@ -46,6 +46,8 @@ def test_prometheus_scrapes_a_job_and_every_grafana_query_has_data(tmp_path):
                 query = target["expr"].replace('"$job"', job).replace("$__rate_interval", "1m")
                 until(lambda query=query: any(value >= 0 for value in values(query)))
         assert values(f"reknit_members{{job_name={job}}}") == [2]
+        assert [values(f"reknit_{name}") for name in ("pieces", "short_pieces", "fewest_copies")] == [[5], [5], [2]]
+        assert "5 of 5 pieces are short of copies" in sh(*REKNIT, "status", "--http", watched.http[0])
         assert values('reknit_view_changes_total{cause="death"}') == [2]
         assert values("reknit_recovery_duration_seconds_count") == [2]
         assert values('reknit_recent_worker_losses{worker="flapper"}') == [2]

@@ -13,8 +13,8 @@ MARKUP = """<img src=x onerror="window.broken=1">'"\\&amp;"""
 
 
 class Watched:
-    def __init__(self, folder, job, *options):
-        self.folder, self.name, self.workers, self._options = folder, job, {}, options
+    def __init__(self, folder, job, *options, copies=""):
+        self.folder, self.name, self.workers, self._options, self._copies = folder, job, {}, options, str(copies)
         host = "127.2.0.2"
         url = f"http://{host}:{reserve_port(host)}"
         self.etcd = Command(
@@ -46,6 +46,7 @@ class Watched:
             *(f"--job={self.name}", f"--name={name}", f"--label=rack={rack}", "--metrics=127.0.0.1:0"),
             *self._options,
             *("--", sys.executable, Path(__file__).with_name("watched.py"), self.folder),
+            COPIES=self._copies,
         )
         return worker.line("metrics at").split("//")[1].split("/")[0]
 
