@@ -123,7 +123,10 @@ class Job:
     worker: str
     alone: bool
     def __init__(
-        self, device: str, checkpointing: tuple[str | None, int | None, int | None, int | None], sample: list[tuple[str, Any]]
+        self,
+        device: str,
+        checkpointing: tuple[str | None, int | None, int | None, int | None],
+        sample: list[tuple[str, Any]],
     ) -> None: ...
     def world(self) -> Group: ...
     def group(self, name: str, names: list[str] | None, labels: dict[str, str] | None) -> Group: ...

@@ -63,7 +63,7 @@ def test_load_needs_no_job_and_a_finished_job_trains_no_more(tmp_path):
     assert_same((saved["model"], saved["optimizer"]["state"]), (state["model"], state["optimizer"]["state"]))
     newest = sorted(tmp_path.iterdir())[-1]
     assert_same(reknit.load(newest / "state.safetensors")["model"], state["model"])
-    assert b'"model.1.running_mean"' in (newest / "state.safetensors").read_bytes()
+    assert b'"model.1.running_mean"' in b"".join(part.read_bytes() for part in newest.glob("part-*.safetensors"))
     again = alone(lambda: train(tmp_path))
     assert_same((weights(again), again[1]), (weights((state,)), []))
     with pytest.raises(reknit.UsageError, match="there is no checkpoint"):

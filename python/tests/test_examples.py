@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import REKNIT, ROOT, Cluster, Command, assert_same
+from harness import REKNIT, ROOT, Cluster, Command, alone, assert_same
+from safetensors.torch import load_file
 
 EXAMPLES = {
     "digits": [ROOT / "examples/digits.py", "--epochs=4"],
@@ -38,6 +39,35 @@ def test_kills_and_joins_leave_no_trace(name, exact, tmp_path):
     losses = [float(line.split()[3]) for line in reference.splitlines() if " loss " in line]
     assert losses[-1] < 0.7 * losses[0]
     assert name != "digits" or output.count("accuracy") == 1
+
+
+def save_a_small_model(folder):
+    from tokenizers import ByteLevelBPETokenizer
+    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train([str(ROOT / "LICENSE")], vocab_size=300, show_progress=False)
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer._tokenizer).save_pretrained(folder)
+    config = GPT2Config(vocab_size=300, n_positions=32, n_embd=48, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
+    GPT2LMHeadModel(config).save_pretrained(folder)
+
+
+def test_fine_tuning_through_a_kill_and_a_join_and_its_export(cluster, tmp_path):
+    alone(lambda: save_a_small_model(tmp_path / "model"))
+    script = [ROOT / "examples/finetune.py", ROOT / "LICENSE", f"--model={tmp_path / 'model'}", "--bf16", "--exact"]
+    options, own = "--start-workers 3 --min-workers 3", [*script, f"--checkpoints={tmp_path / 'saved'}"]
+    dying = cluster.supervise(0, options, Path(__file__).with_name("dying.py"), 7, "commit", *own)
+    workers = [cluster.supervise(number, options, *own) for number in (1, 2)]
+    dying.wait(128 + signal.SIGKILL)
+    for worker in [*workers, cluster.supervise(3, options, *own)]:
+        worker.wait()
+    Command(sys.executable, *script, f"--save={tmp_path / 'alone'}").wait()
+    Command(*REKNIT, "checkpoints", "export", tmp_path / "saved", tmp_path / "exported").wait()
+    got, expected, first = (
+        load_file(tmp_path / x) for x in ("exported", "alone/model.safetensors", "model/model.safetensors")
+    )
+    assert_same({name: got[name] for name in expected}, expected)
+    assert not got["lm_head.weight"].equal(first["transformer.wte.weight"].bfloat16())
 
 
 def test_the_ragged_gather():

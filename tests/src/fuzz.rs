@@ -37,9 +37,12 @@ pub fn descriptors(bytes: &[u8]) {
 pub fn manifests(bytes: &[u8]) {
     let _ = Manifest::parse(bytes);
     let (inner, state) = bytes.split_at(bytes.iter().position(|&byte| byte == b'\n').unwrap_or(0));
-    let envelope = format!(r#"{{"format":1,"checksum":"{:016x}","checkpoint":"#, xxhash_rust::xxh3::xxh3_64(inner));
-    if let Ok(manifest) = Manifest::parse(&[envelope.as_bytes(), inner, b"}"].concat()) {
-        let _ = manifest.unpack(state.get(1..).unwrap_or_default());
+    for format in [1, 2] {
+        let checksum = xxhash_rust::xxh3::xxh3_64(inner);
+        let envelope = format!(r#"{{"format":{format},"checksum":"{checksum:016x}","checkpoint":"#);
+        if let Ok(manifest) = Manifest::parse(&[envelope.as_bytes(), inner, b"}"].concat()) {
+            let _ = manifest.unpack(state.get(1..).unwrap_or_default());
+        }
     }
 }
 
@@ -81,7 +84,12 @@ pub fn seeds(name: &str) -> Vec<Vec<u8>> {
             let manifest = r#"{"job":"j","position":{"loop_number":0,"index":2},"settings":{},"bytes":68,"checksum":"0","tensors":{"w":{"dtype":"I16","shape":[2]}}}"#;
             let state =
                 b"\n\x38\0\0\0\0\0\0\0{\"w\":{\"dtype\":\"I16\",\"shape\":[2],\"data_offsets\":[0,4]}}  \x01\0\x02\0";
-            vec![[manifest.as_bytes(), state].concat()]
+            let entry =
+                r#"{"name":"w","tensor":{"dtype":"I16","shape":[2]},"bytes":{"start":0,"end":4},"checksum":null}"#;
+            let in_parts = format!(
+                r#"{{"job":"j","position":{{"loop_number":0,"index":2}},"settings":{{}},"sharded":{{}},"parts":[{{"number":0,"bytes":68,"checksum":"0","entries":[{entry}]}}]}}"#
+            );
+            [manifest, &in_parts].map(|manifest| [manifest.as_bytes(), state].concat()).into()
         }
     }
 }

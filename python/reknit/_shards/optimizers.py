@@ -25,7 +25,8 @@ def shard(optimizer: Any, copies: int, master_dtype: torch.dtype | None) -> None
         raise UsageError(f"copies must be at least 1, not {copies!r}")
     if master_dtype not in (None, torch.float32, torch.float64):
         raise UsageError(f"master_dtype must be torch.float32, torch.float64 or None, not {master_dtype!r}")
-    kind, parameters = type(optimizer), [one for group in optimizer.param_groups for one in group["params"]]
+    kind: Any = type(optimizer)
+    parameters = [one for group in optimizer.param_groups for one in group["params"]]
     check_optimizer(optimizer, _bare_step(kind))
     check_parameters(optimizer, parameters)
     if not is_elementwise(kind):
@@ -87,7 +88,7 @@ class Sharded(sharded.ShardedState):
         return loss
 
     # A scheduler looks for this before it wraps the step, and then for `_opt_called`.
-    step._wrapped_by_lr_sched = True
+    vars(step)["_wrapped_by_lr_sched"] = True
 
     def _is_stepped(self, number: int) -> bool:
         """Torch's own optimizers leave a parameter alone if it has no gradient. Others may not."""
@@ -102,7 +103,9 @@ class Sharded(sharded.ShardedState):
             if one.start and (gradient := pieces.parameters[one.parameter].grad) is not None and gradient.is_sparse:
                 refuse(self, f"its parameter {one.parameter} has a sparse gradient; give that an optimizer of its own")
         own: list[list[torch.Tensor]] = [[] for _ in whole]
-        keys = {piece: pieces.key(piece) for piece in pieces.native.kept() if self._is_stepped(pieces.cuts[piece].parameter)}
+        keys = {
+            piece: pieces.key(piece) for piece in pieces.native.kept() if self._is_stepped(pieces.cuts[piece].parameter)
+        }
         for piece, key in keys.items():
             one = pieces.cuts[piece]
             parameter = pieces.parameters[one.parameter]

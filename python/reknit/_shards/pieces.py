@@ -23,7 +23,8 @@ class Pieces:
     """
 
     def __init__(self, optimizer: Any, copies: int, master_dtype: torch.dtype | None, splits: bool) -> None:
-        self._optimizer, self._master_dtype, self._splits = weakref.proxy(optimizer), master_dtype, splits
+        self._optimizer: Any = weakref.proxy(optimizer)
+        self._master_dtype, self._splits = master_dtype, splits
         detail = "" if master_dtype is None else f" with {master_dtype} master weights"
         self.native = _native.Shards(weakref.proxy(self), copies, detail)
         #: The optimizer's name in the job's state.
@@ -119,11 +120,13 @@ class Pieces:
     def save(self, piece: int, with_weights: bool) -> list[tuple[str, Any]]:
         number, saved = self.cuts[piece].parameter, self._saved(piece)
         arrays = [] if saved is None else pack_piece(self.name, number, self.parameters[number].shape, saved)
-        return arrays + [("weights", self.weights(piece).detach())] if with_weights else arrays
+        return [*arrays, ("weights", self.weights(piece).detach())] if with_weights else arrays
 
     def load(self, piece: int, arrays: dict[str, Any]) -> None:
         number = self.cuts[piece].parameter
-        self._put(piece, unpack_piece(self.name, number, arrays, self.parameters[number].device), lambda _, x: x.clone())
+        self._put(
+            piece, unpack_piece(self.name, number, arrays, self.parameters[number].device), lambda _, x: x.clone()
+        )
 
     def retain(self, pieces: Iterable[int]) -> None:
         for piece in self._keys.keys() - pieces:

@@ -40,11 +40,13 @@ def check_parameters(optimizer: torch.optim.Optimizer, parameters: list[torch.Te
         if torch.nn.parameter.is_lazy(one):
             refuse(optimizer, f"its parameter {number} is of a lazy layer that has not run yet")
         if one.layout is not torch.strided or type(one).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-            refuse(optimizer, f"its parameter {number} is a {type(one).__name__} that is sparse, or wraps other tensors")
+            refuse(
+                optimizer, f"its parameter {number} is a {type(one).__name__} that is sparse, or wraps other tensors"
+            )
     spans = sorted((one.data_ptr(), one.nbytes, at) for at, one in enumerate(parameters) if one.is_contiguous())
-    for (start, size, one), (following, _, other) in pairwise(span for span in spans if span[0] and span[1]):
+    for (start, size, first), (following, _, other) in pairwise(span for span in spans if span[0] and span[1]):
         if following < start + size:
-            refuse(optimizer, f"its parameters {one} and {other} share memory; tie weights by using one Parameter")
+            refuse(optimizer, f"its parameters {first} and {other} share memory; tie weights by using one Parameter")
 
 
 def check_independence(optimizer: torch.optim.Optimizer, step: Step) -> None:

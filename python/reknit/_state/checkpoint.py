@@ -75,7 +75,7 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 def _array_numbers(node: Any) -> Iterator[int]:
     if isinstance(node, list):
-        if len(node) > 2 and node[0] in ("tensor", "array", "scalar") or node[:1] in (["bytes"], ["bytearray"]):
+        if (len(node) > 2 and node[0] in ("tensor", "array", "scalar")) or node[:1] in (["bytes"], ["bytearray"]):
             yield from node[1:2] if isinstance(node[1], int) else ()
         for item in node:
             yield from _array_numbers(item)

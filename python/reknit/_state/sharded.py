@@ -89,7 +89,7 @@ def is_marked(saved: object) -> bool:
 def join_pieces(name: str, saved: dict[str, Any], received: dict[str, Any]) -> dict[int, Any]:
     """Makes `saved` the state dict of an unsharded optimizer, and returns the master weights of each parameter."""
     del saved[MARK]
-    masters = {}
+    masters: dict[int, Any] = {}
     for parameter in (number for group in saved["param_groups"] for number in group["params"]):
         if (prefix := _prefix(name, parameter)) in received:
             description, pieces, arrays = _unpack(prefix, received)

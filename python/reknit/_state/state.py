@@ -160,7 +160,9 @@ class State:
         description |= {"settings": self._settings.of_job}
         description |= {} if gradients is None else {"gradients": gradients}
         if model is not None:
-            groups = {path: late_groups.describe(one, model) for path, one in self._optimizers() if one.param_groups[1:]}
+            groups = {
+                path: late_groups.describe(one, model) for path, one in self._optimizers() if one.param_groups[1:]
+            }
             description |= {"groups": groups}
         return pack(description, arrays)
 

@@ -20,6 +20,7 @@ CASES = [
     Case("kill-in-all-reduce", faults.kill_in_all_reduce, limit=100),
     Case("kill-in-subgroup-gather", faults.kill_in_subgroup_gather),
     Case("kill-and-join", training.kill_and_join, limit=130),
+    Case("kill-sharded", training.kill_sharded, limit=100),
     Case("kill-at-start", training.kill_at_start, limit=70),
     Case("kill-in-first-step", training.kill_in_first_step, limit=70),
     Case("joiner-memory", memory.joiner, limit=90),

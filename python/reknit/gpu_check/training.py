@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+import reknit
 from reknit.gpu_check import cuda
 from reknit.gpu_check.launch import Launch, Trial
 from reknit.gpu_check.parts import Part
@@ -22,7 +23,7 @@ def network(width: int, *extras: nn.Module) -> nn.Module:
     return nn.Sequential(*layers, *extras).to(job().device)
 
 
-def train(dies_in: int | None = None, dies_after: float | None = None) -> dict[str, Any]:
+def train(dies_in: int | None = None, dies_after: float | None = None, copies: int | None = None) -> dict[str, Any]:
     """w0 dies before its commit of the step `dies_in`, or `dies_after` seconds into the loop if that comes first."""
     torch.use_deterministic_algorithms(True)
     joined = job().world.rank is None
@@ -31,6 +32,8 @@ def train(dies_in: int | None = None, dies_after: float | None = None) -> dict[s
     width = 1024 if cuda.on_gpu() else 128
     model = state["model"] = network(width, nn.BatchNorm1d(width), nn.Dropout(0.1))
     optimizer = state["optimizer"] = torch.optim.Adam(model.parameters())
+    if copies is not None:
+        reknit.shard(optimizer, copies)
     data = torch.randn(64, width)
     if dies_after is not None:
         job().world.barrier()
@@ -65,6 +68,14 @@ def kill_and_join(trial: Trial) -> Iterator[Finding]:
     launch = trial.launch(train, {"dies_in": 3}, restart=True)
     joiners = sum(result["joined"] for result in launch.results())
     yield expect(joiners == 1, f"{joiners} killed worker came back and fetched the state", "join")
+    yield _beside_undisturbed(trial, launch, "exact training")
+
+
+def kill_sharded(trial: Trial) -> Iterator[Finding]:
+    """The same with a sharded optimizer, whose pieces move at the death and at the join. The peer is not sharded."""
+    launch = trial.launch(train, {"dies_in": 3, "copies": 2}, restart=True)
+    joiners = sum(result["joined"] for result in launch.results())
+    yield expect(joiners == 1, f"{joiners} killed worker came back and fetched its pieces", "join")
     yield _beside_undisturbed(trial, launch, "exact training")
 
 

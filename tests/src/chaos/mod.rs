@@ -11,7 +11,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use self::faults::{FAULTS, FREEZE_LEADER, Fault, KILL_LEADER, TOTAL_LOSS};
-pub use self::job::Job;
+pub use self::job::{Job, Program};
 use self::world::{WORKERS, World, gateway, now};
 use crate::eventually;
 
@@ -33,7 +33,7 @@ fn draw(job: Job, count: usize, random: &mut Rng) -> Vec<&'static Fault> {
     let any = std::iter::repeat_with(|| weighted[random.usize(..weighted.len())]);
     let losses = std::iter::repeat_n(&TOTAL_LOSS, job.total_losses(count));
     let mut drawn: Vec<_> = losses.chain(each).chain(any).take(count).collect();
-    if job == Job::Torch {
+    if job.program == Program::Torch {
         random.shuffle(&mut drawn[..count / 10]);
     }
     drawn

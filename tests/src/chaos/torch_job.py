@@ -1,4 +1,4 @@
-"""The chaos run's PyTorch job: `torch_job.py FOLDER [alone]`. It prints its commits as `reknit train --json` does.
+"""The chaos run's PyTorch job: `torch_job.py FOLDER [--alone] [--copies=2]`. It prints commits as `reknit train` does.
 
 It trains in rounds of one loop and one `job.map`, up to the round that FOLDER/last-round names once it exists.
 
@@ -46,13 +46,15 @@ def emit(line):
     os.write(1, f"{line}\n".encode())
 
 
-def work(folder, alone):
+def work(folder, alone, is_sharded):
     inputs = torch.randn(192, 8, generator=torch.Generator().manual_seed(0))
     data = torch.utils.data.TensorDataset(inputs, (inputs[:, :4] * inputs[:, 4:]).argmax(1))
     # Only the first weights of w0 are those of the undisturbed run, so going on from any other's would show.
     torch.manual_seed(0 if alone or os.environ["REKNIT_NAME"] == "w0" else os.getpid())
     model = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.2), nn.Linear(16, 4))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    if is_sharded and not alone:
+        reknit.shard(optimizer, copies=2)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 100)
     scores = {"count": 0, "digest": ""}
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "scores": scores}
@@ -75,7 +77,9 @@ def work(folder, alone):
         model.train()
 
     def report(number, members, loss):
-        held = {name: part if part is scores else part.state_dict() for name, part in state.items()}
+        # A sharded optimizer's state shows in the weights of the next step.
+        parts = {name: part for name, part in state.items() if not (is_sharded and part is optimizer)}
+        held = {name: part if part is scores else part.state_dict() for name, part in parts.items()}
         commit = {"event": "commit", "worker": job.worker, "pid": os.getpid(), "step": number, "members": members}
         emit(json.dumps(commit | {"view": 0, "samples": [], "loss": loss, "digest": digest(held), "time": time.time()}))
 
@@ -114,7 +118,7 @@ def fork_each_life(folder):
 
 
 if __name__ == "__main__":
-    folder, alone = Path(sys.argv[1]), sys.argv[2:] == ["alone"]
+    folder, alone = Path(sys.argv[1]), "--alone" in sys.argv
     if not alone:
         fork_each_life(folder)
-    work(folder, alone)
+    work(folder, alone, "--copies=2" in sys.argv)

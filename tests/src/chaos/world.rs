@@ -8,7 +8,7 @@ use reknit_jobs::train::Committed;
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use super::job::{Job, ROUND_STEPS};
+use super::job::{Job, Program, ROUND_STEPS};
 use super::network::Host;
 use crate::{Gateway, Process, etcd, eventually, http_get};
 
@@ -133,9 +133,11 @@ impl World {
         let options =
             format!("--coordinator {} --token-file {}/token", addresses.join(","), self.folder.path().display());
         Process::start(&self.reknit, &format!("drain w{worker} {options}")).succeed();
-        match self.job {
-            Job::BuiltIn { .. } => _ = self.workers[worker].process.succeed(),
-            Job::Torch => assert_eq!(self.workers[worker].end_of_life(), "0", "the exit status of a drained worker"),
+        match self.job.program {
+            Program::BuiltIn { .. } => _ = self.workers[worker].process.succeed(),
+            Program::Torch => {
+                assert_eq!(self.workers[worker].end_of_life(), "0", "the exit status of a drained worker")
+            }
         }
     }
 
@@ -160,12 +162,12 @@ impl World {
 
     pub fn restart_worker(&mut self, worker: usize) {
         let node = &mut self.workers[worker];
-        match self.job {
-            Job::BuiltIn { .. } => {
+        match self.job.program {
+            Program::BuiltIn { .. } => {
                 let old = node.restart();
                 self.record(old.commits());
             }
-            Job::Torch => {
+            Program::Torch => {
                 node.end_of_life();
                 let launcher = node.process.wait_for_line("launcher ").replace("launcher ", "");
                 node.signal(launcher.parse().expect("a process id"), Signal::USR1);
@@ -183,7 +185,7 @@ impl World {
 
     /// Replaces the built-in job's workers by ones that are not paced, or tells the PyTorch job its last round.
     pub fn hasten_the_end(&mut self) {
-        if self.job == Job::Torch {
+        if self.job.program == Program::Torch {
             // Far enough ahead that all workers read the same there.
             let last = self.workers[0].process.last_commit().step / ROUND_STEPS + 4;
             let [draft, file] = ["draft", "last-round"].map(|name| self.folder.path().join(name));

@@ -18,3 +18,14 @@ fn every_kind_of_fault_leaves_no_trace() {
 fn every_kind_of_fault_leaves_no_trace_in_a_pytorch_job() {
     survives(&["--torch"], "19");
 }
+
+#[test]
+fn every_kind_of_fault_leaves_no_trace_in_a_sharded_job() {
+    survives(&["--sharded"], "24");
+}
+
+#[test]
+#[ignore = "needs the Python package; scripts/test runs it once that is installed"]
+fn every_kind_of_fault_leaves_no_trace_in_a_sharded_pytorch_job() {
+    survives(&["--torch", "--sharded"], "19");
+}

@@ -67,14 +67,66 @@ fn a_drained_job_resumes_at_its_next_step_with_any_number_of_workers() {
         resumed.wait_for_log(&format!("resumes at step {next} of loop 0"));
         assert_eq!((folder.path().read_dir().unwrap().count(), step_of(&saved(&folder)[2])), (3, 400));
         assert_eq!(finishes(&launch(first, &train(&folder))), 400);
-        let tensors = reknit_worker::load(folder.path()).unwrap();
-        let file = std::fs::read(saved(&folder)[2].join("state.safetensors")).unwrap();
+        let (tensors, exported) = (reknit_worker::load(folder.path()).unwrap(), folder.path().join("exported"));
+        Process::start(REKNIT, &format!("checkpoints export {} {}", folder.path().display(), exported.display()))
+            .succeed();
+        let file = std::fs::read(exported).unwrap();
         let weights = safetensors::SafeTensors::deserialize(&file).unwrap().tensor("weights").unwrap();
         assert_eq!(
             (tensors["weights"].as_bytes(), tensors["updates"].to_vec::<i64>().unwrap()),
             (Some(weights.data()), vec![400])
         );
     }
+}
+
+#[test]
+fn a_sharded_job_goes_through_a_kill_and_resumes_unsharded_and_the_reverse() {
+    let folder = TempDir::new().unwrap();
+    let mut next = 0;
+    for (workers, sharding) in [(4, "--copies 2"), (2, ""), (3, "--copies 2"), (2, "--copies 1")] {
+        let launcher = format!("run -n {workers} -- reknit");
+        let job = launch(&launcher, &format!("{} --pace 20ms {sharding}", train(&folder)));
+        let victim = job.wait_for_commit(|commit| commit.worker == "w1" && commit.step > next + 3).pid;
+        if sharding != "--copies 1" {
+            job.signal_child(victim, Signal::KILL);
+            job.wait_for_commit(|commit| commit.members == workers - 1);
+        }
+        job.signal(Signal::TERM);
+        job.wait();
+        let steps: Vec<_> = job.commits().iter().filter(|one| one.worker == "w0").map(|one| one.step).collect();
+        assert_eq!(steps, Vec::from_iter(next..next + steps.len() as u64), "{}", job.stderr().join("\n"));
+        next = step_of(saved(&folder).last().unwrap());
+    }
+    assert_eq!(finishes(&launch("run -n 5 -- reknit", &format!("{} --copies 3", train(&folder)))), next);
+}
+
+#[test]
+fn a_job_with_one_copy_goes_back_to_its_checkpoint_or_fails_and_says_which() {
+    for every in [10, 1000] {
+        let folder = TempDir::new().unwrap();
+        let train = train(&folder).replace("every 10", &format!("every {every} --pace 10ms --copies 1"));
+        let job = launch("run -n 3 -- reknit", &train);
+        job.wait_for_commit(|commit| commit.step > 30 && (every > 10 || !saved(&folder).is_empty()));
+        job.signal_child(job.wait_for_commit(|commit| commit.worker == "w1").pid, Signal::KILL);
+        job.wait_for_log("pieces");
+        if every == 10 {
+            finishes(&job);
+            job.wait_for_log("resumes at step");
+        } else {
+            assert!(!job.wait().success());
+            job.wait_for_log("no checkpoint");
+        }
+    }
+}
+
+#[test]
+fn a_new_job_begins_with_the_weights_of_another() {
+    let (folder, _) = drained("");
+    let first_loss = |options: &str| launch("", &format!("{TRAIN} {options}")).succeed().commits()[0].loss;
+    assert!(first_loss(&format!("--init-from {}", folder.path().display())) < 0.9 * first_loss(""));
+    assert!(
+        launch("", &format!("--steps 1 --hidden 8 --init-from {}", folder.path().display())).fail().contains("weights")
+    );
 }
 
 #[test]
@@ -117,8 +169,8 @@ fn workers_that_restart_after_a_total_loss_resume_and_without_a_checkpoint_they_
 #[test]
 fn a_damaged_checkpoint_falls_back_loudly_and_only_damaged_ones_are_an_error() {
     let damages: [Damage; 4] = [
-        ("state.safetensors", |bytes| bytes[5000] ^= 1),
-        ("state.safetensors", |bytes| bytes.truncate(100)),
+        ("part-00000.safetensors", |bytes| bytes[5000] ^= 1),
+        ("part-00000.safetensors", |bytes| bytes.truncate(100)),
         ("manifest.json", |bytes| bytes[70] ^= 1),
         ("manifest.json", Vec::clear),
     ];

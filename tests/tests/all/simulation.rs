@@ -12,7 +12,7 @@ const B: usize = 1;
 fn random_faults_break_no_promise() {
     let run =
         |seed| std::panic::catch_unwind(|| run_seed(seed)).unwrap_or_else(|_| panic!("replay with `simulate {seed}`"));
-    let endings: Vec<_> = (0..3000).map(run).collect();
+    let endings: Vec<_> = (0..4000).map(run).collect();
     // The runs must be hard enough to mean something.
     let survived_much = endings.iter().filter(|ending| ending.complete && ending.leaders > 2 && ending.views > 6);
     assert!(survived_much.count() > 300);
