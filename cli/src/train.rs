@@ -8,6 +8,7 @@ use anyhow::{Error, Result};
 use clap::Args;
 use clap::builder::BoolishValueParser;
 use reknit_jobs::train::{Committed, Event, Settings, check_output, read_text, read_weights, train};
+use reknit_worker::inspect::can_resume;
 use reknit_worker::output::STDOUT;
 
 use crate::options::{duration, within};
@@ -67,16 +68,25 @@ pub struct Train {
 }
 
 impl Train {
+    /// A job that has a checkpoint of its own needs none, so the other job's may be gone.
+    fn first_weights(&self) -> Result<Option<Vec<f32>>> {
+        let path = self.init_from.as_deref().filter(|_| !self.checkpoint_dir.as_deref().is_some_and(can_resume));
+        path.map(|path| read_weights(path, self.hidden))
+            .transpose()
+            .map_err(|why| Error::msg(format!("--init-from: {why}")))
+    }
+
     /// Finds what would make `run` fail at once. A pipe can be read only once, so it is not checked.
     pub fn check(&self) -> Result<()> {
         if !self.data.metadata().is_ok_and(|file| !file.is_dir() && (!file.is_file() || file.len() > 0)) {
             read_text(&self.data).map_err(Error::msg)?;
         }
-        self.init_from.as_deref().map(|path| read_weights(path, self.hidden)).transpose().map_err(Error::msg)?;
+        self.first_weights()?;
         self.output.as_deref().map_or(Ok(()), check_output).map_err(Error::msg)
     }
 
     pub fn run(self) -> Result<u8> {
+        let first_weights = self.first_weights()?;
         let Train {
             data,
             steps,
@@ -91,13 +101,12 @@ impl Train {
             checkpoint_every,
             checkpoint_keep,
             checkpoint_keep_every,
-            init_from,
+            init_from: _,
             copies,
             json,
         } = self;
         let text = read_text(&data).map_err(Error::msg)?;
         output.as_deref().map(check_output).transpose().map_err(Error::msg)?;
-        let first_weights = init_from.map(|path| read_weights(&path, hidden)).transpose().map_err(Error::msg)?;
         let settings =
             Settings { steps, global_batch, micro_batch, seed, exact, hidden, pace, output, copies, first_weights };
         let adjust = |config: &mut reknit_worker::Config| {

@@ -31,7 +31,7 @@ pub use ids::{Attempt, Incarnation, Lane, Position, RunId, Seat, Step, Term, Vie
 pub use keeping::{Census, Keeping, Kept, MAX_PIECES};
 pub use messages::{
     Complaint, Dismissal, Hello, Intent, MAX_SHOWN_GROUPS, Memory, Report, SaveOrder, Timeouts, ToCoordinator,
-    ToWorker, Trouble,
+    ToWorker, Trouble, WrittenPart,
 };
 pub use places::{Bookmark, Place, Stop, Tally, Trail};
 pub use shapes::{MAX_DECLARATIONS, ShapeKey, ShapeRow};

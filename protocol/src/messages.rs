@@ -162,6 +162,17 @@ pub struct SaveOrder {
     pub number: u64,
 }
 
+/// What one writer knows of a try at that checkpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct WrittenPart {
+    /// Of its replicated state. The parts make a checkpoint only if all writers have the same.
+    #[n(0)]
+    pub digest: u64,
+    /// Whether it has found all parts there, and has made the checkpoint visible.
+    #[n(1)]
+    pub is_last: bool,
+}
+
 /// Why a worker's part in the job is over.
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub enum Dismissal {
@@ -275,6 +286,9 @@ pub enum ToCoordinator {
     /// that they have in common. It comes before the vote.
     #[n(17)]
     PieceDigests(#[n(0)] Attempt, #[n(1)] BTreeMap<u64, u64>),
+    /// It answers `Save`, before the next `Enter`.
+    #[n(18)]
+    Part(#[n(0)] WrittenPart),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]

@@ -159,6 +159,9 @@ pub struct Disk {
     /// Whether one part of a checkpoint has to wait for another to be written.
     #[n(1)]
     pub is_behind: bool,
+    /// Whether a write has failed within the last few checkpoints, so that the others had better write without it.
+    #[cbor(n(2), default)]
+    pub has_failed_lately: bool,
 }
 
 /// What an attempt has cost one member.

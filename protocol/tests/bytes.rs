@@ -104,8 +104,10 @@ fn messages_to_a_coordinator() {
     let complaint = Some(Complaint { worker: WORKER, term: Term(1), gone: true });
     let numbers = [F16, BF16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, Bool, Complex64, Complex128];
     let dtypes = numbers.into_iter().chain([F8E4M3, F8E5M2, Opaque { code: 1, size: 2 }]);
-    let (keeping, disk) =
-        (Keeping(vec![Kept::new(2, &[true, false, true])]), Some(Disk { identity: Some(1), is_behind: true }));
+    let (keeping, disk) = (
+        Keeping(vec![Kept::new(2, &[true, false, true])]),
+        Some(Disk { identity: Some(1), is_behind: true, has_failed_lately: false }),
+    );
     let messages = [
         To::Hello(Hello { complaint, ..Hello::new("job", Intent::Work) }),
         hello(Intent::Died(WORKER)),
@@ -162,6 +164,7 @@ fn messages_to_a_coordinator() {
             offered: Some(Keeping::default()),
             keeping,
         }),
+        To::Part(reknit_protocol::WrittenPart { digest: 1, is_last: true }),
     ];
     check(include_str!("to-coordinator.hex"), &messages);
 }

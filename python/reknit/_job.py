@@ -55,9 +55,10 @@ def join(
     if on_restore is not None and not callable(on_restore):
         raise UsageError(f"on_restore must be a function without arguments, not {type(on_restore).__name__}")
     held = State(state, on_restore)
+    directory = None if checkpoint_dir is None else os.fspath(checkpoint_dir)
     if init_from is not None:
-        held.init_from(os.fspath(init_from))
-    return Job(held, Checkpointing(None if checkpoint_dir is None else os.fspath(checkpoint_dir), **counts))
+        held.init_from(os.fspath(init_from), directory or os.environ.get("REKNIT_CHECKPOINT_DIR"))
+    return Job(held, Checkpointing(directory, **counts))
 
 
 class Job:

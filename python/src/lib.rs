@@ -44,6 +44,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("DTYPES", dtypes::DTYPES.map(|dtype| dtype.to_string()))?;
     module.add_function(wrap_pyfunction!(main, module)?)?;
     module.add_function(wrap_pyfunction!(state::load, module)?)?;
+    module.add_function(wrap_pyfunction!(state::can_resume, module)?)?;
     module.add_function(wrap_pyfunction!(state::load_some, module)?)?;
     module.add_class::<shards::Shards>()?;
     module.add_class::<block::Block>()?;

@@ -96,6 +96,11 @@ pub fn load(py: Python<'_>, path: std::path::PathBuf) -> PyResult<Bound<'_, PyAn
     to_value(py, Nested::map(blocking(py, || worker::load(path))?), None)
 }
 
+#[pyfunction]
+pub fn can_resume(py: Python<'_>, directory: std::path::PathBuf) -> bool {
+    py.detach(|| worker::inspect::can_resume(&directory))
+}
+
 /// The description of a checkpoint's state, and those of its arrays that `choose` names when it is given that.
 #[pyfunction]
 pub fn load_some(py: Python<'_>, path: std::path::PathBuf, choose: Py<PyAny>) -> PyResult<Bound<'_, PyAny>> {

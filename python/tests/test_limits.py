@@ -54,9 +54,11 @@ def with_one_sick(cluster, size, sick, sicken, **variables):
             sicken()
             is_sick[0] = 1
         eventually(lambda: is_sick[0])
-        for step in job.steps(steps=3):
-            with step:
-                job.world.all_reduce(ONE)
+        for step in job.steps(steps=4):
+            # A worker may fail after the others have its part of a sum. They see it gone in the next step.
+            if step.index < 3:
+                with step:
+                    job.world.all_reduce(ONE)
             step.commit()
         return job.world.members
 
@@ -65,7 +67,7 @@ def with_one_sick(cluster, size, sick, sicken, **variables):
     healthy = outcomes(forks)
     eventually(ill.poll)
     names = [f"w{rank}" for rank in range(size) if rank != sick or ill.status == 0]
-    assert healthy == [names] * (size - 1)
+    assert healthy == [names] * (size - 1), ill.outcome(ill.status)
     return ill.outcome(1) if ill.status else None
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import signal
 
 import pytest
@@ -98,6 +99,46 @@ def test_the_last_keepers_drain_into_one_checkpoint(tmp_path):
         assert committed[0] >= 5
 
 
+@pytest.mark.parametrize("copies", [None, 2])
+@pytest.mark.parametrize("odd", ["w0", "w3"])
+def test_a_drain_of_all_saves_the_state_of_the_majority(odd, copies, tmp_path):
+    def program(_):
+        weights = torch.nn.Parameter(torch.ones(20_000))
+        optimizer, note = torch.optim.Adam([weights]), {"number": 0}
+        state = {"weights": weights, "optimizer": reknit.shard(optimizer) if copies else optimizer, "note": note}
+        job = reknit.join(state, checkpoint_dir=tmp_path)
+        for step in job.steps(steps=5):
+            weights.sum().backward()
+            if step.index == 2:
+                job.drain()
+                job.world.barrier()
+            assert step.commit()
+            optimizer.step()
+            note["number"] = 1 if (job.worker, step.index) == (odd, 2) else 2
+
+    run(4, program)
+    assert checkpoints(tmp_path) == [at(3)] and reknit.load(tmp_path)["note"] == {"number": 2}
+
+
+@pytest.mark.parametrize("copies", [None, 2])
+def test_the_others_write_without_a_member_that_cannot(copies, tmp_path):
+    def program(number):
+        if number == 1:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (2 << 20, resource.RLIM_INFINITY))
+        weights = torch.nn.Parameter(torch.ones(2_000_000))
+        optimizer = torch.optim.Adam([weights])
+        state = {"weights": weights, "optimizer": reknit.shard(optimizer) if copies else optimizer}
+        job = reknit.join(state, checkpoint_dir=tmp_path, checkpoint_every=2)
+        for step in job.steps(steps=2000):
+            weights.sum().backward()
+            assert step.commit()
+            optimizer.step()
+            if step.index > 1 and job.world.broadcast(len(checkpoints(tmp_path))):
+                return len(list((tmp_path / checkpoints(tmp_path)[-1]).glob("part-*")))
+
+    assert run(3, program) == [2] * 3
+
+
 def test_keepers_that_lose_their_coordinator_write_one_checkpoint_between_them(tmp_path):
     with Cluster("--step-timeout=6s") as cluster:
 
@@ -154,12 +195,13 @@ def test_init_from_takes_the_weights_and_nothing_else(finished, tmp_path):
             optimizer.zero_grad()
         return dict(model.state_dict())
 
-    saving, before = {"checkpoint_dir": tmp_path}, (unsharded(), checkpoints(finished))
+    saving, before = {"checkpoint_dir": tmp_path}, checkpoints(finished)
     expected = alone(lambda: program(None))
     assert_same(run(3, lambda _: program(finished)), [expected] * 3)
     # The job's own checkpoint comes first.
     assert_same(run(2, lambda _: program(finished / at(5))), [expected] * 2)
-    assert checkpoints(finished) == before[1]
+    assert checkpoints(finished) == before
+    assert_same(alone(lambda: program(tmp_path / "gone")), expected)
 
 
 @pytest.mark.parametrize(
@@ -184,6 +226,24 @@ def test_a_model_is_exported_as_one_file(finished, tmp_path):
     assert_same(dict(sorted(load_file(tmp_path / "model.safetensors").items())), dict(sorted(unsharded().items())))
     assert "among model" in Command(*REKNIT, "checkpoints", "export", finished, tmp_path / "x", "--entry=ema").wait(1)
     assert [path.name for path in tmp_path.iterdir()] == ["model.safetensors"]
+
+
+def test_a_compiled_model_beside_values_that_json_lacks_is_exported_and_begun_from(tmp_path):
+    def save():
+        odd = {"best": float("inf"), "NaN": float("nan"), "huge": 10**400, "text": '"-Infinity \ud800'}
+        reknit.join({"model": torch.compile(Net()), "odd": odd}, checkpoint_dir=tmp_path / "saved").save()
+
+    def begin():
+        (model := Net()).head.bias.data.zero_()
+        reknit.join({"model": model}, init_from=tmp_path / "saved")
+        return dict(model.state_dict())
+
+    alone(save)
+    export = [*REKNIT, "checkpoints", "export", tmp_path / "saved"]
+    Command(*export, tmp_path / "model").wait()
+    assert load_file(tmp_path / "model").keys() == Net().state_dict().keys()
+    assert_same(alone(begin), dict(Net().state_dict()))
+    assert "inside a checkpoint" in Command(*export, next(tmp_path.glob("saved/*/part-*"))).wait(1)
 
 
 @pytest.mark.parametrize("damage", ["flip", "cut", "remove"])

@@ -13,19 +13,47 @@ import reknit
 
 
 class Lion(optim.Optimizer):
-    """A user's own optimizer, with a plain number in its state, and a norm of each whole parameter."""
+    """A user's own optimizer, with plain numbers in its state, and a norm of each whole parameter."""
 
     def __init__(self, parameters):
         super().__init__(parameters, {"lr": 0.01})
 
     @torch.no_grad()
     def step(self, closure=None):
+        self.state["steps"] = self.state.get("steps", 0) + 1
         for group in self.param_groups:
             for one in (one for one in group["params"] if one.grad is not None):
                 state = self.state[one]
                 state["count"] = state.get("count", 0) + 1
                 state["momentum"] = 0.9 * state.get("momentum", 0) + one.grad / (one.grad.norm() + 1e-6)
-                one.sub_(state["momentum"].sign(), alpha=group["lr"] / state["count"])
+                one.sub_(state["momentum"].sign(), alpha=group["lr"] / (state["count"] + self.state["steps"]))
+
+
+class ByName(optim.Optimizer):
+    """It knows a parameter by its name, by a list of the group's, and by an attribute."""
+
+    def __init__(self, named):
+        super().__init__(named, {})
+        self.param_groups[0]["rates"] = [0.01 * (1 + at % 3) for at in range(len(self.param_groups[0]["params"]))]
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        group = self.param_groups[0]
+        for name, rate, one in zip(group["param_names"], group["rates"], group["params"], strict=True):
+            if one.grad is not None and name != "head.bias":
+                one.sub_(one.grad, alpha=rate * getattr(one, "factor", 1))
+
+
+class CountsInItsGroup(optim.SGD):
+    def step(self, closure=None):
+        for group in (group for group in self.param_groups if group["params"]):
+            group["count"] = group.get("count", 0) + 1
+
+
+class KnowsItsParameters(optim.SGD):
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.without_decay = {id(parameters[0])}
 
 
 class NormalisedSGD(optim.SGD):
@@ -61,8 +89,25 @@ def test_any_optimizer_gives_its_own_bits_and_its_own_checkpoint(kind, cluster, 
     workers = cluster.founders(4, lambda _: program("sharded", fault=faults(("w0", 4, "after the commit"))))
     assert_same(outcomes(workers[1:]), [alone(lambda: program("plain", copies=None))] * 3)
     got, plain = (reknit.load(tmp_path / name)["optimizers"][0] for name in ("sharded", "plain"))
-    assert_same(sorted(got["state"].items()), sorted(plain["state"].items()))
+    assert_same({key: got["state"][key] for key in plain["state"]}, plain["state"])
+    assert got["state"].keys() == plain["state"].keys()
     assert got["param_groups"] == plain["param_groups"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", [optim.SGD, optim.Adam, optim.RMSprop, optim.AdamW])
+def test_several_threads_give_the_bits_of_the_unsharded_optimizer(kind, dtype):
+    def program(shard):
+        torch.set_num_threads(3)
+        torch.manual_seed(0)
+        weights = nn.Parameter(torch.randn(401, 333).to(dtype))
+        optimizer = shard(kind([weights], lr=0.01, weight_decay=0.01))
+        for _ in range(30):
+            weights.grad = torch.randn_like(weights)
+            optimizer.step()
+        return weights.detach()
+
+    assert_same(alone(lambda: program(reknit.shard)), alone(lambda: program(lambda optimizer: optimizer)))
 
 
 def loop(job, steps=8):
@@ -84,6 +129,60 @@ def through_a_kill_and_a_join(cluster, program):
     expected = alone(lambda: program(lambda optimizer, **_: optimizer, lambda _: None))
     assert_same(outcomes([*workers, start(3)]), [expected] * 3)
     return expected
+
+
+def test_a_joiner_gets_the_state_that_belongs_to_no_parameter(cluster):
+    def program(number):
+        return train(lambda parameters: [Lion(parameters)], fault=faults(("w1", 4, "after the commit")))[0]
+
+    workers = cluster.founders(3, program, least=3)
+    workers.pop(1).killed()
+    expected = alone(lambda: train(lambda parameters: [Lion(parameters)], copies=None)[0])
+    assert_same(outcomes([*workers, cluster.fork(3, program, 3, least=3)]), [expected] * 3)
+
+
+@pytest.mark.parametrize("master_dtype", [None, torch.float64])
+def test_an_optimizer_still_knows_which_parameter_is_which(master_dtype):
+    def program(shard):
+        model = Net()
+        model.body[0].weight.factor = 0
+        optimizer = shard(ByName(model.named_parameters()))
+        for step in loop(reknit.join({"model": model, "optimizer": optimizer})):
+            for samples in step:
+                model(samples, step.index).backward()
+            assert step.commit()
+            optimizer.step()
+            optimizer.zero_grad()
+        return dict(model.state_dict())
+
+    got = run(3, lambda _: program(lambda optimizer: reknit.shard(optimizer, 1, master_dtype)))
+    assert_same(got, [alone(lambda: program(lambda optimizer: optimizer))] * 3, 1e-5 if master_dtype else 0)
+    assert all(got[0][name].equal(Net().state_dict()[name]) for name in ("body.0.weight", "head.bias"))
+
+
+def test_hooks_see_all_parameters_and_a_program_that_would_be_misled_is_warned():
+    class Derived(optim.AdamW):
+        def step(self, closure=None):
+            super().step()
+
+    def program():
+        weights, seen = nn.Parameter(torch.ones(9000, dtype=torch.bfloat16)), []
+        weights.grad = torch.ones_like(weights)
+        optim.AdamW([weights])
+        optimizer = reknit.shard(Derived([weights]), master_dtype=torch.float32)
+        optimizer.register_step_pre_hook(lambda *_: seen.append(optimizer.param_groups[0]["params"][0] is weights))
+        with pytest.warns(UserWarning, match="they run once"):
+            optimizer.step()
+        assert seen == [True]
+        with pytest.warns(UserWarning, match="by parameter"):
+            optimizer.state.pop(weights, None)
+        with pytest.warns(UserWarning, match="master weights, which are dropped"):
+            reknit.shard(optim.AdamW([weights])).load_state_dict(optimizer.state_dict())
+        weights.data = weights.double()
+        with pytest.raises(reknit.UsageError, match=r"Derived cannot be sharded: .*dtypes have changed"):
+            optimizer.step()
+
+    alone(program)
 
 
 def test_groups_may_be_added_and_layers_thawed_within_the_loop(cluster):
@@ -108,11 +207,11 @@ def test_groups_may_be_added_and_layers_thawed_within_the_loop(cluster):
     assert not any(weights[name].equal(Net().state_dict()[name]) for name in ("frozen.weight", "body.0.weight"))
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_a_grad_scaler_skips_the_same_steps(fused, cluster):
+@pytest.mark.parametrize(("fused", "master_dtype"), [(False, None), (True, None), (False, torch.float32)])
+def test_a_grad_scaler_skips_the_same_steps(fused, master_dtype, cluster):
     def program(shard, maybe_die):
         model, scaler = Net(), torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=2)
-        optimizer = shard(optim.AdamW(model.parameters(), lr=0.01, fused=fused))
+        optimizer = shard(optim.AdamW(model.parameters(), lr=0.01, fused=fused), master_dtype=master_dtype)
         job = reknit.join({"model": model, "optimizer": optimizer, "scaler": scaler})
         for step in loop(job):
             for samples in step:
@@ -232,13 +331,15 @@ def overlapping():
     [
         (lambda all: reknit.shard(optim.LBFGS(all)), "LBFGS cannot be sharded: it needs a closure"),
         (lambda all: reknit.shard(NormalisedSGD(all)), "NormalisedSGD cannot be sharded: .*other parameters"),
+        (lambda all: reknit.shard(CountsInItsGroup(all)), "CountsInItsGroup cannot be sharded: .*its groups"),
+        (lambda all: reknit.shard(KnowsItsParameters(all), 1, torch.float64), "its without_decay refers to parameters"),
         (lambda all: reknit.shard(Noisy(all)), "Noisy cannot be sharded: .*random"),
         (lambda all: reknit.shard(optim.SGD(all, differentiable=True)), "SGD cannot be sharded: with differentiable"),
         (lambda _: reknit.shard(optim.SGD(overlapping())), "parameters 0 and 1 share memory"),
         (lambda _: reknit.shard(optim.SGD(nn.LazyLinear(3).parameters())), "lazy layer"),
         (lambda all: reknit.shard(reknit.shard(optim.SGD(all))), "sharded already"),
         (lambda all: reknit.shard(all), "takes a torch optimizer"),
-        (lambda all: reknit.shard(optim.SGD(all), copies=0), "copies must be at least 1"),
+        (lambda all: reknit.shard(optim.SGD(all), copies=0), "copies must be a whole number of at least 1"),
         (lambda all: reknit.shard(optim.SGD(all), copies=1.5), "copies"),
         (lambda all: reknit.shard(optim.SGD(all), master_dtype="float32"), "master_dtype must be"),
     ],

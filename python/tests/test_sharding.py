@@ -185,25 +185,42 @@ def test_a_frozen_worker_comes_back_with_new_pieces():
             assert committed == ALL_STEPS
 
 
+def train_with_a_bad_keeper(moment, **options):
+    """w1's moments go wrong once, in step 7. A checkpoint is due at step 8, and with it an audit."""
+    held, has_happened = [], []
+
+    def corrupt(_):
+        for state in [] if has_happened else held[0].state.values():
+            state["exp_avg"].add_(1)
+        has_happened.append(True)
+
+    fault = faults(("w1", 7, moment, corrupt))
+    return train(lambda all: held.extend(adamw(all)) or held, fault=fault, checkpoint_every=4, **options)
+
+
 @pytest.mark.parametrize(("copies", "count"), [(2, 4), (3, 3)])
-def test_an_audit_finds_a_keeper_whose_pieces_differ(copies, count, cluster, tmp_path):
+def test_an_audit_heals_a_keeper_whose_pieces_differ(copies, count, cluster, tmp_path):
     def program(_):
-        held = []
-
-        def make(parameters):
-            held.extend(adamw(parameters))
-            return held
-
-        def corrupt(_):
-            for state in held[0].state.values():
-                state["exp_avg"].add_(1)
-
-        # A checkpoint is due at step 4, and with it an audit.
-        fault = faults(("w1", 3, "after the update", corrupt))
-        return train(make, copies=copies, fault=fault, checkpoint_dir=tmp_path, checkpoint_every=4)
+        return train_with_a_bad_keeper("after the update", copies=copies, checkpoint_dir=tmp_path)
 
     assert_no_rollback(cluster.founders(count, program), unsharded())
     assert any("w1 has diverged" in event["text"] for event in cluster.job()["events"])
+
+
+def test_an_update_from_bad_pieces_that_has_spread_is_undone(cluster, tmp_path):
+    workers = cluster.founders(4, lambda _: train_with_a_bad_keeper("after the commit", checkpoint_dir=tmp_path))
+    for weights, committed in outcomes(workers):
+        assert_same(weights, unsharded())
+        assert committed.count(7) == 2
+
+
+def test_a_micro_batch_that_kills_the_keepers_of_a_piece_is_named(cluster, monkeypatch):
+    forward = Net.forward
+    monkeypatch.setattr(Net, "forward", lambda *all: die() if 3 * GLOBAL_BATCH in all[1] else forward(*all))
+    workers = cluster.founders(4, lambda _: train())
+    eventually(lambda: all([worker.poll() for worker in workers]))
+    assert sorted(worker.status for worker in workers) == [-signal.SIGKILL] * 2 + [1] * 2
+    assert any("with micro-batch 0 of step 3" in event["text"] for event in cluster.job()["events"])
 
 
 def train_with_plain_masters(make, dtype):

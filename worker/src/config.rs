@@ -226,7 +226,7 @@ impl Config {
         } else if (self.checkpoint_keep.is_some() || self.checkpoint_keep_every.is_some())
             && self.checkpoint_dir.is_none()
         {
-            Err("--checkpoint-keep and --checkpoint-keep-every need --checkpoint-dir".into())
+            Err("checkpoints can be kept only with a checkpoint directory".into())
         } else if self.checkpoint_dir.as_ref().is_some_and(|path| path.as_os_str().is_empty()) {
             Err("the checkpoint directory's name is empty".into())
         } else if let Some(ip) = self.advertise.filter(IpAddr::is_unspecified) {

@@ -274,6 +274,7 @@ impl JobCore {
                 self.custody.add_piece_digests(id, digests);
             }
             ToCoordinator::Offer(..) | ToCoordinator::PieceDigests(..) => {}
+            ToCoordinator::Part(part) => self.custody.note_part(id, part),
             ToCoordinator::Itemized(own) => self.custody.add_tensor_digests(id, own, &self.roster, &mut self.actions),
             ToCoordinator::News { groups, checkpoint_age, trouble } => {
                 self.roster.set_groups(id, groups);
@@ -604,7 +605,14 @@ impl JobCore {
     ) {
         self.roster.keep_only(holders);
         let departures = list(self.roster.members().filter_map(Worker::describe_departure));
-        let reason = format!("{departures}, and {lost} of the {pieces} pieces of sharded state have no other keeper");
+        let mut reason =
+            format!("{departures}, and {lost} of the {pieces} pieces of sharded state have no other keeper");
+        if let Some((batch, victims)) = self.health.suspect_batch() {
+            reason += &format!(
+                " ({victims} died, one after another, with micro-batch {batch} of {})",
+                self.rounds.position()
+            );
+        }
         let fate = match self.custody.note_lost_pieces(self.rounds.position(), &self.roster) {
             Some(relapse) => Fate::Failed(format!("{reason}; {relapse}")),
             None => Fate::Lost(reason),
@@ -622,8 +630,12 @@ impl JobCore {
     fn give_verdict(&mut self, outcome: Outcome, now: Time) {
         let (attempt, committed) = match outcome {
             Outcome::Unanimous { attempt, next, work }
-                if self.custody.passes_audit(attempt.step, &mut self.roster, &mut self.actions, now)
-                    && self.custody.has_all_pieces_after_commit(&self.roster) =>
+                if self.custody.passes_audit(
+                    (attempt.step, self.rounds.position()),
+                    &mut self.roster,
+                    &mut self.actions,
+                    now,
+                ) && self.custody.has_all_pieces_after_commit(&self.roster) =>
             {
                 self.commit(attempt, next, work, now);
                 (attempt, true)

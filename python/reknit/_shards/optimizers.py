@@ -4,15 +4,24 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import Any, NoReturn
 
 import torch
 from torch._compile import _disable_dynamo
 
-from reknit._errors import UsageError, checked_count
-from reknit._shards.cuts import is_elementwise
+from reknit._errors import UsageError, warn_caller
+from reknit._shards.cuts import is_elementwise, per_parameter, working_dtype
+from reknit._shards.own_state import OwnState
 from reknit._shards.pieces import Pieces
-from reknit._shards.refusals import Step, check_independence, check_optimizer, check_parameters, refuse
+from reknit._shards.refusals import (
+    Step,
+    check_independence,
+    check_optimizer,
+    check_parameters,
+    check_references,
+    refuse,
+)
 from reknit._state import sharded
 
 
@@ -21,8 +30,8 @@ def shard(optimizer: Any, copies: int, master_dtype: torch.dtype | None) -> None
         raise UsageError(f"reknit.shard takes a torch optimizer, not a {type(optimizer).__name__}")
     if isinstance(optimizer, Sharded):
         raise UsageError(f"this {type(optimizer).__name__} is sharded already")
-    if not 1 <= checked_count("copies", copies) < 2**32:
-        raise UsageError(f"copies must be at least 1, not {copies!r}")
+    if type(copies) is not int or not 1 <= copies < 2**32:
+        raise UsageError(f"copies must be a whole number of at least 1, not {copies!r}")
     if master_dtype not in (None, torch.float32, torch.float64):
         raise UsageError(f"master_dtype must be torch.float32, torch.float64 or None, not {master_dtype!r}")
     kind: Any = type(optimizer)
@@ -30,15 +39,17 @@ def shard(optimizer: Any, copies: int, master_dtype: torch.dtype | None) -> None
     check_optimizer(optimizer, _bare_step(kind))
     check_parameters(optimizer, parameters)
     if not is_elementwise(kind):
+        check_references(optimizer, [one for one in parameters if working_dtype(one, master_dtype) != one.dtype])
         check_independence(optimizer, _bare_step(kind))
 
     whole = {number: optimizer.state.pop(one) for number, one in enumerate(parameters) if one in optimizer.state}
     # A scheduler's wrapper would call the step of the old class.
     vars(optimizer).pop("step", None)
     own: Any = optimizer
-    own.__class__, own._pieces = _sharded_class(kind), Pieces(optimizer, copies, master_dtype, is_elementwise(kind))
+    own._pieces = Pieces(optimizer, copies, master_dtype)
     own._unscales_itself = getattr(optimizer, "_step_supports_amp_scaling", False)
-    own._step_supports_amp_scaling = own._unscales_itself or master_dtype is not None
+    own.__class__, own.state = _sharded_class(kind), OwnState(dict, own.state)
+    own.state.lacks = own._pieces.lacks_state_of
     own._patch_step_function()
     own._pieces.refresh()
     own._pieces.cut_up(whole, {})
@@ -69,6 +80,11 @@ class Sharded(sharded.ShardedState):
     grad_scale: torch.Tensor | None
     found_inf: torch.Tensor | None
 
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """GradScaler cannot unscale float16 gradients, so it leaves that to an optimizer that says this."""
+        return self._unscales_itself or self._pieces.any_master(torch.float16)
+
     @_disable_dynamo
     def step(self, closure: Any = None, *arguments: Any, **keywords: Any) -> Any:
         """Updates this worker's pieces, and gathers the other members'."""
@@ -82,7 +98,11 @@ class Sharded(sharded.ShardedState):
             if self.found_inf:
                 return loss
             scale, self.grad_scale, self.found_inf = self.grad_scale, None, None
-        with torch.no_grad(), self._only_own_pieces(None if scale is None else scale.double().reciprocal().float()):
+        unscale = None if scale is None else scale.double().reciprocal().float()
+        for one in self._pieces.parameters:
+            if unscale is not None and one.grad is not None and one.dtype != torch.float16:
+                one.grad.mul_(unscale.to(one.device))
+        with torch.no_grad(), self._only_own_pieces(unscale), self._without_hooks():
             _bare_step(self._unsharded)(self, *[None, *arguments] if arguments else [], **keywords)
         self._gather()
         return loss
@@ -97,12 +117,19 @@ class Sharded(sharded.ShardedState):
 
     @contextmanager
     def _only_own_pieces(self, unscale: torch.Tensor | None) -> Iterator[None]:
-        """Puts this worker's pieces, with their gradients, in place of each group's parameters."""
-        pieces, whole = self._pieces, [group["params"] for group in self.param_groups]
+        """Puts this worker's pieces, with their gradients, in place of each group's parameters.
+
+        Float16 gradients are unscaled here, once they have the dtype of their master weights.
+        """
+        pieces, whole = self._pieces, [per_parameter(self, group) for group in self.param_groups]
         for one in pieces.cuts:
             if one.start and (gradient := pieces.parameters[one.parameter].grad) is not None and gradient.is_sparse:
-                refuse(self, f"its parameter {one.parameter} has a sparse gradient; give that an optimizer of its own")
-        own: list[list[torch.Tensor]] = [[] for _ in whole]
+                refuse(
+                    self,
+                    f"its parameter {one.parameter} has a sparse gradient; use an unsharded optimizer for it",
+                )
+        own: list[dict[str, list[Any]]] = [{name: [] for name in lists} for lists in whole]
+        firsts = [0, *accumulate(len(lists["params"]) for lists in whole)]
         keys = {
             piece: pieces.key(piece) for piece in pieces.native.kept() if self._is_stepped(pieces.cuts[piece].parameter)
         }
@@ -111,21 +138,38 @@ class Sharded(sharded.ShardedState):
             parameter = pieces.parameters[one.parameter]
             if parameter.grad is not None and key is not parameter:
                 key.grad = one.of(parameter.grad).to(key.dtype)
-            if key.grad is not None and unscale is not None:
+            if key.grad is not None and unscale is not None and parameter.dtype == torch.float16:
                 key.grad.mul_(unscale.to(key.device))
-            own[one.group].append(key)
+            for name, items in own[one.group].items():
+                items.append(key if name == "params" else whole[one.group][name][one.parameter - firsts[one.group]])
         try:
             for group, some in zip(self.param_groups, own, strict=True):
-                group["params"] = some
+                group.update(some)
             yield
         finally:
-            for group, parameters in zip(self.param_groups, whole, strict=True):
-                group["params"] = parameters
+            for group, lists in zip(self.param_groups, whole, strict=True):
+                group.update(lists)
         for piece, key in keys.items():
             if pieces.has_master(piece):
                 pieces.weights(piece).copy_(key)
             if key is not pieces.parameters[pieces.cuts[piece].parameter]:
                 key.grad = None
+
+    @contextmanager
+    def _without_hooks(self) -> Iterator[None]:
+        """Torch runs the hooks again if a step calls its base class's. They would see only this worker's pieces."""
+
+        def warn(*_: object) -> None:
+            name = type(self).__name__
+            warn_caller(f"{name}.step calls its base class's, so torch runs its hooks twice. Sharded, they run once")
+
+        own = vars(self)
+        hooks = {name: own[name] for name in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")}
+        own.update({name: {0: warn} if each else {} for name, each in hooks.items()})
+        try:
+            yield
+        finally:
+            own.update(hooks)
 
     def _gather(self) -> None:
         pieces = self._pieces
@@ -138,9 +182,13 @@ class Sharded(sharded.ShardedState):
                 one.copy_(target)
         torch.autograd.graph.increment_version([one for one in changed if one is not None])
 
+    def _common_state(self) -> dict[Any, Any]:
+        """What is in `state` under other keys than parameters, such as a count of steps. It is replicated."""
+        return {key: value for key, value in self.state.items() if not isinstance(key, torch.Tensor)}
+
     @contextmanager
     def _with_state(self, state: dict[Any, Any]) -> Iterator[None]:
-        own, self.state = self.state, defaultdict(dict, state)
+        own, self.state = self.state, defaultdict(dict, self._common_state() | state)
         try:
             yield
         finally:
@@ -165,8 +213,14 @@ class Sharded(sharded.ShardedState):
         self._pieces.cut_up(states, masters)
 
     def _load_groups(self, saved: dict[str, Any]) -> None:
+        ids = {one for group in saved["param_groups"] for one in group["params"]}
         with self._with_state({}):
-            self._unsharded.load_state_dict(self, saved | {"state": {}})
+            common = {key: value for key, value in saved["state"].items() if key not in ids}
+            self._unsharded.load_state_dict(self, saved | {"state": common})
+            common = self._common_state()
+        for key in self._common_state():
+            del self.state[key]
+        self.state.update(common)
         self._pieces.refresh(may_shrink=True)
 
     def __reduce_ex__(self, _: object) -> NoReturn:
@@ -190,4 +244,6 @@ class Sharded(sharded.ShardedState):
             self.load_state_dict(saved)
         else:
             self._load_groups(saved)
-        self._pieces.trained = set(saved["state"] if trained is None else trained)
+        self._pieces.trained = (
+            {key for key in saved["state"] if isinstance(key, int)} if trained is None else set(trained)
+        )

@@ -8,9 +8,9 @@ import torch
 
 from reknit import _native
 from reknit._errors import UsageError
-from reknit._shards.cuts import Cut, cut
+from reknit._shards.cuts import Cut, cut, working_dtype
 from reknit._shards.refusals import check_parameters, refuse
-from reknit._state.sharded import Saved, pack_piece, unpack_piece
+from reknit._state.sharded import Saved, pack_piece, unpack_piece, warn_of_dropped_masters
 
 #: The state that torch keeps in float32 whatever the parameter's dtype, and on the host unless a kernel reads it.
 _COUNTERS = ("step", "mu_product")
@@ -22,9 +22,9 @@ class Pieces:
     That key is the piece's master weights if it has any, and otherwise the parameter or a view of it.
     """
 
-    def __init__(self, optimizer: Any, copies: int, master_dtype: torch.dtype | None, splits: bool) -> None:
-        self._optimizer: Any = weakref.proxy(optimizer)
-        self._master_dtype, self._splits = master_dtype, splits
+    def __init__(self, optimizer: Any, copies: int, master_dtype: torch.dtype | None) -> None:
+        self._owner = weakref.ref(optimizer)
+        self._master_dtype, self._kind = master_dtype, type(optimizer)
         detail = "" if master_dtype is None else f" with {master_dtype} master weights"
         self.native = _native.Shards(weakref.proxy(self), copies, detail)
         #: The optimizer's name in the job's state.
@@ -34,8 +34,15 @@ class Pieces:
         #: The parameters that have ever been trainable. The others have no state, and so weigh nothing.
         self.trained: set[int] = set()
         self._keys: dict[int, torch.Tensor] = {}
+        #: Of the parameters, and of the keys.
+        self._ids: set[int] = set()
+        self._key_ids: set[int] = set()
         self._forms: list[list[tuple[int, torch.dtype]]] = []
         self._weighed: set[int] | None = None
+
+    @property
+    def _optimizer(self) -> Any:
+        return self._owner()
 
     def refresh(self, may_shrink: bool = False) -> None:
         """Follows the optimizer's groups, to which the program may have added some."""
@@ -47,7 +54,13 @@ class Pieces:
                 refuse(self._optimizer, "its parameters or their dtypes have changed, and only groups may be added")
             parameters = [one for group in groups for one in group["params"]]
             check_parameters(self._optimizer, parameters)
-            self.parameters, self.cuts, self._forms, self._weighed = parameters, cut(groups, self._splits), forms, None
+            self.parameters, self.cuts, self._forms, self._weighed = (
+                parameters,
+                cut(groups, self._kind, self._master_dtype),
+                forms,
+                None,
+            )
+            self._ids = set(map(id, parameters))
         self.trained.update(number for number, one in enumerate(self.parameters) if one.requires_grad)
         if self.trained != self._weighed:
             self._weighed = set(self.trained)
@@ -59,10 +72,15 @@ class Pieces:
         return one.parameter, one.start * parameter.itemsize, one.stop * parameter.itemsize, size
 
     def _dtype(self, parameter: torch.Tensor) -> torch.dtype:
-        """The dtype that the optimizer works in."""
-        master = self._master_dtype
-        is_smaller = master is not None and parameter.is_floating_point() and parameter.itemsize < master.itemsize
-        return master if master is not None and is_smaller else parameter.dtype
+        return working_dtype(parameter, self._master_dtype)
+
+    def lacks_state_of(self, parameter: object) -> bool:
+        """Whether this is one of the optimizer's parameters, and is not the key of a piece that is kept here."""
+        return id(parameter) in self._ids and id(parameter) not in self._key_ids
+
+    def any_master(self, dtype: torch.dtype) -> bool:
+        """Whether any parameter of this dtype has master weights."""
+        return self._master_dtype is not None and any(one.dtype == dtype for one in self.parameters)
 
     def has_master(self, piece: int) -> bool:
         parameter = self.parameters[self.cuts[piece].parameter]
@@ -81,11 +99,15 @@ class Pieces:
         weights, key = self.weights(piece), self._keys.get(piece)
         if key is None:
             key = self._keys[piece] = weights.detach().to(self._dtype(weights)) if self.has_master(piece) else weights
+            self._key_ids.add(id(key))
         elif self.has_master(piece):
             # The program may have written the parameter since the last step.
             torch.where(key.to(weights.dtype) == weights, key, weights.detach(), out=key)
         elif key.data_ptr() != weights.data_ptr():
             key.data = weights
+        if self.has_master(piece):
+            # An optimizer may read attributes that the program has put on a parameter.
+            vars(key).update(vars(self.parameters[self.cuts[piece].parameter]))
         return key
 
     def _saved(self, piece: int) -> Saved | None:
@@ -114,6 +136,8 @@ class Pieces:
             self._optimizer.state[key] = own("", saved.state)
         if saved.master is not None and self.has_master(piece):
             key.copy_(saved.master)
+        elif saved.master is not None:
+            warn_of_dropped_masters(self.name)
 
     # What the native module calls.
 
@@ -130,7 +154,8 @@ class Pieces:
 
     def retain(self, pieces: Iterable[int]) -> None:
         for piece in self._keys.keys() - pieces:
-            self._optimizer.state.pop(self._keys.pop(piece), None)
+            self._optimizer.state.pop(key := self._keys.pop(piece), None)
+            self._key_ids.discard(id(key))
 
     # The state of whole parameters, as torch's state dicts have it.
 

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from reknit._errors import UsageError, warn_caller
+from reknit._shards.cuts import per_parameter
 
 #: A step method without torch's hooks.
 Step = Callable[..., Any]
@@ -49,12 +50,22 @@ def check_parameters(optimizer: torch.optim.Optimizer, parameters: list[torch.Te
             refuse(optimizer, f"its parameters {first} and {other} share memory; tie weights by using one Parameter")
 
 
+def check_references(optimizer: torch.optim.Optimizer, mastered: list[torch.Tensor]) -> None:
+    """The optimizer is given master weights in place of the parameters that are `mastered`, and would not know them."""
+    ids = set(map(id, mastered))
+    for name, value in vars(optimizer).items():
+        items = value if isinstance(value, list | tuple | set | frozenset | dict) and name != "state" else [value]
+        if any(id(item) in ids or (type(item) is int and item in ids) for item in items):
+            refuse(optimizer, f"its {name} refers to parameters, which master weights replace; use parameter groups")
+
+
 def check_independence(optimizer: torch.optim.Optimizer, step: Step) -> None:
     """Steps small stand-ins for a few parameters together, and each by itself. The results must be the same."""
     chosen = [(at, one) for at, group in enumerate(optimizer.param_groups) for one in _varied(group["params"])][:12]
     try:
-        together = _trial(optimizer, step, chosen, range(len(chosen)))
-        apart = [_trial(optimizer, step, chosen, [number])[0] for number in range(len(chosen))]
+        together, settings = _trial(optimizer, step, chosen, range(len(chosen)))
+        apart = [_trial(optimizer, step, chosen, [number])[0][0] for number in range(len(chosen))]
+        idle_settings = _trial(optimizer, step, chosen, [])[1]
     except Exception as problem:
         return warn_caller(
             f"{type(optimizer).__name__} has failed on small stand-ins for its parameters ({problem!r}), so it is not "
@@ -62,6 +73,8 @@ def check_independence(optimizer: torch.optim.Optimizer, step: Step) -> None:
         )
     if not all(torch.allclose(a, b, rtol=0, atol=0, equal_nan=True) for a, b in zip(together, apart, strict=True)):
         refuse(optimizer, "a parameter's update depends on the other parameters, or on a random stream")
+    if idle_settings != settings:
+        refuse(optimizer, "its step changes its groups or its common state, by which parameters there are")
 
 
 def _varied(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -74,14 +87,19 @@ def _varied(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
 
 def _trial(
     optimizer: torch.optim.Optimizer, step: Step, chosen: list[tuple[int, torch.Tensor]], numbers: "range | list[int]"
-) -> list[torch.Tensor]:
-    """The stand-ins for these `numbers` of `chosen`, after a copy of the optimizer has taken a few steps."""
-    stand_ins, randoms, states = {}, {}, defaultdict[torch.Tensor, Any](dict)
+) -> tuple[list[torch.Tensor], str]:
+    """Has a copy of the optimizer take a few steps on stand-ins for these `numbers` of `chosen`.
+
+    It gives those, and a description of what all members would have in common.
+    """
+    stand_ins, randoms, states = {}, {}, defaultdict[Any, Any](dict)
+    states.update(copy.deepcopy({key: x for key, x in optimizer.state.items() if not isinstance(key, torch.Tensor)}))
     for number in numbers:
         real, randoms[number] = chosen[number][1], torch.Generator().manual_seed(number)
         corner = tuple(slice(8) for _ in real.shape)
         values = torch.randn(real[corner].shape, generator=randoms[number]).to(real.device, real.dtype)
         stand_ins[number] = torch.nn.Parameter(values)
+        vars(stand_ins[number]).update(vars(real))
         for name, value in optimizer.state.get(real, {}).items():
             fits = isinstance(value, torch.Tensor) and value.shape == real.shape
             states[stand_ins[number]][name] = value[corner].clone() if fits else copy.deepcopy(value)
@@ -91,14 +109,23 @@ def _trial(
     own = {name: value for name, value in vars(optimizer).items() if name not in ("state", "step")}
     shared |= {id(value): type(value)() for name, value in own.items() if name.startswith("_optimizer_")}
     vars(twin).update(copy.deepcopy(own, shared | {id(optimizer): twin}), state=states)
+    lists = [per_parameter(twin, group) for group in twin.param_groups]
     for at, group in enumerate(twin.param_groups):
-        group["params"] = [one for number, one in stand_ins.items() if chosen[number][0] == at]
+        places = {id(one): place for place, one in enumerate(group["params"])}
+        present = [number for number in stand_ins if chosen[number][0] == at]
+        group.update({name: [x[places[id(chosen[number][1])]] for number in present] for name, x in lists[at].items()})
+        group["params"] = [stand_ins[number] for number in present]
         # A warm-up may begin at a rate that would hide any difference.
         group.update({"lr": group["lr"] or 0.01} if "lr" in group else {})
-    with torch.random.fork_rng({one.device for _, one in chosen if one.is_cuda}):
+    with torch.random.fork_rng({one.device for _, one in chosen if one.device.type != "cpu"}):
         for _ in range(_TRIAL_STEPS):
             for number, one in stand_ins.items():
                 gradient = (10 * (number + 1) * torch.randn(one.shape, generator=randoms[number])).to(one)
                 one.grad = gradient.to_sparse() if isinstance(twin, torch.optim.SparseAdam) else gradient
             step(twin)
-    return [one.detach() for one in stand_ins.values()]
+    groups = [
+        {name: x for name, x in group.items() if name not in own}
+        for group, own in zip(twin.param_groups, lists, strict=True)
+    ]
+    common = {key: x for key, x in twin.state.items() if not isinstance(key, torch.Tensor)}
+    return [one.detach() for one in stand_ins.values()], repr((groups, common))

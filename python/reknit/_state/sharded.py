@@ -13,6 +13,7 @@ import numpy as np
 
 from reknit import _device
 from reknit._arrays.exchange import tensors
+from reknit._errors import warn_caller
 from reknit._state.plain import Writer, read
 
 #: In an optimizer's saved state dict: the key that says that its state is in pieces, and that of its master weights.
@@ -80,6 +81,10 @@ def unpack_piece(name: str, parameter: int, received: dict[str, Any], device: An
     description, _, arrays = _unpack(_prefix(name, parameter), received)
     placed = zip(arrays, description["on_gpu"], strict=True)
     return Saved(*read(description["value"], [tensors().moved(x, device) if on_gpu else x for x, on_gpu in placed]))
+
+
+def warn_of_dropped_masters(name: str) -> None:
+    warn_caller(f"the saved state of {name} has master weights, which are dropped since it has no master_dtype now")
 
 
 def is_marked(saved: object) -> bool:

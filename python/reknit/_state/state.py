@@ -88,8 +88,8 @@ class State:
     def has_entry(self, part: object) -> bool:
         return any(one is part for _, one in self._parts())
 
-    def init_from(self, path: str) -> None:
-        load_weights(path, self._parts())
+    def init_from(self, path: str, own_checkpoints: str | None) -> None:
+        load_weights(path, self._parts(), own_checkpoints)
 
     def _parts(self) -> Iterator[tuple[str, Any]]:
         return ((path, value) for path, value, _ in self._keyed_parts())
@@ -209,8 +209,9 @@ class State:
             raise UsageError(f"{', '.join(sorted(odd))} must be in both this worker's state and the job's")
         parts = [(path, value, read(described[path], arrays)) for path, value in self._parts()]
         for path, value, saved in parts:
-            if sharded.is_marked(saved) and not isinstance(value, sharded.ShardedState):
-                sharded.join_pieces(name_of(path), saved, received)
+            needs_joining = sharded.is_marked(saved) and not isinstance(value, sharded.ShardedState)
+            if needs_joining and sharded.join_pieces(name_of(path), saved, received):
+                sharded.warn_of_dropped_masters(name_of(path))
         if "groups" in description and (model := self.model()) is not None:
             for path, one in self._optimizers():
                 first_count = self._first_groups.get(id(one), len(one.param_groups))

@@ -30,6 +30,8 @@ import reknit
 
 #: `ROUND_STEPS` in job.rs is the same.
 ROUND_STEPS = 24
+#: The exit status of a survivor of lost pieces that has left the checkpoint's loop.
+START_AGAIN = 75
 
 
 def digest(value):
@@ -111,6 +113,8 @@ def fork_each_life(folder):
     emit(f"launcher {os.getpid()}")
     while pid := os.fork():
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        if status == START_AGAIN:
+            continue
         emit(f"life {pid} ended with {status}")
         if status not in (0, -signal.SIGKILL) or (folder / "last-round").exists():
             sys.exit(status)
@@ -121,4 +125,10 @@ if __name__ == "__main__":
     folder, alone = Path(sys.argv[1]), "--alone" in sys.argv
     if not alone:
         fork_each_life(folder)
-    work(folder, alone, "--copies=2" in sys.argv)
+    is_sharded = "--copies=2" in sys.argv
+    try:
+        work(folder, alone, is_sharded)
+    except reknit.Error as error:
+        if not is_sharded or "which this worker has passed" not in str(error):
+            raise
+        sys.exit(START_AGAIN)

@@ -44,7 +44,7 @@ use reknit_collectives::Team;
 use reknit_protocol::{
     Attempt, Ballot, Bookmark, CallId, Complaint, Descriptor, Dismissal, Entry, Holding, Incarnation, Keeping, Lane,
     Member, Memory, Plan, Policy, Profile, Ruling, RunId, Scope, Seat, ShapeKey, Term, ToCoordinator, ToWorker, View,
-    ViewId,
+    ViewId, WrittenPart,
 };
 use session::Session;
 use shapes::Shapes;
@@ -435,6 +435,11 @@ impl Core {
     /// Adds the digests of this worker's pieces to the audit of the attempt that it is in.
     pub fn audit_pieces(&mut self, digests: BTreeMap<u64, u64>) {
         self.session.send(ToCoordinator::PieceDigests(self.scope().attempt, digests));
+    }
+
+    /// Tells of its part of the checkpoint that the coordinator has asked for.
+    pub fn tell_of_part(&mut self, part: WrittenPart) {
+        self.session.send(ToCoordinator::Part(part));
     }
 
     /// Casts this worker's one vote on the attempt that it is in. Later ballots are ignored.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use reknit_protocol::{
-    Bookmark, Entry, Incarnation, LoopSettings, Member, Plan, Position, SaveOrder, Seat, Transfer, Trouble,
+    Bookmark, Entry, Incarnation, LoopSettings, Member, Plan, Position, SaveOrder, Seat, Transfer, Trouble, WrittenPart,
 };
 
 use super::audits::Audits;
@@ -161,6 +161,7 @@ impl Keeper {
         // Founders have the job's pieces only once that attempt has committed.
         let lacks_pieces = matches!(plan.transfer, Transfer::Founding(_)) && !state.shards().is_empty();
         let writes = plan.checkpoint_writer.is_some() && !plan.not_writing.contains(&self.runtime.own());
+        self.checkpoints.iter().for_each(|checkpoints| checkpoints.note_due(writes));
         let Some(checkpoints) = self.checkpoints().filter(|_| writes && !lacks_pieces) else { return Ok(None) };
         if checkpoints.disk(false).is_behind {
             let _waiting = self.runtime.wait_for_one(Some("writes a checkpoint"));
@@ -183,6 +184,7 @@ impl Keeper {
         let common = if writers.len() > 1 { digests_of(state)?.whole() } else { 0 };
         let Some(snapshot) = self.snapshot(origin, state, &writers, (order.number, common))? else { return Ok(false) };
         let outcome = snapshot.and_then(|snapshot| checkpoints.write(snapshot));
+        self.runtime.with(|core| core.tell_of_part(WrittenPart { digest: common, is_last: outcome == Ok(true) }));
         match &outcome {
             Ok(true) => tracing::info!("{name}: wrote a checkpoint at {at}"),
             Err(Trouble::Hung(text)) => tracing::error!("{name}: {text}, so it has not been written to"),

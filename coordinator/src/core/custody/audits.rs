@@ -29,9 +29,6 @@ pub struct Audits {
     /// From this attempt's votes: each member's digest, and how long that took to make.
     digests: BTreeMap<Incarnation, (u64, Duration)>,
     piece_digests: BTreeMap<Incarnation, PieceDigests>,
-    /// Whether a keeper has been dropped since the last commit. The weights that it had sent differ from those of the
-    /// other keepers, until the next update gathers them again.
-    awaits_gather: bool,
     /// The members that the last audit with a difference has dropped, and when.
     healing: Option<(BTreeSet<Incarnation>, Time)>,
     /// One member that is right and one that is wrong, with their tensors' digests once they have sent them.
@@ -55,10 +52,6 @@ impl Audits {
 
     pub fn add_piece_digests(&mut self, id: Incarnation, digests: PieceDigests) {
         self.piece_digests.insert(id, digests);
-    }
-
-    pub fn commit(&mut self) {
-        self.awaits_gather = false;
     }
 
     pub fn has_digests(&self) -> bool {
@@ -85,10 +78,11 @@ impl Audits {
             }
         }
         let mut camps: Vec<_> = camps.into_values().collect();
-        camps.sort_by_key(|camp| (std::cmp::Reverse(camp.len()), camp[0].0));
+        let by_size = |camp: &Camp| (std::cmp::Reverse(camp.len()), camp[0].0);
+        camps.sort_by_key(by_size);
         let keepers: Vec<_> = holders.iter().filter_map(|&id| Some((id, self.piece_digests.get(&id)?))).collect();
         let culprits = culprits(&keepers, |id| camps.iter().skip(1).flatten().any(|&(_, odd)| odd == id));
-        let differ = camps.len() > 1 && !self.awaits_gather || !culprits.members.is_empty();
+        let differ = camps.len() > 1 || !culprits.members.is_empty();
         if differ && !all_have_told {
             self.due = Time::ZERO;
             return false;
@@ -98,18 +92,22 @@ impl Audits {
         if !differ {
             return true;
         }
-        let dropped = if culprits.members.is_empty() {
-            self.compare_camps(&camps, step, roster, actions)
-        } else {
-            self.awaits_gather = true;
+        let mut dropped = culprits.members;
+        if !dropped.is_empty() {
             actions.note(Note::Diverged(format!(
-                "the sharded state of {} has diverged from that of its other keepers before step {step}, and is healed \
-                 from theirs{}. Steps since then may have used its updates",
-                list(culprits.members.iter().map(|&id| roster.name(id))),
+                "the sharded state of {} has diverged from that of its other keepers before step {step}{}",
+                list(dropped.iter().map(|&id| roster.name(id))),
                 if culprits.is_guess { ". There is no majority, so theirs may be the wrong one" } else { "" }
             )));
-            culprits.members
-        };
+        }
+        // Weights that a culprit has sent set its pieces' other keepers apart too. Only members that all agree stay, even
+        // if they then lack pieces.
+        camps.iter_mut().for_each(|camp| camp.retain(|(_, id)| !dropped.contains(id)));
+        camps.retain(|camp| !camp.is_empty());
+        camps.sort_by_key(by_size);
+        if camps.len() > 1 {
+            dropped.extend(self.compare_camps(&camps, step, roster, actions));
+        }
         for &id in &dropped {
             roster.tell(id, ToWorker::Diverged, actions);
             roster.expel(id, Cause::Refusal, "has diverged");

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use reknit_protocol::{Bookmark, Disk, Incarnation, Position, Trouble};
+use reknit_protocol::{Bookmark, Disk, Incarnation, Position, Trouble, WrittenPart};
 
 /// How far the checkpoint has come that the last holders write before they go.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,8 +31,32 @@ pub struct Checkpoints {
 struct Tries {
     /// The writers of the latest.
     asked: Vec<Incarnation>,
+    /// What those have said of it.
+    parts: BTreeMap<Incarnation, WrittenPart>,
     failed: BTreeSet<Incarnation>,
     has_succeeded: bool,
+}
+
+impl Tries {
+    /// Ends the latest try, and leaves out from now on those that have spoilt it. True if any writer `has_saved`.
+    fn end(&mut self, has_saved: impl Fn(&Incarnation) -> bool) -> bool {
+        let (asked, parts) = (std::mem::take(&mut self.asked), std::mem::take(&mut self.parts));
+        let digests = Vec::from_iter(asked.iter().filter_map(|id| Some(parts.get(id)?.digest)));
+        let mut counts = BTreeMap::<u64, usize>::new();
+        digests.iter().for_each(|&digest| *counts.entry(digest).or_default() += 1);
+        let truth = digests.iter().rev().copied().max_by_key(|digest| counts[digest]);
+        let is_odd = |id: &Incarnation| parts.get(id).is_some_and(|part| Some(part.digest) != truth);
+        // Where states differ, it is the last writer that fails, and through no fault of its own.
+        let is_at_fault = |id: &&Incarnation| if counts.len() > 1 { is_odd(id) } else { !has_saved(id) };
+        let mut spoilers = Vec::from_iter(asked.iter().filter(is_at_fault));
+        if spoilers.is_empty() && digests.len() == asked.len() && !parts.values().any(|part| part.is_last) {
+            // The writers do not see each other's parts.
+            spoilers.extend(asked.last());
+        }
+        self.has_succeeded |= spoilers.is_empty() && !asked.is_empty();
+        self.failed.extend(spoilers);
+        asked.iter().any(has_saved)
+    }
 }
 
 fn set<T>(map: &mut BTreeMap<Incarnation, T>, id: Incarnation, value: Option<T>) -> Option<T> {
@@ -95,6 +119,16 @@ impl Checkpoints {
         self.disks.get(&id).is_some_and(|disk| disk.is_behind)
     }
 
+    pub fn has_failed_lately(&self, id: Incarnation) -> bool {
+        self.disks.get(&id).is_some_and(|disk| disk.has_failed_lately)
+    }
+
+    pub fn note_part(&mut self, id: Incarnation, part: WrittenPart) {
+        if self.final_save.asked.contains(&id) {
+            self.final_save.parts.insert(id, part);
+        }
+    }
+
     fn hangs(&self, id: Incarnation) -> bool {
         matches!(self.troubles.get(&id), Some(Trouble::Hung(_)))
     }
@@ -116,15 +150,13 @@ impl Checkpoints {
         let present: BTreeSet<_> = holders.iter().collect();
         let has_saved =
             |id: &Incarnation| present.contains(id) && self.newest.get(id).is_some_and(|one| one.position == position);
-        let (saved, failed): (Vec<_>, Vec<_>) = self.final_save.asked.drain(..).partition(has_saved);
-        self.final_save.has_succeeded |= failed.is_empty() && !saved.is_empty();
+        let has_any_saved = self.final_save.end(has_saved);
         if self.final_save.has_succeeded {
             return FinalSave::Written;
         }
-        self.final_save.failed.extend(failed);
         let failed = &self.final_save.failed;
         // A directory that hangs on two members, and has answered none, hangs on all.
-        let hangs = saved.is_empty() && failed.iter().filter(|&&id| self.hangs(id)).count() >= 2;
+        let hangs = !has_any_saved && failed.iter().filter(|&&id| self.hangs(id)).count() >= 2;
         let writers = self.writers(holders.iter().copied().filter(|id| !failed.contains(id) && !hangs));
         self.final_save.asked = writers.clone();
         if writers.is_empty() { FinalSave::Impossible } else { FinalSave::Asked(writers) }

@@ -23,7 +23,7 @@ use pieces::Pieces;
 use reknit_protocol::placement::Placement;
 use reknit_protocol::{
     Bookmark, Census, Dismissal, Effort, Incarnation, Keeping, Member, Plan, Position, Report, SaveOrder, Step,
-    Timeouts, ToWorker, Transfer, Trouble, View,
+    Timeouts, ToWorker, Transfer, Trouble, View, WrittenPart,
 };
 
 use super::actions::Actions;
@@ -191,7 +191,6 @@ impl Custody {
     /// for which `has_committed` is true keep the pieces that they have offered.
     pub fn promote(&mut self, roster: &Roster, has_committed: impl Fn(Incarnation) -> bool) {
         self.pieces.commit(has_committed);
-        self.audits.commit();
         if !self.joiners.is_empty() {
             self.joiners.clear();
             self.placement = placement(roster.view(), &self.joiners);
@@ -232,7 +231,13 @@ impl Custody {
     }
 
     fn plan_checkpoint(&self, plan: &mut Plan, members: &[Incarnation]) {
-        let writers = self.checkpoints.writers(members.iter().copied().filter(|&id| !self.is_joiner(id)));
+        let mut writers = self.checkpoints.writers(members.iter().copied().filter(|&id| !self.is_joiner(id)));
+        if writers.iter().any(|&id| self.checkpoints.has_failed_lately(id)) {
+            let able: BTreeSet<_> =
+                writers.iter().copied().filter(|&id| !self.checkpoints.has_failed_lately(id)).collect();
+            let can_do_it = self.census_among(|id| able.contains(&id), |_| false).is_none_or(|census| census.lost == 0);
+            writers.retain(|id| able.contains(id) || able.is_empty() || !can_do_it);
+        }
         plan.checkpoint_writer = writers.first().copied();
         plan.is_disk_behind = writers.iter().any(|&id| self.checkpoints.is_behind(id));
         let mut writers = writers.iter().peekable();
@@ -333,6 +338,11 @@ impl Custody {
         if let Some(trouble) = self.checkpoints.set_trouble(id, trouble) {
             actions.warn(format!("{}: {}", roster.name(id), trouble.into_text()));
         }
+    }
+
+    /// Member `id` has tried to write its part of the checkpoint that it was asked for.
+    pub fn note_part(&mut self, id: Incarnation, part: WrittenPart) {
+        self.checkpoints.note_part(id, part);
     }
 
     /// Has the holders write a checkpoint, and again without any that fail. `committed` is the position that follows the
@@ -466,10 +476,20 @@ impl Custody {
         self.audits.add_piece_digests(id, digests);
     }
 
-    /// Whether the holders began this attempt at `step` with the same state, as far as their votes tell. Those that
+    /// Whether the holders began this attempt at `step` and `position` with the same state, as far as their votes tell. Those that
     /// did not are dropped.
-    pub fn passes_audit(&mut self, step: Step, roster: &mut Roster, actions: &mut Actions, now: Time) -> bool {
-        !self.audits.has_digests() || self.audits.compare(&self.holder_ids(roster), step, roster, actions, now)
+    pub fn passes_audit(
+        &mut self,
+        (step, position): (Step, Position),
+        roster: &mut Roster,
+        actions: &mut Actions,
+        now: Time,
+    ) -> bool {
+        if !self.audits.has_digests() {
+            return true;
+        }
+        let passes = self.audits.compare(&self.holder_ids(roster), step, roster, actions, now);
+        passes.then(|| self.pieces.note_passed_audit(position)).is_some()
     }
 
     pub fn add_tensor_digests(&mut self, id: Incarnation, own: TensorDigests, roster: &Roster, actions: &mut Actions) {

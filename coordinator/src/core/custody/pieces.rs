@@ -15,8 +15,8 @@ pub struct Pieces {
     offered: BTreeMap<Incarnation, Keeping>,
     /// Where pieces were last lost, and how often in a row.
     losses: (Position, u32),
-    /// Whether an audit has ever dropped the last keeper of a piece.
-    has_lost_to_audit: bool,
+    /// Where an audit has dropped the last keeper of a piece, until a later one has passed.
+    lost_to_audit: Option<Position>,
 }
 
 impl Pieces {
@@ -80,10 +80,14 @@ impl Pieces {
     /// Pieces have been lost before `position`. If a restore would not help, this says why.
     pub fn note_loss(&mut self, position: Position, is_by_audit: bool) -> Option<String> {
         self.losses = (position, if self.losses.0 == position { self.losses.1 + 1 } else { 1 });
-        if is_by_audit && std::mem::replace(&mut self.has_lost_to_audit, true) {
+        if is_by_audit && self.lost_to_audit.replace(position).is_some() {
             return Some("the members have diverged again after going back to a checkpoint for that".into());
         }
         (self.losses.1 >= MOST_LOSSES).then(|| format!("that has happened {MOST_LOSSES} times in a row at {position}"))
+    }
+
+    pub fn note_passed_audit(&mut self, position: Position) {
+        self.lost_to_audit.take_if(|lost| *lost < position);
     }
 
     /// The workers that it has data about.

@@ -252,6 +252,11 @@ impl Health {
         self.poison.condemned(custody.holders(roster).count())
     }
 
+    /// One that has killed two or more, and their names.
+    pub fn suspect_batch(&self) -> Option<(u64, String)> {
+        self.poison.suspect()
+    }
+
     /// Panics if an invariant does not hold.
     pub fn check(&self, roster: &Roster) {
         assert!(self.silence.known().eq(roster.connected().map(Worker::id)), "silence is not watched on every link");

@@ -139,6 +139,14 @@ impl Poison {
         batches.find(|(_, victims)| victims.len() >= enough(holders)).map(|(&batch, victims)| (batch, list(victims)))
     }
 
+    pub fn suspect(&self) -> Option<(u64, String)> {
+        self.deaths
+            .by_batch
+            .iter()
+            .find(|(_, victims)| victims.len() > 1)
+            .map(|(&batch, victims)| (batch, list(victims)))
+    }
+
     /// The workers that it has data about.
     pub fn known(&self) -> impl Iterator<Item = Incarnation> {
         self.tasks.keys().copied()

@@ -2,6 +2,7 @@
 //! stops nothing else.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
@@ -20,6 +21,8 @@ use crate::state::tensors::Tensors;
 
 /// How many parts a worker may hold in memory: one that is being written, and one that waits.
 const MOST_UNWRITTEN: usize = 2;
+/// After a failed write, the others write this many periodic checkpoints without a worker, if they can.
+const REST: u32 = 7;
 
 pub(crate) struct Checkpoints {
     every: u64,
@@ -29,6 +32,8 @@ pub(crate) struct Checkpoints {
     watch: Arc<DiskWatch>,
     /// The run that the writer has been told to claim the directory for.
     claiming: Mutex<Option<RunId>>,
+    /// How many periodic checkpoints in a row it has had no part in.
+    rested: AtomicU32,
 }
 
 fn as_error(trouble: Trouble) -> Error {
@@ -58,6 +63,7 @@ impl Checkpoints {
             writer: Address::new(writer, supervisor),
             watch,
             claiming: Mutex::default(),
+            rested: AtomicU32::new(0),
         };
         match checkpoints.ask(checkpoints.watch.patience(0), |reply| Request::Open { job: config.job.clone(), reply }) {
             Ok(had_any) => checkpoints.had_any = had_any?,
@@ -83,7 +89,13 @@ impl Checkpoints {
         Disk {
             identity: self.watch.identity().map(|identity| digest(&(identity, self.every, self.retention.every))),
             is_behind: self.watch.unfinished() + usize::from(has_snapshot) >= MOST_UNWRITTEN,
+            has_failed_lately: self.watch.failure().is_some() && self.rested.load(Relaxed) < REST,
         }
+    }
+
+    /// A periodic checkpoint is due, of which this worker `writes` a part or not.
+    pub fn note_due(&self, writes: bool) {
+        self.rested.store(if writes { 0 } else { self.rested.load(Relaxed).saturating_add(1) }, Relaxed);
     }
 
     /// Whether the directory had any when the worker started.

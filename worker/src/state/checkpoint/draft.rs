@@ -61,6 +61,10 @@ impl Draft {
             .or_else(|error| if error.kind() == ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })?;
         let Contents { mut entries, pieces } = std::mem::take(&mut snapshot.contents);
         if snapshot.parts.is_none() {
+            // These writers may have heard of different views, and so have the same rank.
+            while let Err(error) = File::create_new(self.0.join(file_name(Some(snapshot.number)))) {
+                snapshot.number += if error.kind() == ErrorKind::AlreadyExists { 1 } else { return Err(error) };
+            }
             let present = self.indexes()?;
             entries.retain(|(entry, _)| match &entry.piece {
                 Some((state, piece)) => !has_piece(&present, state, *piece),

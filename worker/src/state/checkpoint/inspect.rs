@@ -39,6 +39,11 @@ pub fn folders(path: &Path) -> Result<Vec<PathBuf>> {
     Ok(positions.into_iter().rev().map(|position| directory.folder(position)).collect())
 }
 
+/// Whether a job that is started on `directory` would resume from a checkpoint there, or fail.
+pub fn can_resume(directory: &Path) -> bool {
+    Directory::new(directory.into()).origins().any(|origin| !origin.settings.is_empty())
+}
+
 /// Reads one checkpoint's manifest. With `verifies`, it checks all of its files too.
 pub fn summarise(folder: &Path, verifies: bool) -> Result<Summary, String> {
     let manifest = Manifest::read(folder).map_err(|error| error.to_string())?;
@@ -67,6 +72,9 @@ pub struct Exported {
 
 /// Writes a model to `output` as one safetensors file: that under the state's key `entry`, or else the only one.
 pub fn export(path: &Path, entry: Option<&str>, output: &Path) -> Result<Exported> {
+    if output.parent().is_some_and(Manifest::is_in) {
+        return Err(Error::Invalid(format!("{} is inside a checkpoint; write it elsewhere", output.display())));
+    }
     let mut draft = output.as_os_str().to_owned();
     draft.push(format!(".{:016x}.tmp", random()));
     let exported = with_newest(path, |manifest, folder| {

@@ -2,11 +2,16 @@
 
 use std::collections::BTreeMap;
 
+use regex_lite::Regex;
 use serde::Deserialize;
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 /// The tensor in which a Python state describes its others, as JSON.
 pub const DESCRIPTION: &str = "__reknit__";
+
+/// What `torch.compile` puts before the names in a module.
+const COMPILED: &str = "_orig_mod.";
 
 pub struct Model {
     /// Its key in the state; `None` for all of a Rust program's tensors.
@@ -19,17 +24,25 @@ pub struct Model {
 #[derive(Deserialize)]
 struct Description {
     /// Each entry's value, and its keys in the state, by its path.
-    parts: BTreeMap<String, Value>,
+    parts: BTreeMap<String, Box<RawValue>>,
     places: BTreeMap<String, Vec<(Value, bool)>>,
     names: Vec<String>,
 }
 
 impl Description {
+    /// Python writes floats that are not finite as bare words, which JSON lacks.
+    fn parse(text: &[u8]) -> serde_json::Result<Description> {
+        let words = Regex::new(r#"("(?:[^"\\]|\\.)*")|-?Infinity|NaN"#).expect("it is well-formed");
+        let keep_strings =
+            |found: &regex_lite::Captures<'_>| found.get(1).map_or("null", |one| one.as_str()).to_owned();
+        serde_json::from_str(&words.replace_all(&String::from_utf8_lossy(text), keep_strings))
+    }
+
     /// The state dict that `node` is, if it is one. Values in it that are no tensors are listed in `others`.
     fn state_dict(&self, node: &Value, others: &mut Vec<String>) -> Option<Vec<(String, String)>> {
         let mut tensors = Vec::new();
         for item in node.get(1).filter(|_| node[0] == "OrderedDict" || node[0] == "dict")?.as_array()? {
-            let (key, value) = (item[0].as_str()?.to_owned(), &item[1]);
+            let (key, value) = (item[0].as_str()?.replace(COMPILED, ""), &item[1]);
             match value[1].as_u64().filter(|_| value[0] == "tensor") {
                 Some(number) => tensors.push((key, self.names.get(number as usize)?.clone())),
                 None => others.push(key),
@@ -46,14 +59,15 @@ pub fn choose_model<'a>(
     wanted: Option<&str>,
 ) -> Result<Model, String> {
     let Some(description) = description else { return choose_by_name(names, wanted) };
-    let description: Description =
-        serde_json::from_slice(description).map_err(|error| format!("its description cannot be read ({error})"))?;
+    let description =
+        Description::parse(description).map_err(|error| format!("its description cannot be read ({error})"))?;
     let mut models = BTreeMap::new();
     for (path, node) in &description.parts {
         let keys = description.places.get(path).into_iter().flatten();
         let keys: Vec<_> = keys.map(|(key, _)| key.as_str().map_or_else(|| key.to_string(), Into::into)).collect();
-        let mut others = Vec::new();
-        models.extend(description.state_dict(node, &mut others).map(|tensors| (keys.join("."), (tensors, others))));
+        // A value that Python alone can read, such as a huge integer, is no model.
+        let (node, mut others) = (serde_json::from_str(node.get()).unwrap_or_default(), Vec::new());
+        models.extend(description.state_dict(&node, &mut others).map(|tensors| (keys.join("."), (tensors, others))));
     }
     let all = Vec::from_iter(models.keys().cloned());
     let entry = wanted.or(if let [only] = &all[..] { Some(only) } else { None }).unwrap_or("model");

@@ -234,7 +234,10 @@ impl Writer {
         }
         let manifest = Manifest::read(&folder).map_err(unusable)?;
         if manifest.sharded.get(&wanted.state).is_none_or(|cutting| cutting.bounds != wanted.bounds) {
-            return Err(foreign(self.directory.path(), &format!("its {} has other parameters", wanted.state)));
+            return Err(foreign(
+                self.directory.path(),
+                &format!("its {} has other parameters, or another master_dtype", wanted.state),
+            ));
         }
         manifest.load_pieces(&folder, &wanted.state, &wanted.pieces).map_err(unusable)
     }
