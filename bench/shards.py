@@ -87,9 +87,11 @@ def step_rank(width: int, layers: int, steps: int, rounds: int, copies: int) -> 
 
 
 def steps() -> Section:
-    work, rows = "a training step with a sharded AdamW", []
-    targets = {1: Target(work, "time over DDP's with ZeRO, 1 copy", 1.1), 2: Target(work, "the same with 2", 1.1)}
-    for model in MODELS:
+    rows, summary = [], []
+    for size, model in zip(("small", "larger"), MODELS, strict=True):
+        work = f"a step of the {size} transformer with a sharded AdamW"
+        targets = {1: Target(work, "time over DDP's with ZeRO, 1 copy", 1.1), 2: Target(work, "the same with 2", 1.1)}
+        summary += targets.values()
         for workers in WORKERS:
             cells = []
             for copies, target in targets.items():
@@ -99,7 +101,7 @@ def steps() -> Section:
                 cells += [f"{spread(own, 1e3)} / {spread(peers, 1e3)}", spread(target.values[workers])]
             rows.append([f"{parameters / 1e6:.1f} M", workers, *cells])
     header = ["parameters", "workers", "1 copy, ms", "ratio", "2 copies, ms", "ratio"]
-    return Section({"shard-steps": table(header, rows)}, list(targets.values()))
+    return Section({"shard-steps": table(header, rows)}, summary)
 
 
 def resident(field: str) -> int:

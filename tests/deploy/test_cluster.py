@@ -131,3 +131,21 @@ def test_scaling_losses_and_an_upgrade_end_with_the_undisturbed_weights(kube, im
         if event["event"] == "commit":
             samples[event["step"]] += event["samples"]
     assert list(map(sorted, samples)) == [sorted(event["samples"]) for event in expected[:-1]]
+
+
+def test_one_copy_of_sharded_state_survives_a_scale_down_and_an_upgrade(kube, images):
+    """There is no checkpoint, so a pod that left before its pieces had moved would end the job."""
+
+    def command(pace):
+        line = f"reknit {TRAIN} --copies 1 --pace {pace} --data /usr/share/reknit/sample.txt"
+        return f"--set-json=worker.command={json.dumps(line.split())}"
+
+    with Release(kube, images, "sharded", "--set=worker.replicas=3,job.minWorkers=2", command("300ms")) as release:
+        release.moves_with(3)
+        release.upgrade("--set=worker.replicas=2")
+        assert release.moves_with(2)["shards"]["fewest_copies"] == 1
+        release.upgrade(command("0ms"))
+        until(lambda: [pod["status"]["phase"] for pod in release.workers()] == ["Succeeded"] * 2)
+        logs = kube.kubectl("logs", "--tail=5", release.workers()[0]["metadata"]["name"])
+    expected = json.loads(sh(*REKNIT, *TRAIN.split(), "--data", ROOT / "LICENSE").splitlines()[-1])
+    assert expected["digest"] in logs

@@ -489,8 +489,8 @@ impl JobCore {
                 true
             }
             Timer::CycleSearch => {
-                let live = self.rounds.live_attempt();
-                let Some(deadlock) = self.health.break_cycle(live, &mut self.roster, &mut self.actions) else {
+                let is_current = |scope| self.rounds.is_current(scope);
+                let Some(deadlock) = self.health.break_cycle(is_current, &mut self.roster, &mut self.actions) else {
                     return false;
                 };
                 deadlock.calls.into_iter().for_each(|call| self.rounds.forget_call(call));
@@ -572,11 +572,16 @@ impl JobCore {
         }
     }
 
+    /// A job that is complete needs its sharded state no more.
+    fn is_safe_without_leavers(&self) -> bool {
+        self.custody.is_safe(&self.roster)
+            && (self.views.is_complete() || self.custody.has_all_pieces(None, &self.roster))
+    }
+
     /// Stores the view without those who are leaving, if the state is safe without them. True if a recovery has begun
     /// instead.
     fn remove_leavers(&mut self, now: Time) -> bool {
-        let has_pieces = self.views.is_complete() || self.custody.has_all_pieces(None, &self.roster);
-        if self.custody.is_safe(&self.roster) && has_pieces {
+        if self.is_safe_without_leavers() {
             self.store(self.views.fate_with_members(), Vec::new(), now);
         } else if self.views.is_ending() || self.rounds.has_certainly_not_committed() {
             self.store_empty_view(now);
@@ -719,7 +724,7 @@ impl JobCore {
             let has_successor = handing_over && !self.custody.joiners().is_empty() || self.custody.is_moving_pieces();
             !has_successor && self.gate.is_below_minimum(self.rounds.position(), &self.roster, &self.custody)
         };
-        if !admitted.is_empty() && self.views.can_store() && self.custody.is_safe(&self.roster) {
+        if !admitted.is_empty() && self.views.can_store() && self.is_safe_without_leavers() {
             self.store(self.views.fate_with_members(), admitted, now);
         } else if !self.roster.has_leavers() && !is_paused() {
             self.begin_step(now);

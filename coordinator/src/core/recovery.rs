@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use reknit_protocol::{Attempt, Census, Incarnation, Member, Timeouts};
+use reknit_protocol::{Attempt, Census, Incarnation, Member, Memory, Timeouts};
 
 use super::custody::Custody;
 use super::notes::Cause;
@@ -127,7 +127,10 @@ impl Recovery {
             Some((worker.id(), memory.unwrap_or_default()))
         };
         let mut memories: BTreeMap<_, _> = roster.view().members.iter().filter_map(remembered).collect();
-        memories.retain(|&id, memory| !custody.is_joiner(id) || memory.last_commit.or(memory.begun).is_some());
+        let holds = |id, memory: &Memory| !custody.is_joiner(id) || memory.last_commit.is_some();
+        // Joiners alone decide nothing: after an abort, the holders have made calls without them.
+        let has_holder = memories.iter().any(|(&id, memory)| holds(id, memory));
+        memories.retain(|&id, memory| holds(id, memory) || has_holder && memory.begun.is_some());
         let last_commit = rounds.settle(&Vec::from_iter(memories.values().copied()));
         // A joiner that has voted for that commit has the state, and may have the last copy of a piece.
         memories.retain(|&id, memory| match last_commit {

@@ -99,9 +99,10 @@ class Sharded(sharded.ShardedState):
                 return loss
             scale, self.grad_scale, self.found_inf = self.grad_scale, None, None
         unscale = None if scale is None else scale.double().reciprocal().float()
-        for one in self._pieces.parameters:
-            if unscale is not None and one.grad is not None and one.dtype != torch.float16:
-                one.grad.mul_(unscale.to(one.device))
+        if unscale is not None:
+            for gradient in (one.grad for one in self._pieces.parameters if one.dtype != torch.float16):
+                if gradient is not None:
+                    gradient.mul_(unscale.to(gradient.device))
         with torch.no_grad(), self._only_own_pieces(unscale), self._without_hooks():
             _bare_step(self._unsharded)(self, *[None, *arguments] if arguments else [], **keywords)
         self._gather()
@@ -150,10 +151,10 @@ class Sharded(sharded.ShardedState):
             for group, lists in zip(self.param_groups, whole, strict=True):
                 group.update(lists)
         for piece, key in keys.items():
-            if pieces.has_master(piece):
-                pieces.weights(piece).copy_(key)
-            if key is not pieces.parameters[pieces.cuts[piece].parameter]:
+            if key is not (parameter := pieces.parameters[pieces.cuts[piece].parameter]):
                 key.grad = None
+                if key.dtype != parameter.dtype:
+                    pieces.weights(piece).copy_(key)
 
     @contextmanager
     def _without_hooks(self) -> Iterator[None]:

@@ -96,18 +96,22 @@ class Pieces:
 
     def key(self, piece: int) -> torch.Tensor:
         """The tensor that the optimizer updates for this piece, as the parameter stands now."""
-        weights, key = self.weights(piece), self._keys.get(piece)
+        one, key = self.cuts[piece], self._keys.get(piece)
+        parameter = self.parameters[one.parameter]
+        if key is not None and key.data_ptr() == parameter.data_ptr() + one.start * parameter.itemsize:
+            return key
+        weights = self.weights(piece)
         if key is None:
             key = self._keys[piece] = weights.detach().to(self._dtype(weights)) if self.has_master(piece) else weights
             self._key_ids.add(id(key))
         elif self.has_master(piece):
             # The program may have written the parameter since the last step.
             torch.where(key.to(weights.dtype) == weights, key, weights.detach(), out=key)
-        elif key.data_ptr() != weights.data_ptr():
+        else:
             key.data = weights
         if self.has_master(piece):
             # An optimizer may read attributes that the program has put on a parameter.
-            vars(key).update(vars(self.parameters[self.cuts[piece].parameter]))
+            vars(key).update(vars(parameter))
         return key
 
     def _saved(self, piece: int) -> Saved | None:

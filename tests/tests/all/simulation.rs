@@ -65,11 +65,24 @@ fn with_two_copies_any_worker_or_host_may_die_or_drain_at_any_moment() {
     }
 }
 
+/// It has voted yes, and has not heard of the abort.
+#[test]
+fn a_joiner_alone_does_not_commit_an_attempt() {
+    assert!(run_seed(742_297).leaders > 1);
+}
+
+/// A keeper is dropped for its links at a gate at which a joiner waits.
+#[test]
+fn a_join_does_not_hide_a_loss_of_pieces() {
+    assert_eq!(run_seed(31_346).copies, 1);
+}
+
 /// In the first three, a worker loses its seat in a stuck call, and has another before its program has noticed. In the
-/// fourth, a new leader is answered just after a long wait for a verdict. In the last, a member is slow to hear of an abort.
+/// fourth, a new leader is answered just after a long wait for a verdict. In the fifth, a member is slow to hear of an abort.
+/// In the last, the survivors of lost pieces found a new run before one of them has heard of the loss.
 #[test]
 fn a_wait_that_is_over_makes_no_cycle() {
-    for seed in [34_368, 156_735, 303_476, 377_837, 839_023] {
+    for seed in [34_368, 156_735, 303_476, 377_837, 839_023, 39_806] {
         assert!(run_seed(seed).views > 1);
     }
 }

@@ -183,7 +183,8 @@ impl Calls {
 
     pub fn handle_ruling(&mut self, call: CallId, ruling: Ruling) {
         self.polled.remove(&call);
-        if let Some(running) = self.running.get_mut(&call).filter(|running| running.unresolved.is_some()) {
+        let asks = |running: &&mut Running| running.unresolved.is_some() && running.membership == self.membership;
+        if let Some(running) = self.running.get_mut(&call).filter(asks) {
             (running.unresolved, running.ruling) = (None, Some(ruling));
         }
     }

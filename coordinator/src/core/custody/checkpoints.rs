@@ -1,8 +1,13 @@
 //! What workers have said of their checkpoint directories, and which of them have been asked to write there.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use reknit_protocol::{Bookmark, Disk, Incarnation, Position, Trouble, WrittenPart};
+use reknit_protocol::{Bookmark, Disk, Incarnation, Position, SaveOrder, ToWorker, Trouble, WrittenPart};
+
+use crate::core::actions::Actions;
+use crate::core::roster::Roster;
+use crate::core::time::Time;
 
 /// How far the checkpoint has come that the last holders write before they go.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -145,8 +150,25 @@ impl Checkpoints {
         writers
     }
 
+    /// Has `holders` write the checkpoint of `position`, or says how that has ended.
+    pub fn ask(
+        &mut self,
+        holders: &[Incarnation],
+        position: Option<Position>,
+        roster: &Roster,
+        actions: &mut Actions,
+        now: Time,
+    ) -> FinalSave {
+        let save = position.map_or(FinalSave::Impossible, |position| self.next_final_save(holders, position));
+        if let FinalSave::Asked(writers) = &save {
+            let order = SaveOrder { writers: Arc::new(writers.clone()), number: now.as_nanos() as u64 };
+            writers.iter().for_each(|&id| roster.tell(id, ToWorker::Save(order.clone()), actions));
+        }
+        save
+    }
+
     /// Picks the `holders` that write the checkpoint of `position`, unless those that were asked last have done so.
-    pub fn next_final_save(&mut self, holders: &[Incarnation], position: Position) -> FinalSave {
+    fn next_final_save(&mut self, holders: &[Incarnation], position: Position) -> FinalSave {
         let present: BTreeSet<_> = holders.iter().collect();
         let has_saved =
             |id: &Incarnation| present.contains(id) && self.newest.get(id).is_some_and(|one| one.position == position);

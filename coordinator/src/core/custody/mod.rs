@@ -3,6 +3,7 @@
 
 mod audits;
 mod checkpoints;
+mod drains;
 mod founding;
 mod handover;
 mod piece_audit;
@@ -15,33 +16,21 @@ use std::time::Duration;
 use audits::{Audits, TensorDigests};
 use checkpoints::Checkpoints;
 pub use checkpoints::FinalSave;
+pub use drains::Drained;
+use drains::{Drains, Stake};
 use founding::Founding;
 pub use founding::Source;
-use handover::Handover;
 use piece_audit::PieceDigests;
 use pieces::Pieces;
 use reknit_protocol::placement::Placement;
 use reknit_protocol::{
-    Bookmark, Census, Dismissal, Effort, Incarnation, Keeping, Member, Plan, Position, Report, SaveOrder, Step,
-    Timeouts, ToWorker, Transfer, Trouble, View, WrittenPart,
+    Bookmark, Census, Effort, Incarnation, Keeping, Member, Plan, Position, Report, Step, Timeouts, Transfer, Trouble,
+    View, WrittenPart,
 };
 
 use super::actions::Actions;
-use super::listing::list;
-use super::notes::Cause;
 use super::roster::{Roster, Worker};
 use super::time::Time;
-
-/// What has become of the draining members at a gate.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Drained {
-    /// None stays for the sake of the state.
-    Done,
-    /// The last holder stays, or the keepers of pieces do, to hand the state to workers that are not draining.
-    HandingOver,
-    /// These holders have been asked to write a checkpoint first, and then ask for the plan again.
-    Saving(Vec<Incarnation>),
-}
 
 #[derive(Debug)]
 pub struct Custody {
@@ -50,34 +39,18 @@ pub struct Custody {
     /// The replicated state as it lies on the other members of the stored view.
     placement: Placement,
     pieces: Pieces,
-    /// The draining members that hand their pieces over in the next attempt.
-    leaving: BTreeSet<Incarnation>,
     /// Whether this run may only begin from a checkpoint.
     must_restore: bool,
-    /// Whether the last holders are leaving with a checkpoint of the last commit.
-    is_suspending: bool,
     /// How long the gate waits for a member that was dropped in order to be healed.
     healing_patience: Duration,
     founding: Founding,
     checkpoints: Checkpoints,
     audits: Audits,
-    handover: Handover,
+    drains: Drains,
 }
 
 fn placement(view: &View, joiners: &BTreeSet<Incarnation>) -> Placement {
     Placement::over(view.members.iter().map(Member::incarnation).filter(|id| !joiners.contains(id)))
-}
-
-/// Sends the draining members away, apart from those that `stay`.
-fn release_draining(roster: &mut Roster, loses_the_state: bool, stays: impl Fn(Incarnation) -> bool) {
-    let farewell = match loses_the_state {
-        true => "drained with no worker left to take over and no checkpoint, so the job has lost its state",
-        false => "drained",
-    };
-    let drained = roster.active().filter(|member| member.is_draining() && !stays(member.id()));
-    for id in drained.map(Worker::id).collect::<Vec<_>>() {
-        roster.release(id, Cause::Drain, "was drained", Dismissal::Released(farewell.into()));
-    }
 }
 
 impl Custody {
@@ -85,20 +58,18 @@ impl Custody {
         Custody {
             placement: placement(view, &joiners),
             pieces: Pieces::default(),
-            leaving: BTreeSet::new(),
             joiners,
             must_restore,
-            is_suspending: false,
             healing_patience: timeouts.silence,
             founding: Founding::new(view.members.first().map_or("", Member::name), timeouts.step),
             checkpoints: Checkpoints::default(),
             audits: Audits::default(),
-            handover: Handover::default(),
+            drains: Drains::default(),
         }
     }
 
     pub fn set_handover_patience(&mut self, patience: Duration) {
-        self.handover = Handover::new(patience);
+        self.drains.set_patience(patience);
     }
 
     // Who holds the state.
@@ -221,7 +192,7 @@ impl Custody {
         let joining = (!fetchers.is_empty()).then(|| Transfer::To(fetchers.clone()));
         plan.transfer = founding.or(joining).unwrap_or_default();
         plan.audit = self.audits.begin_attempt(now) && plan.last_commit.is_some();
-        plan.leaving = Arc::new(std::mem::take(&mut self.leaving));
+        plan.leaving = Arc::new(self.drains.take_leaving());
         if self.is_durable() {
             self.plan_checkpoint(plan, members);
         }
@@ -277,7 +248,7 @@ impl Custody {
 
     pub fn begin_run(&mut self, must_restore: bool, roster: &Roster) {
         (self.must_restore, self.audits) = (must_restore, Audits::default());
-        self.handover.end();
+        self.drains.begin_run();
         self.pieces.begin_run();
         self.founding.begin_run(roster);
     }
@@ -354,13 +325,7 @@ impl Custody {
         actions: &mut Actions,
         now: Time,
     ) -> FinalSave {
-        let Some(position) = committed else { return FinalSave::Impossible };
-        let save = self.checkpoints.next_final_save(&self.holder_ids(roster), position);
-        if let FinalSave::Asked(writers) = &save {
-            let order = SaveOrder { writers: Arc::new(writers.clone()), number: now.as_nanos() as u64 };
-            writers.iter().for_each(|&id| roster.tell(id, ToWorker::Save(order.clone()), actions));
-        }
-        save
+        self.checkpoints.ask(&self.holder_ids(roster), committed, roster, actions, now)
     }
 
     // Draining.
@@ -374,73 +339,17 @@ impl Custody {
         actions: &mut Actions,
         now: Time,
     ) -> Drained {
-        self.leaving.clear();
-        if unfinished.is_some() && self.has_draining_keeper(roster) {
-            return self.release_keepers(unfinished, roster, actions, now);
+        let (holders, takes_the_state) = (self.holder_ids(roster), !self.is_safe_after_drains(roster));
+        let moves_pieces = unfinished.is_some() && self.has_draining_keeper(roster);
+        let Custody { drains, checkpoints, pieces, .. } = self;
+        let save = |roster: &Roster, actions: &mut Actions| checkpoints.ask(&holders, unfinished, roster, actions, now);
+        if moves_pieces {
+            drains.release_keepers(|id| pieces.keeps_any(id), save, roster, actions, now)
+        } else {
+            let stake =
+                Stake { takes_the_state, is_needed: unfinished.is_some(), first_holder: holders.first().copied() };
+            drains.release_holders(stake, save, roster, actions, now)
         }
-        let takes_the_state = !self.is_safe_after_drains(roster);
-        let is_the_end = takes_the_state && unfinished.is_some();
-        if !is_the_end {
-            self.handover.end();
-        }
-        let may_wait = is_the_end && self.handover.wait(now);
-        let has_successor = roster.connected().any(|worker| !worker.is_draining() && !worker.is_leaving());
-        let stays = self.holders(roster).next().filter(|_| takes_the_state && (has_successor || may_wait));
-        let stays = stays.map(Worker::id);
-        if let Some(text) = stays.filter(|_| !has_successor).and_then(|id| self.handover.announce(roster.name(id))) {
-            actions.warn(text);
-        }
-        // A successor may be slow to come, or may never get there, so the checkpoint is written either way.
-        let mut is_saved = false;
-        if is_the_end && (!may_wait || self.handover.is_save_due(now)) {
-            match self.save_before_the_end(unfinished, roster, actions, now) {
-                FinalSave::Asked(writers) => return Drained::Saving(writers),
-                save => is_saved = save == FinalSave::Written,
-            }
-            self.handover.note_save(now);
-        }
-        self.is_suspending |= is_saved && stays.is_none();
-        release_draining(roster, is_the_end && !is_saved && stays.is_none(), |id| Some(id) == stays);
-        if stays.is_some() { Drained::HandingOver } else { Drained::Done }
-    }
-
-    /// [`release_drained`](Self::release_drained) while a draining member keeps pieces. It goes once they are elsewhere.
-    ///
-    /// Fewer members than the job's minimum may lack the memory for all pieces. So then a checkpoint comes first, and
-    /// the keepers wait for successors.
-    fn release_keepers(
-        &mut self,
-        unfinished: Option<Position>,
-        roster: &mut Roster,
-        actions: &mut Actions,
-        now: Time,
-    ) -> Drained {
-        let stayers = roster.active().filter(|member| !member.is_draining()).count();
-        let are_too_few = stayers < roster.policy().min as usize;
-        if !are_too_few {
-            self.handover.end();
-        }
-        let may_wait = are_too_few && self.handover.wait(now);
-        let has_successor = roster.connected().any(|worker| !worker.is_draining() && !worker.is_leaving());
-        let is_the_end = !has_successor && !may_wait;
-        let mut is_saved = false;
-        if is_the_end || are_too_few && self.handover.is_save_due(now) {
-            match self.save_before_the_end(unfinished, roster, actions, now) {
-                FinalSave::Asked(writers) => return Drained::Saving(writers),
-                save => is_saved = save == FinalSave::Written,
-            }
-            self.handover.note_save(now);
-        }
-        self.is_suspending |= is_saved && is_the_end;
-        release_draining(roster, is_the_end && !is_saved, |id| !is_the_end && self.pieces.keeps_any(id));
-        let keepers = || roster.active().filter(|member| member.is_draining());
-        if may_wait {
-            let names = list(keepers().map(Worker::name));
-            self.handover.announce_for_pieces(&names).into_iter().for_each(|text| actions.warn(text));
-        } else if stayers > 0 {
-            self.leaving = keepers().map(Worker::id).collect();
-        }
-        if is_the_end { Drained::Done } else { Drained::HandingOver }
     }
 
     /// Whether a draining member still keeps pieces of sharded state.
@@ -452,17 +361,17 @@ impl Custody {
 
     /// Whether the next attempt moves pieces away from draining members.
     pub fn is_moving_pieces(&self) -> bool {
-        !self.leaving.is_empty()
+        self.drains.is_moving_pieces()
     }
 
     /// The moments at which [`Custody::release_drained`] may decide otherwise without any event.
     pub fn handover_deadlines(&self) -> impl Iterator<Item = Time> {
-        self.handover.deadlines()
+        self.drains.deadlines()
     }
 
     /// Whether the last holders have been released with a checkpoint of the last commit. It is true once.
     pub fn take_suspension(&mut self) -> bool {
-        std::mem::take(&mut self.is_suspending)
+        self.drains.take_suspension()
     }
 
     // Audits.

@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use reknit_protocol::{Attempt, Awaited, Blocked, CallId, Dismissal, Incarnation, ToWorker};
+use reknit_protocol::{Awaited, Blocked, CallId, Dismissal, Incarnation, Scope, ToWorker};
 
 use super::waits::Waits;
 use crate::core::actions::Actions;
@@ -73,13 +73,13 @@ fn newcomers_to_blame(cycle: &[Report<'_>], reports: &[Report<'_>], roster: &Ros
 /// Breaks a cycle, if there is one: by refusing the newcomers that have caused it, or else by failing its calls.
 pub fn break_one(
     waits: &mut Waits,
-    live: Option<Attempt>,
+    is_current: impl Fn(Scope) -> bool,
     roster: &mut Roster,
     actions: &mut Actions,
 ) -> Option<Deadlock> {
     let can_last = |(_, wait): &Report<'_>| {
         let (Awaited::Call(CallId { scope, .. }) | Awaited::End(scope)) = wait.awaited;
-        scope.after || Some(scope.attempt) == live
+        is_current(scope)
     };
     let reports = roster.active().filter_map(|member| Some((member.id(), waits.of(member.id())?.0)));
     let reports: Vec<_> = reports.filter(can_last).collect();

@@ -16,7 +16,7 @@ pub use cycles::Deadlock;
 pub use link_faults::FailedLink;
 use link_faults::LinkFaults;
 use poison::Poison;
-use reknit_protocol::{Attempt, Blocked, Effort, Incarnation, Plan, Share, Spent, Timeouts};
+use reknit_protocol::{Blocked, Effort, Incarnation, Plan, Scope, Share, Spent, Timeouts};
 use silence::Silence;
 use speeds::{Speeds, shares};
 use waits::Waits;
@@ -178,14 +178,14 @@ impl Health {
         self.has_new_waits
     }
 
-    /// Breaks one cycle of waits, if there is one. `live` is the attempt that may still commit.
+    /// Breaks one cycle of waits, if there is one. A wait in a scope that is not current ends by itself.
     pub fn break_cycle(
         &mut self,
-        live: Option<Attempt>,
+        is_current: impl Fn(Scope) -> bool,
         roster: &mut Roster,
         actions: &mut Actions,
     ) -> Option<Deadlock> {
-        let deadlock = cycles::break_one(&mut self.waits, live, roster, actions);
+        let deadlock = cycles::break_one(&mut self.waits, is_current, roster, actions);
         // There may be a second cycle.
         self.has_new_waits = deadlock.is_some();
         deadlock

@@ -7,7 +7,7 @@ mod tally;
 use std::collections::BTreeSet;
 
 use calls::UnresolvedCalls;
-use reknit_protocol::{Attempt, Ballot, CallId, Holding, Incarnation, Memory, Plan, Position, Step, Term};
+use reknit_protocol::{Attempt, Ballot, CallId, Holding, Incarnation, Memory, Plan, Position, Scope, Step, Term};
 use tally::Tally;
 pub use tally::{Outcome, Work};
 
@@ -41,6 +41,7 @@ pub struct Rounds {
     last_site: Option<(Attempt, u64)>,
     /// Whether two votes on one attempt have had different sites.
     paths_differ: bool,
+    last_of_earlier_run: Option<Attempt>,
     calls: UnresolvedCalls,
 }
 
@@ -56,6 +57,7 @@ impl Rounds {
             position: Position::default(),
             last_site: None,
             paths_differ: false,
+            last_of_earlier_run: None,
             calls: UnresolvedCalls::default(),
         }
     }
@@ -100,7 +102,9 @@ impl Rounds {
 
     /// Begins a run, which counts its steps on from those of the run before.
     pub fn begin_run(&mut self) {
-        self.first_step = self.next_step();
+        // The survivors of lost pieces found this run, and their calls from the last are over.
+        self.calls.clear();
+        (self.first_step, self.last_of_earlier_run) = (self.next_step(), self.last_attempt);
         (self.last_commit, self.is_history_known, self.position) = (None, true, Position::default());
     }
 
@@ -170,8 +174,14 @@ impl Rounds {
         Plan { attempt, last_commit, position, paths_differ, ..Plan::default() }
     }
 
+    /// Whether `scope` is an attempt that may still commit, or follows one that is not of an earlier run.
+    pub fn is_current(&self, Scope { attempt, after }: Scope) -> bool {
+        let is_of_earlier_run = attempt != Attempt::default() && Some(attempt) <= self.last_of_earlier_run;
+        if after { !is_of_earlier_run } else { Some(attempt) == self.live_attempt() }
+    }
+
     /// The attempt that is being voted on, unless it is certain to be aborted.
-    pub fn live_attempt(&self) -> Option<Attempt> {
+    fn live_attempt(&self) -> Option<Attempt> {
         let Stage::Voting(tally) = &self.stage else { return None };
         (!matches!(tally.outcome(), Some(Outcome::Vetoed(_)))).then(|| tally.attempt())
     }
