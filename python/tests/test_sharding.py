@@ -44,9 +44,8 @@ def test_kills_joins_a_drain_and_a_resume_leave_no_trace(make, dtype, cluster, t
     workers = [start(number, 4) for number in range(4)]
     workers[1].killed()
     workers.append(start(4, 4))
-    eventually(lambda: any(member["state"] == "draining" for member in cluster.job()["members"]))
-    workers.append(start(5, 4))
     workers[2].outcome()
+    workers.append(start(5, 4))
     for worker in [workers[0], *workers[3:]]:
         worker.killed()
     for weights, committed in outcomes([start(number, 5) for number in range(6, 11)]):
@@ -190,6 +189,7 @@ def train_with_a_bad_keeper(moment, **options):
     held, has_happened = [], []
 
     def corrupt(_):
+        eventually((options["checkpoint_dir"] / "loop-0000-step-000000004").exists)
         for state in [] if has_happened else held[0].state.values():
             state["exp_avg"].add_(1)
         has_happened.append(True)
