@@ -170,10 +170,13 @@ def test_status_says_when_the_job_is_short_of_copies(cluster):
     assert_no_rollback([survivor, start(2)], unsharded())
 
 
-def test_a_frozen_worker_comes_back_with_new_pieces():
+def test_a_frozen_worker_has_no_rank_after_its_update_and_comes_back_with_new_pieces():
+    def has_no_rank(job):
+        assert job.world.rank is None
+
     def program(_):
         stop = ("w1", 3, "after the commit", lambda _: os.kill(os.getpid(), signal.SIGSTOP))
-        return train(fault=faults(stop))
+        return train(fault=faults(stop, ("w1", 3, "after the update", has_no_rank)))
 
     with Cluster("--timeout=2s") as cluster:
         workers = cluster.founders(4, program, least=4)

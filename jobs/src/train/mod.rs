@@ -145,6 +145,10 @@ pub fn train(job: &Job, text: &[u8], settings: &Settings, mut report: impl FnMut
         }
         let Some(commit) = step.commit()? else { continue };
         adam.update(commit.gradient())?;
+        // A worker that is dropped within a sharded update has only some of the new weights.
+        if settings.copies.is_some() && job.world().rank().is_none() {
+            continue;
+        }
         report(Event::Commit(Committed {
             worker: job.worker().into(),
             pid: std::process::id(),

@@ -96,7 +96,9 @@ def work(folder, alone, is_sharded):
             if step.commit():
                 optimizer.step()
                 scheduler.step()
-                report(number * ROUND_STEPS + step.index, members, step.metrics["loss"])
+                # A worker that is dropped within a sharded update has only some of the new weights.
+                if not is_sharded or job.world.rank is not None:
+                    report(number * ROUND_STEPS + step.index, members, step.metrics["loss"])
                 # After step 9 a periodic checkpoint follows the map, and after step 16 none does.
                 if step.index in (9, 16):
                     evaluate(batch=24)
