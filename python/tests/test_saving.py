@@ -63,6 +63,17 @@ def process_of(worker):
     return int(worker.line("process").split()[1])
 
 
+def freeze_in_a_save(folder, workers):
+    """The workers, after the one that has frozen. All write a part, so it is whichever comes first."""
+
+    def is_stopped(worker):
+        return Path(f"/proc/{process_of(worker)}/stat").read_text().rpartition(")")[2].split()[0] == "T"
+
+    (folder / "freezes").touch(), (folder / "save").touch()
+    eventually(lambda: any(map(is_stopped, workers)))
+    return sorted(workers, key=is_stopped, reverse=True)
+
+
 def assert_saved(folder, workers):
     assert reknit.load(folder / "saved")["count"] == max(map(last_count, workers))
 
@@ -92,10 +103,8 @@ def test_holders_save_when_the_only_coordinator_has_forgotten_them(cluster, tmp_
 @pytest.mark.parametrize("in_a_save", [False, True])
 def test_another_holder_saves_when_the_coordinator_dies_with_the_writer(in_a_save, disk):
     with Cluster("--timeout=2s", "--step-timeout=5s") as cluster:
-        writer, *others = start(cluster, disk, 3)
-        if in_a_save:
-            (disk / "freezes").touch(), (disk / "save").touch()
-            eventually(lambda: not (disk / "freezes").exists())
+        workers = start(cluster, disk, 3)
+        writer, *others = freeze_in_a_save(disk, workers) if in_a_save else workers
         cluster._coordinator.stop()
         os.kill(process_of(writer), signal.SIGKILL)
         assert all("cannot reach a coordinator" in worker.wait(1) for worker in others)
@@ -159,13 +168,12 @@ def test_a_loop_ends_though_its_directory_hangs(disk):
 def test_a_directory_that_cannot_rename_a_folder_is_refused_at_the_start(disk):
     (disk / "cannot rename").touch()
     output = Command(sys.executable, "-c", SCRIPT, disk, 1, 5).wait(1)
-    assert "a folder cannot be renamed there" in output and "count" not in output.replace('"count": count', "")
+    assert "a folder cannot be renamed there" in output and "members 1" not in output
 
 
 def test_a_writer_that_freezes_in_a_save_joins_again(disk):
     with Cluster("--timeout=2s") as cluster:
-        writer, other = start(cluster, disk)
-        (disk / "freezes").touch(), (disk / "save").touch()
+        writer, other = freeze_in_a_save(disk, start(cluster, disk))
         other.line("members 1")
         other.line(f"members 1 count {last_count(other) + 2}")
         os.kill(process_of(writer), signal.SIGCONT)
@@ -177,9 +185,9 @@ def test_a_writer_that_freezes_in_a_save_joins_again(disk):
 def test_a_save_on_a_full_disk_raises_on_every_member_and_the_job_goes_on(cluster, disk):
     workers = start(cluster, disk)
     (disk / "is full once").touch(), (disk / "save").touch()
-    workers[0].line("No space left on device")
+    eventually(lambda: any("No space left on device" in worker.output for worker in workers))
     workers[0].line(f"count {last_count(workers[0]) + 2}")
-    # The second member has written that one.
+    # The other member has written that one.
     assert "caught:" not in workers[0].output
     (disk / "is full").touch()
     assert all("No space left on device" in worker.line("caught:") for worker in workers)
