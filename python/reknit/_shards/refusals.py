@@ -29,7 +29,7 @@ def check_optimizer(optimizer: torch.optim.Optimizer, step: Step) -> None:
     if any(isinstance(value, torch.optim.Optimizer) for value in vars(optimizer).values()):
         refuse(optimizer, "it wraps another optimizer, and changes the parameters by state of its own")
     if all(callable(getattr(optimizer, name, None)) for name in ("train", "eval")):
-        refuse(optimizer, "its train() and eval() change the parameters by its state, outside step()")
+        refuse(optimizer, "its methods train and eval change the parameters by its state, outside step()")
     if "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched"):
         refuse(optimizer, "its step has been replaced; call reknit.shard before that")
 
