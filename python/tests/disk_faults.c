@@ -28,9 +28,9 @@ int mkdir(const char *path, mode_t mode) {
     hang_in(path);
     if (strstr(path, "/loop-") && (access(flag("is full"), F_OK) == 0 || unlink(flag("is full once")) == 0))
         return errno = ENOSPC, -1;
-    int made = ((int (*)(const char *, mode_t))dlsym(RTLD_NEXT, "mkdir"))(path, mode);
+    int made = ((int (*)(const char *, mode_t))dlsym(RTLD_NEXT, "mkdir"))(path, mode), cause = errno;
     if (strstr(path, "/loop-") && unlink(flag("freezes")) == 0) raise(SIGSTOP);
-    return made;
+    return errno = cause, made;
 }
 
 int rename(const char *from, const char *to) {

@@ -194,3 +194,5 @@ def test_a_save_on_a_full_disk_raises_on_every_member_and_the_job_goes_on(cluste
     (disk / "is full").unlink(), (disk / "end").touch()
     assert all("done" in worker.wait() for worker in workers)
     assert_saved(disk, workers)
+    errors = [line for worker in workers for line in worker.output.splitlines() if "cannot write" in line]
+    assert all("No space left on device" in line for line in errors)
