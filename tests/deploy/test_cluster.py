@@ -18,7 +18,8 @@ def kube(tmp_path_factory, images):
     if os.geteuid() or not shutil.which("containerd"):
         pytest.skip("a kubelet needs root and containerd, so the chart's pods were NOT run")
     with OneNode(tmp_path_factory.mktemp("node"), images) as kube:
-        for number in range(4):
+        # One for each etcd member of each release here, since a claim outlives its release.
+        for number in range(5):
             kube.add_volume(f"etcd-{number}", "ReadWriteOnce")
         yield kube
 
