@@ -15,10 +15,10 @@ class Net(nn.Module):
     def __init__(self, dtype=torch.float32):
         super().__init__()
         torch.manual_seed(0)
-        self.embedding, self.head = nn.Embedding(WORDS, 67), nn.Linear(67, WORDS)
+        self.embedding, self.head = nn.Embedding(WORDS, 131), nn.Linear(131, WORDS)
         self.head.weight = self.embedding.weight
-        self.body = nn.Sequential(nn.Linear(67, 131), nn.GELU(), nn.Linear(131, 67), nn.LayerNorm(67))
-        self.frozen, self.seldom, self.unused = (nn.Linear(67, 67) for _ in range(3))
+        self.body = nn.Sequential(nn.Linear(131, 139), nn.GELU(), nn.Linear(139, 131), nn.LayerNorm(131))
+        self.frozen, self.seldom, self.unused = (nn.Linear(131, 131) for _ in range(3))
         self.frozen.requires_grad_(False)
         self.to(dtype)
 

@@ -103,7 +103,7 @@ def test_the_last_keepers_drain_into_one_checkpoint(tmp_path):
 @pytest.mark.parametrize("odd", ["w0", "w3"])
 def test_a_drain_of_all_saves_the_state_of_the_majority(odd, copies, tmp_path):
     def program(_):
-        weights = torch.nn.Parameter(torch.ones(20_000))
+        weights = torch.nn.Parameter(torch.ones(80_000))
         optimizer, note = torch.optim.Adam([weights]), {"number": 0}
         state = {"weights": weights, "optimizer": reknit.shard(optimizer) if copies else optimizer, "note": note}
         job = reknit.join(state, checkpoint_dir=tmp_path)

@@ -166,7 +166,7 @@ def test_hooks_see_all_parameters_and_a_program_that_would_be_misled_is_warned()
             super().step()
 
     def program():
-        weights, seen = nn.Parameter(torch.ones(9000, dtype=torch.bfloat16)), []
+        weights, seen = nn.Parameter(torch.ones(36_000, dtype=torch.bfloat16)), []
         weights.grad = torch.ones_like(weights)
         optim.AdamW([weights])
         optimizer = reknit.shard(Derived([weights]), master_dtype=torch.float32)
@@ -230,7 +230,7 @@ def test_a_grad_scaler_skips_the_same_steps(fused, master_dtype, cluster):
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_grad_scaler_unscales_float16_gradients_into_master_weights(fused):
     def program(_):
-        weights, scaler = nn.Parameter(torch.ones(9000).half()), torch.amp.GradScaler("cpu", init_scale=1024.0)
+        weights, scaler = nn.Parameter(torch.ones(36_000).half()), torch.amp.GradScaler("cpu", init_scale=1024.0)
         optimizer = reknit.shard(optim.SGD([weights], lr=1.0, fused=fused), 1, torch.float32)
         for step in reknit.join({"weights": weights, "optimizer": optimizer, "scaler": scaler}).steps(2, 2, 1, steps=9):
             for _ in step:
@@ -242,13 +242,13 @@ def test_a_grad_scaler_unscales_float16_gradients_into_master_weights(fused):
         return weights.detach()
 
     # Each update by itself is too small for float16.
-    assert_same(run(2, program), [torch.full((9000,), 1 - 2**-10).half()] * 2)
+    assert_same(run(2, program), [torch.full((36_000,), 1 - 2**-10).half()] * 2)
 
 
 def test_a_scheduler_from_before_hooks_a_closure_and_channels_last(cluster):
     def program(shard, maybe_die):
         torch.manual_seed(0)
-        model, calls = nn.Conv2d(24, 31, 3).to(memory_format=torch.channels_last), {"count": 0}
+        model, calls = nn.Conv2d(24, 79, 3).to(memory_format=torch.channels_last), {"count": 0}
         optimizer = optim.Adam(model.parameters(), lr=0.01)
         scheduler = optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9)
         optimizer.register_step_post_hook(lambda *_: calls.update(count=calls["count"] + 1))

@@ -220,7 +220,8 @@ def test_an_update_from_bad_pieces_that_has_spread_is_undone(cluster, tmp_path):
 def test_a_micro_batch_that_kills_the_keepers_of_a_piece_is_named(cluster, monkeypatch):
     forward = Net.forward
     monkeypatch.setattr(Net, "forward", lambda *all: die() if 3 * GLOBAL_BATCH in all[1] else forward(*all))
-    workers = cluster.founders(4, lambda _: train())
+    # The first victim is alone on its host, so it shares pieces with whoever is the second.
+    workers = [cluster.fork(at, lambda _: train(), 4, LABEL=f"host={host}") for at, host in enumerate("abbb")]
     eventually(lambda: all([worker.poll() for worker in workers]))
     assert sorted(worker.status for worker in workers) == [-signal.SIGKILL] * 2 + [1] * 2
     assert any("with micro-batch 0 of step 3" in event["text"] for event in cluster.job()["events"])

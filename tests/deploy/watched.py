@@ -27,7 +27,7 @@ state = {"weights": weights}
 if copies := os.environ.get("COPIES"):
     import torch
 
-    state["optimizer"] = reknit.shard(torch.optim.Adam([torch.zeros(20_000, requires_grad=True)]), int(copies))
+    state["optimizer"] = reknit.shard(torch.optim.Adam([torch.zeros(80_000, requires_grad=True)]), int(copies))
 job = reknit.join(state, checkpoint_dir=folder / "checkpoints", checkpoint_every=50)
 rack = os.environ["REKNIT_LABEL"].split("=", 1)[1]
 group = job.group(f"rack {rack}", where={"rack": rack})

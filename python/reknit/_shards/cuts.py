@@ -12,6 +12,8 @@ _ELEMENTWISE = {
     *(optim.SGD, optim.ASGD, optim.Rprop, optim.RMSprop, optim.Adagrad, optim.Adadelta),
     *(optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
 }
+#: Torch's calls for a piece of fewer elements take longer than its arithmetic.
+_LEAST_WORTH_A_CUT = 2**14
 
 
 class Cut(NamedTuple):
@@ -56,7 +58,7 @@ def cut(groups: list[dict[str, Any]], kind: type, master: torch.dtype | None) ->
     cuts, number, elements = list[Cut](), 0, 0
     for at, group in enumerate(groups):
         elements += sum(parameter.numel() for parameter in group["params"])
-        most = _native.Shards.piece_elements(elements)
+        most = max(_native.Shards.piece_elements(elements), _LEAST_WORTH_A_CUT)
         for parameter in group["params"]:
             size = parameter.numel()
             if size > most and _may_split(kind, parameter, master):
