@@ -70,11 +70,12 @@ fn show(path: &Path, verifies: bool) -> Result<u8> {
         crate::stdout::write(format!("There is no checkpoint in {}.\n", path.display()));
     }
     for folder in folders {
-        let outcome = summarise(&folder, verifies).map(|Summary { job, bytes, parts, sharded }| {
+        let outcome = summarise(&folder, verifies).map(|Summary { job, bytes, parts, ranks, sharded }| {
+            let replicas = if ranks > 1 { format!(", from replicas of {ranks}") } else { String::new() };
             let sharded =
                 if sharded.is_empty() { String::new() } else { format!(", with {} sharded", sharded.join(", ")) };
             let whole = if verifies { "whole, " } else { "" };
-            format!("{whole}job {job}, {:.1} MB in {}{sharded}", bytes as f64 / 1e6, counted(parts, "part"))
+            format!("{whole}job {job}, {:.1} MB in {}{replicas}{sharded}", bytes as f64 / 1e6, counted(parts, "part"))
         });
         any_failed |= outcome.is_err();
         let (name, Ok(text) | Err(text)) = (folder.file_name().unwrap_or(folder.as_os_str()).display(), outcome);

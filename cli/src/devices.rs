@@ -3,6 +3,7 @@
 use std::str::FromStr;
 
 use anyhow::{Result, anyhow, ensure};
+use reknit_worker::launch::Variables;
 use reknit_worker::{Device, Gpu};
 
 #[derive(Clone, Copy)]
@@ -31,8 +32,6 @@ pub fn check(device: Device) -> Result<()> {
     ensure!((index as usize) < count, "cannot use {device}: this process sees {count} GPUs, numbered from 0");
     Ok(())
 }
-
-type Variables = Vec<(String, String)>;
 
 impl Choice {
     /// Each worker's device, and the variables that go with it.

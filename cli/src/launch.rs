@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use reknit_worker::Config;
-use reknit_worker::launch::{Event, Supervisor};
+use reknit_worker::launch::{Event, Supervisor, Variables, unless_set};
 use reknit_worker::output::{self, STDOUT};
 use signal_hook::consts::SIGTERM;
 use signal_hook::iterator::Signals;
@@ -16,11 +16,19 @@ use signal_hook::iterator::Signals;
 /// Events that may wait before workers are held up.
 const BACKLOG: usize = 256;
 
+/// One worker, or one replica.
+struct Supervised {
+    name: String,
+    workers: Vec<String>,
+    /// `None` once it has ended.
+    supervisor: Option<Supervisor>,
+}
+
 pub struct Launcher {
     command: Vec<OsString>,
     restarts: u32,
-    /// By worker number; `None` once the worker has ended.
-    workers: Vec<(String, Option<Supervisor>)>,
+    /// Events name them by their positions here.
+    workers: Vec<Supervised>,
     sender: SyncSender<Option<(usize, Event)>>,
     events: Receiver<Option<(usize, Event)>>,
     /// Whether the workers' lines go to stdout instead of becoming events.
@@ -52,18 +60,28 @@ impl Launcher {
         Ok(self)
     }
 
-    pub fn start(&mut self, config: Config, mut variables: Vec<(String, String)>) -> Result<()> {
-        // Python holds back what it prints to a pipe, and a kill would lose that.
-        variables.extend(unless_set("PYTHONUNBUFFERED", "1"));
-        let (number, name, sender) = (self.workers.len(), config.name.clone(), self.sender.clone());
-        let passes_output = self.passes_output;
-        let report = move |event| match event {
+    pub fn start(&mut self, config: Config, variables: Variables) -> Result<()> {
+        let (name, variables) = (config.name.clone(), unbuffered(variables));
+        let supervisor = Supervisor::start(config, variables, self.command.clone(), self.restarts, self.reporter())?;
+        self.workers.push(Supervised { workers: vec![name.clone()], name, supervisor: Some(supervisor) });
+        Ok(())
+    }
+
+    pub fn start_replica(&mut self, name: String, ranks: &[(Config, Variables)]) -> Result<()> {
+        let workers = ranks.iter().map(|(config, _)| config.name.clone()).collect();
+        let ranks = ranks.iter().cloned().map(|(config, variables)| (config, unbuffered(variables))).collect();
+        let supervisor = Supervisor::start_replica(&name, ranks, self.command.clone(), self.restarts, self.reporter())?;
+        self.workers.push(Supervised { name, workers, supervisor: Some(supervisor) });
+        Ok(())
+    }
+
+    /// Takes the events of what is started next.
+    fn reporter(&self) -> impl Fn(Event) + Clone + Send + use<> {
+        let (number, sender, passes_output) = (self.workers.len(), self.sender.clone(), self.passes_output);
+        move |event| match event {
             Event::Line(line) if passes_output => STDOUT.pass_on(line),
             event => drop(sender.send(Some((number, event)))),
-        };
-        self.workers
-            .push((name, Some(Supervisor::start(config, variables, self.command.clone(), self.restarts, report)?)));
-        Ok(())
+        }
     }
 
     /// Whether the workers have been told to end, by SIGTERM or because stdout was closed.
@@ -77,19 +95,25 @@ impl Launcher {
     }
 
     pub fn name(&self, number: usize) -> &str {
-        &self.workers[number].0
+        &self.workers[number].name
+    }
+
+    /// The names of a replica's workers, or of the one worker.
+    pub fn workers_of(&self, number: usize) -> &[String] {
+        &self.workers[number].workers
     }
 
     pub fn worker(&self, number: usize) -> Option<&Supervisor> {
-        self.workers[number].1.as_ref()
+        self.workers[number].supervisor.as_ref()
     }
 
     pub fn running(&self) -> impl Iterator<Item = &Supervisor> {
-        self.workers.iter().filter_map(|(_, supervisor)| supervisor.as_ref())
+        self.workers.iter().filter_map(|one| one.supervisor.as_ref())
     }
 
     pub fn running_names(&self) -> Vec<&str> {
-        self.workers.iter().filter(|(_, supervisor)| supervisor.is_some()).map(|(name, _)| &name[..]).collect()
+        let running = self.workers.iter().filter(|one| one.supervisor.is_some());
+        running.flat_map(|one| &one.workers).map(String::as_str).collect()
     }
 
     /// The next event and whose it is, or `None` if there is none for a moment.
@@ -110,7 +134,7 @@ impl Launcher {
             Event::Restarting(status) => {
                 tracing::warn!("{} {}; starting it again", self.name(number), describe(*status))
             }
-            Event::Ended(_) => self.workers[number].1 = None,
+            Event::Ended(_) => self.workers[number].supervisor = None,
         }
         Some((number, event))
     }
@@ -125,9 +149,10 @@ impl Drop for Launcher {
     }
 }
 
-/// A variable for the workers, unless the user has set it.
-pub fn unless_set(name: &str, value: &str) -> Option<(String, String)> {
-    std::env::var_os(name).is_none().then(|| (name.into(), value.into()))
+/// Python holds back what it prints to a pipe, and a kill would lose that.
+fn unbuffered(mut variables: Variables) -> Variables {
+    variables.extend(unless_set("PYTHONUNBUFFERED", "1"));
+    variables
 }
 
 pub fn describe(status: ExitStatus) -> String {

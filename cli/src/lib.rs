@@ -8,12 +8,12 @@ mod devices;
 mod doctor;
 mod eval_coco;
 mod launch;
+mod machine;
 mod operate;
 mod options;
 mod run;
 mod status;
 mod stdout;
-mod torch;
 mod train;
 mod worker;
 

@@ -31,7 +31,7 @@ impl Forget {
 #[derive(Args)]
 #[command(after_help = "Example:\n  reknit drain w2 --coordinator 127.0.0.1:7470")]
 pub struct Drain {
-    /// The worker's name.
+    /// The worker's name, or a replica's. A worker takes the rest of its replica along.
     #[arg(value_name = "NAME")]
     worker: String,
     /// Its job, if several have a worker of that name.

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use clap::Args;
 use clap::builder::BoolishValueParser;
-use reknit_protocol::{Security, Timeouts};
+use reknit_protocol::{MAX_REPLICA_SIZE, Security, Timeouts};
 use reknit_worker::{Config, Transport};
 
 pub const DEFAULT_LISTEN: &str = "127.0.0.1:7470";
@@ -104,10 +104,13 @@ pub struct Supervision {
     /// Start a worker that fails again, as a joiner, up to this many times.
     #[arg(long, env = "REKNIT_RESTARTS", value_name = "K", default_value = "0", value_parser = within(0..=u32::MAX))]
     pub restarts: u32,
+    /// Form replicas of this many workers, which hold one model between them, and fail and are restarted together.
+    #[arg(long, env = "REKNIT_REPLICA_SIZE", value_name = "R", value_parser = within(1..=MAX_REPLICA_SIZE))]
+    pub replica_size: Option<u32>,
     /// How workers exchange data: shm (shared memory), tcp, or auto (shared memory where a probe gets through).
     #[arg(long, env = "REKNIT_TRANSPORT", value_name = "KIND", default_value = "auto")]
     transport: Transport,
-    /// Where a worker serves its own /metrics. With `run`, worker N adds N to the port.
+    /// Where a worker serves its own /metrics. Worker N adds N to the port.
     #[arg(long, env = "REKNIT_METRICS", value_name = "ADDR")]
     metrics: Option<String>,
     #[command(flatten)]

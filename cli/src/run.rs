@@ -8,14 +8,15 @@ use clap::Args;
 use reknit_coordinator::status::{JobState, JobStatus};
 use reknit_coordinator::{Coordinator, Options};
 use reknit_protocol::Timeouts;
-use reknit_worker::launch::{Event, Supervisor};
+use reknit_worker::launch::{Event, Supervisor, TorchEnvironment};
 
 use crate::devices::Choice;
 use crate::launch::{Launcher, describe};
+use crate::machine::Machine;
 use crate::options::{CheckBuiltIn, Deadlines, Supervision, within};
-use crate::torch::TorchEnvironment;
 
-/// Run a job on this machine: a coordinator, and N supervised workers named w0, w1 and so on.
+/// Run a job on this machine: a coordinator, and N supervised workers named w0, w1 and so on. Replicas
+/// are named r0, r1 and so on.
 ///
 /// The exit status is 0 if the job finished, whoever died on the way. SIGTERM drains the workers, and another after
 /// two seconds or more kills them.
@@ -47,7 +48,7 @@ impl Run {
         let min = supervision.min_workers;
         ensure!(min <= workers, "--min-workers {min} is more than the {workers} that -n starts");
         supervision.check_command(check_built_in)?;
-        let devices = device.assign(workers)?;
+        let machine = Machine::new(workers, supervision.replica_size, device)?;
         let mut config = supervision.config();
         config.start_workers = Some(workers);
         let mut options = Options::default();
@@ -63,17 +64,15 @@ impl Run {
         );
 
         let mut launcher = Launcher::new(supervision.command(own_command), supervision.restarts).in_foreground()?;
-        let torch = TorchEnvironment::new(workers)?;
-        let metrics = config.metrics.take();
-        for (number, (device, variables)) in (0..).zip(devices) {
-            (config.device, config.metrics) = (device, metrics.as_deref().map(|first| shift_port(first, number)));
-            config.name = format!("w{number}");
-            launcher.start(config.clone(), [torch.variables(number), variables].concat())?;
-        }
+        // A replica has a store of its own.
+        let torch = supervision.replica_size.is_none().then(|| TorchEnvironment::new(workers)).transpose()?;
+        let variables = |number| torch.iter().flat_map(|torch| torch.variables(number)).collect();
+        let names = (|number| format!("w{number}"), |number| format!("r{number}"));
+        machine.start(&mut launcher, &config, names, variables)?;
         let job = || coordinator.status().jobs.into_iter().find(|job| job.name == config.job);
         let (mut failures, mut leftovers, mut is_abandoned) = (Vec::new(), Leftovers::default(), false);
         let mut stranded = None;
-        while let running @ 1.. = launcher.running().count() {
+        while let running @ 1.. = launcher.running_names().len() {
             // Workers that are drained without a coordinator soon give up on it, and write a checkpoint first.
             if coordinator.failure().is_some() && !std::mem::replace(&mut is_abandoned, true) {
                 launcher.running().for_each(Supervisor::drain);
@@ -81,7 +80,7 @@ impl Run {
             match launcher.poll() {
                 Some((number, Event::Ended(status))) => {
                     let status = status?;
-                    coordinator.excuse(&config.job, launcher.name(number));
+                    launcher.workers_of(number).iter().for_each(|worker| coordinator.excuse(&config.job, worker));
                     failures
                         .extend((!status.success()).then(|| format!("{} {}", launcher.name(number), describe(status))));
                 }
@@ -126,14 +125,6 @@ impl Run {
             // A command that never joins the job has only its exit status to go by.
             _ => Ok(0),
         }
-    }
-}
-
-/// Adds `by` to the port of `address`. Port 0, which means any free port, is kept.
-fn shift_port(address: &str, by: u32) -> String {
-    match address.rsplit_once(':').map(|(host, port)| (host, port.parse::<u32>())) {
-        Some((host, Ok(port @ 1..))) => format!("{host}:{}", port + by),
-        _ => address.into(),
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use clap::Args;
 use clap::builder::BoolishValueParser;
-use reknit_coordinator::status::{JobStatus, ShardStatus, Status, WorkerStatus};
+use reknit_coordinator::status::{JobStatus, ReplicaStatus, ShardStatus, Status, WorkerStatus};
 
 use crate::options::DEFAULT_HTTP;
 
@@ -128,6 +128,10 @@ fn describe_job(job: &JobStatus, now: f64, text: &mut String) -> std::fmt::Resul
     for (rank, worker) in ranks.zip(workers) {
         let line = format!("  {rank:>4}  {:width$}  {:8}  {}", worker.name, worker.state, details(worker).join("  "));
         writeln!(text, "{}", line.trim_end())?;
+    }
+    for ReplicaStatus { name, size, state, workers, .. } in &job.replicas {
+        let part = if workers.len() < *size as usize { format!(" ({} of {size})", workers.len()) } else { "".into() };
+        writeln!(text, "  replica {name}, {state}: {}{part}", workers.join(", "))?;
     }
     for group in &job.groups {
         let more = if group.size > group.members.len() { format!(", … ({} in all)", group.size) } else { "".into() };

@@ -1,5 +1,6 @@
 //! `reknit worker`.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::net::IpAddr;
 use std::os::unix::process::ExitStatusExt;
@@ -11,10 +12,12 @@ use reknit_worker::launch::Event;
 use reknit_worker::{Config, Device};
 use signal_hook::consts::SIGTERM;
 
+use crate::devices::Choice;
 use crate::launch::{Launcher, describe, exit_code};
+use crate::machine::Machine;
 use crate::options::{CheckBuiltIn, Supervision, duration, tidy, within};
 
-/// Supervise one worker of a job.
+/// Supervise one worker of a job, or all of this machine's.
 ///
 /// COMMAND gets these settings as REKNIT_* variables. The coordinator is told the moment that it dies. SIGTERM drains
 /// it: it leaves at the next commit and exits 0.
@@ -27,15 +30,19 @@ pub struct Worker {
     /// The addresses of all coordinator replicas, as HOST:PORT, separated by commas.
     #[arg(long, env = "REKNIT_COORDINATOR", value_name = "ADDR", value_delimiter = ',', required = true)]
     coordinator: Vec<String>,
-    /// This worker's name, unique in the job. Founders are ranked by name. [default: HOSTNAME-PID]
+    /// How many workers to start, such as one for each GPU.
+    #[arg(short = 'n', long, env = "REKNIT_LOCAL_WORKERS", value_name = "N", default_value = "1", value_parser = within(1..=1024_u32))]
+    workers: u32,
+    /// This worker's name, unique in the job. Founders are ranked by name. Several are named NAME-0, NAME-1 and so on,
+    /// and replicas NAME-r0. [default: HOSTNAME-PID]
     #[arg(long, env = "REKNIT_NAME", value_name = "NAME")]
     name: Option<String>,
     /// A label by which groups can select this worker. Repeat it, or separate several by commas.
     #[arg(long, env = "REKNIT_LABEL", value_name = "K=V", value_delimiter = ',', value_parser = Config::parse_label)]
     label: Vec<(String, String)>,
-    /// Where this worker computes: cpu, or cuda:N for a GPU and NCCL.
+    /// Where this worker computes: cpu, or cuda:N for a GPU and NCCL. cuda gives each worker a GPU of its own.
     #[arg(long, env = "REKNIT_DEVICE", value_name = "DEVICE", default_value = "cpu")]
-    device: Device,
+    device: Choice,
     /// Begin the job when this many workers are present. [default: --min-workers]
     #[arg(long, env = "REKNIT_START_WORKERS", value_name = "N", value_parser = within(1..=u32::MAX))]
     start_workers: Option<u32>,
@@ -57,37 +64,50 @@ pub struct Worker {
 
 impl Worker {
     pub fn run(self, own_command: &[OsString], check_built_in: CheckBuiltIn) -> Result<u8> {
-        crate::devices::check(self.device)?;
+        let machine = Machine::new(self.workers, self.supervision.replica_size, self.device)?;
         self.supervision.check_command(check_built_in)?;
         let mut config = self.supervision.config();
         config.coordinators = tidy(&self.coordinator);
         ensure!(!config.coordinators.is_empty(), "--coordinator is empty; give it HOST:PORT");
         config.name = self.name.unwrap_or(config.name);
-        config.device = self.device;
         config.labels = self.label.into_iter().collect();
         (config.start_workers, config.max_workers) = (self.start_workers, self.max_workers);
         (config.advertise, config.connect_timeout) = (self.advertise, self.connect_timeout);
 
         let command = self.supervision.command(own_command);
         let mut launcher = Launcher::new(command, self.supervision.restarts).in_foreground()?;
-        launcher.start(config, Vec::new())?;
-        let mut drained = false;
-        let status = loop {
-            match launcher.poll() {
-                Some((_, Event::Ended(status))) => break status?,
-                Some((_, Event::Drained)) => drained = true,
-                _ => {}
+        let (stem, is_alone) = (&config.name, self.workers == 1);
+        let name = |number| if is_alone { stem.clone() } else { format!("{stem}-{number}") };
+        // With the default device, a PyTorch program goes by where its state is.
+        let is_default = matches!(self.device, Choice::All(Device::Cpu));
+        let variables = |_| Vec::from_iter(is_default.then(|| ("REKNIT_DEVICE".into(), String::new())));
+        machine.start(&mut launcher, &config, (name, |number| format!("{stem}-r{number}")), variables)?;
+
+        let (mut drained, mut failure) = (BTreeSet::new(), None);
+        let mut was_drained = false;
+        while launcher.running().next().is_some() {
+            let (number, status) = match launcher.poll() {
+                Some((number, Event::Ended(status))) => (number, status?),
+                Some((number, Event::Drained)) => {
+                    drained.insert(number);
+                    continue;
+                }
+                _ => continue,
+            };
+            match status.signal() {
+                // It had not joined the job yet, or had left it, so there was nothing to drain.
+                Some(SIGTERM) if launcher.is_terminated() => was_drained = true,
+                None if status.success() => was_drained |= drained.contains(&number),
+                signal => {
+                    if signal.is_some() || !is_alone {
+                        tracing::warn!("{} {}", launcher.name(number), describe(status));
+                    }
+                    failure.get_or_insert(exit_code(status));
+                }
             }
-        };
+        }
         let drained_status =
             if launcher.has_lost_stdout() { crate::stdout::CLOSED_STATUS } else { self.drained_status };
-        match status.signal() {
-            // It had not joined the job yet, or had left it, so there was nothing to drain.
-            Some(SIGTERM) if launcher.is_terminated() => return Ok(drained_status),
-            None if drained && status.success() => return Ok(drained_status),
-            Some(_) => tracing::warn!("{} {}", launcher.name(0), describe(status)),
-            None => {}
-        }
-        Ok(exit_code(status))
+        Ok(failure.unwrap_or(if was_drained { drained_status } else { 0 }))
     }
 }

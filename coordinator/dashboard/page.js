@@ -106,6 +106,7 @@ function showJob(job, now) {
   const figures = [
     ["step", job.step, count],
     ["members", job.members.length, count],
+    ["replicas", job.replicas ?? null, (all) => `${all.filter((one) => one.is_member).length} of size ${all[0].size}`],
     ["view", job.view, count],
     ["step time", job.step_time, seconds],
     ["samples a second", job.samples_per_second || null, count],
@@ -117,6 +118,8 @@ function showJob(job, now) {
     element("div", "", element("dt", "", name), element("dd", "", format(value)))));
   showCharts(job, now);
   showWorkers(job);
+  showTable("replicas", (job.replicas ?? []).slice(0, MOST_ROWS).map(({ name, state, workers }) =>
+    row(element("b", "", name), element("span", `pill ${toneOf(state)}`, state), workers.join(", "))));
   showTable("groups", job.groups.map(({ name, size, members }) =>
     row(element("b", "", name), members.join(", ") + (size > members.length ? `, … (${size} in all)` : ""))));
   showTable("shapes", job.shapes.map(({ name, group, dtype, shapes }) => row(

@@ -167,7 +167,10 @@ impl History {
         let why_not = self.why_not_moving(core, &status, now);
         status.moving = why_not.is_none();
         status.summary = why_not.unwrap_or_else(|| {
-            let slow = status.members.iter().filter_map(|member| Some((member.slowness?, &member.name)));
+            let slow = status
+                .members
+                .iter()
+                .filter_map(|member| Some((member.slowness?, member.replica.as_ref().unwrap_or(&member.name))));
             let slowest = slow.max_by(|a, b| a.0.total_cmp(&b.0));
             let slowest = slowest.map(|(slowness, name)| format!("; {name} takes {slowness:.1} times the usual time"));
             let step = Duration::from_secs_f64(status.step_time.unwrap_or_default());

@@ -1,12 +1,14 @@
-//! What is stored about a job, and its format: one version byte, then the record in postcard.
+//! What is stored about a job, and its format: one version byte, then the record in postcard. Format 2 is for a job
+//! with replicas, and adds each member's place in its replica.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use reknit_protocol::{Incarnation, Policy, RunId, Step, View};
+use reknit_protocol::{Incarnation, Policy, Replica, RunId, Step, View};
 use serde::{Deserialize, Serialize};
 
-const FORMAT: u8 = 1;
+const WITHOUT_REPLICAS: u8 = 1;
+const FORMAT: u8 = 2;
 
 /// How far a job has come.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,12 +44,30 @@ pub struct Record {
 
 impl Record {
     pub fn encode(&self) -> Vec<u8> {
-        postcard::to_extend(self, vec![FORMAT]).expect("a record always serialises into a vector")
+        let replicas = Vec::from_iter(self.view.members.iter().map(|member| &member.profile.replica));
+        let bytes = match replicas.iter().any(|replica| replica.is_some()) {
+            true => postcard::to_extend(&(self, replicas), vec![FORMAT]),
+            false => postcard::to_extend(self, vec![WITHOUT_REPLICAS]),
+        };
+        bytes.expect("a record always serialises into a vector")
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Record, String> {
+        let damaged = |error| format!("it is damaged ({error})");
         match bytes.split_first() {
-            Some((&FORMAT, body)) => postcard::from_bytes(body).map_err(|error| format!("it is damaged ({error})")),
+            Some((&WITHOUT_REPLICAS, body)) => postcard::from_bytes(body).map_err(damaged),
+            Some((&FORMAT, body)) => {
+                let (mut record, replicas): (Record, Vec<Option<Replica>>) =
+                    postcard::from_bytes(body).map_err(damaged)?;
+                for (member, replica) in Arc::make_mut(&mut record.view).members.iter_mut().zip(replicas) {
+                    replica
+                        .iter()
+                        .try_for_each(Replica::check)
+                        .map_err(|problem| format!("it is damaged ({problem})"))?;
+                    Arc::make_mut(&mut member.profile).replica = replica;
+                }
+                Ok(record)
+            }
             Some((format, _)) => Err(format!("it has format {format}, and this version of Reknit reads {FORMAT}")),
             None => Err("it is empty".into()),
         }
@@ -56,7 +76,7 @@ impl Record {
 
 #[cfg(test)]
 mod tests {
-    use reknit_protocol::{Endpoint, LocalAddress, Member, Profile, ViewId, WorkerId};
+    use reknit_protocol::{Endpoint, LocalAddress, Member, Profile, ReplicaId, ViewId, WorkerId};
 
     use super::*;
 
@@ -68,6 +88,7 @@ mod tests {
                 tcp: Some("127.0.0.1:80".parse().unwrap()),
                 local: Some(LocalAddress { host: 5, name: b"0a".to_vec() }),
             },
+            replica: None,
         };
         Member { profile: Arc::new(profile), since: ViewId(2) }
     }
@@ -93,7 +114,18 @@ mod tests {
 
     #[test]
     fn a_newer_format_is_named() {
-        assert!(Record::decode(b"\x02").unwrap_err().contains("format 2"));
+        assert!(Record::decode(b"\x03").unwrap_err().contains("format 3"));
+    }
+
+    #[test]
+    fn format_2_has_the_replicas() {
+        let mut own = member("w0", 7);
+        Arc::make_mut(&mut own.profile).replica =
+            Some(Replica { name: "r0".into(), id: ReplicaId(9), rank: 1, size: 2 });
+        let record = Record { view: Arc::new(View { id: ViewId(3), members: vec![own] }), ..Record::default() };
+        let stored = record.encode();
+        assert!(stored[0] == 2 && stored.ends_with(b"\x01\x01\x02r0\x09\x01\x02"), "{stored:?}");
+        assert_eq!(Record::decode(&stored), Ok(record));
     }
 
     #[test]

@@ -48,6 +48,9 @@ pub struct JobStatus {
     /// If the job has sharded state.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shards: Option<ShardStatus>,
+    /// If its workers form replicas: those of the members first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub replicas: Vec<ReplicaStatus>,
     pub groups: Vec<GroupStatus>,
     pub shapes: Vec<ShapeStatus>,
     /// The oldest first.
@@ -89,6 +92,9 @@ impl JobState {
 pub struct WorkerStatus {
     pub name: String,
     pub labels: Labels,
+    /// The name of its replica, if it is in one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replica: Option<String>,
     /// `working`, `joining`, `draining`, `waiting` or `missing`.
     pub state: String,
     /// On a straggler: how many times the usual time it takes for a micro-batch.
@@ -101,6 +107,19 @@ pub struct WorkerStatus {
     /// Its recent steps, on average.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub time: Option<StepTime>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct ReplicaStatus {
+    pub name: String,
+    pub size: u32,
+    pub is_member: bool,
+    /// That of its workers, or `missing` if one of its ranks is.
+    pub state: String,
+    /// Those that are known, in the order of their ranks in it.
+    pub workers: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

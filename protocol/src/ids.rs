@@ -37,6 +37,10 @@ id! {
     Incarnation
 }
 id! {
+    /// A random number that is drawn at each start of a replica. All of its ranks have the same.
+    ReplicaId
+}
+id! {
     /// A sequence of collectives that run one after another. Calls on different lanes may run at once.
     Lane
 }

@@ -75,6 +75,17 @@ impl Census {
         }
         (census.pieces > 0).then_some(census)
     }
+
+    /// The census of two sets of pieces together.
+    pub fn merge(self, other: Census) -> Census {
+        Census {
+            pieces: self.pieces + other.pieces,
+            short: self.short + other.short,
+            lost: self.lost + other.lost,
+            copies: self.copies.max(other.copies),
+            fewest: self.fewest.min(other.fewest),
+        }
+    }
 }
 
 #[cfg(test)]

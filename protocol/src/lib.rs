@@ -14,6 +14,7 @@ mod keeping;
 mod messages;
 pub mod placement;
 mod places;
+mod replica;
 mod shapes;
 mod steps;
 mod tensor;
@@ -27,13 +28,14 @@ pub use calls::{Awaited, Blocked, CallId, Holding, Retry, Ruling, Scope};
 pub use channel::{Channel, Purpose};
 pub use error::FrameError;
 pub use frame::{Decoder, MAX_TO_COORDINATOR, MAX_TO_WORKER, Message, decode, encode};
-pub use ids::{Attempt, Incarnation, Lane, Position, RunId, Seat, Step, Term, ViewId, WorkerId, check_name};
+pub use ids::{Attempt, Incarnation, Lane, Position, ReplicaId, RunId, Seat, Step, Term, ViewId, WorkerId, check_name};
 pub use keeping::{Census, Keeping, Kept, MAX_PIECES};
 pub use messages::{
     Complaint, Dismissal, Hello, Intent, MAX_SHOWN_GROUPS, Memory, Report, SaveOrder, Timeouts, ToCoordinator,
     ToWorker, Trouble, WrittenPart,
 };
 pub use places::{Bookmark, Place, Stop, Tally, Trail};
+pub use replica::{MAX_REPLICA_SIZE, Replica};
 pub use shapes::{MAX_DECLARATIONS, ShapeKey, ShapeRow};
 pub use steps::{Ballot, Disk, Effort, Entry, LoopSettings, Plan, Share, Spent, Transfer};
 pub use tensor::{DType, Descriptor};

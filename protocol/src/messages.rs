@@ -199,6 +199,9 @@ pub enum Dismissal {
         #[n(1)]
         victims: String,
     },
+    /// Its replica has been dropped, and can join again only if all of its processes are started again.
+    #[n(6)]
+    ReplicaDropped(#[n(0)] String),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]

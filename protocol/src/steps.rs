@@ -47,7 +47,7 @@ impl Share {
     }
 }
 
-/// The copy of state that opens an attempt.
+/// The copy of state that opens an attempt. In a job with replicas, it is among the workers of one rank.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub enum Transfer {
     #[default]
@@ -78,7 +78,8 @@ pub struct Plan {
     pub position: Position,
     #[n(4)]
     pub share: Share,
-    /// The rank and the number of parts of each member whose share is not one part, so that all know every share.
+    /// The position and the number of parts of each replica whose share is not one part, so that all know every share.
+    /// The workers of a replica have the same share.
     #[cbor(n(5), with = "wire::arc")]
     pub uneven_parts: Arc<Vec<(u32, u32)>>,
     #[n(6)]
@@ -113,11 +114,11 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// The shares of the view's `members`, in rank order.
-    pub fn shares(&self, members: usize) -> impl Iterator<Item = Share> {
+    /// The shares of the view's `replicas`, in order.
+    pub fn shares(&self, replicas: usize) -> impl Iterator<Item = Share> {
         let mut uneven = self.uneven_parts.iter().peekable();
         let parts = move |rank| uneven.next_if(|(other, _)| *other == rank).map_or(1, |&(_, parts)| parts);
-        Share::adjacent((0..members as u32).map(parts), self.share.total)
+        Share::adjacent((0..replicas as u32).map(parts), self.share.total)
     }
 }
 

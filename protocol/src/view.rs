@@ -7,7 +7,7 @@ use std::sync::Arc;
 use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
-use crate::{Incarnation, Seat, ViewId, WorkerId, check_name, wire};
+use crate::{Incarnation, Replica, Seat, ViewId, WorkerId, check_name, wire};
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -47,12 +47,34 @@ pub struct Profile {
     pub labels: Labels,
     #[n(2)]
     pub endpoint: Endpoint,
+    /// A job's record stores this apart from the rest.
+    #[n(3)]
+    #[serde(skip)]
+    pub replica: Option<Replica>,
 }
 
 impl Profile {
+    /// A worker that is in no replica counts as a replica of one.
+    pub fn replica_size(&self) -> u32 {
+        self.replica.as_ref().map_or(1, |replica| replica.size)
+    }
+
+    pub fn replica_rank(&self) -> u32 {
+        self.replica.as_ref().map_or(0, |replica| replica.rank)
+    }
+
+    pub fn replica_name(&self) -> &str {
+        self.replica.as_ref().map_or(&self.id.name, |replica| &replica.name)
+    }
+
+    pub fn is_in_replica_of(&self, other: &Profile) -> bool {
+        self.replica.as_ref().zip(other.replica.as_ref()).is_some_and(|(own, other)| own.id == other.id)
+    }
+
     /// Checks the name and the labels against their limits.
     pub fn check(&self) -> Result<(), String> {
         check_name("worker's name", &self.id.name)?;
+        self.replica.iter().try_for_each(Replica::check)?;
         if self.labels.len() > MAX_LABELS {
             return Err(format!("the worker has {} labels; the limit is {MAX_LABELS}", self.labels.len()));
         }
@@ -87,7 +109,8 @@ impl Member {
     }
 }
 
-/// A numbered, ordered list of a job's members. A member's rank is its position.
+/// A numbered, ordered list of a job's members. A member's rank is its position. The workers of a replica are adjacent,
+/// in the order of their ranks in it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
 pub struct View {
     #[n(0)]
@@ -103,6 +126,10 @@ impl View {
 
     pub fn member(&self, worker: Incarnation) -> Option<&Member> {
         self.rank_of(worker).map(|rank| &self.members[rank])
+    }
+
+    pub fn replica_size(&self) -> usize {
+        self.members.first().map_or(1, |member| member.profile.replica_size() as usize)
     }
 
     /// The view after `change`: survivors keep their order, and joiners follow them.

@@ -41,6 +41,7 @@ fn profile(address: &str) -> Arc<Profile> {
         id: WorkerId { name: "w0".into(), incarnation: WORKER },
         labels: [("zone".into(), "a".into())].into(),
         endpoint: Endpoint { tcp: address.parse().ok(), local },
+        replica: None,
     })
 }
 

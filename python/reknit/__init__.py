@@ -16,6 +16,7 @@ from reknit._errors import Error, MemberLost, MismatchError, StepAborted, UsageE
 from reknit._group.group import Gathered, Group, Handle
 from reknit._job import Job, join
 from reknit._native import VERSION
+from reknit._replica import Replica
 from reknit._shards import shard
 from reknit._state.checkpoint import load
 from reknit._train.rounds import Round, Rounds
@@ -32,6 +33,7 @@ __all__ = [
     "Loop",
     "MemberLost",
     "MismatchError",
+    "Replica",
     "Round",
     "Rounds",
     "Step",

@@ -7,12 +7,14 @@ from functools import partial
 from typing import Any, TypeVar
 
 from reknit import _device
+from reknit._arrays.kinds import uses_torch
 from reknit._data.sources import Loading, source_of
 from reknit._errors import UsageError, checked_count
 from reknit._group.group import Group
 from reknit._map.recipe import run_map
+from reknit._replica import Replica
 from reknit._round.iteration import close_abandoned
-from reknit._round.membership import Checkpointing, Membership, joined
+from reknit._round.membership import Checkpointing, Membership, given_replica, joined
 from reknit._round.position import position
 from reknit._state.state import State, sample_of
 from reknit._train.rounds import Rounds
@@ -54,7 +56,7 @@ def join(
     counts = {key: None if n is None else checked_count(f"checkpoint_{key}", n) for key, n in counts.items()}
     if on_restore is not None and not callable(on_restore):
         raise UsageError(f"on_restore must be a function without arguments, not {type(on_restore).__name__}")
-    held = State(state, on_restore)
+    held = State(state, on_restore, given_replica())
     directory = None if checkpoint_dir is None else os.fspath(checkpoint_dir)
     if init_from is not None:
         held.init_from(os.fspath(init_from), directory or os.environ.get("REKNIT_CHECKPOINT_DIR"))
@@ -70,6 +72,8 @@ class Job:
     worker: str
     #: The group of all members.
     world: Group
+    #: The `name` and `size` of this worker's replica, and its `rank` there.
+    replica: Replica
 
     def __init__(self, state: State, checkpointing: Checkpointing) -> None:
         self._state = state
@@ -77,11 +81,13 @@ class Job:
         self._device = _device.choose([] if model is None else model.parameters)
         # Saving fails now if a worker that joins later could not be given the state.
         saved = state.save()
+        state.abreast()
         sample = sample_of(saved) if os.environ.get("REKNIT_COORDINATOR") else []
         self._membership = membership = Membership(self._device, checkpointing, sample)
         _device.start(self._device)
         membership.register()
         self.name, self.worker, self.world = membership.job, membership.worker, membership.world
+        self.replica = membership.replica
 
     def __repr__(self) -> str:
         return f"<reknit.Job {self.name!r}, worker {self.worker!r}>"
@@ -214,14 +220,27 @@ class Job:
             progress=bool(progress),
         )
 
-    def once(self, fn: Callable[[], T]) -> T | None:
+    def once(self, fn: Callable[[], T], *, replica: bool = False) -> T | None:
         """Runs `fn` on one member, and on the next if that one dies or raises first. All members must call this.
 
         They return when it has run. The one that ran it gets its value, and the others None. A worker that dies just
         after `fn` has returned leaves it to be run again. There is no deadline, so two never run it at once.
+
+        That member is rank 0 of its replica. With `replica=True` all ranks of that replica run `fn`, as one that uses a
+        sharded model needs.
         """
         self._membership.check_no_step_forgotten()
-        return self._membership.once(fn)
+        if self.replica.size > 1:
+            # All ranks free what FSDP has gathered, because `fn` may do so on its own.
+            self._state.model(afresh=False)
+        is_alone = self.replica.size > 1 and not replica and uses_torch()
+        return self._membership.once(partial(self._run_alone, fn) if is_alone else fn, bool(replica))
+
+    def _run_alone(self, fn: Callable[[], T]) -> T:
+        from reknit._round.lone_work import LoneWork
+
+        with LoneWork():
+            return fn()
 
     def save(self) -> None:
         """Writes a checkpoint now, and returns when it is on disk. All members must call this.
@@ -230,7 +249,8 @@ class Job:
         since the last loop again. If it cannot be written, all members get a `reknit.Error`, and can go on.
         """
         self._membership.check_no_step_forgotten()
-        with self._state.gradients.predicting(self._state.model(afresh=False) if position.in_loop else None):
+        model = self._state.model(afresh=False)
+        with self._state.gradients.predicting(model if position.in_loop else None):
             self._membership.save(self._state, self._membership.site(sys._getframe(1), "save", None))
 
     def drain(self) -> None:

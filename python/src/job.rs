@@ -1,6 +1,6 @@
 //! The job, and its end when the process exits.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -32,6 +32,12 @@ pub struct Job {
     /// Whether this is a job of one worker, with no coordinator.
     #[pyo3(get)]
     alone: bool,
+}
+
+/// The name of this process's replica, its rank there and that one's size, if a supervisor has started it in one.
+#[pyfunction]
+pub fn given_replica() -> PyResult<Option<(String, u32, u32)>> {
+    Ok(Config::from_env().map_err(to_python)?.replica.map(|own| (own.name, own.rank, own.size)))
 }
 
 /// An exit with status 0 finishes the job, and any other leaves it.
@@ -94,26 +100,33 @@ impl Job {
         self.with(|job| Ok(Group::new(job.group(name, members)?)))
     }
 
-    /// All members, on a lane of the package's own that may be used inside the micro-batch loop.
+    /// This worker's counterparts, on a lane of the package's own that may be used inside the micro-batch loop.
     fn gradient_group(&self) -> PyResult<Group> {
-        self.with(|job| Ok(Group::new(job.group("reknit:gradients", Members::All)?.usable_in_batches())))
+        self.with(|job| Ok(Group::new(job.group("reknit:gradients", job.counterparts())?.usable_in_batches())))
+    }
+
+    /// The same for the members that have these `ranks` in their replicas.
+    fn data_group(&self, ranks: BTreeSet<usize>) -> PyResult<Group> {
+        self.with(|job| Ok(Group::new(job.group("reknit:data", Members::AtRanks(ranks))?.usable_in_batches())))
     }
 
     fn rounds(&self, settings: &Loop, site: Site) -> PyResult<Rounds> {
         self.with(|job| Ok(Rounds::new(job.steps(settings.settings().at(site.into()))?, job.world().clone())))
     }
 
-    /// `settings` are the number of samples, the batch, and whether to show progress.
+    /// `settings` are the number of samples, the batch, whether to show progress, and this rank's place in a pass.
     fn map<'py>(
         &self,
         py: Python<'py>,
-        settings: (u64, u64, bool),
+        settings: (u64, u64, bool, (u64, u64, bool)),
         site: Site,
         state: (Py<PyAny>, String),
         work: Py<PyAny>,
     ) -> PyResult<Option<Vec<Bound<'py, PyAny>>>> {
         let loops = self.with(|job| Ok(job.loops().clone()))?;
-        let map = worker::Map::over(settings.0).batch(settings.1).progress(settings.2).at(site.into());
+        let (samples, batch, progress, (width, index, reports)) = settings;
+        let map =
+            worker::Map::over(samples).batch(batch).progress(progress).abreast(width, index, reports).at(site.into());
         crate::map::run(py, &loops, map, State::new(py, loops.world().clone(), state.0, state.1)?, &work)
     }
 
@@ -128,8 +141,9 @@ impl Job {
         Some(self.slot.here()?.lock().as_ref()?.missed_loop()?.to_string())
     }
 
-    /// Calls `action` on one member. That one gets its value or its exception, and the others `None`.
-    fn once(&self, py: Python<'_>, action: Py<PyAny>) -> PyResult<Option<Py<PyAny>>> {
+    /// Calls `action` on one member, or on all ranks of one replica. Those get its value or its exception, and the others
+    /// `None`.
+    fn once(&self, py: Python<'_>, action: Py<PyAny>, on_all_ranks: bool) -> PyResult<Option<Py<PyAny>>> {
         let (world, mut outcome) = (self.with(|job| Ok(job.world().clone()))?, None);
         let run = || {
             Python::attach(|py| match action.call0(py) {
@@ -138,7 +152,7 @@ impl Job {
                 result => Ok(outcome.insert(result).is_ok()),
             })
         };
-        blocking(py, || match worker::run_once(&world, run) {
+        blocking(py, || match worker::run_once(&world, on_all_ranks, run) {
             // The step's commit reports the abort.
             Err(worker::Error::StepAborted) => Ok(()),
             other => other,

@@ -43,10 +43,12 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add("DTYPES", dtypes::DTYPES.map(|dtype| dtype.to_string()))?;
     module.add_function(wrap_pyfunction!(main, module)?)?;
+    module.add_function(wrap_pyfunction!(job::given_replica, module)?)?;
     module.add_function(wrap_pyfunction!(state::load, module)?)?;
     module.add_function(wrap_pyfunction!(state::can_resume, module)?)?;
     module.add_function(wrap_pyfunction!(state::load_some, module)?)?;
     module.add_class::<shards::Shards>()?;
+    module.add_class::<state::Stored>()?;
     module.add_class::<block::Block>()?;
     module.add_class::<coco::Coco>()?;
     module.add_class::<fixed::FixedGroup>()?;

@@ -22,17 +22,18 @@ impl Rounds {
 
 #[pymethods]
 impl Rounds {
-    fn begin(&self, py: Python<'_>, state: Py<PyAny>, fingerprint: String) -> PyResult<Option<Round>> {
+    fn begin(&self, py: Python<'_>, state: Py<PyAny>, fingerprint: String, width: u64) -> PyResult<Option<Round>> {
         let slot = self.0.get()?;
         let Some((mut steps, world)) = slot.lock().take() else { return Ok(None) };
         let mut state = State::new(py, world.clone(), state, fingerprint)?;
-        let round = blocking(py, || steps.begin_round(&mut state))?;
+        let round = blocking(py, || steps.begin_round(&mut state, width))?;
         let loop_number = steps.rounds().number();
         *slot.lock() = Some((steps, world));
         Ok(round.map(|round| Round {
             index: round.index(),
             loop_number,
             share: round.share(),
+            has_siblings: round.has_siblings(),
             round: ProcessLocal::new(Mutex::new(Some(round))),
         }))
     }
@@ -65,6 +66,7 @@ pub struct Round {
     #[pyo3(get)]
     loop_number: u32,
     share: reknit_protocol::Share,
+    has_siblings: bool,
     /// `None` once it has been committed or aborted.
     round: ProcessLocal<Mutex<Option<worker::Round>>>,
 }
@@ -78,6 +80,20 @@ impl Round {
         let outcome = self.round.get()?.lock().as_mut().map(action);
         outcome.ok_or_else(over)?.map_err(to_python)
     }
+
+    /// [`with`](Self::with) for an action that waits for the other ranks of a replica, if there are any.
+    fn with_siblings<T: Send>(&self, py: Python<'_>, action: fn(&mut worker::Round) -> T) -> PyResult<T> {
+        if !self.has_siblings {
+            return self.with(|round| Ok(action(round)));
+        }
+        let slot = self.round.get()?;
+        let mut round = slot.lock().take().ok_or_else(over)?;
+        blocking(py, || {
+            let outcome = action(&mut round);
+            *slot.lock() = Some(round);
+            Ok(outcome)
+        })
+    }
 }
 
 #[pymethods]
@@ -89,11 +105,15 @@ impl Round {
     }
 
     fn split(&self, count: u64) -> PyResult<()> {
-        self.with(|round| round.split(count))
+        self.with(|round| round.split_into_passes(count))
     }
 
-    fn next_batch(&self) -> PyResult<Option<u64>> {
-        self.with(|round| Ok(round.next_batch()))
+    fn next_batch(&self, py: Python<'_>) -> PyResult<Option<u64>> {
+        self.with_siblings(py, worker::Round::next_batch)
+    }
+
+    fn goes_on(&self, py: Python<'_>) -> PyResult<bool> {
+        self.with_siblings(py, worker::Round::goes_on)
     }
 
     fn count_samples(&self, samples: u64) -> PyResult<()> {

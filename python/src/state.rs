@@ -71,6 +71,16 @@ impl worker::State for State {
             .map_err(raise_later)
     }
 
+    fn load_stored(&mut self, stored: &worker::Stored) -> Result<bool> {
+        self.saved.take();
+        Python::attach(|py| self.object.call_method1(py, "load_stored", (Stored(stored.clone()),))?.extract(py))
+            .map_err(raise_later)
+    }
+
+    fn layout(&self) -> Option<String> {
+        Python::attach(|py| self.object.call_method0(py, "layout")?.extract(py)).map_err(raise_later).ok().flatten()
+    }
+
     fn shards(&self) -> BTreeMap<String, worker::Shards> {
         self.shards.clone()
     }
@@ -86,6 +96,28 @@ impl worker::State for State {
 
     fn fingerprint(&self) -> String {
         self.fingerprint.clone()
+    }
+}
+
+/// A checkpoint that is read bit by bit.
+#[pyclass(frozen, module = "reknit._native")]
+pub struct Stored(worker::Stored);
+
+#[pymethods]
+impl Stored {
+    #[new]
+    fn open(py: Python<'_>, path: std::path::PathBuf) -> PyResult<Stored> {
+        worker::log_as_configured();
+        blocking(py, || worker::Stored::open(&path).map(Stored))
+    }
+
+    #[getter]
+    fn ranks(&self) -> usize {
+        self.0.ranks()
+    }
+
+    fn read<'py>(&self, py: Python<'py>, rank: usize, names: Vec<String>) -> PyResult<Bound<'py, PyAny>> {
+        to_value(py, Nested::map(blocking(py, || self.0.read(rank, names.into_iter().collect()))?), None)
     }
 }
 

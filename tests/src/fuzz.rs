@@ -60,7 +60,8 @@ pub fn seeds(name: &str) -> Vec<Vec<u8>> {
             reknit_protocol::encode(&ToWorker::Plan(Default::default()), &mut plain);
             let endpoint = Endpoint { tcp: Some(([127, 0, 0, 1], 80).into()), local: None };
             let id = WorkerId { name: "w0".into(), incarnation: Default::default() };
-            let added = vec![Profile { id, labels: [("zone".into(), "a".into())].into(), endpoint }.into()];
+            let added =
+                vec![Profile { id, labels: [("zone".into(), "a".into())].into(), endpoint, replica: None }.into()];
             let change = ViewChange { id: Default::default(), removed: Default::default(), added };
             // Each decoder stops at its first error, so these follow no message that is meant for the other.
             let mut newer = opening(0);

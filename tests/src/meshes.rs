@@ -15,7 +15,13 @@ pub fn meshes(transports: &[Transport], adjust: impl Fn(&mut Endpoint)) -> Vec<(
         let mesh = Mesh::new(id.incarnation, transport);
         let mut endpoint = mesh.listen(Ipv4Addr::LOCALHOST.into()).unwrap();
         adjust(&mut endpoint);
-        (mesh, Member { profile: Arc::new(Profile { id, labels: Default::default(), endpoint }), since: ViewId(1) })
+        (
+            mesh,
+            Member {
+                profile: Arc::new(Profile { id, labels: Default::default(), endpoint, replica: None }),
+                since: ViewId(1),
+            },
+        )
     };
     let (meshes, members): (Vec<_>, Vec<_>) = transports.iter().enumerate().map(member).unzip();
     let team = |number| Team::new("world", members.clone(), Incarnation(number)).unwrap();

@@ -8,7 +8,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use reknit_collectives::{Device, Transport};
-use reknit_protocol::{Endpoint, Incarnation, Policy, Profile, Security, WorkerId, check_name, every_address};
+use reknit_protocol::{Endpoint, Incarnation, Policy, Profile, Replica, Security, WorkerId, check_name, every_address};
 
 use crate::{Error, Result};
 
@@ -53,6 +53,9 @@ pub struct Config {
     pub insecure: bool,
     /// `HOST:PORT` at which to serve `/metrics`.
     pub metrics: Option<String>,
+    /// This worker's place in its replica. Only a supervisor sets it.
+    #[doc(hidden)]
+    pub replica: Option<Replica>,
 }
 
 impl Default for Config {
@@ -79,6 +82,7 @@ impl Default for Config {
             tls: false,
             insecure: false,
             metrics: None,
+            replica: None,
         }
     }
 }
@@ -113,6 +117,7 @@ impl Config {
         let default = Config::default();
         let labels = items(variable("LABEL")?).into_iter().map(|label| Config::parse_label(&label));
         let connect_timeout = variable::<humantime::Duration>("CONNECT_TIMEOUT")?;
+        let replica = variable::<String>("REPLICA")?.map(|text| serde_json::from_str(&text));
         let config = Config {
             coordinators: items(variable("COORDINATOR")?),
             job: variable("JOB")?.unwrap_or(default.job),
@@ -135,6 +140,7 @@ impl Config {
             tls: switch("TLS")?,
             insecure: switch("INSECURE")?,
             metrics: variable("METRICS")?,
+            replica: replica.transpose().map_err(|error| Error::Invalid(format!("REKNIT_REPLICA: {error}")))?,
             ..default
         };
         match std::env::var("WORLD_SIZE").ok().and_then(|size| size.trim().parse::<u32>().ok()) {
@@ -175,6 +181,7 @@ impl Config {
             ("TLS", text(self.tls.then_some(true))),
             ("INSECURE", text(self.insecure.then_some(true))),
             ("METRICS", text(self.metrics.as_ref())),
+            ("REPLICA", text(self.replica.as_ref().and_then(|replica| serde_json::to_string(replica).ok()))),
             ("LOG_FORMAT", text(crate::logs::is_json().then_some("json"))),
         ];
         variables.into_iter().map(|(name, value)| (format!("REKNIT_{name}"), value))
@@ -199,7 +206,17 @@ impl Config {
     }
 
     pub(crate) fn profile(&self, incarnation: Incarnation, endpoint: Endpoint) -> Profile {
-        Profile { id: WorkerId { name: self.name.clone(), incarnation }, labels: self.labels.clone(), endpoint }
+        let id = WorkerId { name: self.name.clone(), incarnation };
+        Profile { id, labels: self.labels.clone(), endpoint, replica: self.replica.clone() }
+    }
+
+    /// A worker that is in no replica counts as a replica of one.
+    pub(crate) fn replica_size(&self) -> usize {
+        self.replica.as_ref().map_or(1, |replica| replica.size as usize)
+    }
+
+    pub(crate) fn replica_rank(&self) -> usize {
+        self.replica.as_ref().map_or(0, |replica| replica.rank as usize)
     }
 
     /// Finds the mistakes that no amount of waiting would mend.
@@ -217,6 +234,8 @@ impl Config {
             Err(format!("--metrics {address:?} is not HOST:PORT"))
         } else if self.coordinators.is_empty() && policy.start > 1 {
             Err(format!("a job of {} workers needs a coordinator; set REKNIT_COORDINATOR", policy.start))
+        } else if (policy.max as usize) < self.replica_size() && self.replica.is_some() {
+            Err(format!("--max-workers {} has no room for a replica of {}", policy.max, self.replica_size()))
         } else if self.checkpoint_every == Some(0) || self.checkpoint_keep_every == Some(0) {
             Err("checkpoints must be at least 1 step apart".into())
         } else if self.checkpoint_every.is_some() && self.checkpoint_dir.is_none() {

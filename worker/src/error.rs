@@ -29,6 +29,9 @@ pub enum Error {
     /// The coordinator will not have this worker.
     #[error("{0}")]
     Refused(String),
+    /// This worker's replica has been dropped from the job. Its supervisor starts all of its processes again.
+    #[error("{0}")]
+    ReplicaDropped(String),
     /// Every holder of the job's state is gone.
     #[error("{0}")]
     StateLost(String),
@@ -67,6 +70,7 @@ impl From<Dismissal> for Error {
             Dismissal::Released(text) => Error::Released(text),
             Dismissal::Refused(text) | Dismissal::NameInUse(text) => Error::Refused(text),
             Dismissal::StateLost(text) => Error::StateLost(text),
+            Dismissal::ReplicaDropped(text) => Error::ReplicaDropped(text),
             Dismissal::Poisoned { batch, victims } => {
                 Error::Failed(format!("{victims} died, one after another, with micro-batch {batch}"))
             }

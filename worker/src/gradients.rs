@@ -77,6 +77,11 @@ struct Tally {
     metrics: BTreeMap<String, f64>,
 }
 
+/// The micro-batches of a replica's ranks, in the order that they have in the step.
+fn pass_by_pass(ranks: &[Vec<Tally>]) -> impl Iterator<Item = &Tally> {
+    (0..ranks[0].len()).flat_map(move |pass| ranks.iter().filter_map(move |own| own.get(pass)))
+}
+
 /// One worker's part of a step.
 pub(crate) struct Accumulator {
     exact: bool,
@@ -142,14 +147,17 @@ impl Accumulator {
         Ok(())
     }
 
-    /// Reduces the parts of all members. Together they must be the step's `total` micro-batches.
-    pub fn reduce(&mut self, call: &mut Call<'_>, total: u64) -> collectives::Result<Reduced> {
+    /// Reduces the parts of all members. Together they must be the step's `total` micro-batches; or if `abreast`
+    /// adjacent members work side by side, that many passes. Those have only weights and metrics.
+    pub fn reduce(&mut self, call: &mut Call<'_>, total: u64, abreast: usize) -> collectives::Result<Reduced> {
         let signature = format!("commit({total} micro-batches{})", if self.exact { ", exact" } else { "" });
-        let sum = call.begin_sum(&signature, self.tallies.clone(), self.sums.sums(), self.exact)?;
+        let sum = call.begin_sum(&signature, self.tallies.clone(), self.sums.sums(), self.exact && abreast == 1)?;
         let parts = sum.notes();
-        let tallies = || parts.iter().flatten();
+        let tallies = || parts.chunks(abreast).flat_map(pass_by_pass);
         let len = tallies().next().and_then(|tally| tally.gradient);
-        if tallies().count() as u64 != total || tallies().any(|tally| tally.gradient != len) {
+        if parts.iter().map(Vec::len).sum::<usize>() as u64 != total.saturating_mul(abreast as u64)
+            || tallies().any(|tally| tally.gradient != len)
+        {
             let describe = |tally: &Tally| tally.gradient.map_or("none".into(), |len| len.to_string());
             return Err(call.mismatch(|rank| {
                 let lens: Vec<_> = parts[rank].iter().map(describe).collect();

@@ -7,12 +7,14 @@ use std::process::ExitCode;
 use std::thread::JoinHandle;
 
 use reknit_collectives::{Device, Gpu, Nested, Tensor};
+use reknit_protocol::Replica;
 
 use crate::config::Config;
 use crate::data::{Loop, Schedule};
 use crate::error::{Error, Failure, Result};
 use crate::group::{Group, Members};
 use crate::host::{Host, ending};
+use crate::lockstep::{self, Lockstep};
 use crate::logs;
 use crate::loops::Loops;
 use crate::map::{Map, map};
@@ -82,7 +84,11 @@ impl Job {
         let metrics = Metrics::serve(&config, &security)?;
         let checkpoints = Checkpoints::open(&config, metrics.as_ref())?;
         let disk = checkpoints.as_ref().map(|one| (one.watch().clone(), one.had_any()));
-        let (runtime, thread) = runtime::start(config, security, Resources { gpu, metrics, disk, first_state })?;
+        let open = |replica| Lockstep::open(replica, &std::env::var(lockstep::VARIABLE).unwrap_or_default());
+        let lockstep = config.replica.as_ref().filter(|replica| replica.size > 1).map(open).transpose();
+        let lockstep = lockstep.map_err(|error| Error::system("open the pipes of this replica's supervisor", error))?;
+        let resources = Resources { gpu, metrics, disk, first_state, lockstep };
+        let (runtime, thread) = runtime::start(config, security, resources)?;
         let job = Job { loops: Loops::new(runtime, checkpoints), thread: Some(thread) };
         job.runtime().block(|core| ending(core).map(Err).or(core.is_placed().then_some(Ok(()))), |_| {})?;
         Ok(job)
@@ -107,6 +113,12 @@ impl Job {
         self.runtime().name()
     }
 
+    /// This worker's place in its replica, if it was started with `--replica-size`. The ranks of a replica get the same
+    /// micro-batches, and each averages its gradients with the same rank of the other replicas.
+    pub fn replica(&self) -> Option<&Replica> {
+        self.runtime().config().replica.as_ref()
+    }
+
     /// This worker's GPU, if it was given one. Collectives take the tensors that it uploads or wraps.
     pub fn gpu(&self) -> Option<&Gpu> {
         self.runtime().gpu()
@@ -122,6 +134,12 @@ impl Job {
         reknit_protocol::check_name("group's name", name).map_err(Error::Invalid)?;
         self.loops.groups().check_room()?;
         Ok(Group::new(self.loops.groups().clone(), name, members))
+    }
+
+    /// This worker and those of its rank in the other replicas. Without replicas, that is everyone.
+    #[doc(hidden)]
+    pub fn counterparts(&self) -> Members {
+        self.loops.groups().counterparts()
     }
 
     /// Opens the next top-level loop of steps. Every worker must open the same loops in the same order.

@@ -43,6 +43,7 @@ mod job;
 #[doc(hidden)]
 pub mod launch;
 mod lifeline;
+mod lockstep;
 mod logs;
 mod loops;
 mod map;
@@ -84,6 +85,7 @@ pub use reknit_collectives::{
     Codec, DType, Descriptor, Device, Element, Encoded, Error as TensorError, Gpu, Key, Nested, Op, Reduced, SparseCoo,
     SparseCsr, Stream, Tensor, TensorMut, Transport,
 };
+pub use reknit_protocol::Replica;
 #[doc(hidden)]
 pub use request::{drain, forget, probe};
 #[doc(hidden)]
@@ -93,6 +95,6 @@ pub use security::read_security;
 #[doc(hidden)]
 pub use site::Site;
 #[doc(hidden)]
-pub use state::{Manifest, Piece, PieceStore, inspect, piece_elements};
+pub use state::{Manifest, Piece, PieceStore, Stored, inspect, piece_elements};
 pub use state::{Sharded, Shards, State, load};
 pub use train::{Commit, Round, Rounds, Step, Steps};

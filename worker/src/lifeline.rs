@@ -21,12 +21,26 @@ use rustix::process::Pid;
 pub(crate) const VARIABLE: &str = "REKNIT_LIFELINE";
 const MAGIC: u64 = u64::from_le_bytes(*b"RKNTlif1");
 
+/// How a worker's part in its job has ended, which its exit status does not tell. A worker that is in no replica only
+/// says that it was drained.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Parting {
+    Drained = 1,
+    Finished,
+    /// The job is complete without it.
+    Unneeded,
+    Dropped,
+    Failed,
+    /// It has lost its coordinators, and is on its way to a last checkpoint.
+    Orphaned,
+}
+
 #[repr(C)]
 struct Page {
     magic: AtomicU64,
     holder: AtomicU64,
-    /// Set by a worker that has been drained, whose exit status is that of one that has finished.
-    drained: AtomicU64,
+    /// The worker's [`Parting`], or 0.
+    parting: AtomicU64,
     /// The process that holds the mutex, or 0.
     process: AtomicI32,
     mutex: libc::pthread_mutex_t,
@@ -63,9 +77,9 @@ impl Mapping {
         unsafe { &(*self.0.as_ptr()).process }
     }
 
-    fn drained(&self) -> &AtomicU64 {
+    fn parting(&self) -> &AtomicU64 {
         // SAFETY: as in `parts`.
-        unsafe { &(*self.0.as_ptr()).drained }
+        unsafe { &(*self.0.as_ptr()).parting }
     }
 }
 
@@ -133,8 +147,10 @@ impl Watcher {
         Pid::from_raw(self.mapping.process().load(SeqCst).max(0))
     }
 
-    pub fn was_drained(&self) -> bool {
-        self.mapping.drained().load(SeqCst) != 0
+    pub fn parting(&self) -> Option<Parting> {
+        use Parting::*;
+        let stored = self.mapping.parting().load(SeqCst);
+        [Drained, Finished, Unneeded, Dropped, Failed, Orphaned].into_iter().find(|&one| one as u64 == stored)
     }
 
     pub fn stop(&self) {
@@ -168,8 +184,8 @@ impl Lifeline {
         Some(Lifeline(mapping, std::marker::PhantomData))
     }
 
-    pub fn mark_drained(&self) {
-        self.0.drained().store(1, SeqCst);
+    pub fn mark(&self, parting: Parting) {
+        self.0.parting().store(parting as u64, SeqCst);
     }
 }
 

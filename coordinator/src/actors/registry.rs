@@ -266,7 +266,7 @@ impl Handler<DrainWorker> for Registry {
                     .members
                     .iter()
                     .chain(&status.candidates)
-                    .any(|one| one.name == worker && one.state != "missing")
+                    .any(|one| (one.name == worker || one.replica.as_ref() == Some(&worker)) && one.state != "missing")
                 {
                     having.push((status.name, job));
                 }

@@ -19,7 +19,8 @@ pub fn answer(
     let Some(worker) = roster.get(id).filter(|worker| !worker.is_seated()) else { return };
     // Founders hear nothing until their view is stored.
     let may_be_founder = record.fate == Fate::Unformed && !worker.is_dropped();
-    if let Some(dismissal) = dismissal(worker, custody.has_checkpoint_directory(id), job, record) {
+    let dismissal = dismissal(worker, custody.has_checkpoint_directory(id), job, record);
+    if let Some(dismissal) = dismissal.or_else(|| refusal_of_size(worker, job, roster)) {
         roster.dismiss(id, dismissal, actions);
     } else if !may_be_founder && !worker.is_candidate() {
         roster.make_candidate(id, actions);
@@ -47,6 +48,24 @@ fn dismissal(worker: &Worker, has_checkpoint_directory: bool, job: &str, record:
         }
         Fate::Complete => Dismissal::Released(format!("job {job:?} is already complete. {}", afresh())),
         _ if worker.is_draining() => Dismissal::Released("drained".into()),
+        _ if worker.has_lost_replica() => {
+            let replica = worker.profile().replica_name();
+            Dismissal::ReplicaDropped(format!("the replica {replica} has been dropped from job {job:?}"))
+        }
         _ => return None,
+    })
+}
+
+/// The job's replica size is that of its members that are present, or else that of the other workers that wait.
+fn refusal_of_size(worker: &Worker, job: &str, roster: &Roster) -> Option<Dismissal> {
+    let is_waiting = |other: &&Worker| other.id() != worker.id() && !other.is_dropped() && !other.has_lost_replica();
+    let other =
+        roster.members().find(|member| member.is_connected()).or_else(|| roster.connected().find(is_waiting))?;
+    let (own, size) = (worker.profile().replica_size(), other.profile().replica_size());
+    (own != size).then(|| {
+        Dismissal::Refused(format!(
+            "{} has the replica size {own}, and job {job:?} has {size}. Start it with --replica-size {size}",
+            worker.name()
+        ))
     })
 }

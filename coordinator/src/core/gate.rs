@@ -70,9 +70,15 @@ impl Gate {
         self.entry(id).is_some()
     }
 
-    /// The candidates that have asked for a plan.
+    /// Whether all of a worker's replica has asked. Its ranks are sent to another loop together, or not at all.
+    pub fn has_replica_entered(&self, id: Incarnation, roster: &Roster) -> bool {
+        roster.is_whole(id, |other| self.has_entered(other))
+    }
+
+    /// The candidates whose replicas have asked for a plan.
     pub fn candidates<'a>(&'a self, roster: &'a Roster) -> impl Iterator<Item = &'a Worker> {
-        self.entries.keys().filter_map(|&id| roster.get(id)).filter(|worker| worker.is_candidate())
+        let candidates = self.entries.keys().filter_map(|&id| roster.get(id)).filter(|worker| worker.is_candidate());
+        candidates.filter(|worker| self.has_replica_entered(worker.id(), roster))
     }
 
     // Finding the job's loop.
@@ -149,7 +155,9 @@ impl Gate {
         };
         let to_loop = position.loop_number;
         for id in roster.active_ids() {
-            if self.sent_to.get(&id) != Some(&to_loop) {
+            if !roster.is_active(id) {
+                // It leaves with its replica.
+            } else if self.sent_to.get(&id) != Some(&to_loop) {
                 rounds.await_entry(id);
                 roster.tell(id, self.skip(id, record.run, to_loop, trail.clone()), actions);
             } else if let Some(entry) = self.entries.get_mut(&id).filter(|own| own.position.loop_number == to_loop) {
@@ -188,7 +196,8 @@ impl Gate {
         actions: &mut Actions,
     ) {
         let (position, to_loop) = (reference.position, reference.position.loop_number);
-        for id in self.entries.keys().copied().collect::<Vec<_>>() {
+        let is_due = |&id: &Incarnation| !roster.is_candidate(id) || self.has_replica_entered(id, roster);
+        for id in self.entries.keys().copied().filter(is_due).collect::<Vec<_>>() {
             let is_candidate = roster.is_candidate(id);
             let is_elsewhere = is_candidate && !self.is_in_loop(id, position, roster, custody);
             if is_elsewhere && self.sent_to.get(&id) != Some(&to_loop) {

@@ -11,7 +11,7 @@ use reknit_protocol::{
 
 use super::actions::{Action, Actions, LinkId};
 use super::admission;
-use super::custody::{Custody, Drained, FinalSave, Source};
+use super::custody::{Custody, Drained, FinalSave, Source, transfer_for};
 use super::gate::Gate;
 use super::health::{FailedLink, Health};
 use super::listing::list;
@@ -119,9 +119,10 @@ impl JobCore {
         self.finish_event(self.roster.is_seated(worker));
     }
 
-    /// An operator wants this worker to leave. It is told too, so that a later leader learns of it.
+    /// An operator wants this worker or replica to leave. It is told too, so that a later leader learns of it.
     pub fn handle_drain(&mut self, name: &str) {
-        if let Some(id) = self.roster.by_name(name) {
+        let in_replica = || self.roster.connected().find(|one| one.profile().replica_name() == name).map(Worker::id);
+        if let Some(id) = self.roster.by_name(name).or_else(in_replica) {
             self.roster.tell(id, ToWorker::Drain, &mut self.actions);
             self.drain(id);
             self.finish_event(true);
@@ -268,7 +269,7 @@ impl JobCore {
             }
             ToCoordinator::Blocked(wait) => self.health.set_wait(id, wait, now),
             ToCoordinator::Busy(work) => self.health.set_busy(id, work, now),
-            ToCoordinator::Taking(batch) => self.health.set_batch(id, batch),
+            ToCoordinator::Taking(batch) => self.health.set_batch(id, batch, &self.roster),
             ToCoordinator::Offer(attempt, keeping) if self.is_voting(id, attempt) => self.custody.offer(id, keeping),
             ToCoordinator::PieceDigests(attempt, digests) if self.is_voting(id, attempt) => {
                 self.custody.add_piece_digests(id, digests);
@@ -329,6 +330,9 @@ impl JobCore {
         self.health.hear(id, now);
         self.gate.connect(id);
         self.recovery.stop_waiting_for(id);
+        let is_draining = |&other: &Incarnation| self.roster.get(other).is_some_and(Worker::is_draining);
+        let draining = self.roster.replica_of(id).find(is_draining);
+        draining.into_iter().for_each(|draining| self.drain(draining));
         self.answer_unseated(id);
         true
     }
@@ -352,20 +356,20 @@ impl JobCore {
     fn lose_for_good(&mut self, id: Incarnation, reason: &str) {
         self.lose(id, Cause::Death, reason);
         self.roster.write_off(id);
-        self.recovery.stop_waiting_for(id);
+        self.roster.replica_of(id).for_each(|other| self.recovery.stop_waiting_for(other));
     }
 
     fn drain(&mut self, id: Incarnation) {
-        self.roster.drain(id);
-        self.answer_unseated(id);
+        self.roster.drain(id, &mut self.actions).into_iter().for_each(|id| self.answer_unseated(id));
     }
 
     fn finish(&mut self, id: Incarnation) {
         if self.roster.is_active(id) {
-            if self.custody.has_job_state(id, self.rounds.has_committed()) {
+            self.roster.release_finished(id);
+            let is_last = !self.roster.replica_of(id).any(|other| self.roster.is_active(other));
+            if is_last && self.custody.has_job_state(id, self.rounds.has_committed()) {
                 self.views.set_complete(true);
             }
-            self.roster.release(id, Cause::Finish, "finished", Dismissal::Finished);
         }
     }
 
@@ -563,7 +567,9 @@ impl JobCore {
     /// Stores a run's first view, once enough workers are present. After a loss, that fences the run before.
     fn begin_run(&mut self, now: Time) {
         let is_first_run = self.views.record().fate == Fate::Unformed;
-        if self.views.may_begin_run() && self.roster.connections() >= self.roster.needed_to_start(is_first_run) {
+        let needed = self.roster.needed_to_start(is_first_run);
+        let are_there = || self.roster.connections() >= needed && self.roster.in_whole_replicas().count() >= needed;
+        if self.views.may_begin_run() && are_there() {
             self.rounds.begin_run();
             self.custody.begin_run(!is_first_run, &self.roster);
             self.health.begin_run();
@@ -572,10 +578,10 @@ impl JobCore {
         }
     }
 
-    /// A job that is complete needs its sharded state no more.
+    /// A job that is complete, or of which a replica is finishing, needs its sharded state no more.
     fn is_safe_without_leavers(&self) -> bool {
-        self.custody.is_safe(&self.roster)
-            && (self.views.is_complete() || self.custody.has_all_pieces(None, &self.roster))
+        let is_over = || self.views.is_complete() || self.roster.finishing().next().is_some();
+        self.custody.is_safe(&self.roster) && (is_over() || self.custody.has_all_pieces(None, &self.roster))
     }
 
     /// Stores the view without those who are leaving, if the state is safe without them. True if a recovery has begun
@@ -588,7 +594,10 @@ impl JobCore {
         } else {
             self.rounds.halt();
             // A recovery goes by what members report as they connect, so the holders that are left connect again.
-            let holders: Vec<_> = self.custody.holders(&self.roster).map(Worker::id).collect();
+            // So does the rest of a replica whose lost worker may come back.
+            let is_with_lost = |one: &&Worker| one.profile().replica_size() > 1 && !one.is_written_off();
+            let holders = self.custody.holders(&self.roster).chain(self.roster.members().filter(is_with_lost));
+            let holders: Vec<_> = holders.map(Worker::id).collect();
             holders.into_iter().for_each(|id| self.roster.disconnect(id, &mut self.actions));
             self.recovery.begin(&self.roster, now);
         }
@@ -660,7 +669,7 @@ impl JobCore {
 
     fn commit(&mut self, attempt: Attempt, next: Position, work: Work, now: Time) {
         self.rounds.commit(attempt, next, work, &mut self.actions);
-        self.health.commit(work.batches, &self.roster, &mut self.actions, now);
+        self.health.commit(work.batches / self.roster.replica_size() as u64, &self.roster, &mut self.actions, now);
         self.custody.promote(&self.roster, |_| true);
         // A commit shows that the job is not complete, even if a member has finished.
         self.views.set_complete(false);
@@ -674,12 +683,13 @@ impl JobCore {
         let mut plan = rounds.open_attempt(&members, matches!(founding, Some(Transfer::Restore(_))));
         roster.begin_step(plan.attempt.step);
         (plan.view, plan.newcomers_since) = (roster.view().id, roster.newcomers_since());
-        let fetchers = custody.plan(&mut plan, &members, founding, self.last_tick);
+        let fetchers = custody.plan(&mut plan, &members, founding, roster, self.last_tick);
         let shares = health.plan(&mut plan, &members, &fetchers, roster, custody);
         let rows = shapes.take_rows(&members, roster, actions);
         gate.clear_members(roster);
         for (id, share) in members.into_iter().zip(shares) {
-            roster.tell(id, wrap(Plan { share, shapes: rows.for_member(id), ..plan.clone() }), actions);
+            let transfer = transfer_for(id, &plan.transfer, roster);
+            roster.tell(id, wrap(Plan { share, transfer, shapes: rows.for_member(id), ..plan.clone() }), actions);
         }
         actions.note(Note::Planned);
     }
@@ -689,6 +699,9 @@ impl JobCore {
 impl JobCore {
     /// Whether the step after a commit has to start at the gate.
     fn needs_gate(&self) -> bool {
+        if self.roster.finishing().next().is_some() {
+            return true;
+        }
         let has_news = |candidate: &Worker| !self.roster.is_full() || !candidate.is_spare();
         let may_change = || self.roster.connected().any(Worker::is_draining) || self.ready_candidates().any(has_news);
         // The last holders need no store to write their checkpoint, nor keepers to hand their pieces over.
@@ -712,6 +725,12 @@ impl JobCore {
 
     /// Every member has entered: changes the view if it is to change, and otherwise pushes the plan.
     fn open_gate(&mut self, now: Time) {
+        let stranded = self.roster.finishing().next();
+        if let Some(id) = stranded {
+            let name = self.roster.name(id);
+            let text = format!("{name} goes on to another step, and the rest of its replica has finished its program");
+            return self.roster.release(id, Cause::Refusal, "has outlived its replica", Dismissal::Refused(text));
+        }
         if !self.match_entries(now) || !self.resolve_link_faults() || self.stop_for_poison(now) {
             return;
         }
@@ -772,17 +791,18 @@ impl JobCore {
         self.custody.release_drained(unfinished, &mut self.roster, &mut self.actions, now)
     }
 
-    /// The first candidates by name that are in the job's loop, as many as fit. Holders that are `handing_over` take
+    /// The first replicas by name that are in the job's loop, as many as fit. Holders that are `handing_over` take
     /// up no room.
     fn choose_joiners(&self, handing_over: bool) -> Vec<Arc<Profile>> {
-        let leaving = self.roster.active().filter(|member| handing_over && member.is_draining());
-        let most = self.roster.policy().max as usize + leaving.count();
-        let mut ready: Vec<_> = self.ready_candidates().collect();
+        let JobCore { roster, rounds, custody, gate, .. } = self;
+        let leaving = roster.active().filter(|member| handing_over && member.is_draining());
+        let room = (roster.policy().max as usize + leaving.count()).saturating_sub(roster.active().count());
+        let mut ready: Vec<_> = self.ready_candidates().filter(|one| one.profile().replica_rank() == 0).collect();
         ready.sort_unstable_by_key(|worker| worker.name());
-        let is_here =
-            |one: &&Worker| self.gate.is_in_loop(one.id(), self.rounds.position(), &self.roster, &self.custody);
-        let chosen = ready.into_iter().filter(is_here).take(most.saturating_sub(self.roster.active().count()));
-        chosen.map(|worker| worker.profile().clone()).collect()
+        let is_here = |id| gate.is_in_loop(id, rounds.position(), roster, custody);
+        let whole = ready.into_iter().map(Worker::id).filter(|&id| roster.is_whole(id, is_here));
+        let chosen = whole.take(room / roster.replica_size()).flat_map(|id| roster.replica_of(id));
+        chosen.filter_map(|id| Some(roster.get(id)?.profile().clone())).collect()
     }
 
     /// Pushes the plan, unless this is a run's first step and the state that it begins from is not there.

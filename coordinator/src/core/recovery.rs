@@ -137,7 +137,9 @@ impl Recovery {
             Some(_) => [memory.last_commit, memory.open_yes].contains(&last_commit),
             None => !custody.is_joiner(id),
         });
-        let holders: BTreeSet<_> = memories.keys().copied().collect();
+        let is_whole = |&id: &Incarnation| roster.replica_of(id).all(|other| memories.contains_key(&other));
+        let holders: BTreeSet<_> = memories.keys().copied().filter(is_whole).collect();
+        memories.retain(|id, _| holders.contains(id));
         let has_committed =
             |id| last_commit.is_some() && memories.get(&id).is_some_and(|own| own.open_yes == last_commit);
         let census = custody.census_among(|id| holders.contains(&id), has_committed);

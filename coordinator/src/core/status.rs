@@ -16,7 +16,7 @@ use super::shapes::Shapes;
 use super::time::Time;
 use super::views::Views;
 use crate::record::Fate;
-use crate::status::{GroupStatus, JobState, JobStatus, ShapeStatus, ShardStatus, WorkerStatus};
+use crate::status::{GroupStatus, JobState, JobStatus, ReplicaStatus, ShapeStatus, ShardStatus, WorkerStatus};
 
 /// A wait or a silence is shown once it has lasted this long.
 const WORTH_SHOWING: Duration = Duration::from_secs(1);
@@ -59,6 +59,7 @@ impl Snapshot<'_> {
             },
             state,
             shards: self.custody.census(self.roster).filter(|_| !state.has_ended()).map(ShardStatus::from),
+            replicas: self.replicas(),
             groups: self.subgroups(),
             shapes: self.shape_table(),
             ..JobStatus::default()
@@ -79,20 +80,41 @@ impl Snapshot<'_> {
         }
     }
 
-    fn describe(&self, worker: &Worker, is_late: bool, is_forming: bool) -> WorkerStatus {
-        let id = worker.id();
-        let state = match worker {
+    fn state_of(&self, worker: &Worker) -> &'static str {
+        match worker {
             _ if !worker.is_connected() => "missing",
             _ if worker.is_draining() => "draining",
             _ if !worker.is_active() => "waiting",
-            _ if self.custody.is_joiner(id) => "joining",
+            _ if self.custody.is_joiner(worker.id()) => "joining",
             _ => "working",
+        }
+    }
+
+    fn replicas(&self) -> Vec<ReplicaStatus> {
+        let roster = self.roster;
+        let describe = |first: &Worker| {
+            let (replica, id) = (first.profile().replica.as_ref()?, first.id());
+            let lacks_rank = roster.replica_of(id).any(|other| !roster.is_connected(other));
+            (roster.replica_of(id).next() == Some(id)).then(|| ReplicaStatus {
+                name: replica.name.clone(),
+                size: replica.size,
+                is_member: first.is_seated(),
+                state: if lacks_rank { "missing" } else { self.state_of(first) }.into(),
+                workers: roster.replica_of(id).map(|other| roster.name(other).into()).collect(),
+            })
         };
+        let candidates = roster.connected_by_name().filter(|worker| !worker.is_seated());
+        roster.members().chain(candidates).filter_map(describe).collect()
+    }
+
+    fn describe(&self, worker: &Worker, is_late: bool, is_forming: bool) -> WorkerStatus {
+        let id = worker.id();
         WorkerStatus {
             name: worker.name().into(),
             labels: worker.profile().labels.clone(),
-            state: state.into(),
-            slowness: self.health.slowness(id),
+            replica: worker.profile().replica.as_ref().map(|replica| replica.name.clone()),
+            state: self.state_of(worker).into(),
+            slowness: self.roster.replica_of(id).next().and_then(|first| self.health.slowness(first)),
             holds_up: is_late || !worker.is_connected() || self.silence(id).is_some(),
             doing: match self.silence(id) {
                 Some(silence) => Some(format!("silent for {} s", silence.as_secs())),
@@ -107,6 +129,8 @@ impl Snapshot<'_> {
     fn candidate_activity(&self, id: Incarnation) -> String {
         if !self.gate.has_entered(id) {
             "not yet at its step loop".into()
+        } else if !self.gate.has_replica_entered(id, self.roster) {
+            "waits for the rest of its replica".into()
         } else if self.roster.is_full() {
             "a spare".into()
         } else if let Some(trail) = self.gate.elsewhere(id, self.rounds.position(), self.roster, self.custody) {

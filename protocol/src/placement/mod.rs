@@ -37,6 +37,7 @@ pub struct Move {
 
 impl Placement {
     /// The state as it is laid out over `holders`, which are in rank order: each of them keeps all of it.
+    /// With replicas that is its rank's part. They come and go whole, so where one rank is left, the others are too.
     pub fn over(holders: impl IntoIterator<Item = Incarnation>) -> Placement {
         Placement { pieces: vec![(Piece::Replicated, holders.into_iter().collect())] }
     }

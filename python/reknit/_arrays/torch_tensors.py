@@ -27,7 +27,8 @@ _COMPRESSED = {str(layout): layout for layout in (*_BY_ROWS, torch.sparse_csc, t
 
 def _check(x: torch.Tensor) -> None:
     if not (x.is_cpu or _device.is_on_gpu(x)):
-        raise TypeError(f"a tensor is on {x.device}, and Reknit runs on CPUs and CUDA GPUs")
+        cure = "; give the model memory first, with to_empty" if x.is_meta else ""
+        raise TypeError(f"a tensor is on {x.device}, and Reknit runs on CPUs and CUDA GPUs{cure}")
     wraps = type(x) not in _PLAIN_TYPES and type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if wraps or x.is_quantized or x.is_nested:
         kind = type(x).__name__ if wraps else "quantized tensor" if x.is_quantized else "nested tensor"

@@ -58,16 +58,25 @@ class Factor:
         """The factor on the host. This waits for the GPU if the weight is there."""
         return self._weighting.factor(float(self.weight))
 
-    def scale(self, flat: "Flat") -> None:
-        """Multiplies `flat` on the GPU, with the bits that the same weight on the host would give."""
+    def _on_gpu(self, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+        """The factor with the bits that the same weight on the host would give, and whether it is 0."""
         assert isinstance(self.weight, Reading)
-        dtype, weight = flat.real.dtype, self.weight.tensor
         if dtype not in self._on_device:
             # A GPU divides by a number on the host by multiplying with its reciprocal, which rounds differently.
-            factor = weight / torch.full_like(weight, self._weighting.unit)
+            factor = self.weight.tensor / torch.full_like(self.weight.tensor, self._weighting.unit)
             self._on_device[dtype] = factor.to(dtype), factor == 0
-        factor, is_zero = self._on_device[dtype]
-        flat.whole.mul_(factor).masked_fill_(is_zero, 0)
+        return self._on_device[dtype]
+
+    def scale(self, x: torch.Tensor) -> None:
+        """Multiplies `x` in place. A factor of 0 always gives zeros, and one on the GPU is not waited for."""
+        if isinstance(self.weight, Reading) and is_on_gpu(x):
+            factor, is_zero = self._on_gpu(wide(x.real.dtype))
+            # With a dimension, the factor is not rounded to a narrower dtype of `x` first.
+            x.mul_(factor.reshape(1)).masked_fill_(is_zero, 0)
+        elif float(self):
+            x.mul_(float(self))
+        else:
+            x.zero_()
 
 
 class Flat:
@@ -184,7 +193,7 @@ class _Gradients:
             if self._on_gpu is None:
                 flat.whole.mul_(factor)
             else:
-                self._on_gpu.scale(flat)
+                self._on_gpu.scale(flat.whole)
         return flat
 
     def zeros(self) -> Flat:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from reknit._arrays.dtensors import local
 from reknit._arrays.flat import norms
 from reknit._errors import UsageError
 from reknit._group.group import Group
@@ -20,7 +21,7 @@ _CURE = (
 
 def _gradient_norm(optimizer: Any) -> float:
     gradients = [one.grad for group in optimizer.param_groups for one in group["params"] if one.grad is not None]
-    dense = [one.coalesce().values() if one.is_sparse else one for one in gradients]
+    dense = [one.coalesce().values() if one.is_sparse else local(one) for one in gradients]
     return math.hypot(*(norm for _, each in norms(dense, 2) for norm in each.tolist()))
 
 

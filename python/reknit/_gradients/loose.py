@@ -4,7 +4,8 @@ They are those from outside the micro-batch loop, sparse ones, and those of para
 """
 
 import math
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Protocol
 
 import torch
 
@@ -14,14 +15,19 @@ from reknit._gradients.buckets import Factor, gradient_dtype, wide
 from reknit._gradients.kept import KeptGradients
 from reknit._gradients.stamps import stamp
 from reknit._gradients.trainable import Parameters
-from reknit._state.carried_gradients import CarriedGradients
 from reknit._state.model import Model
+
+
+class Carrier(Protocol):
+    """Is told which gradients a commit has made, and to which of them an earlier step had added."""
+
+    def committed(self, parameters: list[torch.Tensor], accumulating: Iterable[torch.Tensor]) -> None: ...
 
 
 class LooseGradients:
     """The loose gradients of one attempt. Parameters are known by their positions in `trainable` or `frozen`."""
 
-    def __init__(self, model: Model, kept: KeptGradients, carried: CarriedGradients, exact: bool) -> None:
+    def __init__(self, model: Model, kept: KeptGradients, carried: Carrier, exact: bool) -> None:
         self._kept, self._carried, self._exact = kept, carried, exact
         self._parameters = Parameters()
         frozen = (one for one in model.parameters if not one.requires_grad)

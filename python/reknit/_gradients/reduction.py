@@ -21,13 +21,15 @@ from reknit._gradients.buckets import Bucket, Factor
 from reknit._gradients.buffer_plan import BufferPlan
 from reknit._gradients.first_changes import FirstChanges
 from reknit._gradients.kept import KeptGradients
-from reknit._gradients.loose import LooseGradients
+from reknit._gradients.loose import Carrier, LooseGradients
 from reknit._gradients.stamps import Stamp, checksum, stamp, unwatched, watch
 from reknit._gradients.summary import Note, Summary
 from reknit._gradients.trainable import Parameters, Tracker
 from reknit._group.group import calls_made, seats
 from reknit._group.lane import Call, Lane, Started
 from reknit._group.mean import Weighting
+from reknit._replica import Abreast
+from reknit._round.attempt import Attempt
 from reknit._round.totals import Terms
 from reknit._state.buffer_warnings import BufferWrites
 from reknit._state.model import Model
@@ -59,7 +61,13 @@ class Reducer:
 
     def __init__(self, lane: Lane, state: State, exact: bool, reduce_in_float32: bool, has_gpu: bool) -> None:
         self.lane, self.exact, self.reduce_in_float32, self.has_gpu = lane, exact, reduce_in_float32, has_gpu
-        self.carried, self.warnings = state.gradients, state.buffer_warnings()
+        #: The members with whom it shares buffers and the summary, and this one's place in a pass of its replica. They
+        #: differ from those on `lane` if FSDP spans several ranks. Gradients are then weighted when they get here.
+        self.data_lane, self.abreast = lane, Abreast((0,), 0)
+        #: Whether the program makes collectives of its own on the same GPU, which must not run beside these.
+        self.takes_turns = False
+        self.carried: Carrier = state.gradients
+        self.warnings = state.buffer_warnings()
         self.tracker = Tracker()
         #: Whether a gradient is final when backward has produced it. None until a micro-batch has shown that.
         self.overlap: bool | None = None
@@ -69,6 +77,9 @@ class Reducer:
         #: Whether any step has had gradients, and whether this worker's first micro-batch of one has.
         self.has_trained = self.begins_with_gradients = False
         self.forecast = _Forecast()
+
+    def begin(self, model: Model, attempt: Attempt) -> "Reduction":
+        return Reduction(self, model, attempt.index, attempt.readback)
 
     def close(self) -> None:
         self.tracker.close()
@@ -84,6 +95,7 @@ class Reduction:
         self._reducer, self._model, self._readback, self._lane = reducer, model, readback, reducer.lane
         #: The numbers of this worker's micro-batches, once the round is split.
         self._run: range | None = None
+        self._data_lane = reducer.data_lane
         members = seats(self._lane.group)
         self._weighting = Weighting(max(len(members), 1))
         self._step = members, index
@@ -148,7 +160,8 @@ class Reduction:
         self._missing = [len(bucket.parameters) for bucket in self._buckets] if overlaps else []
         self._reducer.tracker.listen(self._on_gradient if overlaps or self._reducer.overlap is None else None)
 
-    def _factor(self) -> Factor:
+    def factor(self) -> Factor:
+        """That of the current micro-batch, as its weight stands."""
         if self._last_factor is None or self._last_factor.weight != self._weight():
             self._last_factor = Factor(self._weight(), self._weighting)
         return self._last_factor
@@ -166,7 +179,7 @@ class Reduction:
         if self._missing and self._regular:
             self._missing[bucket] -= 1
             while not self._missing[self._sent]:
-                self._buckets[self._sent].add(self._number, self._factor())
+                self._buckets[self._sent].add(self._number, self.factor())
                 self._start(self._reduction(self._buckets[self._sent]))
                 self._sent += 1
 
@@ -182,7 +195,7 @@ class Reduction:
                     "gradients are reduced only after the last micro-batch",
                 )
         with unwatched():
-            had_gradients = self._collect(self._number, self._factor())
+            had_gradients = self._collect(self._number, self.factor())
         assert self._run is not None and self._buffer_writes is not None
         if self._number == self._run.start:
             self._began_empty, self._calls_made = not had_gradients, calls_made()
@@ -211,10 +224,12 @@ class Reduction:
         """Moves the parameters' gradients into the sums, and says whether there were any."""
         trainable = self._parameters.trainable
         present = bytes([parameter.grad is not None for parameter in trainable])
+        is_weighted = self._run is not None and self._reducer.abreast.width > 1
+        left = Factor(float(self._weighting.unit), self._weighting) if is_weighted else factor
         if self._run is not None or any(present):
             for bucket in self._buckets[self._sent :]:
-                bucket.add(number, factor)
-        has_loose = self._loose.take_inside(factor)
+                bucket.add(number, left)
+        has_loose = self._loose.take_inside(left)
         self._batches.append((factor, present))
         for parameter in trainable:
             parameter.grad = None
@@ -222,7 +237,7 @@ class Reduction:
 
     def end_batches(self) -> None:
         """On a GPU, sends the rest now: all members must launch in one order, before the program's next calls."""
-        if self._reducer.has_gpu:
+        if self._reducer.has_gpu and not self._reducer.takes_turns:
             self._send_planned()
 
     def _send_planned(self) -> None:
@@ -235,10 +250,17 @@ class Reduction:
 
     def _send_buffers(self) -> None:
         if plan := self._forecast.buffers:
-            self._send(plan.calls(self._changes.possible(), self._first_batch()))
+            if self._data_lane is not self._lane:
+                self._wait()
+            self._send(plan.calls(self._changes.possible(), self._first_batch()), self._data_lane)
 
     def _first_batch(self) -> int:
-        return (self._lane.group.rank or 0) if self._run is None else self._run.start
+        return (self._data_lane.group.rank or 0) if self._run is None else self._reducer.abreast.own(self._run.start)
+
+    def _first_weighted(self) -> int:
+        """The number of this worker's first micro-batch with weight. This may wait for the GPU."""
+        skipped = next((at for at, (factor, _) in enumerate(self._batches) if float(factor.weight)), 0)
+        return self._first_batch() + skipped * self._reducer.abreast.width
 
     def _narrow_scale(self, bucket: Bucket) -> float | None:
         """What to multiply the bucket by if it is sent in half precision. Float16 has room only for a mean."""
@@ -249,21 +271,21 @@ class Reduction:
     def _reduction(self, bucket: Bucket) -> Call:
         return bucket.reduction(range(0) if self._run is None else self._run, self._narrow_scale(bucket))
 
-    def _start(self, call: Call) -> None:
+    def _start(self, call: Call, lane: Lane | None = None) -> None:
         if self._failure is None:
             try:
-                self._launched.append(self._lane.start(call))
+                self._launched.append((lane or self._lane).start(call))
             except Error as error:
                 self._failure = error
 
-    def _send(self, calls: Iterable[Call]) -> None:
+    def _send(self, calls: Iterable[Call], lane: Lane | None = None) -> None:
         """A GPU is given all calls at once. A CPU makes them on this thread, which saves handing them to another."""
         for call in calls:
             if self._reducer.has_gpu:
-                self._start(call)
+                self._start(call, lane)
             else:
                 self._wait()
-                self._lane.perform(call)
+                (lane or self._lane).perform(call)
 
     def _wait(self) -> None:
         """Waits for the started calls. On a GPU it only orders the current stream after them."""
@@ -288,7 +310,7 @@ class Reduction:
 
     def _reduce_batches(self, run: range, terms: Terms) -> Summary:
         self._loose.measure(self._readback, reports_outside=run.start == 0 < run.stop)
-        if not self._reducer.has_gpu:
+        if not self._reducer.has_gpu or self._reducer.takes_turns:
             self._send_planned()
         summary = self._summarise(terms)
         expected = self._forecast.scale
@@ -303,7 +325,7 @@ class Reduction:
         self.begin_batches()
         if not self._model.parameters and not self._model.slots:
             return None
-        if self._lane.group.rank == 0:
+        if self._data_lane.group.rank == 0:
             self._changes.offer(1.0)
         self._collect(0, Factor(1.0, self._weighting))
         # Such a loop often has no gradients at all, so the buckets wait for the summary unless the last step had some.
@@ -322,7 +344,8 @@ class Reduction:
 
         That is right only for a first micro-batch of weight 0, or for gradients that all come from a collective.
         """
-        if self._reducer.begins_with_gradients or not self._began_empty or len(self._batches) < 2 or late_norm == 0:
+        batches = len(self._batches) * self._reducer.abreast.width
+        if self._reducer.begins_with_gradients or not self._began_empty or batches < 2 or late_norm == 0:
             return False
         is_shared = calls_made() > self._calls_made and not any(any(present) for _, present in self._batches)
         return float(self._batches[0][0]) > 0 and not is_shared
@@ -354,6 +377,8 @@ class Reduction:
             late_norm=late_norm,
             weight=sum(float(factor.weight) for factor, _ in self._batches),
             first_batch=self._first_batch(),
+            first_weighted=self._first_weighted(),
+            position=reducer.abreast.position,
             batches=len(self._batches),
             written=-1 if written is None else written,
             used=used.to_bytes(len(self._parameters.trainable), "little"),
@@ -364,14 +389,17 @@ class Reduction:
             switched=bytes(map(ne, self._flags_before, self._flags_after)),
             terms=terms.encode(),
         )
-        summary = Summary(self._lane, own, self._model.parameter_names)
+        summary = Summary(self._data_lane, own, self._model.parameter_names)
         if summary.strides_differ:
             reducer.tracker.use_contiguous_buckets()
             self._retry("members keep a parameter in different memory formats", "its gradient is rearranged")
         elif summary.has_extras:
-            if own.batches and summary.source is not None and summary.source.first_batch == own.first_batch:
-                extras |= {"buffers": buffers, "parted": changes.parted}
-            self._extras = self._lane.all_gather(extras)
+            is_source = own.batches and summary.source is not None and summary.source.first_batch == own.first_batch
+            of_buffers = {"buffers": buffers, "parted": changes.parted} if is_source else {}
+            if self._data_lane is self._lane:
+                self._extras = self._lane.all_gather(extras | of_buffers)
+            else:
+                self._extras = self._lane.all_gather(extras) + self._data_lane.all_gather(of_buffers)
         return summary
 
     @torch.no_grad()
@@ -405,7 +433,7 @@ class Reduction:
 
     def _adopt_buffers(self, summary: Summary) -> dict[int, torch.Tensor | None]:
         reducer, source = self._reducer, summary.source
-        if self._run is None and self._lane.group.rank != 0:
+        if self._run is None and self._data_lane.group.rank != 0:
             reducer.at_start.restore()
         adopted = {} if source is None else self._forecast.buffers.received(source.buffers, source.first_batch)
         for extras in self._extras:

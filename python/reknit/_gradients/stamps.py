@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from reknit._arrays.dtensors import local
 from reknit._gradients.buckets import wide
 
 Stamp = tuple[int, int, bool] | None
@@ -54,7 +55,7 @@ def stamp(parameter: torch.Tensor) -> Stamp:
         return None
     with unwatched():
         # `numpy()` on any view of a storage fixes that storage's size.
-        is_private = gradient.layout is torch.strided and gradient.untyped_storage().resizable()
+        is_private = gradient.layout is torch.strided and local(gradient).untyped_storage().resizable()
         return id(gradient), gradient._version, is_private
 
 
@@ -62,5 +63,5 @@ def watch_for_new(parameters: Iterable[torch.Tensor]) -> Callable[[], bool]:
     """Gives a function that says whether any gradient has been written since, other than with zeros."""
     before = [(parameter, stamp(parameter)) for parameter in parameters]
     return lambda: any(
-        one.grad is not None and stamp(one) != then and bool(one.grad.to_dense().any()) for one, then in before
+        one.grad is not None and stamp(one) != then and bool(local(one.grad).to_dense().any()) for one, then in before
     )

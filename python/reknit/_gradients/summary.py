@@ -11,8 +11,8 @@ from reknit._errors import MismatchError, StepAborted, UsageError
 from reknit._group.lane import Lane
 from reknit._round.totals import add_up
 
-_HEAD = struct.Struct("<II???ddQQq7Q")
-_NUMBERS = 10
+_HEAD = struct.Struct("<II???ddQQIQq7Q")
+_NUMBERS = 12
 _OTHER_PARAMETERS = "it trains other parameters than the job, or they have another dtype or shape"
 _IN_THE_LOOP = "Call backward() inside `for batch in step:`, before the next batch is taken: not on list(step)"
 
@@ -29,9 +29,12 @@ class Note(NamedTuple):
     gradients_are_late: bool
     #: The norm of the gradients that came after its micro-batches; NaN if it had no micro-batch.
     late_norm: float
-    #: The sum of its micro-batches' weights, the number of the first, and how many they are.
+    #: The sum of its micro-batches' weights, the numbers of the first and of the first with weight, its position in a
+    #: pass, and how many micro-batches it has had.
     weight: float
     first_batch: int
+    first_weighted: int
+    position: int
     batches: int
     #: The position of a parameter that they have changed, or -1.
     written: int
@@ -77,6 +80,12 @@ def _check(named: list[tuple[str, Note]], own: Note, parameter_names: Sequence[s
             "that micro-batch sees. Change parameters after the commit, on every member: for Embedding(max_norm=), "
             "leave that option out and call weight.renorm_(2, 0, max_norm) under no_grad after optimizer.step()"
         )
+    # Only the workers at one position have gradients for the same shards.
+    for position in sorted({note.position for _, note in named}):
+        _check_late_gradients([(name, note) for name, note in named if note.position == position])
+
+
+def _check_late_gradients(named: list[tuple[str, Note]]) -> None:
     norms = [(name, note.late_norm) for name, note in named if math.isfinite(note.late_norm)]
     if odd := [name for name, norm in norms if not math.isclose(norm, norms[0][1], rel_tol=1e-3)]:
         raise UsageError(
@@ -113,7 +122,7 @@ class Summary:
         self.changed = _either([note.changed for note in notes])
         busy = sorted((note for note in notes if note.batches), key=lambda note: note.first_batch)
         #: The note of the member whose buffers the step adopts: the one with the first micro-batch that has weight.
-        self.source = next((note for note in busy if note.weight), None)
+        self.source = min((note for note in busy if note.weight), key=lambda note: note.first_weighted, default=None)
         #: The flags as the step's last micro-batch has left them.
         self.flags = busy[-1].flags if busy else own.flags
         self.switched = _either([note.switched for note in notes])

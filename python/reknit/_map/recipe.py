@@ -50,7 +50,8 @@ def run_map(
         data = read((list(range(start, end)), own_seed))
         seed_all(own_seed)
         updates = maps.begin_batch()
-        if buffers is not None and (model := state.model(afresh=False)) is not None:
+        model = None if buffers is None else state.model(afresh=False)
+        if buffers is not None and model is not None:
             buffers.begin_batch(model)
         try:
             result = fn(data)
@@ -58,13 +59,15 @@ def run_map(
             return _on_host(result) if uses_gpu else result, updates
         finally:
             maps.end_batch()
+            if model is not None:
+                model.fsdp.reset()
             if buffers is not None:
                 buffers.end_batch()
 
     name = position.name("map", site.name)
     # Which batches this worker has taken must leave no trace in its random streams.
     with kept_streams():
-        pairs = membership.map((source.samples, batch, progress), site, (state, fingerprint), work)
+        pairs = membership.map((source.samples, batch, progress), state.abreast(), site, (state, fingerprint), work)
     if pairs is None:
         maps.miss(name)
         return None

@@ -6,9 +6,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from reknit import _native
+from reknit._arrays.dtensors import whole
 from reknit._arrays.readback import Number, Readback, Reading
 from reknit._device import is_on_gpu
 from reknit._errors import MismatchError, StepAborted, UsageError
+from reknit._replica import Abreast
 from reknit._round import totals
 from reknit._round.totals import Terms
 
@@ -30,7 +32,10 @@ class Wording(NamedTuple):
 
 
 class Participant(Protocol):
-    """Work that follows an attempt's micro-batches, and that takes effect only if the attempt commits."""
+    """Work that follows an attempt's micro-batches, and that takes effect only if the attempt commits.
+
+    It is given the numbers of passes. Those are the micro-batches' own, unless FSDP spans several ranks.
+    """
 
     def split(self, run: range, samples: int) -> None:
         """The round has micro-batches, and this worker has those in `run`."""
@@ -59,8 +64,8 @@ class Commit(NamedTuple):
 
 
 class Attempt:
-    def __init__(self, native: _native.Round, wording: Wording) -> None:
-        self._native, self._wording = native, wording
+    def __init__(self, native: _native.Round, wording: Wording, abreast: Abreast) -> None:
+        self._native, self._wording, self.abreast = native, wording, abreast
         self.index = native.index
         #: Everything that the attempt needs from a GPU is read through this, in one wait.
         self.readback = Readback()
@@ -69,6 +74,9 @@ class Attempt:
         self._is_split = self._begun = self._in_batch = self._exhausted = False
         #: How many of its micro-batches this worker has yet to take, and the number of the latest.
         self._left = self._number = 0
+        #: How many the round has, the number of the latest pass, and whether this worker only repeats another's there.
+        self._count = self.latest_pass = 0
+        self._repeats = False
         #: The weights of this worker's micro-batches so far.
         self._weights: list[Number] = []
         #: By the position of the micro-batch among this worker's, and the name.
@@ -99,8 +107,12 @@ class Attempt:
         """Has `participant` follow this attempt. Call it before any other method."""
         self._participant = participant
 
+    def goes_on(self) -> bool:
+        """Whether all ranks of the replica go on with this attempt, and so may make a collective of torch's."""
+        return self._native.goes_on()
+
     def share(self) -> Callable[[int], range]:
-        """Gives this worker's part of any number of micro-batches, for as long as the shares stay as they are."""
+        """Gives this worker's part of any number of passes, for as long as the shares stay as they are."""
         native = self._native
         return lambda count: range(*native.part_of(count))
 
@@ -109,12 +121,13 @@ class Attempt:
         if not self._open or self._is_split:
             noun = self._wording.noun
             raise UsageError(f"split() belongs once in each {noun}, before its commit()")
-        self._native.split(count)
-        run = range(*self._native.part_of(count))
-        self._is_split, self._left = True, run.stop - run.start
+        abreast = self.abreast
+        self._native.split(abreast.passes(count))
+        run = range(*self._native.part_of(abreast.passes(count)))
+        self._is_split, self._left, self._count = True, run.stop - run.start, count
         if self._participant is not None:
             self._participant.split(run, samples)
-        return run
+        return range(min(abreast.own(run.start), count), min(abreast.own(run.stop), count), abreast.width)
 
     def next_batch(self) -> int | None:
         """Ends a micro-batch and begins the next, with weight 1. There are no more once a member is lost."""
@@ -131,22 +144,25 @@ class Attempt:
             if participant is not None and not self._left:
                 participant.end_batches()
             return None
-        self._left, self._number, self._in_batch = self._left - 1, number, True
+        self._left, self.latest_pass, self._in_batch = self._left - 1, number, True
+        self._number = self.abreast.taken(number, self._count)
+        self._repeats = self._number != self.abreast.own(number)
         weights = self._weights
-        weights.append(1.0)
+        weights.append(0.0 if self._repeats else 1.0)
         if participant is not None:
             participant.begin_batch(number, lambda: weights[-1])
-        return number
+        return self._number
 
     def count_samples(self, samples: int) -> None:
         """The current micro-batch has this many samples, which is its weight until it is given another."""
-        self._native.count_samples(samples)
-        self._weights[-1] = float(samples)
+        if not self._repeats:
+            self._native.count_samples(samples if self.abreast.reports else 0)
+            self._weights[-1] = float(samples)
 
     def _end_batch(self) -> None:
         if self._in_batch:
             self._in_batch = False
-            if not isinstance(weight := self._weights[-1], Reading):
+            if not isinstance(weight := self._weights[-1] if self.abreast.reports else 0.0, Reading):
                 self._native.weight(weight)
             if self._participant is not None:
                 self._participant.end_batch()
@@ -157,6 +173,7 @@ class Attempt:
             raise UsageError(f"{noun}.{verb}() belongs inside the micro-batch loop, `{batch_loop}`")
 
     def _one_number(self, call: str, value: Any) -> Number:
+        value = whole(value)
         # Reading a value that is on a GPU would wait for it, so that is left to the commit.
         if is_on_gpu(value) and value.numel() == 1 and not value.is_complex():
             return self.readback.keep(value)
@@ -173,7 +190,8 @@ class Attempt:
     def weight(self, n: Any) -> None:
         self._check_in_batch("weight")
         weight = self._one_number("weight()", n)
-        self._weights[-1] = weight if isinstance(weight, Reading) else self._valid(weight)
+        if not self._repeats:
+            self._weights[-1] = weight if isinstance(weight, Reading) else self._valid(weight)
 
     def record(self, means: Mapping[str, Any]) -> None:
         self._check_in_batch("record")
@@ -183,7 +201,9 @@ class Attempt:
     def add(self, terms: Mapping[str, Any]) -> None:
         self._check_in_batch("add")
         for name, term in terms.items():
-            self._terms.add(name, self._number, term)
+            term = whole(term)
+            if not self._repeats:
+                self._terms.add(name, self._number, term)
 
     def commit(self) -> Commit | None:
         """Votes. None means that the attempt was aborted on every member."""
@@ -222,6 +242,8 @@ class Attempt:
         return {} if self._participant is None else self._participant.reduce(self._terms)
 
     def _vote(self) -> tuple[float, dict[str, float]] | None:
+        if not self.abreast.reports:
+            return self._native.commit()
         for position, weight in enumerate(self._weights):
             if isinstance(weight, Reading):
                 self._native.weight_at(position, self._valid(float(weight)))

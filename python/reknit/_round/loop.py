@@ -4,6 +4,7 @@ from typing import TypeAlias
 
 from reknit import _native
 from reknit._errors import UsageError
+from reknit._replica import Abreast
 from reknit._round.attempt import Attempt, Wording
 from reknit._round.iteration import close_abandoned
 from reknit._round.membership import Membership
@@ -37,11 +38,11 @@ class RoundLoop:
         """The loop's number in the job, once a round has begun."""
         return self._number
 
-    def begin(self, fingerprint: str) -> Attempt | None:
+    def begin(self, fingerprint: str, abreast: Abreast) -> Attempt | None:
         """The next round, or the same one again after an abort; None at the end. Workers join and leave here."""
-        if (native := self._native.begin(self._state, fingerprint)) is None:
+        if (native := self._native.begin(self._state, fingerprint, abreast.width)) is None:
             return None
-        self._latest, self._number = Attempt(native, self._wording), native.loop_number
+        self._latest, self._number = Attempt(native, self._wording, abreast), native.loop_number
         position.move(f"step {native.index} of loop {self._number}")
         return self._latest
 

@@ -11,6 +11,7 @@ from reknit import _native
 from reknit._errors import UsageError
 from reknit._group.group import Group
 from reknit._group.lane import Lane
+from reknit._replica import Abreast, Replica
 from reknit._round.places import Places, Site
 from reknit._round.position import position
 
@@ -25,6 +26,11 @@ _missed_loop: str | None = None
 def joined() -> "Membership | None":
     """This process's membership, while it is in a job that has a coordinator."""
     return _joined if _joined is not None and _joined.is_open() else None
+
+
+def given_replica() -> Replica:
+    """The replica that a supervisor has started this process in. It has no name yet if there is none."""
+    return Replica(*_native.given_replica() or ("", 0, 1))
 
 
 def _fail(error: str) -> NoReturn:
@@ -57,7 +63,10 @@ class Membership:
         position.join(None if self._native.alone else self._places)
         #: If a loop has ended in a step without a commit: the error, and whether `break` or `return` has ended it.
         self._forgotten: tuple[str, bool] | None = None
+        #: This worker and its counterparts: those of its rank in the other replicas.
         self.lane = Lane(self._native.gradient_group())
+        self._data_lanes: dict[tuple[int, ...], Lane] = {}
+        self.replica = given_replica()._replace(name=given_replica().name or self._native.worker)
         self.job, self.worker, self.world = self._native.name, self._native.worker, Group(self._native.world())
 
     def register(self) -> None:
@@ -74,6 +83,12 @@ class Membership:
     def group(self, name: str, members: list[str] | None, labels: dict[str, str] | None) -> Group:
         return Group(self._native.group(name, members, labels))
 
+    def data_lane(self, abreast: Abreast) -> Lane:
+        """This worker, and all others that take different micro-batches for the same part of the model's work."""
+        if abreast.width > 1 and abreast.ranks not in self._data_lanes:
+            self._data_lanes[abreast.ranks] = Lane(self._native.data_group(set(abreast.ranks)))
+        return self._data_lanes.get(abreast.ranks, self.lane)
+
     def site(self, caller: FrameType, verb: str, name: str | None, is_loop: bool = False) -> Site:
         """Where `caller` has called `verb`. For a map or a save inside a loop that does not matter."""
         is_inner = position.in_loop and not is_loop
@@ -87,16 +102,21 @@ class Membership:
         return self._native.rounds(settings, site)
 
     def map(
-        self, settings: tuple[int, int, bool], site: Site, state: tuple[object, str], work: Callable[[int, int], Any]
+        self,
+        settings: tuple[int, int, bool],
+        abreast: Abreast,
+        site: Site,
+        state: tuple[object, str],
+        work: Callable[[int, int], Any],
     ) -> list[Any] | None:
         """`settings` are the samples, the batch and whether to show progress. `state` has its fingerprint with it."""
         try:
-            return self._native.map(settings, site, state, work)
+            return self._native.map((*settings, (abreast.width, abreast.position, abreast.reports)), site, state, work)
         finally:
             self.note_missed_loop()
 
-    def once(self, fn: Callable[[], T]) -> T | None:
-        return self._native.once(fn)
+    def once(self, fn: Callable[[], T], on_all_ranks: bool) -> T | None:
+        return self._native.once(fn, on_all_ranks)
 
     def save(self, state: object, site: Site) -> None:
         self._native.save(state, site.name)

@@ -53,13 +53,13 @@ def per_parameter(optimizer: Any, group: dict[str, Any]) -> dict[str, Any]:
     return {name: x for name, x in lists.items() if len(x) == len(group["params"])}
 
 
-def cut(groups: list[dict[str, Any]], kind: type, master: torch.dtype | None) -> list[Cut]:
+def cut(groups: list[list[torch.Tensor]], kind: type, master: torch.dtype | None) -> list[Cut]:
     """The pieces of an optimizer of this `kind`, in order. Those of one group do not depend on the groups after it."""
     cuts, number, elements = list[Cut](), 0, 0
     for at, group in enumerate(groups):
-        elements += sum(parameter.numel() for parameter in group["params"])
+        elements += sum(parameter.numel() for parameter in group)
         most = max(_native.Shards.piece_elements(elements), _LEAST_WORTH_A_CUT)
-        for parameter in group["params"]:
+        for parameter in group:
             size = parameter.numel()
             if size > most and _may_split(kind, parameter, master):
                 cuts += [Cut(at, number, start, min(start + most, size), False) for start in range(0, size, most)]

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch._compile import _disable_dynamo
 
+from reknit._arrays.dtensors import is_dtensor, shard_like
 from reknit._errors import UsageError, warn_caller
 from reknit._shards.cuts import is_elementwise, per_parameter, working_dtype
 from reknit._shards.own_state import OwnState
@@ -23,6 +24,7 @@ from reknit._shards.refusals import (
     refuse,
 )
 from reknit._state import sharded
+from reknit._state.layouts import layout_of
 
 
 def shard(optimizer: Any, copies: int, master_dtype: torch.dtype | None) -> None:
@@ -37,7 +39,7 @@ def shard(optimizer: Any, copies: int, master_dtype: torch.dtype | None) -> None
     kind: Any = type(optimizer)
     parameters = [one for group in optimizer.param_groups for one in group["params"]]
     check_optimizer(optimizer, _bare_step(kind))
-    check_parameters(optimizer, parameters)
+    check_parameters(optimizer, kind, parameters)
     if not is_elementwise(kind):
         check_references(optimizer, [one for one in parameters if working_dtype(one, master_dtype) != one.dtype])
         check_independence(optimizer, _bare_step(kind))
@@ -93,10 +95,15 @@ class Sharded(sharded.ShardedState):
             with torch.enable_grad():
                 loss = closure()
         self._pieces.refresh()
+        with self._pieces.stand_ins.mirroring():
+            self._update(arguments, keywords)
+        return loss
+
+    def _update(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         scale = None
         if not self._unscales_itself and getattr(self, "found_inf", None) is not None:
             if self.found_inf:
-                return loss
+                return
             scale, self.grad_scale, self.found_inf = self.grad_scale, None, None
         unscale = None if scale is None else scale.double().reciprocal().float()
         if unscale is not None:
@@ -106,7 +113,6 @@ class Sharded(sharded.ShardedState):
         with torch.no_grad(), self._only_own_pieces(unscale), self._without_hooks():
             _bare_step(self._unsharded)(self, *[None, *arguments] if arguments else [], **keywords)
         self._gather()
-        return loss
 
     # A scheduler looks for this before it wraps the step, and then for `_opt_called`.
     vars(step)["_wrapped_by_lr_sched"] = True
@@ -181,7 +187,8 @@ class Sharded(sharded.ShardedState):
         for one, target in zip(changed, targets, strict=True):
             if one is not None and target is not None and target is not one:
                 one.copy_(target)
-        torch.autograd.graph.increment_version([one for one in changed if one is not None])
+        written = (one for one, own in zip(pieces.originals, changed, strict=False) if own is not None)
+        torch.autograd.graph.increment_version(list(written))
 
     def _common_state(self) -> dict[Any, Any]:
         """What is in `state` under other keys than parameters, such as a count of steps. It is replicated."""
@@ -199,7 +206,9 @@ class Sharded(sharded.ShardedState):
         """That of the unsharded optimizer. Only a worker that keeps every piece has one."""
         self._pieces.refresh()
         states, masters = self._pieces.joined()
-        with self._with_state({self._pieces.parameters[number]: state for number, state in states.items()}):
+        originals = self._pieces.originals
+        masters = {number: shard_like(master, originals[number]) for number, master in masters.items()}
+        with self._with_state({originals[at]: sharded.like(state, originals[at]) for at, state in states.items()}):
             whole: dict[str, Any] = self._unsharded.state_dict(self)
         return whole | {sharded.MASTERS: masters} if masters else whole
 
@@ -238,9 +247,11 @@ class Sharded(sharded.ShardedState):
         self._pieces.refresh()
         with self._with_state({}):
             groups: dict[str, Any] = self._unsharded.state_dict(self)
-        return groups | {sharded.MARK: sorted(self._pieces.trained)}
+        layouts = {at: layout_of(one) for at, one in enumerate(self._pieces.originals) if is_dtensor(one)}
+        return groups | {sharded.MARK: sorted(self._pieces.trained)} | ({sharded.LAYOUTS: layouts} if layouts else {})
 
     def _load_saved(self, saved: dict[str, Any]) -> None:
+        saved.pop(sharded.LAYOUTS, None)
         if (trained := saved.pop(sharded.MARK, None)) is None:
             self.load_state_dict(saved)
         else:

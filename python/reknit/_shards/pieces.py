@@ -2,18 +2,18 @@
 
 import weakref
 from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import Any
 
 import torch
 
 from reknit import _native
+from reknit._arrays.dtensors import local
 from reknit._errors import UsageError
 from reknit._shards.cuts import Cut, cut, working_dtype
 from reknit._shards.refusals import check_parameters, refuse
-from reknit._state.sharded import Saved, pack_piece, unpack_piece, warn_of_dropped_masters
-
-#: The state that torch keeps in float32 whatever the parameter's dtype, and on the host unless a kernel reads it.
-_COUNTERS = ("step", "mu_product")
+from reknit._state.sharded import COUNTERS, Saved, pack_piece, unpack_piece, warn_of_dropped_masters
+from reknit._state.stand_ins import StandIns
 
 
 class Pieces:
@@ -29,7 +29,10 @@ class Pieces:
         self.native = _native.Shards(weakref.proxy(self), copies, detail)
         #: The optimizer's name in the job's state.
         self.name = "optimizer"
+        #: The optimizer's parameters, and the same with this rank's shard in place of each DTensor.
+        self.originals: list[torch.Tensor] = []
         self.parameters: list[torch.Tensor] = []
+        self.stand_ins = StandIns()
         self.cuts: list[Cut] = []
         #: The parameters that have ever been trainable. The others have no state, and so weigh nothing.
         self.trained: set[int] = set()
@@ -52,15 +55,14 @@ class Pieces:
             changed = forms[: len(self._forms)] != self._forms and not may_shrink
             if changed and (self._keys or self.native.is_spread()):
                 refuse(self._optimizer, "its parameters or their dtypes have changed, and only groups may be added")
-            parameters = [one for group in groups for one in group["params"]]
-            check_parameters(self._optimizer, parameters)
-            self.parameters, self.cuts, self._forms, self._weighed = (
-                parameters,
-                cut(groups, self._kind, self._master_dtype),
-                forms,
-                None,
-            )
-            self._ids = set(map(id, parameters))
+            self.originals = [one for group in groups for one in group["params"]]
+            check_parameters(self._optimizer, self._kind, self.originals)
+            self.parameters, self._forms, self._weighed = self.stand_ins.follow(self.originals), forms, None
+            shards = iter(self.parameters)
+            self.cuts = cut([list(islice(shards, len(group))) for group in forms], self._kind, self._master_dtype)
+            self._ids = set(map(id, self.originals))
+        elif self.stand_ins.originals():
+            self.stand_ins.follow(self.originals)
         self.trained.update(number for number, one in enumerate(self.parameters) if one.requires_grad)
         if self.trained != self._weighed:
             self._weighed = set(self.trained)
@@ -131,7 +133,7 @@ class Pieces:
                 return {inner: own(inner, item) for inner, item in value.items()}
             if not isinstance(value, torch.Tensor):
                 return value
-            if name in _COUNTERS or value.shape != key.shape or value.layout is not torch.strided:
+            if name in COUNTERS or value.shape != key.shape or value.layout is not torch.strided:
                 return place(name, value)
             # A fused kernel pairs elements by their places in memory.
             return torch.empty_like(key, dtype=key.dtype if value.dtype == saved.dtype else value.dtype).copy_(value)
@@ -169,16 +171,17 @@ class Pieces:
         for piece in self.native.kept():
             one = self.cuts[piece]
             if (state := states.get(one.parameter)) or one.parameter in masters:
-                self._put_part(piece, state or {}, masters.get(one.parameter))
+                own = {name: local(x) for name, x in (state or {}).items()}
+                self._put_part(piece, own, local(masters.get(one.parameter)))
 
     def _put_part(self, piece: int, state: dict[str, Any], master: torch.Tensor | None) -> None:
         one = self.cuts[piece]
         parameter, group = self.parameters[one.parameter], self._optimizer.param_groups[one.group]
         alike = {name: x for name, x in state.items() if isinstance(x, torch.Tensor) and x.shape == parameter.shape}
-        floats = (x.dtype for name, x in alike.items() if x.is_floating_point() and name not in _COUNTERS)
+        floats = (x.dtype for name, x in alike.items() if x.is_floating_point() and name not in COUNTERS)
 
         def place(name: str, x: torch.Tensor) -> torch.Tensor:
-            stays = name in _COUNTERS and not (group.get("capturable") or group.get("fused"))
+            stays = name in COUNTERS and not (group.get("capturable") or group.get("fused"))
             return x.to("cpu" if stays else parameter.device, copy=True)
 
         part = state | {name: one.of(x) for name, x in alike.items()}

@@ -9,8 +9,9 @@ from typing import Any, NoReturn
 
 import torch
 
+from reknit._arrays.dtensors import is_dtensor, local
 from reknit._errors import UsageError, warn_caller
-from reknit._shards.cuts import per_parameter
+from reknit._shards.cuts import is_elementwise, per_parameter
 
 #: A step method without torch's hooks.
 Step = Callable[..., Any]
@@ -34,7 +35,11 @@ def check_optimizer(optimizer: torch.optim.Optimizer, step: Step) -> None:
         refuse(optimizer, "its step has been replaced; call reknit.shard before that")
 
 
-def check_parameters(optimizer: torch.optim.Optimizer, parameters: list[torch.Tensor]) -> None:
+def check_parameters(optimizer: torch.optim.Optimizer, kind: type, parameters: list[torch.Tensor]) -> None:
+    """`kind` is the optimizer's class before it was sharded."""
+    if not is_elementwise(kind) and any(map(is_dtensor, parameters)):
+        refuse(optimizer, "its parameters are DTensors, and it may need other ranks' shards to update one")
+    parameters = list(map(local, parameters))
     if any(group.get("differentiable") for group in optimizer.param_groups):
         refuse(optimizer, "with differentiable=True, autograd would have to see every update")
     for number, one in enumerate(parameters):

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from reknit._arrays.dtensors import local
 from reknit._errors import listed, warn_caller
 
 if TYPE_CHECKING:
@@ -111,5 +112,5 @@ def _stamp(parameter: "Tensor") -> object:
 
 def _has_finite_gradient(parameter: "Tensor") -> bool:
     assert parameter.grad is not None
-    values = parameter.grad.coalesce().values() if parameter.grad.is_sparse else parameter.grad
+    values = parameter.grad.coalesce().values() if parameter.grad.is_sparse else local(parameter.grad)
     return bool(values.isfinite().all())

@@ -1,43 +1,27 @@
-"""A saved state: named arrays, one of which describes the others."""
+"""Reading a checkpoint without a job."""
 
-import functools
 import json
 import os
-import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
-import numpy as np
-
 from reknit import _native
-from reknit._errors import UsageError
+from reknit._state.description import DESCRIPTION, array_numbers, name_of, unpack
 from reknit._state.kinds import items_of
 from reknit._state.plain import Inner, read
-from reknit._state.sharded import MASTERS, is_marked, join_pieces
-
-#: The array that describes all the others, as JSON, and the version of that description.
-_DESCRIPTION, _FORMAT = "__reknit__", 1
+from reknit._state.resharding import Resharding, Target
+from reknit._state.sharded import MASTERS, Pieces, is_marked, join_pieces, pieces_in
 
 
-@functools.lru_cache(1 << 16)
-def name_of(path: str) -> str:
-    """A path such as `state['model'].state_dict()['bias']` as the name `model.bias`."""
-    return re.sub(r"\['?(.*?)'?\]", r".\1", path.replace(".state_dict()", "")).removeprefix("state.")
+class _Loaded:
+    """A checkpoint of replicas that has been read. It gives each array away, so that only one copy stays."""
 
+    def __init__(self, received: dict[str, Any]) -> None:
+        self._received = received
+        self.ranks = sum(name.endswith(f"/{DESCRIPTION}") for name in received)
 
-def pack(description: dict[str, Any], arrays: dict[str, Any]) -> list[tuple[str, Any]]:
-    text = json.dumps({"format": _FORMAT, **description})
-    return [(_DESCRIPTION, np.frombuffer(text.encode(), np.uint8)), *arrays.items()]
-
-
-def unpack(received: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
-    """The description, and the arrays in its order."""
-    if _DESCRIPTION not in received:
-        raise UsageError("this state was not saved from Python")
-    description = json.loads(received[_DESCRIPTION].tobytes())
-    if description["format"] != _FORMAT:
-        raise UsageError(f"the state has format {description['format']}, and this Reknit reads {_FORMAT}; upgrade it")
-    return description, [received.get(name) for name in description["names"]]
+    def read(self, rank: int, names: list[str]) -> dict[str, Any]:
+        return {name: x for name in names if (x := self._received.pop(f"rank{rank}/{name}", None)) is not None}
 
 
 def _without_inner_objects(saved: Any) -> Any:
@@ -52,12 +36,19 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Reads a checkpoint without a job: the newest whole one in a directory, or the one that `path` is.
 
     The result has the state's keys. An object is there as its state dict, so
-    `model.load_state_dict(reknit.load(path)["model"])` restores a model. Nothing is unpickled.
+    `model.load_state_dict(reknit.load(path)["model"])` restores a model. Nothing is unpickled. What was a DTensor
+    is there whole, as a plain tensor.
     """
     received = _native.load(os.fspath(path))
-    if _DESCRIPTION not in received:
+    pieces: Pieces
+    if f"rank0/{DESCRIPTION}" in received:
+        whole = Resharding(_Loaded(received), Target())
+        description, arrays, pieces = whole.description, whole.arrays(), whole.piece
+    elif DESCRIPTION in received:
+        (description, arrays), pieces = unpack(received), pieces_in(received)
+    else:
         return received
-    (description, arrays), state = unpack(received), dict[str, Any]()
+    state = dict[str, Any]()
     for name, part in description["parts"].items():
         keys, level = description["places"][name], state
         for (key, _), following in zip(keys, [*keys[1:], None], strict=True):
@@ -65,7 +56,7 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
                 level += [None] * (key + 1 - len(level))
             if following is None:
                 level[key] = saved = _without_inner_objects(read(part, arrays))
-                if is_marked(saved) and (masters := join_pieces(name_of(name), saved, received)):
+                if is_marked(saved) and (masters := join_pieces(name_of(name), saved, pieces)):
                     saved[MASTERS] = masters
             elif (level[key] if isinstance(level, list) else level.get(key)) is None:
                 level[key] = [] if following[1] else {}
@@ -73,21 +64,19 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
     return state
 
 
-def _array_numbers(node: Any) -> Iterator[int]:
-    if isinstance(node, list):
-        if (len(node) > 2 and node[0] in ("tensor", "array", "scalar")) or node[:1] in (["bytes"], ["bytearray"]):
-            yield from node[1:2] if isinstance(node[1], int) else ()
-        for item in node:
-            yield from _array_numbers(item)
-
-
-def load_parts(path: str, paths: Collection[str]) -> dict[str, Any]:
-    """Those of the state's parts at `paths` that a checkpoint has. It reads nothing else."""
+def load_parts(path: str, paths: Collection[str], target: Target) -> dict[str, Any]:
+    """Those of the state's parts at `paths` that a checkpoint has, laid out for `target`. It keeps nothing else."""
 
     def choose(text: bytes | None) -> set[str]:
         description = json.loads(text or "{}")
         nodes = [node for at, node in description.get("parts", {}).items() if at in paths]
-        return {name for number in _array_numbers(nodes) for name in description["names"][number : number + 1]}
+        return {name for number in array_numbers(nodes) for name in description["names"][number : number + 1]}
 
-    description, arrays = unpack(_native.load_some(path, choose))
+    received = {} if target.dtensors else _native.load_some(path, choose)
+    if DESCRIPTION in received:
+        description, arrays = unpack(received)
+    else:
+        resharding = Resharding(_native.Stored(path), target)
+        description = resharding.description
+        arrays = resharding.arrays(choose(json.dumps(description).encode()))
     return {at: read(node, arrays) for at, node in description["parts"].items() if at in paths}

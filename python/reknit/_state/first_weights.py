@@ -8,6 +8,7 @@ from reknit._arrays.kinds import is_array, is_tensor
 from reknit._errors import Error, UsageError, listed, warn_caller
 from reknit._state.checkpoint import load_parts
 from reknit._state.kinds import kind_of
+from reknit._state.resharding import Target
 
 
 def _has_weights(part: Any) -> bool:
@@ -23,7 +24,7 @@ def _renamed(saved: Any, own: Any) -> Any:
     return saved
 
 
-def load_weights(path: str, parts: Iterable[tuple[str, Any]], own_checkpoints: str | None) -> None:
+def load_weights(path: str, parts: Iterable[tuple[str, Any]], own_checkpoints: str | None, target: Target) -> None:
     """Loads the modules and trainable tensors among `parts`; or if there are none, the arrays."""
     if not path:
         raise UsageError("init_from is empty; give it a checkpoint or their directory, or None")
@@ -33,7 +34,7 @@ def load_weights(path: str, parts: Iterable[tuple[str, Any]], own_checkpoints: s
     if not own:
         raise UsageError('init_from needs weights in the state, such as {"model": model}')
     try:
-        saved = load_parts(path, own)
+        saved = load_parts(path, own, target)
     except Error as problem:
         if own_checkpoints and _native.can_resume(own_checkpoints):
             return warn_caller(f"init_from: {problem}. The job resumes from its own checkpoint")

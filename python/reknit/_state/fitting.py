@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from reknit._arrays.dtensors import local
 from reknit._state.contained import Slot
 from reknit._state.model import Model
 
@@ -13,6 +14,7 @@ _Arrival = tuple[Slot, Any, Any]
 
 
 def _address(x: Any) -> int:
+    x = local(x)
     return x.data_ptr() if isinstance(x, torch.Tensor) and x.layout is torch.strided and x.numel() else 0
 
 

@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
+from reknit._arrays.dtensors import is_dtensor
 from reknit._arrays.torch_tensors import assign
 from reknit._errors import UsageError
 from reknit._state.contained import Contained, Slot
+from reknit._state.fsdp import Fsdp, is_fsdp
 
 #: The buffers of BatchNorm and InstanceNorm, of their scripted forms, and of the layers that imitate them.
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -34,6 +36,11 @@ class Model:
         self.sparse: set[int] = set()
         #: The buffers that no state dict has.
         self.transient: list[Slot] = []
+        #: The DTensors that are no parameters, by name. They are not among the `slots`.
+        self.sharded_slots: dict[str, Slot] = {}
+        self.fsdp = Fsdp()
+        #: In a copy whose parameters are stand-ins for DTensors: the shapes of those, by the stand-ins' ids.
+        self.whole_shapes: dict[int, torch.Size] = {}
         self._scalers: list[Any] = []
         seen: set[int] = set()
         #: The dicts and lists that all this was found in, and what they held.
@@ -49,8 +56,8 @@ class Model:
             elif isinstance(value, torch.Tensor):
                 is_parameter = value.requires_grad or isinstance(value, torch.nn.Parameter)
                 found += [(name, value)] if is_parameter else []
-                self.slot_names += [] if is_parameter else [name]
-                self.slots += [] if is_parameter else [({"": value}, "")]
+                if not is_parameter:
+                    self._add_slot(name, ({"": value}, ""))
             elif isinstance(value, dict | list | deque):
                 containers.append((name, value))
             elif isinstance(value, torch.amp.GradScaler):
@@ -68,8 +75,8 @@ class Model:
                         found.append((f"{name}.{attribute}", inner))
         self._contents = self._look()
         self._contained = Contained(containers)
-        self.slots += self._contained.slots
-        self.slot_names += self._contained.names
+        for name, slot in zip(self._contained.names, self._contained.slots, strict=True):
+            self._add_slot(name, slot)
         #: The numbers of the buffers that are not a norm's.
         self.watched_slots = sorted(set(range(len(self.slots))) - self.derived - self.statistics.keys())
         self.parameters: list[torch.Tensor] = list({id(one): one for _, one in found if one is not None}.values())
@@ -77,6 +84,16 @@ class Model:
         self.parameter_names = [names[id(one)] for one in self.parameters]
         if any(map(torch.nn.parameter.is_lazy, self.parameters)):
             raise UsageError("the model has lazy layers that have not run yet; pass it one batch before reknit.join")
+        self.has_dtensors = bool(self.sharded_slots) or any(map(is_dtensor, self.parameters))
+
+    def _add_slot(self, name: str, slot: Slot) -> bool:
+        """False if it is a DTensor's."""
+        if is_dtensor(slot[0][slot[1]]):
+            self.sharded_slots[name] = slot
+            return False
+        self.slots.append(slot)
+        self.slot_names.append(name)
+        return True
 
     def _look(self) -> list[Any]:
         groups = (group["params"] for optimizer in self._optimizers for group in optimizer.param_groups)
@@ -99,6 +116,8 @@ class Model:
             self._modules.append(module)
             if isinstance(module, torch.nn.parallel.DistributedDataParallel):
                 raise UsageError("Reknit reduces the gradients itself; pass the model without DistributedDataParallel")
+            if is_fsdp(module):
+                self.fsdp.add(module)
             pending += reversed([(f"{path}.{key}", child) for key, child in module._modules.items()])
             found += [(f"{path}.{key}", parameter) for key, parameter in module._parameters.items()]
             # A scripted module has wrappers in their place, and cannot change.
@@ -112,8 +131,8 @@ class Model:
         self.sync_norms += [(path, module)] if isinstance(module, torch.nn.SyncBatchNorm) else []
         for key, _ in module._buffers.items():
             number = len(self.slots)
-            self.slots.append((module._buffers, key))
-            self.slot_names.append(f"{path}.{key}")
+            if not self._add_slot(f"{path}.{key}", (module._buffers, key)):
+                continue
             if key in _STATISTICS:
                 self.statistics[number] = module
             elif _is_spectral_norms(module, key):
@@ -121,6 +140,10 @@ class Model:
             elif key in module._non_persistent_buffers_set:
                 self.transient_slots.add(number)
         self.transient += [(module._buffers, key) for key in sorted(module._non_persistent_buffers_set)]
+
+    def sharded(self) -> list[Any]:
+        """The tensors that may be DTensors."""
+        return [*self.parameters, *(table[key] for table, key in self.sharded_slots.values())]
 
     def flags(self) -> bytes:
         """Each parameter's `requires_grad`, and then each module's `training`."""

@@ -12,10 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.format import dtype_to_descr
 
+from reknit._arrays.dtensors import is_dtensor, local
 from reknit._arrays.exchange import from_bytes, tensors
 from reknit._arrays.kinds import is_tensor
 from reknit._arrays.sharing import MAX_REPEATED, check_sharing
 from reknit._errors import UsageError
+from reknit._state.layouts import Shard, layout_of
 
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
@@ -46,6 +48,8 @@ class Writer:
     def __init__(self) -> None:
         #: Each array, after the path at which it was first found.
         self.arrays: list[tuple[str, Any]] = []
+        #: The DTensors of which arrays are this rank's shards, by the arrays' numbers.
+        self.dtensors: dict[int, Any] = {}
         self._numbers: dict[object, int] = {}
 
     def _add(self, path: str, array: Any, identity: object = None) -> int:
@@ -112,9 +116,17 @@ class Writer:
 
     def _write_tensor(self, tensor: Any, path: str) -> Any:
         try:
-            exported = tensors().export(tensor)
+            if is_dtensor(tensor):
+                layout_of(tensor)
+            exported = tensors().export(local(tensor))
         except (TypeError, ValueError, RuntimeError) as problem:
             raise UsageError(f"{path} cannot be sent to a worker that joins: {problem}") from None
+        if is_dtensor(tensor):
+            # An empty shard has no address, and must be tied to another wherever the other ranks' shards are.
+            shard = local(tensor).detach()
+            number = self._add(path, shard, (shard.untyped_storage()._cdata, shard.storage_offset(), tensor.shape))
+            self.dtensors[number] = tensor
+            return ["tensor", number, exported[2], exported[5]]
         if len(exported) != 4:
             dtype, identity = exported[2], None
             # The key is not the exported address: a strided GPU tensor exports a copy, whose address may be reused.
@@ -149,6 +161,8 @@ def read(node: Any, arrays: list[Any]) -> Any:
     def entries() -> dict[Any, Any]:
         return {read(key, arrays): read(value, arrays) for key, value in body}
 
+    if kind == "tensor" and isinstance(arrays[body], Shard):
+        return arrays[body].wrap(tensors().from_state(arrays[body].array, *rest))
     if kind == "tensor":
         return tensors().from_state(arrays[body], *rest)
     if kind in ("array", "scalar"):

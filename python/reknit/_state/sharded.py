@@ -6,18 +6,24 @@ Reading a checkpoint joins the arrays of one name end to end, so a parameter tha
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from reknit import _device
+from reknit._arrays.dtensors import is_dtensor, local, shard_like
 from reknit._arrays.exchange import tensors
+from reknit._arrays.kinds import is_tensor
 from reknit._errors import warn_caller
 from reknit._state.plain import Writer, read
 
 #: In an optimizer's saved state dict: the key that says that its state is in pieces, and that of its master weights.
 MARK, MASTERS = "sharded", "master_weights"
+#: The key that has the layouts of its parameters that are DTensors, by their numbers. Pieces are cut from shards.
+LAYOUTS = "layouts"
+#: The state that torch keeps in float32 whatever the parameter's dtype, and on the host unless a kernel reads it.
+COUNTERS = ("step", "mu_product")
 
 _is_in_use = False
 
@@ -56,6 +62,10 @@ class Saved(NamedTuple):
     dtype: Any
 
 
+#: Gives the state of one parameter, by the optimizer's name and the parameter's number.
+Pieces = Callable[[str, int], Saved | None]
+
+
 def _prefix(name: str, parameter: int) -> str:
     return f"{name}.pieces.{parameter}"
 
@@ -83,6 +93,15 @@ def unpack_piece(name: str, parameter: int, received: dict[str, Any], device: An
     return Saved(*read(description["value"], [tensors().moved(x, device) if on_gpu else x for x, on_gpu in placed]))
 
 
+def like(state: dict[str, Any], parameter: Any) -> dict[str, Any]:
+    """The `state` of a parameter's shard as that of the parameter, which may be a DTensor."""
+    if not is_dtensor(parameter):
+        return state
+    shard = local(parameter)
+    alike = {key: x for key, x in state.items() if key not in COUNTERS and is_tensor(x) and x.shape == shard.shape}
+    return state | {key: shard_like(x.to(shard.device), parameter) for key, x in alike.items()}
+
+
 def warn_of_dropped_masters(name: str) -> None:
     warn_caller(f"the saved state of {name} has master weights, which are dropped since it has no master_dtype now")
 
@@ -91,18 +110,35 @@ def is_marked(saved: object) -> bool:
     return isinstance(saved, dict) and MARK in saved and "param_groups" in saved
 
 
-def join_pieces(name: str, saved: dict[str, Any], received: dict[str, Any]) -> dict[int, Any]:
+def read_parameter(name: str, parameter: int, fetch: Callable[[list[str]], dict[str, Any]]) -> Saved | None:
+    """The state of one parameter, out of all of its pieces. `fetch` gives those arrays of some names that exist."""
+    prefix = _prefix(name, parameter)
+    if not (received := fetch([prefix])):
+        return None
+    count = len(json.loads(received[prefix].tobytes().splitlines()[0])["on_gpu"])
+    description, pieces, arrays = _unpack(prefix, received | fetch([f"{prefix}.{number}" for number in range(count)]))
+    shape = description["shape"]
+    if pieces > 1:
+        # Each piece has had its own copy of a number such as the step.
+        arrays = [x.reshape(shape) if len(x) == math.prod(shape) else x[:1].reshape(()) for x in arrays]
+    return Saved(*read(description["value"], arrays))
+
+
+def pieces_in(received: dict[str, Any]) -> Pieces:
+    def fetch(names: list[str]) -> dict[str, Any]:
+        return {name: received[name] for name in names if name in received}
+
+    return lambda name, parameter: read_parameter(name, parameter, fetch)
+
+
+def join_pieces(name: str, saved: dict[str, Any], pieces: Pieces) -> dict[int, Any]:
     """Makes `saved` the state dict of an unsharded optimizer, and returns the master weights of each parameter."""
     del saved[MARK]
+    saved.pop(LAYOUTS, None)
     masters: dict[int, Any] = {}
     for parameter in (number for group in saved["param_groups"] for number in group["params"]):
-        if (prefix := _prefix(name, parameter)) in received:
-            description, pieces, arrays = _unpack(prefix, received)
-            shape = description["shape"]
-            if pieces > 1:
-                # Each piece has had its own copy of a number such as the step.
-                arrays = [x.reshape(shape) if len(x) == math.prod(shape) else x[:1].reshape(()) for x in arrays]
-            state, master, _ = read(description["value"], arrays)
+        if (own := pieces(name, parameter)) is not None:
+            state, master, _ = own
             saved["state"] |= {parameter: state} if state else {}
             masters |= {} if master is None else {parameter: master}
     return masters

@@ -8,15 +8,20 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from reknit import _device
+from reknit._arrays.dtensors import is_dtensor, local
 from reknit._arrays.exchange import tensors
 from reknit._arrays.kinds import is_tensor, uses_torch
 from reknit._errors import UsageError
+from reknit._replica import Abreast, Replica
 from reknit._state import late_groups, sharded
 from reknit._state.carried_gradients import CarriedGradients
-from reknit._state.checkpoint import name_of, pack, unpack
+from reknit._state.description import name_of, pack, unpack
 from reknit._state.first_weights import load_weights
+from reknit._state.fsdp import class_name
 from reknit._state.kinds import is_live, is_loadable, items_of, kind_of
+from reknit._state.layouts import Meshes, layout_of, summary_of
 from reknit._state.plain import Writer, check_size, read
+from reknit._state.resharding import Resharding, Stored, Target
 from reknit._state.settings import Settings
 
 if TYPE_CHECKING:
@@ -25,6 +30,9 @@ if TYPE_CHECKING:
 
 #: Where a part is in the state: for each level, its key and whether that level is a list.
 _Keys = tuple[tuple[Any, bool], ...]
+
+
+_ALONE = Replica("", 0, 1)
 
 
 class _Entry:
@@ -58,10 +66,16 @@ def _is_plain_on_gpu(x: Any) -> bool:
 
 
 class State:
-    def __init__(self, entries: Mapping[str, Any] | None, on_restore: Callable[[], object] | None = None) -> None:
+    def __init__(
+        self,
+        entries: Mapping[str, Any] | None,
+        on_restore: Callable[[], object] | None = None,
+        replica: Replica = _ALONE,
+    ) -> None:
         if entries is not None and not isinstance(entries, Mapping):
             raise UsageError('state must be a dict, such as {"model": model, "optimizer": optimizer}')
         self._entries = {} if entries is None else entries
+        self._replica = replica
         self._model: Model | None = None
         self.gradients = CarriedGradients()
         self._buffer_warnings: BufferWarnings | None = None
@@ -89,7 +103,7 @@ class State:
         return any(one is part for _, one in self._parts())
 
     def init_from(self, path: str, own_checkpoints: str | None) -> None:
-        load_weights(path, self._parts(), own_checkpoints)
+        load_weights(path, self._parts(), own_checkpoints, self._target())
 
     def _parts(self) -> Iterator[tuple[str, Any]]:
         return ((path, value) for path, value, _ in self._keyed_parts())
@@ -112,14 +126,42 @@ class State:
                 yield path, value, keys
 
     def model(self, afresh: bool = True) -> "Model | None":
-        """The parameters and buffers, if torch is in use. Unless `afresh`, the entries are taken to be the same."""
+        """The parameters and buffers, if torch is in use. Unless `afresh`, the entries are taken to be the same.
+
+        This frees what FSDP has left gathered. After a forward pass, all ranks of a replica must call it or none.
+        """
         if not self._entries or not uses_torch():
             return None
+        if self._model is not None:
+            self._model.fsdp.reshard()
         if afresh or self._model is None or not self._model.is_current():
             from reknit._state.model import Model
 
             self._model = Model((name_of(path), value) for path, value in self._parts())
         return self._model
+
+    def abreast(self) -> Abreast:
+        """The ranks of this worker's replica that FSDP spans."""
+        model = self.model(afresh=False)
+        if model is not None and model.has_dtensors:
+            torch_ranks = sys.modules["torch.distributed"].get_world_size()
+            spans = max(one.device_mesh.size() for one in filter(is_dtensor, model.sharded()))
+            if spans > 1 and torch_ranks != self._replica.size:
+                raise UsageError(
+                    f"the state has DTensors on {spans} of torch's {torch_ranks} ranks, and this worker's replica has "
+                    f"{self._replica.size}. Start the workers with --replica-size, and give init_process_group no rank "
+                    "or world size"
+                )
+        ranks = None if model is None else model.fsdp.data_ranks()
+        ranks = ranks if ranks is not None and len(ranks) > 1 else (self._replica.rank,)
+        return Abreast(ranks, ranks.index(self._replica.rank))
+
+    def layout(self) -> str | None:
+        """What workers compare in order to know that they have sharded the model alike."""
+        if (model := self.model(afresh=False)) is None or not model.has_dtensors:
+            return None
+        each = [summary_of(one) if is_dtensor(one) else "" for one in model.sharded()]
+        return f"FSDP over {self.abreast().width} of {self._replica.size} ranks ({zlib.crc32(repr(each).encode()):08x})"
 
     def buffer_warnings(self) -> "BufferWarnings":
         """The warnings about this state's buffers, each of which is given once. This imports torch."""
@@ -131,7 +173,7 @@ class State:
 
     def fingerprint(self) -> str:
         """What workers compare in order to know that they train the same model."""
-        layout = [f"{path} {type(value).__name__}" for path, value in self._parts()]
+        layout = [f"{path} {class_name(value)}" for path, value in self._parts()]
         model = self.model()
         parameters = [] if model is None else model.parameters
         layout += [f"{list(parameter.shape)} {parameter.dtype} {parameter.device.type}" for parameter in parameters]
@@ -145,6 +187,11 @@ class State:
 
     def save(self) -> list[tuple[str, Any]]:
         """The state's arrays and their description, each with a name such as `model.0.weight`."""
+        description, arrays, _ = self._describe()
+        return pack(description, arrays)
+
+    def _describe(self) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+        """The description, the arrays by name, and the DTensors of which some of those are shards."""
         writer, described, places = Writer(), {}, {}
         model = self.model()
         for path, value, keys in self._keyed_parts():
@@ -164,7 +211,19 @@ class State:
                 path: late_groups.describe(one, model) for path, one in self._optimizers() if one.param_groups[1:]
             }
             description |= {"groups": groups}
-        return pack(description, arrays)
+        dtensors = {name: writer.dtensors[at] for at, name in enumerate(arrays) if at in writer.dtensors}
+        description |= {"layouts": {name: layout_of(x) for name, x in dtensors.items()}} if dtensors else {}
+        return description, arrays, dtensors
+
+    def _target(self) -> Target:
+        if (model := self.model()) is None or not model.has_dtensors:
+            return Target(self._replica.rank, self._replica.size)
+        _, arrays, dtensors = self._describe()
+        parameters = {
+            name_of(path): [x for group in one.param_groups for x in group["params"]]
+            for path, one in self._optimizers()
+        }
+        return Target(*self._replica[1:], list(arrays), dtensors, parameters | {"the gradients": model.parameters})
 
     def restored(self) -> None:
         """All members have been given a checkpoint's state."""
@@ -175,7 +234,7 @@ class State:
         if (model := self.model(afresh=False)) is None:
             return []
         plain, buffers = tensors().plain, [table[key] for table, key in model.slots]
-        buffers += [parameter.grad for parameter in model.parameters]
+        buffers += [local(parameter.grad) for parameter in model.parameters]
         changing = {one.untyped_storage().data_ptr() for one in buffers if is_tensor(one) and plain(one.detach())}
         saved = [(name, x.detach()) for name, x in self.save() if is_tensor(x)]
         large = [(name, x) for name, x in saved if plain(x) and x.nbytes >= 1 << 16]
@@ -198,20 +257,50 @@ class State:
             elif not isinstance(value, torch.nn.Module | torch.Tensor):
                 _write(others, path, value)
         shared = {x.untyped_storage().data_ptr() for _, x in others.arrays if _is_plain_on_gpu(x)}
-        own = (x for x in replaced if _is_plain_on_gpu(x) and x.untyped_storage().data_ptr() not in shared)
+        own = (x for x in map(local, replaced) if _is_plain_on_gpu(x) and x.untyped_storage().data_ptr() not in shared)
         users = Counter(x.data_ptr() for x in own)
         return [(name, x) for name, x in saved if _is_plain_on_gpu(x) and users[x.data_ptr()] == 1]
 
     def load(self, received: dict[str, Any]) -> None:
         description, arrays = unpack(received)
+        if layouts := description.get("layouts"):
+            meshes, named = Meshes(self._target().dtensors.values()), zip(description["names"], arrays, strict=True)
+            arrays = [meshes.shard(name, x, layouts[name]) if name in layouts else x for name, x in named]
+        self._load(description, arrays, self._pieces_as_shards(sharded.pieces_in(received)), keeps_pieces=True)
+
+    def _pieces_as_shards(self, pieces: sharded.Pieces) -> sharded.Pieces:
+        """`pieces` are cut from this rank's shards. An optimizer that is not sharded takes them as DTensors."""
+        parameters = self._target().parameters
+
+        def read_one(name: str, number: int) -> sharded.Saved | None:
+            saved, own = pieces(name, number), parameters.get(name, [])[number : number + 1]
+            return saved if saved is None or not own else saved._replace(state=sharded.like(saved.state, own[0]))
+
+        return read_one
+
+    def load_stored(self, stored: Stored) -> bool:
+        """Loads a checkpoint whose tensors lie otherwise on the ranks of a replica. False if they do not."""
+        if stored.ranks == 1 and not self._target().dtensors:
+            return False
+        if not (resharding := Resharding(stored, self._target())).is_needed():
+            return False
+        self._load(resharding.description, resharding.arrays(), resharding.piece, keeps_pieces=False)
+        return True
+
+    def _load(self, description: dict[str, Any], arrays: list[Any], pieces: sharded.Pieces, keeps_pieces: bool) -> None:
+        """If it `keeps_pieces`, a sharded optimizer gets its pieces from the native module afterwards."""
         described, extras = description["parts"], description["extras"]
         if odd := set(described).symmetric_difference(path for path, _ in self._parts()):
             raise UsageError(f"{', '.join(sorted(odd))} must be in both this worker's state and the job's")
         parts = [(path, value, read(described[path], arrays)) for path, value in self._parts()]
         for path, value, saved in parts:
-            needs_joining = sharded.is_marked(saved) and not isinstance(value, sharded.ShardedState)
-            if needs_joining and sharded.join_pieces(name_of(path), saved, received):
-                sharded.warn_of_dropped_masters(name_of(path))
+            is_sharded = isinstance(value, sharded.ShardedState)
+            needs_joining = sharded.is_marked(saved) and not (is_sharded and keeps_pieces)
+            if needs_joining and (masters := sharded.join_pieces(name_of(path), saved, pieces)):
+                if is_sharded:
+                    saved[sharded.MASTERS] = masters
+                else:
+                    sharded.warn_of_dropped_masters(name_of(path))
         if "groups" in description and (model := self.model()) is not None:
             for path, one in self._optimizers():
                 first_count = self._first_groups.get(id(one), len(one.param_groups))

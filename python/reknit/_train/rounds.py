@@ -45,7 +45,7 @@ class Round:
 
     @property
     def share(self) -> range:
-        """The numbers of this worker's micro-batches."""
+        """The numbers of this worker's micro-batches, without one that it only repeats for its replica's sake."""
         if self._share is None:
             raise UsageError("round.share is known only after round.split(n)")
         return self._share

@@ -44,7 +44,7 @@ class Step:
         #: None in a loop without data, and after the last micro-batch.
         self._loader = loader
         if loader is not None:
-            self._share = Share(schedule, attempt.share())
+            self._share = Share(schedule, attempt.share(), attempt.abreast)
             attempt.split(schedule.micro_batches(self.index), schedule.samples(self.index))
             seed_all(schedule.seed(self.index))
 
@@ -66,7 +66,7 @@ class Step:
             raise StopIteration
         samples, seed = key = self._schedule.micro_batch(self.index, number)
         self._attempt.count_samples(len(samples))
-        data = self._loader.load(self._share, self.index, number, key)
+        data = self._loader.load(self._share, self.index, self._attempt.latest_pass, key)
         seed_all(seed)
         return data
 

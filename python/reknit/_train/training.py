@@ -14,6 +14,8 @@ from reknit._state.state import State
 if TYPE_CHECKING:
     from reknit._gradients.optimizers import Guard
     from reknit._gradients.reduction import Reducer
+    from reknit._gradients.replicas import ReplicaReducer
+    from reknit._state.model import Model
 
 
 class LoopOptions(NamedTuple):
@@ -44,11 +46,13 @@ class Training:
     def __init__(
         self, membership: Membership, state: State, options: LoopOptions, site: Site, wording: Wording
     ) -> None:
-        self._lane, self._state, self._options = membership.lane, state, options
+        self._membership, self._lane, self._state, self._options = membership, membership.lane, state, options
+        self._model: Model | None = None
+        self._abreast = state.abreast()
         self._loop = RoundLoop(membership, options.settings, site, state, wording)
         self._fingerprint: str | None = None
         self._guard: Guard | None = None
-        self._reducer: Reducer | None = None
+        self._reducer: Reducer | ReplicaReducer | None = None
         self._has_checked_state = False
 
     @property
@@ -58,22 +62,36 @@ class Training:
 
     def begin(self) -> Attempt | None:
         """The next round, or the same one again after an abort; None at the end."""
-        loop, state, options = self._loop, self._state, self._options
+        loop, state = self._loop, self._state
         if self._fingerprint is None:
             self._watch_optimizers()
             self._fingerprint = state.fingerprint()
         else:
             self._end_attempt()
-        attempt = loop.begin(self._fingerprint)
+        self._check_sharding()
+        attempt = loop.begin(self._fingerprint, self._abreast)
         if attempt is not None and (model := state.model(afresh=False)) is not None:
-            from reknit._gradients import reduction
-
-            if self._reducer is None:
-                self._reducer = reduction.Reducer(
-                    self._lane, state, options.exact, options.reduce_in_float32, options.has_gpu
-                )
-            attempt.include(reduction.Reduction(self._reducer, model, attempt.index, attempt.readback))
+            self._reducer = self._reducer or self._make_reducer(model)
+            attempt.include(self._reducer.begin(model, attempt))
         return attempt
+
+    def _check_sharding(self) -> None:
+        if self._membership.replica.size == 1 and (self._model is None or not self._model.has_dtensors):
+            return
+        model, self._model = self._model, self._state.model(afresh=False)
+        if model is not self._model and self._state.abreast() != self._abreast:
+            raise UsageError("the model was sharded inside its step loop; call fully_shard before job.steps")
+
+    def _make_reducer(self, model: "Model") -> "Reducer | ReplicaReducer":
+        from reknit._gradients.reduction import Reducer
+
+        options, self._model = self._options, model
+        reducer = Reducer(self._lane, self._state, options.exact, options.reduce_in_float32, options.has_gpu)
+        if self._membership.replica.size == 1 and not model.has_dtensors:
+            return reducer
+        from reknit._gradients.replicas import ReplicaReducer
+
+        return ReplicaReducer(reducer, self._membership.data_lane(self._abreast), self._abreast)
 
     def watch_gradients(self) -> Callable[[], bool] | None:
         """Gives a function that says whether a backward pass has reached the state since. None if it has no model."""

@@ -51,7 +51,8 @@ impl FixedGroup {
                      same release on all"
                 )));
             };
-            let profile = Profile { id: WorkerId { name, incarnation }, labels: Default::default(), endpoint };
+            let profile =
+                Profile { id: WorkerId { name, incarnation }, labels: Default::default(), endpoint, replica: None };
             Ok(Member { profile: Arc::new(profile), since: ViewId(0) })
         };
         let (peers, members) = (self.peers.get()?, members.into_iter().map(member).collect::<PyResult<_>>()?);

@@ -56,7 +56,7 @@ impl Worker {
         let labels = [("host".into(), (number % HOSTS).to_string())].into();
         Worker {
             core: Core::new(incarnation, policy, checkpoints),
-            profile: Arc::new(Profile { id, labels, endpoint: Endpoint::default() }),
+            profile: Arc::new(Profile { id, labels, endpoint: Endpoint::default(), replica: None }),
             state: hash(&[incarnation.0]),
             pieces: Pieces::new(copies),
             index: 0,

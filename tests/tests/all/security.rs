@@ -175,8 +175,12 @@ fn idle_and_deaf_clients_and_too_many_jobs_do_not_stall_another_job() {
     let mut job = Training::start(&cluster, 2, "", "--steps 2000 --hidden 16 --global-batch 64 --exact");
     let arrive = |job: &str| {
         let id = reknit_protocol::WorkerId { name: "idle".into(), incarnation: Default::default() };
-        let profile =
-            Arc::new(reknit_protocol::Profile { id, labels: Default::default(), endpoint: Default::default() });
+        let profile = Arc::new(reknit_protocol::Profile {
+            id,
+            labels: Default::default(),
+            endpoint: Default::default(),
+            replica: None,
+        });
         let (policy, memory, draining, checkpoints) = Default::default();
         let report = reknit_protocol::Report {
             profile,

@@ -9,6 +9,7 @@ use parking_lot::{Mutex, MutexGuard};
 use reknit_protocol::{Lane, Plan};
 
 use super::call_plan::CallPlan;
+use super::members::Members;
 use crate::core::{LaneTeam, MOST_GROUPS};
 use crate::error::{Error, Result};
 use crate::runtime::Runtime;
@@ -44,6 +45,10 @@ impl Groups {
 
     pub fn runtime(&self) -> &Arc<Runtime> {
         &self.runtime
+    }
+
+    pub fn counterparts(&self) -> Members {
+        Members::counterparts(self.runtime.config())
     }
 
     /// Fails if this worker has as many groups as it may.

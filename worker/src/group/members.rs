@@ -5,6 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use reknit_protocol::Labels;
 use serde::Serialize;
 
+use crate::config::Config;
+
 /// Which of the job's members are in a group. They keep the order that they have in the job.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
@@ -14,6 +16,9 @@ pub enum Members {
     Named(BTreeSet<String>),
     /// Those with all of these labels.
     Labelled(BTreeMap<String, String>),
+    /// Those with one of these ranks in their replicas.
+    #[doc(hidden)]
+    AtRanks(BTreeSet<usize>),
 }
 
 impl Members {
@@ -25,8 +30,14 @@ impl Members {
         Members::Labelled(labels.into_iter().map(|(key, value)| (key.into(), value.into())).collect())
     }
 
-    pub(super) fn includes(&self, name: &str, labels: &Labels) -> bool {
+    /// This worker and its counterparts: the workers of its rank in the other replicas, or all if there are no replicas.
+    pub(crate) fn counterparts(config: &Config) -> Members {
+        if config.replica_size() > 1 { Members::AtRanks([config.replica_rank()].into()) } else { Members::All }
+    }
+
+    pub(super) fn includes(&self, name: &str, labels: &Labels, replica_rank: usize) -> bool {
         match self {
+            Members::AtRanks(ranks) => ranks.contains(&replica_rank),
             Members::All => true,
             Members::Named(names) => names.contains(name),
             Members::Labelled(wanted) => wanted.iter().all(|(key, value)| labels.get(key) == Some(value)),

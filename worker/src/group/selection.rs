@@ -51,16 +51,17 @@ impl Selection {
     /// Whether this worker is in the group whenever it is in the job.
     pub fn selects_self(&self) -> bool {
         let config = self.groups.runtime().config();
-        self.members.includes(&config.name, &config.labels)
+        self.members.includes(&config.name, &config.labels, config.replica_rank())
     }
 
     /// Whether status lists this worker under the group.
     fn is_shown(&self) -> bool {
-        self.members != Members::All && self.selects_self()
+        !matches!(self.members, Members::All | Members::AtRanks(_)) && self.selects_self()
     }
 
     pub fn select(&self, view: &View) -> Vec<Member> {
-        let is_included = |member: &&Member| self.members.includes(member.name(), &member.profile.labels);
+        let is_included =
+            |one: &&Member| self.members.includes(one.name(), &one.profile.labels, one.profile.replica_rank() as usize);
         view.members.iter().filter(is_included).cloned().collect()
     }
 

@@ -1,8 +1,13 @@
 //! Running workers' commands under supervisors.
 
 mod guardian;
+mod process;
 mod relay;
+mod replica;
 mod supervisor;
 mod timed_thread;
+mod torch;
 
+pub use process::Variables;
 pub use supervisor::{Event, Supervisor};
+pub use torch::{TorchEnvironment, unless_set};

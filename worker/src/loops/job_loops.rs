@@ -1,7 +1,7 @@
 //! What a job's loops have in common, and the program's own calls of `save`.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, MutexGuard};
 
@@ -19,6 +19,8 @@ pub struct Loops(Arc<Shared>);
 struct Shared {
     groups: Arc<Groups>,
     world: Group,
+    /// Only a job with replicas has it, since groups are counted.
+    counterparts: OnceLock<Group>,
     keeper: Keeper,
     saves: Mutex<Saves>,
     in_loop: AtomicBool,
@@ -29,11 +31,17 @@ impl Loops {
         let groups = Groups::new(runtime);
         let (world, keeper) =
             (Group::new(groups.clone(), "world", Members::All), Keeper::new(groups.clone(), checkpoints));
-        Loops(Arc::new(Shared { groups, world, keeper, saves: Mutex::default(), in_loop: AtomicBool::new(false) }))
+        let (counterparts, saves, in_loop) = Default::default();
+        Loops(Arc::new(Shared { groups, world, counterparts, keeper, saves, in_loop }))
     }
 
     pub fn world(&self) -> &Group {
         &self.0.world
+    }
+
+    pub(crate) fn counterparts(&self) -> &Group {
+        let groups = self.groups();
+        self.0.counterparts.get_or_init(|| Group::new(groups.clone(), "reknit:counterparts", groups.counterparts()))
     }
 
     pub(crate) fn groups(&self) -> &Arc<Groups> {

@@ -4,14 +4,14 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use reknit_protocol::{Plan, Position};
+use reknit_protocol::{Ballot, Plan, Position, Scope};
 
 use super::job_loops::Loops;
 use crate::error::{Error, Result};
 use crate::group::Group;
 use crate::host::Host;
 use crate::round::Attempt;
-use crate::runtime::Runtime;
+use crate::runtime::{Runtime, Siblings};
 use crate::state::{Moving, Origin, Sending, Snapshot};
 
 /// What the opening of an attempt leaves to be finished.
@@ -50,6 +50,18 @@ impl Pending {
         self.moving.take().map_or(Ok(()), Moving::apply)
     }
 
+    /// In a replica, waits until none of Reknit's collectives is left on the GPU. The program launches its own next, and
+    /// two communicators that run at once can each hold up the other for good.
+    pub fn clear_gpu(&mut self, loops: &Loops) -> Result<()> {
+        let runtime = loops.runtime();
+        if runtime.gpu().is_none() || runtime.config().replica_size() == 1 {
+            return Ok(());
+        }
+        let sent = self.sending.wait().and_then(|()| self.moving.as_mut().map_or(Ok(()), Moving::wait));
+        runtime.join_lanes();
+        sent.and(runtime.wait_for_gpu(self.launches))
+    }
+
     /// Waits for all of the attempt's work, and makes its last call with `exchange`.
     pub fn finish<T>(&mut self, loops: &Loops, exchange: impl FnOnce(&Group) -> Result<T>) -> Result<T> {
         let runtime = loops.runtime();
@@ -77,11 +89,12 @@ pub(crate) struct OpenRound {
     pending: Pending,
     /// Where the program would resume after the commit.
     mark: Origin,
+    has_committed: bool,
 }
 
 impl OpenRound {
     pub(super) fn new(attempt: Attempt<Arc<Runtime>>, loops: Loops, pending: Pending, mark: Origin) -> OpenRound {
-        OpenRound { attempt, loops, pending, mark }
+        OpenRound { attempt, loops, pending, mark, has_committed: false }
     }
 
     pub fn plan(&self) -> &Plan {
@@ -96,10 +109,31 @@ impl OpenRound {
         self.attempt.is_doomed()
     }
 
-    /// The round's work has `parts` parts, which the plan shares out. This gives those of this worker.
+    pub fn loops(&self) -> &Loops {
+        &self.loops
+    }
+
+    /// Whether the attempt is alive as far as any rank of this replica knows. All of them get the same answer, and after
+    /// a yes the program may make collectives of its own among them.
+    pub fn goes_on(&mut self) -> bool {
+        let runtime = self.loops.runtime();
+        if runtime.config().replica_size() == 1 {
+            return !self.is_doomed();
+        }
+        let is_clear = !self.is_doomed() && self.pending.clear_gpu(&self.loops).is_ok();
+        // An error has ended this worker's part in the job, and the commit reports it.
+        let goes_on = Siblings(runtime).agree(is_clear).unwrap_or(false);
+        if !goes_on && !self.is_doomed() {
+            runtime.update(|core| core.vote(Ballot::No));
+        }
+        goes_on
+    }
+
+    /// The round's work has `parts` parts, which the plan shares out. This gives those of this worker's replica.
     pub fn split(&self, parts: u64) -> Range<u64> {
-        let members = self.loops.runtime().with(|core| core.base().map_or(0, |view| view.members.len()));
-        self.loops.groups().set_runs(self.plan().shares(members).map(|share| share.of(parts)).collect());
+        let runtime = self.loops.runtime();
+        let replicas = runtime.with(|core| core.base().map_or(0, |view| view.members.len() / view.replica_size()));
+        self.loops.groups().set_runs(self.plan().shares(replicas).map(|share| share.of(parts)).collect());
         self.plan().share.of(parts)
     }
 
@@ -143,6 +177,7 @@ impl OpenRound {
         let has_snapshot = self.pending.snapshot.is_some();
         self.attempt.set_disk(self.loops.keeper().checkpoints().map(|checkpoints| checkpoints.disk(has_snapshot)));
         let Some(result) = self.attempt.commit(result)? else { return unless_mismatched(&self.loops, None) };
+        self.has_committed = true;
         self.loops.saves().commit_round(std::mem::take(&mut self.mark));
         self.pending.apply(&self.loops).map(|()| Some(result))
     }
@@ -151,5 +186,8 @@ impl OpenRound {
 impl Drop for OpenRound {
     fn drop(&mut self) {
         self.loops.groups().set_in_batches(false);
+        if !self.has_committed {
+            Siblings(self.loops.runtime()).leave(Scope { attempt: self.plan().attempt, after: false });
+        }
     }
 }

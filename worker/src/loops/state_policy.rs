@@ -14,6 +14,7 @@ use crate::error::{Error, Result};
 use crate::group::Group;
 use crate::host::Host;
 use crate::round::{Holder, Length};
+use crate::runtime::Siblings;
 use crate::state::{Origin, Resume, State, copy, describe_sharding, digests_of, piece_digests};
 
 pub(super) struct StatePolicy {
@@ -108,9 +109,7 @@ impl StatePolicy {
                 );
             }
         };
-        self.loops
-            .keeper()
-            .restore(plan, &self.settings, state, |state, tensors| state.load(tensors).inspect_err(explain))
+        self.loops.keeper().restore(plan, &self.settings, state, explain)
     }
 
     /// A state has been loaded. If it is from a `save` after this loop, it is needed again there.
@@ -153,15 +152,15 @@ impl StatePolicy {
         let is_owed = keeper.owes_audit() || index == 0 && plan.newcomers_since.is_some();
         let is_last = self.length == Length::Fixed(index + 1);
         let is_wanted = plan.audit || precedes_checkpoint || is_owed || is_last && keeper.is_audit_cheap();
-        let members = || self.loops.world().size();
+        let (members, size) = (|| self.loops.world().size(), self.loops.runtime().config().replica_size());
         is_wanted
             && match &plan.transfer {
-                Transfer::None => members() > 1,
+                Transfer::None => members() > size,
                 // Audits are put off while a joiner is sent the state, unless a checkpoint needs one.
                 Transfer::To(joiners) => {
                     precedes_checkpoint
                         && !joiners.contains(&self.loops.runtime().own())
-                        && members() > joiners.len() + 1
+                        && members() > joiners.len() + size
                 }
                 Transfer::Founding(_) | Transfer::Restore(_) => false,
             }
@@ -175,6 +174,19 @@ struct Holding<'a> {
     pending: &'a mut Pending,
 }
 
+impl Holding<'_> {
+    fn move_state(&mut self, plan: &Plan, at: &Bookmark) -> Result<()> {
+        let loops = &self.policy.loops;
+        let on_disk = self.policy.read_checkpoint(plan, at, self.state)?;
+        self.pending.set_sending(loops.keeper().transfer(plan, self.state)?);
+        *self.pending.moving() = loops.keeper().move_pieces(plan, self.state, &on_disk)?;
+        match (&plan.transfer, self.pending.moving()) {
+            (Transfer::Restore(_), Some(moving)) => loops.keeper().restore_pieces(plan.position, moving),
+            _ => self.pending.clear_gpu(loops),
+        }
+    }
+}
+
 impl Holder for Holding<'_> {
     fn settings(&mut self) -> (Arc<LoopSettings>, u64) {
         let StatePolicy { settings, digest: fixed, .. } = self.policy;
@@ -182,6 +194,7 @@ impl Holder for Holding<'_> {
             Arc::make_mut(settings).insert("model".into(), self.state.fingerprint());
             Arc::make_mut(settings)
                 .extend(describe_sharding(&self.state.shards()).map(|text| ("sharding".into(), text)));
+            Arc::make_mut(settings).extend(self.state.layout().map(|text| ("layout in a replica".into(), text)));
             digest(settings)
         });
         (settings.clone(), fixed)
@@ -215,13 +228,10 @@ impl Holder for Holding<'_> {
         *self.pending = Pending::new(loops);
         loops.groups().begin_attempt(plan);
         loops.runtime().start_stopwatch();
-        let on_disk = self.policy.read_checkpoint(plan, at, self.state)?;
-        self.pending.set_sending(loops.keeper().transfer(plan, self.state)?);
-        *self.pending.moving() = loops.keeper().move_pieces(plan, self.state, &on_disk)?;
-        match (&plan.transfer, self.pending.moving()) {
-            (Transfer::Restore(_), Some(moving)) => loops.keeper().restore_pieces(plan.position, moving),
-            _ => Ok(()),
-        }
+        let (moved, siblings) = (self.move_state(plan, at), Siblings(self.policy.loops.runtime()));
+        // A joiner runs the round's body only if it has got the state, and all ranks of a replica must, or none.
+        let is_joiner = fetches && matches!(plan.transfer, Transfer::To(_));
+        if is_joiner && !siblings.agree(moved.is_ok())? { moved.and(Err(Error::StepAborted)) } else { moved }
     }
 
     fn finish_restore(&mut self) -> Result<()> {

@@ -28,8 +28,29 @@ pub(super) struct Progress {
 /// What a member says after a round, beside its results.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Report {
-    pub done: Vec<u64>,
+    /// How far it has come in its hand.
+    pub done: usize,
     pub failed: Option<(u64, String)>,
+    /// The batches whose results it sends.
+    pub batches: Vec<u64>,
+}
+
+impl Progress {
+    /// That of a replica of `size` together. It takes no work unless all of its `ranks` are there and do.
+    pub fn of_replica(ranks: &[Progress], size: usize) -> Progress {
+        let works = ranks.len() == size && ranks.iter().all(|rank| rank.works);
+        Progress { pace: ranks.iter().filter_map(|rank| rank.pace).max(), works, ..ranks[0].clone() }
+    }
+}
+
+impl Report {
+    /// That of a replica's named `ranks` together, after the name of the one that has failed, or else of the first.
+    pub fn of_replica<'a>(ranks: impl Iterator<Item = (&'a str, &'a Report)> + Clone) -> (String, Report) {
+        let done = ranks.clone().map(|(_, own)| own.done).min().unwrap_or(0);
+        let speaker = ranks.min_by_key(|(_, own)| own.failed.is_none());
+        let (name, failed) = speaker.map(|(name, own)| (name.into(), own.failed.clone())).unwrap_or_default();
+        (name, Report { done, failed, batches: Vec::new() })
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -100,7 +121,7 @@ impl Ledger {
 
     /// Takes in what `worker` has made of its hand. Without a report, it was lost.
     pub fn settle(&mut self, (rank, worker): (usize, &str), hand: &[u64], report: Option<&Report>) {
-        let done = report.map_or(0, |report| report.done.len());
+        let done = report.map_or(0, |report| report.done);
         hand.iter().take(done).for_each(|batch| _ = (self.deaths.remove(batch), self.failures.remove(batch)));
         self.returned.extend(hand.iter().skip(done));
         match report {
@@ -154,7 +175,7 @@ mod tests {
     fn a_lost_hand_is_dealt_again_one_by_one() {
         let (mut ledger, members) = (Ledger::default(), [member(1), member(1)]);
         let hands = ledger.deal(6, &members);
-        ledger.settle((0, "a"), &hands[0], Some(&Report { done: vec![0, 2], failed: None }));
+        ledger.settle((0, "a"), &hands[0], Some(&Report { done: 2, failed: None, batches: vec![0, 2] }));
         ledger.settle((1, "b"), &hands[1], None);
         assert_eq!((ledger.done(), ledger.deal(6, &members)), (2, vec![vec![1], vec![3]]));
     }

@@ -1,15 +1,20 @@
-//! One member's work in a map, round by round.
+//! One member's work in a map, round by round. The ledger deals passes to replicas. Without replicas, a pass is one batch
+//! and a replica one worker.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use reknit_protocol::ReplicaId;
+
 use super::ledger::{Ledger, Progress, Report, slice};
 use super::packing::{DEPTH, NODES, Value, garbled, measure, pack, unpack};
-use super::settings::Map;
+use super::settings::{Abreast, Map};
 use crate::error::{Error, Failure, Result};
 use crate::group::{Group, Groups, Members, gather_notes};
+use crate::host::Host;
+use crate::runtime::Siblings;
 
 const PROGRESS_EVERY: Duration = Duration::from_secs(1);
 
@@ -17,8 +22,12 @@ pub(super) struct Run {
     map: Map,
     groups: Arc<Groups>,
     group: Group,
+    place: Abreast,
+    /// How many batches and passes there are.
+    batches: u64,
     total: u64,
     ledger: Ledger,
+    /// By batch.
     results: BTreeMap<u64, Value>,
     pace: Option<Duration>,
     /// What this worker's own code has failed with. It takes no more batches, and stays until the others are done.
@@ -27,11 +36,19 @@ pub(super) struct Run {
     shown: Option<Instant>,
 }
 
+/// The positions of each replica's workers among members that are in these `replicas`.
+fn ranks_by_replica(replicas: &[Option<ReplicaId>]) -> Vec<Range<usize>> {
+    let sizes = replicas.chunk_by(|a, b| a.is_some() && a == b).map(<[_]>::len);
+    sizes.scan(0, |end, size| Some(std::mem::replace(end, *end + size)..*end)).collect()
+}
+
 impl Run {
     pub fn new(map: Map, groups: Arc<Groups>) -> Result<Run> {
-        let (total, group) = (map.total()?, Group::new(groups.clone(), "reknit:map", Members::All));
+        let place = map.place(groups.runtime().config().replica_rank());
+        let (batches, group) = (map.total()?, Group::new(groups.clone(), "reknit:map", Members::All));
         let (ledger, results, pace, failure, shown) = Default::default();
-        Ok(Run { map, groups, group, total, ledger, results, pace, failure, began: Instant::now(), shown })
+        let (total, began) = (batches.div_ceil(place.width), Instant::now());
+        Ok(Run { map, groups, group, place, batches, total, ledger, results, pace, failure, began, shown })
     }
 
     /// The results in order, or the error of this worker's own code.
@@ -43,8 +60,12 @@ impl Run {
     pub fn round(&mut self, work: impl FnMut(Range<u64>) -> Result<Value, Failure>) -> Result<Option<bool>> {
         let Ledger { rounds, history, .. } = self.ledger;
         let own = Progress { rounds, history, pace: self.pace, works: self.failure.is_none() };
-        let Some(notes) = gather_notes(&self.group, &(self.map.describe(), own))? else { return Ok(None) };
-        let (names, (maps, progress)): (Vec<String>, (Vec<String>, Vec<Progress>)) = notes.into_iter().unzip();
+        let replica = self.group.runtime().config().replica.as_ref().map(|replica| replica.id);
+        let abreast = if self.place.width > 1 { format!(", {} at a time", self.place.width) } else { String::new() };
+        let note = (self.map.describe() + &abreast, (replica, own));
+        let Some(notes) = gather_notes(&self.group, &note)? else { return Ok(None) };
+        let (names, (maps, (replicas, progress))): (Vec<String>, (Vec<String>, (Vec<_>, Vec<Progress>))) =
+            notes.into_iter().unzip();
         if let Some(odd) = maps.iter().position(|map| *map != maps[0]) {
             let (first, other) = (&maps[0], &maps[odd]);
             let text = format!("{} maps over {first}, and {} over {other}", names[0], names[odd]);
@@ -61,9 +82,13 @@ impl Run {
                 other => other.map(|member| member.map(|()| false)),
             };
         }
+        let replicas = ranks_by_replica(&replicas);
+        let size = self.group.runtime().config().replica_size();
+        let progress =
+            Vec::from_iter(replicas.iter().map(|ranks| Progress::of_replica(&progress[ranks.clone()], size)));
         let anyone_works = progress.iter().any(|one| one.works);
-        if let Some((batch, why)) = self.ledger.hopeless(anyone_works) {
-            let Range { start, end } = self.map.samples_of(batch);
+        if let Some((pass, why)) = self.ledger.hopeless(anyone_works) {
+            let (Range { start, end }, batch) = (self.map.samples_of_pass(pass), pass * self.place.width);
             return Err(Error::Failed(format!("the map's batch {batch} (samples {start} to {}) {why}", end - 1)));
         } else if !anyone_works {
             return Err(Error::Failed("the map's function has failed on every worker that is left".into()));
@@ -74,21 +99,33 @@ impl Run {
         let hands = ledger.deal(self.total, &progress);
         let own = self.group.runtime().name().to_owned();
         let rank = names.iter().position(|name| *name == own).ok_or_else(garbled)?;
-        if let Some(&batch) = hands[rank].first().filter(|&&batch| ledger.deaths_with(batch) > 1) {
-            let Range { start, end } = self.map.samples_of(batch);
+        let hand = &hands[replicas.iter().position(|ranks| ranks.contains(&rank)).ok_or_else(garbled)?];
+        if let Some(&pass) = hand.first().filter(|&&pass| ledger.deaths_with(pass) > 1) {
+            let Range { start, end } = self.map.samples_of_pass(pass);
             tracing::warn!("{own}: takes the map's samples {start} to {}, with which two workers have died", end - 1);
         }
-        let (report, values) = self.work(&hands[rank], slice(&progress), work)?;
+        let (report, values) = self.work(hand, slice(&progress), work)?;
         let Some(reports) = self.group.all_gather_nested(&pack(&names[rank], &report, values))? else {
             return Ok(None);
         };
         let reporters: Vec<String> = reports.members().into_iter().map(Into::into).collect();
-        let mut reports = reporters.iter().zip(reports.value).peekable();
-        for (rank, (name, hand)) in names.iter().zip(&hands).enumerate() {
-            let report = reports.next_if(|(reporter, _)| *reporter == name).map(|(_, packed)| unpack::<Report>(packed));
-            let report = report.transpose()?;
-            ledger.settle((rank, name), hand, report.as_ref().map(|(report, _)| report));
-            self.results.extend(report.into_iter().flat_map(|(report, values)| report.done.into_iter().zip(values)));
+        let unpacked =
+            reporters.into_iter().zip(reports.value).map(|(name, packed)| Ok((name, unpack::<Report>(packed)?)));
+        let mut reports = unpacked.collect::<Result<BTreeMap<_, _>>>()?;
+        for (number, (ranks, hand)) in replicas.into_iter().zip(&hands).enumerate() {
+            let each = names[ranks.clone()].iter().map(|name| Some((&name[..], reports.remove(name)?)));
+            let each: Option<Vec<_>> = each.collect();
+            let joint = each.as_ref().map(|each| Report::of_replica(each.iter().map(|(name, (own, _))| (*name, own))));
+            let (name, report) =
+                joint.as_ref().map_or((&names[ranks.start][..], None), |(name, own)| (name, Some(own)));
+            ledger.settle((number, name), hand, report);
+            if let Some((_, error)) = report.and_then(|own| own.failed.as_ref()).filter(|_| ranks.contains(&rank)) {
+                self.failure
+                    .get_or_insert_with(|| Error::Failed(format!("the map has failed on {name}: {error}")).into());
+            }
+            let done = BTreeSet::from_iter(hand.iter().take(report.map_or(0, |report| report.done)));
+            let results = each.into_iter().flatten().flat_map(|(_, (own, values))| own.batches.into_iter().zip(values));
+            self.results.extend(results.filter(|(batch, _)| done.contains(&(batch / self.place.width))));
         }
         ledger.rounds += 1;
         self.ledger = ledger;
@@ -105,9 +142,12 @@ impl Run {
     ) -> Result<(Report, Vec<Value>)> {
         let slice = slice.min(self.group.runtime().timeouts().step / 4);
         let (start, mut report, mut values, mut nodes) = (Instant::now(), Report::default(), Vec::new(), 0);
-        for &batch in hand {
+        let (runtime, Abreast { width, index, reports }) = (self.groups.runtime().clone(), self.place);
+        for &pass in hand {
+            // A rank that is short of a batch repeats the pass's first, because the others need it in their collectives.
+            let own = Some(pass * width + index).filter(|&batch| batch < self.batches);
             self.groups.set_in_batches(true);
-            let value = work(self.map.samples_of(batch));
+            let value = work(self.map.samples_of(own.unwrap_or(pass * width)));
             self.groups.set_in_batches(false);
             let value = value.and_then(|value| match measure(&value) {
                 (more, depth) if more < NODES && depth <= DEPTH => {
@@ -116,20 +156,26 @@ impl Run {
                 }
                 _ => Err(format!("a batch's result may have {NODES} parts, {DEPTH} levels deep").into()),
             });
-            match value {
-                Ok(value) => values.push(value),
-                Err(error) => {
+            match (value, own.filter(|_| reports)) {
+                (Ok(value), Some(batch)) => _ = (report.batches.push(batch), values.push(value)),
+                (Ok(_), None) => {}
+                (Err(error), _) => {
                     if let Some(released @ Error::Released(_)) = error.downcast_ref() {
                         return Err(released.clone());
                     }
-                    (report.failed, self.failure) = (Some((batch, error.to_string())), Some(error));
+                    (report.failed, self.failure) = (Some((pass, error.to_string())), Some(error));
+                    if !Siblings(&runtime).meet_after_failure()? {
+                        return Err(
+                            runtime.fail(Error::Failed("the map has failed on this rank of its replica".into()))
+                        );
+                    }
                     break;
                 }
             }
-            report.done.push(batch);
-            let pace = start.elapsed() / values.len() as u32;
+            report.done += 1;
+            let pace = start.elapsed() / report.done as u32;
             self.pace = Some(pace);
-            if start.elapsed() + pace / 2 > slice || nodes >= NODES {
+            if !Siblings(&runtime).agree(start.elapsed() + pace / 2 <= slice && nodes < NODES)? {
                 break;
             }
         }
@@ -163,7 +209,7 @@ impl Run {
     }
 
     fn show_progress(&mut self) {
-        let (done, total) = (self.ledger.done(), self.total);
+        let (done, total) = ((self.ledger.done() * self.place.width).min(self.batches), self.batches);
         let due = self.shown.unwrap_or(self.began).elapsed() >= PROGRESS_EVERY.max(self.began.elapsed() / 10);
         if self.map.shows_progress() && (due || done == total && self.shown.is_some()) {
             self.shown = Some(Instant::now());

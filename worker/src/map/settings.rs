@@ -19,12 +19,24 @@ pub struct Map {
     progress: bool,
     #[serde(skip)]
     site: Option<Site>,
+    #[serde(skip)]
+    abreast: Option<Abreast>,
+}
+
+/// How the ranks of a replica share a pass of a map. By default they all take the same batch, and rank 0's result counts.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Abreast {
+    /// How many batches a pass has, and which of them is this worker's.
+    pub width: u64,
+    pub index: u64,
+    /// False if another rank has the same batch, and reports the result.
+    pub reports: bool,
 }
 
 impl Map {
     /// A map over a data set with this many samples.
     pub fn over(samples: u64) -> Map {
-        Map { samples, batch: 1, required: BTreeMap::new(), progress: true, site: None }
+        Map { samples, batch: 1, required: BTreeMap::new(), progress: true, site: None, abreast: None }
     }
 
     /// Samples per batch; 1 by default. The last batch may be short.
@@ -45,6 +57,22 @@ impl Map {
     #[doc(hidden)]
     pub fn at(self, site: Site) -> Map {
         Map { site: Some(site), ..self }
+    }
+
+    /// A pass of a replica has `width` batches, and this worker takes the one at `index`.
+    #[doc(hidden)]
+    pub fn abreast(self, width: u64, index: u64, reports: bool) -> Map {
+        Map { abreast: Some(Abreast { width: width.max(1), index, reports }), ..self }
+    }
+
+    pub(super) fn place(&self, replica_rank: usize) -> Abreast {
+        self.abreast.unwrap_or(Abreast { width: 1, index: 0, reports: replica_rank == 0 })
+    }
+
+    /// The samples of all batches of a pass.
+    pub(super) fn samples_of_pass(&self, pass: u64) -> Range<u64> {
+        let width = self.place(0).width;
+        self.samples_of(pass * width).start..self.samples.min(((pass + 1) * width).saturating_mul(self.batch))
     }
 
     /// Something else that workers must agree on, such as a digest of the data.

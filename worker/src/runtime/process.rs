@@ -19,6 +19,7 @@ use crate::config::Config;
 use crate::core::{Core, Wait};
 use crate::error::{Error, Result};
 use crate::host::Host;
+use crate::lockstep::Lockstep;
 use crate::metrics::{Metrics, Stopwatch};
 use crate::random::random;
 
@@ -30,6 +31,8 @@ pub(crate) struct Resources {
     pub disk: Option<(Arc<DiskWatch>, bool)>,
     /// A digest of the state, if the program has one by now.
     pub first_state: Option<u64>,
+    /// The way to the other ranks of its replica, if there are any.
+    pub lockstep: Option<Lockstep>,
 }
 
 pub(crate) struct Runtime {
@@ -40,6 +43,7 @@ pub(crate) struct Runtime {
     gpu: Option<Gpu>,
     metrics: Option<Metrics>,
     news: News,
+    lockstep: Option<Mutex<Lockstep>>,
     /// Where the link runs.
     system: System,
     supervisor: Arc<Supervisor>,
@@ -51,7 +55,7 @@ pub(crate) struct Runtime {
 
 impl Runtime {
     pub(super) fn new(config: Config, resources: Resources, system: System) -> Arc<Runtime> {
-        let Resources { gpu, metrics, disk, first_state } = resources;
+        let Resources { gpu, metrics, disk, first_state, lockstep } = resources;
         let (own, (disk, had_checkpoints)) = (Incarnation(random()), disk.unzip());
         let core = Core::new(own, config.policy(), had_checkpoints).with_first_state(first_state);
         Arc::new_cyclic(|runtime: &Weak<Runtime>| {
@@ -66,6 +70,7 @@ impl Runtime {
                 gpu,
                 metrics,
                 news: News::new(disk),
+                lockstep: lockstep.map(Mutex::new),
                 supervisor: Supervisor::new("reknit-lane", "asynchronous calls", Some(system.arbiter().clone()), leave),
                 system,
                 stopwatch: Mutex::default(),
@@ -102,6 +107,10 @@ impl Runtime {
 
     pub fn news(&self) -> &News {
         &self.news
+    }
+
+    pub(super) fn lockstep(&self) -> Option<&Mutex<Lockstep>> {
+        self.lockstep.as_ref()
     }
 
     pub fn timeouts(&self) -> Timeouts {

@@ -1,8 +1,10 @@
 //! The native thread on which a worker's actors run, and SIGTERM, which it turns into a drain.
 
+use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, LazyLock, mpsc};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use actix::{Context, System};
 use reknit_collectives::panic_message;
@@ -14,9 +16,13 @@ use super::link::Control;
 use super::process::{Resources, Runtime};
 use super::solo::{self, Solo};
 use crate::config::Config;
+use crate::core::Core;
 use crate::error::{Error, Result};
 use crate::host::Host;
-use crate::lifeline::Lifeline;
+use crate::lifeline::{Lifeline, Parting};
+
+/// How soon the supervisor of a replica learns that a rank is out of the job.
+const PARTING_POLL: Duration = Duration::from_millis(50);
 
 /// Starts the control thread.
 pub(crate) fn start(
@@ -75,8 +81,15 @@ fn serve(config: Config, security: Security, resources: Resources, started: &mps
     let (_drain, lifeline) = runner.block_on(async {
         // Alone and without checkpoints, a drain would save nothing.
         let drains = runtime.config().drain_on_sigterm && (!alone || runtime.news().disk().is_some());
-        let guards =
-            (drains.then(|| DrainOnSigterm::install(runtime.clone())), (!alone).then(|| Lifeline::hold(runtime.own())));
+        let drain = drains.then(|| DrainOnSigterm::install(runtime.clone()));
+        let lifeline = (!alone).then(|| Lifeline::hold(runtime.own())).flatten().map(Rc::new);
+        if let Some(lifeline) = lifeline.as_ref().filter(|_| runtime.config().replica.is_some()) {
+            supervise(
+                runtime.clone(),
+                "report to its supervisor",
+                report_parting(runtime.clone(), Rc::downgrade(lifeline)),
+            );
+        }
         if alone {
             go_solo(&runtime)
         } else {
@@ -86,13 +99,38 @@ fn serve(config: Config, security: Security, resources: Resources, started: &mps
                 Context::new().into_future(Control::new(runtime.clone(), security)),
             )
         }
-        guards
+        (drain, lifeline)
     });
     if started.send(runtime.clone()).is_ok() {
         let _ = runner.run();
     }
-    if runtime.with(|core| core.is_draining() && matches!(core.end(), Some(Err(Error::Released(_))))) {
-        lifeline.iter().flatten().for_each(Lifeline::mark_drained);
+    let is_told = |parting: &Parting| *parting == Parting::Drained || runtime.config().replica.is_some();
+    if let Some((lifeline, parting)) = lifeline.zip(runtime.with(parting).filter(is_told)) {
+        lifeline.mark(parting);
+    }
+}
+
+fn parting(core: &mut Core) -> Option<Parting> {
+    Some(match core.end() {
+        None if core.is_orphaned() => Parting::Orphaned,
+        None => return None,
+        Some(Ok(())) => Parting::Finished,
+        Some(Err(Error::Released(_))) if core.is_draining() => Parting::Drained,
+        Some(Err(Error::Released(_))) => Parting::Unneeded,
+        Some(Err(Error::ReplicaDropped(_))) => Parting::Dropped,
+        Some(Err(_)) => Parting::Failed,
+    })
+}
+
+/// A rank that hangs in a collective of its replica never sees its error, so this thread tells the supervisor.
+async fn report_parting(runtime: Arc<Runtime>, lifeline: std::rc::Weak<Lifeline>) {
+    loop {
+        tokio::time::sleep(PARTING_POLL).await;
+        lifeline
+            .upgrade()
+            .zip(runtime.with(parting))
+            .into_iter()
+            .for_each(|(lifeline, parting)| lifeline.mark(parting));
     }
 }
 

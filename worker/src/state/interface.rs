@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use reknit_collectives::{Element, Stream, Tensor};
 
+use super::checkpoint::Stored;
 use super::digests::Digests;
 use super::shards::Shards;
 use super::tensors::{Tensors, copy_to_host, inventory};
@@ -37,6 +38,19 @@ pub trait State {
 
     /// Replaces the state with what another worker has saved.
     fn load(&mut self, tensors: BTreeMap<String, Tensor<'static>>) -> Result<()>;
+
+    /// Loads a checkpoint by itself, because its tensors lie otherwise on the ranks of a replica. False leaves it to
+    /// Reknit, which gives [`load`](State::load) what this worker's rank has saved.
+    #[doc(hidden)]
+    fn load_stored(&mut self, _stored: &Stored) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// How the tensors lie on the ranks of a replica. Members must agree on it, and a checkpoint need not.
+    #[doc(hidden)]
+    fn layout(&self) -> Option<String> {
+        None
+    }
 
     /// The parts of the state that each member keeps only pieces of, by name. Leave them out of [`save`](State::save)
     /// and [`load`](State::load): Reknit moves and saves their pieces itself. See [`Sharded`](crate::Sharded).

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use reknit_protocol::{Member, Seat, Trouble};
+use reknit_protocol::Trouble;
 use serde::{Deserialize, Serialize};
 
 use super::checkpoint::Origin;
 use super::interface::{State, digests_of};
 use super::keeper::Keeper;
+use super::snapshot::Writer;
 use crate::error::{Error, Result};
 use crate::group::{Group, Groups, Members, gather_notes};
 use crate::host::Host;
@@ -20,7 +21,7 @@ const MOST_HANGS: usize = 2;
 /// What each member says before the writing.
 #[derive(Serialize, Deserialize)]
 struct Note {
-    seat: Seat,
+    writer: Writer,
     digest: u64,
     /// `None` without a checkpoint directory, and otherwise what members that share it have in common, if that is known.
     directory: Option<Option<u64>>,
@@ -48,23 +49,26 @@ fn write(keeper: &Keeper, group: &Group, state: &dyn State, origin: &Origin) -> 
     // Whoever gets through this is a member now, and its earlier checkpoints will not land after this one.
     keeper.checkpoints().iter().for_each(|checkpoints| _ = checkpoints.wait());
     let directory = keeper.checkpoints().map(|checkpoints| checkpoints.watch().identity());
-    let own = Note { seat: Member::seat(&team.members()[team.rank()]), digest, directory, random: random() };
+    let own = Note { writer: Writer::of(&team.members()[team.rank()]), digest, directory, random: random() };
     let Some(mut members) = gather_notes(group, &own)? else { return Ok(None) };
     drop(waiting);
 
-    let holders = |digest| members.iter().filter(|(_, note)| note.digest == digest).count();
-    // Before the first step, the job's state is rank 0's.
-    let has_begun = runtime.with(|core| core.has_committed());
-    let digests = members.iter().rev().map(|(_, note)| note.digest);
-    let truth = digests.max_by_key(|&digest| if has_begun { holders(digest) } else { 0 });
-    if holders(digest) < members.len() {
+    let mut holders = BTreeMap::<(usize, u64), usize>::new();
+    members.iter().for_each(|(_, note)| *holders.entry((note.writer.rank, note.digest)).or_default() += 1);
+    // Each rank of a replica has a state of its own. Before the first step, the job's is that of the first member.
+    let (has_begun, mut truths) = (runtime.with(|core| core.has_committed()), BTreeMap::new());
+    for (rank, own) in members.iter().map(|(_, note)| (note.writer.rank, note.digest)) {
+        let truth = truths.entry(rank).or_insert(own);
+        *truth = if has_begun && holders[&(rank, own)] > holders[&(rank, *truth)] { own } else { *truth };
+    }
+    if holders.len() > truths.len() {
         keeper.owe_audit();
     }
-    if has_begun && truth != Some(digest) {
+    if has_begun && truths.get(&own.writer.rank) != Some(&digest) {
         let name = runtime.name();
         tracing::warn!("{name}: its state differs from that of the others, so theirs is saved at {}", origin.position);
     }
-    members.retain(|(_, note)| Some(note.digest) == truth && note.directory.is_some());
+    members.retain(|(_, note)| note.digest == truths[&note.writer.rank] && note.directory.is_some());
     Ok(try_writers(keeper, group, state, origin, members)?.then_some(digest))
 }
 
@@ -78,10 +82,11 @@ fn try_writers(
 ) -> Result<bool> {
     let (mut failure, mut hangs) = (None, 0);
     while let Some((_, first)) = members.first() {
-        let shares =
-            |note: &Note| note.seat == first.seat || first.directory != Some(None) && note.directory == first.directory;
+        let shares = |note: &Note| {
+            note.writer == first.writer || first.directory != Some(None) && note.directory == first.directory
+        };
         let (names, writers): (Vec<_>, Vec<_>) =
-            members.iter().filter(|(_, note)| shares(note)).map(|(name, note)| (name.clone(), note.seat)).unzip();
+            members.iter().filter(|(_, note)| shares(note)).map(|(name, note)| (name.clone(), note.writer)).unzip();
         let checkpoints = keeper.checkpoints().filter(|_| names.iter().any(|name| name == group.runtime().name()));
         let _waiting = group.runtime().wait_for_one(checkpoints.map(|_| "writes a checkpoint"));
         let outcome = match checkpoints {

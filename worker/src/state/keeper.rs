@@ -6,15 +6,14 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use reknit_protocol::{
-    Bookmark, Entry, Incarnation, LoopSettings, Member, Plan, Position, SaveOrder, Seat, Transfer, Trouble, WrittenPart,
+    Bookmark, Entry, Incarnation, LoopSettings, Plan, Position, SaveOrder, Transfer, Trouble, WrittenPart,
 };
 
 use super::audits::Audits;
-use super::checkpoint::{Checkpoints, Origin, Resume, Snapshot, WantedPieces};
+use super::checkpoint::{Checkpoints, Origin, Rank, Resume, Snapshot, Stored, WantedPieces};
 use super::interface::{State, digests_of};
 use super::shards::{Moving, PieceMover, piece_digests};
-use super::snapshot::Assignment;
-use super::tensors::Tensors;
+use super::snapshot::{Assignment, Writer};
 use super::transfer::{Mover, Sending};
 use crate::digest::digest;
 use crate::error::{Error, Result};
@@ -28,18 +27,28 @@ pub(crate) struct Keeper {
     mover: Mover,
     piece_mover: PieceMover,
     audits: Mutex<Audits>,
-    checkpoints: Option<Checkpoints>,
+    checkpoints: Option<Arc<Checkpoints>>,
 }
 
 impl Keeper {
     pub fn new(groups: Arc<Groups>, checkpoints: Option<Checkpoints>) -> Keeper {
         let (runtime, piece_mover) = (groups.runtime().clone(), PieceMover::new(groups.clone()));
-        Keeper { runtime, mover: Mover::new(groups), piece_mover, audits: Mutex::default(), checkpoints }
+        Keeper {
+            runtime,
+            mover: Mover::new(groups),
+            piece_mover,
+            audits: Mutex::default(),
+            checkpoints: checkpoints.map(Arc::new),
+        }
     }
 
     /// This worker's checkpoint directory, if it has one.
     pub fn checkpoints(&self) -> Option<&Checkpoints> {
-        self.checkpoints.as_ref()
+        self.checkpoints.as_deref()
+    }
+
+    fn rank(&self) -> Rank {
+        Rank { number: self.runtime.config().replica_rank(), of: self.runtime.config().replica_size() }
     }
 
     /// Does this worker's part in the transfer that `plan` asks for.
@@ -92,23 +101,26 @@ impl Keeper {
         checkpoints.find(run, follows_loss, entry.position.loop_number, entry.settings.clone())
     }
 
-    /// Reads the checkpoint that `plan` restores and gives it to `load`, if this is the worker that is to do so. It
-    /// returns the sharded states whose pieces are left for their keepers to read.
+    /// Loads the checkpoint that `plan` restores, if this is the worker that is to do so. It returns the sharded states
+    /// whose pieces are left for their keepers to read. `explain` is called if the state does not take it.
     pub fn restore(
         &self,
         plan: &Plan,
         settings: &Arc<LoopSettings>,
         state: &mut dyn State,
-        load: impl FnOnce(&mut dyn State, Tensors) -> Result<()>,
+        explain: impl Fn(&Error),
     ) -> Result<BTreeSet<String>> {
         let is_source = plan.transfer == Transfer::Restore(self.runtime.own());
-        let Some(checkpoints) = self.checkpoints().filter(|_| is_source) else { return Ok(BTreeSet::new()) };
+        let Some(checkpoints) = self.checkpoints.as_ref().filter(|_| is_source) else { return Ok(BTreeSet::new()) };
         let (_waiting, states) = (self.runtime.wait_for_one(Some("reads a checkpoint")), state.shards());
-        let (tensors, on_disk) =
-            checkpoints.restore(plan.position, settings.clone(), states.keys().cloned().collect())?;
+        let stored = Stored::new(checkpoints.restore(plan.position, settings.clone())?, checkpoints.clone());
+        if state.load_stored(&stored).inspect_err(&explain)? {
+            return Ok(BTreeSet::new());
+        }
+        let (tensors, on_disk) = stored.read_own(self.rank(), states.keys().cloned().collect())?;
         let mut unsharded = states.iter().filter(|(name, _)| !on_disk.contains(*name));
         unsharded.try_for_each(|(_, shards)| shards.store().cut(&tensors))?;
-        load(state, tensors).map(|()| on_disk)
+        state.load(tensors).inspect_err(explain).map(|()| on_disk)
     }
 
     /// Reads this worker's pieces from the checkpoint of `position`, as far as they do not come from another member.
@@ -118,14 +130,14 @@ impl Keeper {
             let text = "this worker must read its pieces from the job's checkpoint, and has no checkpoint directory";
             let checkpoints = self.checkpoints().ok_or_else(|| Error::Refused(text.into()))?;
             let _waiting = self.runtime.wait_for_one(Some("reads a checkpoint"));
-            checkpoints.read_pieces(position, WantedPieces { state: state.into(), bounds, pieces })
+            checkpoints.read_pieces(position, WantedPieces { rank: self.rank(), state: state.into(), bounds, pieces })
         })
     }
 
-    /// The seats of the members for which `writes` is true, in rank order.
-    fn writers(&self, writes: impl Fn(Incarnation) -> bool) -> Vec<Seat> {
+    /// The members for which `writes` is true, in rank order.
+    fn writers(&self, writes: impl Fn(Incarnation) -> bool) -> Vec<Writer> {
         let view = self.runtime.with(|core| core.base().or(core.view()).cloned()).unwrap_or_default();
-        view.members.iter().map(Member::seat).filter(|seat| writes(seat.incarnation)).collect()
+        view.members.iter().filter(|member| writes(member.incarnation())).map(Writer::of).collect()
     }
 
     /// This worker's part of the try `draft` at a checkpoint. It is `None` if it is not among the `writers`, and an inner
@@ -134,12 +146,12 @@ impl Keeper {
         &self,
         origin: Origin,
         state: &dyn State,
-        writers: &[Seat],
+        writers: &[Writer],
         (draft, common): (u64, u64),
     ) -> Result<Option<Result<Snapshot, Trouble>>> {
-        let own = writers.iter().position(|seat| seat.incarnation == self.runtime.own());
+        let own = writers.iter().position(|writer| writer.seat.incarnation == self.runtime.own());
         let Some((number, checkpoints)) = own.zip(self.checkpoints()) else { return Ok(None) };
-        Ok(Some(match Assignment::among(writers, number, draft, &state.shards()) {
+        Ok(Some(match Assignment::among(writers, (number, self.rank()), draft, &state.shards()) {
             Ok(assignment) => Ok(self.copy_part(assignment, origin, state, common)?),
             Err(cause) => {
                 let text = format!("cannot write the checkpoint of {}: {cause}", origin.position);
@@ -181,7 +193,7 @@ impl Keeper {
         let asked = BTreeSet::from_iter(order.writers.iter());
         let writers = self.writers(|id| asked.contains(&id) || asked.is_empty());
         // No audit has compared the writers' states.
-        let common = if writers.len() > 1 { digests_of(state)?.whole() } else { 0 };
+        let common = if writers.len() > self.rank().of { digests_of(state)?.whole() } else { 0 };
         let Some(snapshot) = self.snapshot(origin, state, &writers, (order.number, common))? else { return Ok(false) };
         let outcome = snapshot.and_then(|snapshot| checkpoints.write(snapshot));
         self.runtime.with(|core| core.tell_of_part(WrittenPart { digest: common, is_last: outcome == Ok(true) }));
@@ -219,11 +231,12 @@ impl Keeper {
 
     fn orphans_snapshot(&self, origin: Origin, state: &dyn State) -> Result<Snapshot> {
         let (states, rank) = (state.shards(), self.runtime.with(|core| core.view()?.rank_of(core.own())));
-        if origin.resume == Resume::Never && !states.is_empty() {
+        let has_all = states.is_empty() && self.rank().of == 1;
+        if origin.resume == Resume::Never && !has_all {
             return Err(Error::StateLost("its update of the sharded state may not be finished".into()));
         }
-        // Keepers that stand at the same step add to one draft.
-        let draft = if states.is_empty() { random() } else { self.runtime.with(|core| digest(&core.last_commit())) };
-        self.copy_part(Assignment::everything(rank.unwrap_or(0), draft, &states), origin, state, 0)
+        // Keepers, and the ranks of replicas, that stand at the same step add to one draft.
+        let draft = if has_all { random() } else { self.runtime.with(|core| digest(&core.last_commit())) };
+        self.copy_part(Assignment::everything((rank.unwrap_or(0), self.rank()), draft, &states), origin, state, 0)
     }
 }

@@ -13,7 +13,7 @@ mod tensors;
 mod transfer;
 
 pub(crate) use checkpoint::{Checkpoints, Origin, Resume, Snapshot};
-pub use checkpoint::{Manifest, inspect, load};
+pub use checkpoint::{Manifest, Stored, inspect, load};
 pub(crate) use digests::Digests;
 pub use interface::State;
 pub(crate) use interface::{copy, digests_of};

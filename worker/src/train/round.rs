@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
 use crate::gradients::{Accumulator, Pool, Reduced};
+use crate::group::Group;
 use crate::loops::OpenRound;
 
 /// A round in progress. [`split`](Round::split) it, give the gradient of each micro-batch that falls to this worker, and
@@ -26,6 +27,8 @@ pub struct Round {
     /// When it took the one that it is in.
     in_batch_since: Option<Instant>,
     accumulator: Accumulator,
+    /// Whether the ranks of a replica have different micro-batches, so that all of their weights and metrics count.
+    spans_replica: bool,
 }
 
 /// A step or a round that has committed on every member.
@@ -69,6 +72,7 @@ impl Round {
             has_missed_split: false,
             in_batch_since: None,
             accumulator,
+            spans_replica: false,
         }
     }
 
@@ -96,7 +100,9 @@ impl Round {
     /// more once a member is lost.
     pub fn next_batch(&mut self) -> Option<u64> {
         self.has_missed_split |= self.total.is_none();
-        let index = if self.is_doomed() { None } else { self.batches.next() };
+        // A rank that has missed its plan has no micro-batches, and must tell the others all the same.
+        let is_over = self.batches.is_empty() && !self.is_doomed();
+        let index = if !is_over && self.open.goes_on() { self.batches.next() } else { None };
         self.open.enter_part(index.zip(self.total));
         let now = Instant::now();
         let since = std::mem::replace(&mut self.in_batch_since, index.map(|_| now));
@@ -136,19 +142,31 @@ impl Round {
         if self.in_batch_since.is_some() && self.batches.is_empty() {
             self.next_batch();
         }
-        let Round { open, pool, total, batches, mut accumulator, .. } = self;
+        let Round { open, pool, total, batches, mut accumulator, spans_replica, .. } = self;
+        let size = open.loops().runtime().config().replica_size();
         let reduced = match (batches.end - batches.start, total) {
             (1.., _) if open.is_doomed() => open.fail(Error::StepAborted),
             (left @ 1.., _) => open.fail(Error::Invalid(format!(
                 "commit() was called with {left} micro-batches left; call next_batch() until it gives None"
             ))),
             (0, None | Some(0)) => open.commit().map(|done| done.map(|()| Reduced::default())),
-            (0, Some(total)) => open.commit_with(|world| {
-                Ok(world.run("commit", |call| accumulator.reduce(call, total))?.ok_or(Error::StepAborted)?.value)
-            }),
+            (0, Some(total)) if size == 1 || spans_replica => {
+                open.commit_with(|world| reduce(&mut accumulator, world, total, size))
+            }
+            (0, Some(total)) => {
+                let counterparts = open.loops().counterparts().clone();
+                open.commit_with(|world| {
+                    let reduced = reduce(&mut accumulator, &counterparts, total, 1)?;
+                    world.confirm_launches().map(|()| reduced)
+                })
+            }
         };
         Ok(reduced?.map(|reduced| Commit { reduced, pool }))
     }
+}
+
+fn reduce(accumulator: &mut Accumulator, group: &Group, total: u64, abreast: usize) -> Result<Reduced> {
+    Ok(group.run("commit", |call| accumulator.reduce(call, total, abreast))?.ok_or(Error::StepAborted)?.value)
 }
 
 /// For language bindings.
@@ -159,9 +177,27 @@ impl Round {
         self.open.plan().share
     }
 
+    /// [`split`](Self::split) into passes, in each of which every rank of a replica has a micro-batch of its own. One
+    /// that only repeats another's must give it the weight 0.
+    pub fn split_into_passes(&mut self, passes: u64) -> Result<()> {
+        self.spans_replica = true;
+        self.split(passes)
+    }
+
+    pub fn has_siblings(&self) -> bool {
+        self.open.loops().runtime().config().replica_size() > 1
+    }
+
+    /// Whether all ranks of this replica go on with the attempt. Each must ask at the same point.
+    pub fn goes_on(&mut self) -> bool {
+        self.open.goes_on()
+    }
+
     /// The current micro-batch has this many samples, which is its weight until it is given another.
     pub fn count_samples(&mut self, samples: u64) -> Result<()> {
-        self.open.count_work(0, samples, Duration::ZERO);
+        if self.spans_replica || self.open.loops().runtime().config().replica_rank() == 0 {
+            self.open.count_work(0, samples, Duration::ZERO);
+        }
         self.weight(samples as f64)
     }
 

@@ -35,7 +35,7 @@ impl Steps {
     /// This is where workers join, leave and pause. `state` is copied from here to those who need it, and is replaced
     /// on a worker that has just joined.
     pub fn next(&mut self, state: &mut dyn State) -> Result<Option<Step>> {
-        let Some(round) = self.begin_round(state)? else { return Ok(None) };
+        let Some(round) = self.begin_round(state, 1)? else { return Ok(None) };
         // A joiner learns the loop's number with its first round.
         if self.schedule.loop_number() != self.rounds.number() {
             self.schedule = Arc::new(self.schedule.for_loop(self.rounds.number()));
@@ -48,13 +48,18 @@ impl Steps {
 #[doc(hidden)]
 impl Steps {
     /// [`next`](Self::next) for a caller that splits the round itself, and looks its samples up in the [`Schedule`].
-    pub fn begin_round(&mut self, state: &mut dyn State) -> Result<Option<Round>> {
+    /// A pass of a replica has `width` micro-batches.
+    pub fn begin_round(&mut self, state: &mut dyn State, width: u64) -> Result<Option<Round>> {
         if !self.schedule.has_data() {
             return self.rounds.begin(state);
         }
-        self.rounds.begin_explaining(state, |Position { loop_number, index }, batch| {
-            let schedule = Some(self.schedule.for_loop(loop_number)).filter(|one| batch < one.micro_batches(index))?;
-            Some(format!(". Its samples are {:?}", schedule.micro_batch(index, batch).samples))
+        self.rounds.begin_explaining(state, |Position { loop_number, index }, pass| {
+            let schedule = self.schedule.for_loop(loop_number);
+            let batches =
+                pass.saturating_mul(width)..schedule.micro_batches(index).min((pass + 1).saturating_mul(width));
+            let samples = Vec::from_iter(batches.clone().flat_map(|batch| schedule.micro_batch(index, batch).samples));
+            let note = if width > 1 { format!(". That counts passes of {width} micro-batches") } else { String::new() };
+            (!batches.is_empty()).then(|| format!("{note}. Its samples are {samples:?}"))
         })
     }
 

@@ -159,6 +159,7 @@ pub async fn work(crowd: Rc<Crowd>, address: String, number: usize) -> std::io::
         id: WorkerId { name: format!("w{number:04}-3fa91c"), incarnation: Incarnation(fastrand::u64(..)) },
         labels: [("node".into(), format!("node-{:03}", number / 8))].into(),
         endpoint: Endpoint { tcp: Some(stream.local_addr()?), local: None },
+        replica: None,
     });
     let (channel, mut running) = (Channel::dial(Purpose::Control, &Security::default()), crowd.running.subscribe());
     let mut worker = Worker { crowd, channel, profile, next: Position::default(), since: None, has_reported: false };

@@ -1,6 +1,7 @@
 //! Comparing digests of the holders' states, and healing those that differ.
 //!
 //! A member that differs is dropped, and comes back as a joiner. That is stored, so no leader takes it for a holder.
+//! A replica's state is that of all of its ranks, and its first rank stands for it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -19,6 +20,9 @@ const SPACING: u32 = 200;
 
 /// The digest of each tensor of a state, by name.
 pub type TensorDigests = BTreeMap<String, u64>;
+
+/// The digest of each rank of a replica.
+type State = Vec<u64>;
 
 /// The ranks and ids of the holders that have one and the same state.
 type Camp = Vec<(usize, Incarnation)>;
@@ -69,18 +73,23 @@ impl Audits {
     ) -> bool {
         let digests = std::mem::take(&mut self.digests);
         let Some(cost) = digests.values().map(|(_, cost)| *cost).max() else { return true };
-        let mut camps = BTreeMap::<u64, Camp>::new();
+        let state_of = |id| roster.replica_of(id).map(|rank| Some(digests.get(&rank)?.0)).collect::<Option<State>>();
+        let holders = Vec::from_iter(holders.iter().copied().filter(|&id| roster.replica_of(id).next() == Some(id)));
+        let mut camps = BTreeMap::<State, Camp>::new();
         let mut all_have_told = true;
         for (rank, &id) in holders.iter().enumerate() {
-            match digests.get(&id) {
-                Some((digest, _)) => camps.entry(*digest).or_default().push((rank, id)),
+            match state_of(id) {
+                Some(state) => camps.entry(state).or_default().push((rank, id)),
                 None => all_have_told = false,
             }
         }
         let mut camps: Vec<_> = camps.into_values().collect();
         let by_size = |camp: &Camp| (std::cmp::Reverse(camp.len()), camp[0].0);
         camps.sort_by_key(by_size);
-        let keepers: Vec<_> = holders.iter().filter_map(|&id| Some((id, self.piece_digests.get(&id)?))).collect();
+        let pieces_of = |id| roster.replica_of(id).filter_map(|rank| self.piece_digests.get(&rank)).flatten();
+        let pieces = |&id: &Incarnation| (id, pieces_of(id).map(|(&keepers, &digest)| (keepers, digest)).collect());
+        let keepers: Vec<(_, PieceDigests)> = holders.iter().map(pieces).collect();
+        let keepers = Vec::from_iter(keepers.iter().map(|(id, digests)| (*id, digests)));
         let culprits = culprits(&keepers, |id| camps.iter().skip(1).flatten().any(|&(_, odd)| odd == id));
         let differ = camps.len() > 1 || !culprits.members.is_empty();
         if differ && !all_have_told {
@@ -96,7 +105,7 @@ impl Audits {
         if !dropped.is_empty() {
             actions.note(Note::Diverged(format!(
                 "the sharded state of {} has diverged from that of its other keepers before step {step}{}",
-                list(dropped.iter().map(|&id| roster.name(id))),
+                list(dropped.iter().map(|&id| roster.replica_name(id))),
                 if culprits.is_guess { ". There is no majority, so theirs may be the wrong one" } else { "" }
             )));
         }
@@ -106,10 +115,10 @@ impl Audits {
         camps.retain(|camp| !camp.is_empty());
         camps.sort_by_key(by_size);
         if camps.len() > 1 {
-            dropped.extend(self.compare_camps(&camps, step, roster, actions));
+            dropped.extend(self.compare_camps(&camps, &digests, step, roster, actions));
         }
         for &id in &dropped {
-            roster.tell(id, ToWorker::Diverged, actions);
+            roster.replica_of(id).for_each(|rank| roster.tell(rank, ToWorker::Diverged, actions));
             roster.expel(id, Cause::Refusal, "has diverged");
             roster.write_off(id);
         }
@@ -121,18 +130,21 @@ impl Audits {
     fn compare_camps(
         &mut self,
         camps: &[Camp],
+        digests: &BTreeMap<Incarnation, (u64, Duration)>,
         step: Step,
         roster: &Roster,
         actions: &mut Actions,
     ) -> BTreeSet<Incarnation> {
-        let names = |camps: &[Camp]| list(camps.iter().flatten().map(|&(_, id)| roster.name(id)));
+        let names = |camps: &[Camp]| list(camps.iter().flatten().map(|&(_, id)| roster.replica_name(id)));
         let (right, wrong) = (names(&camps[..1]), names(&camps[1..]));
         let tie =
             if camps[0].len() > camps[1].len() { "" } else { ". There is no majority, so the lower rank prevails" };
         actions.note(Note::Diverged(format!(
             "the state of {wrong} has diverged before step {step}, and is healed from that of {right}{tie}"
         )));
-        self.compared = camps[..2].iter().map(|camp| (camp[0].1, None)).collect();
+        let mut pairs = roster.replica_of(camps[0][0].1).zip(roster.replica_of(camps[1][0].1));
+        let differing = pairs.find(|(right, wrong)| digests[right].0 != digests[wrong].0);
+        self.compared = differing.into_iter().flat_map(|(right, wrong)| [(right, None), (wrong, None)]).collect();
         self.compared.iter().for_each(|&(id, _)| roster.tell(id, ToWorker::Itemize, actions));
         camps[1..].iter().flatten().map(|&(_, id)| id).collect()
     }

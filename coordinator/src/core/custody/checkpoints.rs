@@ -44,15 +44,24 @@ struct Tries {
 
 impl Tries {
     /// Ends the latest try, and leaves out from now on those that have spoilt it. True if any writer `has_saved`.
-    fn end(&mut self, has_saved: impl Fn(&Incarnation) -> bool) -> bool {
+    fn end(&mut self, has_saved: impl Fn(&Incarnation) -> bool, roster: &Roster) -> bool {
         let (asked, parts) = (std::mem::take(&mut self.asked), std::mem::take(&mut self.parts));
-        let digests = Vec::from_iter(asked.iter().filter_map(|id| Some(parts.get(id)?.digest)));
-        let mut counts = BTreeMap::<u64, usize>::new();
+        // Only the workers of one rank have the same state.
+        let state = |id: &Incarnation| {
+            let rank = roster.get(*id).map(|worker| worker.profile().replica_rank());
+            Some((rank.unwrap_or(0), parts.get(id)?.digest)).filter(|_| rank.is_some() || roster.replica_size() == 1)
+        };
+        let digests = Vec::from_iter(asked.iter().filter_map(state));
+        let mut counts = BTreeMap::<(u32, u64), usize>::new();
         digests.iter().for_each(|&digest| *counts.entry(digest).or_default() += 1);
-        let truth = digests.iter().rev().copied().max_by_key(|digest| counts[digest]);
-        let is_odd = |id: &Incarnation| parts.get(id).is_some_and(|part| Some(part.digest) != truth);
+        let mut truths = BTreeMap::new();
+        for digest in &digests {
+            let truth = truths.entry(digest.0).or_insert(digest);
+            *truth = if counts[digest] > counts[*truth] { digest } else { *truth };
+        }
+        let is_odd = |id: &Incarnation| state(id).is_some_and(|own| *truths[&own.0] != own);
         // Where states differ, it is the last writer that fails, and through no fault of its own.
-        let is_at_fault = |id: &&Incarnation| if counts.len() > 1 { is_odd(id) } else { !has_saved(id) };
+        let is_at_fault = |id: &&Incarnation| if counts.len() > truths.len() { is_odd(id) } else { !has_saved(id) };
         let mut spoilers = Vec::from_iter(asked.iter().filter(is_at_fault));
         if spoilers.is_empty() && digests.len() == asked.len() && !parts.values().any(|part| part.is_last) {
             // The writers do not see each other's parts.
@@ -139,10 +148,11 @@ impl Checkpoints {
     }
 
     /// Those of `holders` that write a checkpoint together: the first whose directory answers, and all that share it.
-    pub fn writers(&self, holders: impl Iterator<Item = Incarnation>) -> Vec<Incarnation> {
+    pub fn writers(&self, holders: impl Iterator<Item = Incarnation>, roster: &Roster) -> Vec<Incarnation> {
         let mut writers: Vec<_> = holders.filter(|&id| self.has_directory(id)).collect();
-        if !writers.iter().all(|&id| self.hangs(id)) {
-            writers.retain(|&id| !self.hangs(id));
+        let answers = |&id: &Incarnation| !roster.replica_of(id).any(|other| self.hangs(other));
+        if writers.iter().any(answers) {
+            writers.retain(answers);
         }
         let identity = |id: &Incarnation| self.disks.get(id)?.identity;
         let first = writers.iter().find_map(identity);
@@ -159,7 +169,7 @@ impl Checkpoints {
         actions: &mut Actions,
         now: Time,
     ) -> FinalSave {
-        let save = position.map_or(FinalSave::Impossible, |position| self.next_final_save(holders, position));
+        let save = position.map_or(FinalSave::Impossible, |position| self.next_final_save(holders, position, roster));
         if let FinalSave::Asked(writers) = &save {
             let order = SaveOrder { writers: Arc::new(writers.clone()), number: now.as_nanos() as u64 };
             writers.iter().for_each(|&id| roster.tell(id, ToWorker::Save(order.clone()), actions));
@@ -168,18 +178,19 @@ impl Checkpoints {
     }
 
     /// Picks the `holders` that write the checkpoint of `position`, unless those that were asked last have done so.
-    fn next_final_save(&mut self, holders: &[Incarnation], position: Position) -> FinalSave {
+    fn next_final_save(&mut self, holders: &[Incarnation], position: Position, roster: &Roster) -> FinalSave {
         let present: BTreeSet<_> = holders.iter().collect();
         let has_saved =
             |id: &Incarnation| present.contains(id) && self.newest.get(id).is_some_and(|one| one.position == position);
-        let has_any_saved = self.final_save.end(has_saved);
+        let has_any_saved = self.final_save.end(has_saved, roster);
         if self.final_save.has_succeeded {
             return FinalSave::Written;
         }
         let failed = &self.final_save.failed;
         // A directory that hangs on two members, and has answered none, hangs on all.
         let hangs = !has_any_saved && failed.iter().filter(|&&id| self.hangs(id)).count() >= 2;
-        let writers = self.writers(holders.iter().copied().filter(|id| !failed.contains(id) && !hangs));
+        let is_able = |&id: &Incarnation| !hangs && !roster.replica_of(id).any(|other| failed.contains(&other));
+        let writers = self.writers(holders.iter().copied().filter(is_able), roster);
         self.final_save.asked = writers.clone();
         if writers.is_empty() { FinalSave::Impossible } else { FinalSave::Asked(writers) }
     }

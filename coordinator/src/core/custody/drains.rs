@@ -79,7 +79,9 @@ impl Drains {
         let may_wait = is_the_end && self.handover.wait(now);
         let has_successor = roster.connected().any(|worker| !worker.is_draining() && !worker.is_leaving());
         let stays = first_holder.filter(|_| takes_the_state && (has_successor || may_wait));
-        if let Some(text) = stays.filter(|_| !has_successor).and_then(|id| self.handover.announce(roster.name(id))) {
+        if let Some(text) =
+            stays.filter(|_| !has_successor).and_then(|id| self.handover.announce(roster.replica_name(id)))
+        {
             actions.warn(text);
         }
         // A successor may be slow to come, or may never get there, so the checkpoint is written either way.
@@ -92,7 +94,8 @@ impl Drains {
             self.handover.note_save(now);
         }
         self.is_suspending |= is_saved && stays.is_none();
-        release_draining(roster, is_the_end && !is_saved && stays.is_none(), |id| Some(id) == stays);
+        let staying = Vec::from_iter(stays.into_iter().flat_map(|id| roster.replica_of(id)));
+        release_draining(roster, is_the_end && !is_saved && stays.is_none(), |id| staying.contains(&id));
         if stays.is_some() { Drained::HandingOver } else { Drained::Done }
     }
 

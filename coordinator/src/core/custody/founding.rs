@@ -1,4 +1,5 @@
 //! Whose state a job begins from. It is rank 0's, and perhaps only that worker has loaded the weights.
+//! With replicas, rank 0 of each stands for all of it.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -6,7 +7,7 @@ use std::time::Duration;
 use reknit_protocol::Incarnation;
 
 use crate::core::actions::Actions;
-use crate::core::roster::{Roster, Worker};
+use crate::core::roster::Roster;
 use crate::core::time::Time;
 
 /// Digests of a founder's own state. Only those that were taken at the same point can be compared.
@@ -50,7 +51,7 @@ impl Founding {
 
     pub fn enter(&mut self, id: Incarnation, digest: Option<u64>, roster: &Roster) {
         self.states.entry(id).or_default().at_gate = digest;
-        if roster.name(id) == self.source {
+        if roster.replica_of(id).any(|other| roster.name(other) == self.source) {
             self.remember_source(roster);
         }
     }
@@ -61,8 +62,22 @@ impl Founding {
 
     fn remember_source(&mut self, roster: &Roster) {
         if let Some(id) = roster.by_name(&self.source) {
-            self.source_state = self.states[&id];
+            let known = self.state_of(id, roster);
+            // A replica that has begun to leave says nothing new.
+            let is_whole = roster.is_whole(id, |other| self.states.contains_key(&other));
+            self.source_state = if is_whole { known } else { self.source_state };
         }
+    }
+
+    /// The digests of all ranks of the replica of `id`, together.
+    fn state_of(&self, id: Incarnation, roster: &Roster) -> FirstState {
+        let both = |sum: Option<u64>, own: Option<u64>| Some(sum?.rotate_left(7).wrapping_mul(31) ^ own?);
+        let ranks = roster.replica_of(id).map(|other| self.states.get(&other).copied().unwrap_or_default());
+        let add = |sum: FirstState, own: FirstState| FirstState {
+            at_join: both(sum.at_join, own.at_join),
+            at_gate: both(sum.at_gate, own.at_gate),
+        };
+        ranks.reduce(add).unwrap_or_default()
     }
 
     fn set_source(&mut self, name: &str, roster: &Roster) {
@@ -73,13 +88,14 @@ impl Founding {
     pub fn begin_run(&mut self, roster: &Roster) {
         // One that has ended before it could join would still have been rank 0.
         let first_ended = roster.ended().first().map(String::as_str);
-        let first = roster.connected_by_name().next().map(Worker::name).into_iter().chain(first_ended).min();
+        let first = roster.in_whole_replicas().next().map(|id| roster.name(id)).into_iter().chain(first_ended).min();
         self.set_source(first.unwrap_or_default(), roster);
     }
 
     /// `id` runs another program than the job's, so its state is not the one to begin from.
     pub fn pass_over(&mut self, id: Incarnation, roster: &Roster) {
-        if let Some(next) = roster.active().next().filter(|_| roster.by_name(&self.source) == Some(id)) {
+        let is_source = roster.replica_of(id).any(|other| roster.by_name(&self.source) == Some(other));
+        if let Some(next) = roster.active().next().filter(|_| is_source) {
             self.set_source(next.name(), roster);
         }
     }
@@ -90,13 +106,14 @@ impl Founding {
             self.missed_since = None;
             return Source::Present(id);
         }
+        let founders = || roster.active().step_by(roster.replica_size());
         let has_its_state = |own: FirstState| match self.source_state {
             FirstState { at_gate: digest @ Some(_), .. } => own.at_gate == digest,
             FirstState { at_join: digest @ Some(_), .. } if own.at_join.is_some() => own.at_join == digest,
-            _ => roster.active().all(|other| self.states[&other.id()].at_gate == own.at_gate),
+            _ => founders().all(|other| self.state_of(other.id(), roster).at_gate == own.at_gate),
         };
         let lost = self.source.clone();
-        if let Some(successor) = roster.active().find(|founder| has_its_state(self.states[&founder.id()])) {
+        if let Some(successor) = founders().find(|founder| has_its_state(self.state_of(founder.id(), roster))) {
             let name = successor.name();
             self.set_source(name, roster);
             actions.warn(format!("{lost} was lost before the first step, so the job begins from the state of {name}"));

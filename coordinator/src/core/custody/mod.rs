@@ -53,6 +53,17 @@ fn placement(view: &View, joiners: &BTreeSet<Incarnation>) -> Placement {
     Placement::over(view.members.iter().map(Member::incarnation).filter(|id| !joiners.contains(id)))
 }
 
+/// What `transfer` is for the member `id`, which takes the state from the worker of its own rank in the source's replica.
+pub fn transfer_for(id: Incarnation, transfer: &Transfer, roster: &Roster) -> Transfer {
+    let rank = || roster.get(id).map_or(0, |worker| worker.profile().replica_rank() as usize);
+    let counterpart = |source| roster.replica_of(source).nth(rank()).unwrap_or(source);
+    match *transfer {
+        Transfer::Founding(source) => Transfer::Founding(counterpart(source)),
+        Transfer::Restore(source) => Transfer::Restore(counterpart(source)),
+        Transfer::None | Transfer::To(_) => transfer.clone(),
+    }
+}
+
 impl Custody {
     pub fn new(view: &View, joiners: BTreeSet<Incarnation>, must_restore: bool, timeouts: Timeouts) -> Custody {
         Custody {
@@ -96,9 +107,9 @@ impl Custody {
         self.placement.covers(|id| roster.is_active(id))
     }
 
-    /// Whether it is safe if `member` goes too.
+    /// Whether it is safe if the replica of `member` goes too.
     pub fn is_safe_without(&self, member: Incarnation, roster: &Roster) -> bool {
-        self.placement.covers(|id| id != member && roster.is_active(id))
+        self.placement.covers(|id| roster.is_active(id) && roster.replica_of(member).all(|other| other != id))
     }
 
     /// Whether it is safe if those who are draining go too.
@@ -126,9 +137,10 @@ impl Custody {
         self.pieces.census(counts, has_committed)
     }
 
-    /// Whether each piece has an active keeper, even without `member`.
+    /// Whether each piece has an active keeper, even `without` the replica of one member.
     pub fn has_all_pieces(&self, without: Option<Incarnation>, roster: &Roster) -> bool {
-        let census = self.census_among(|id| Some(id) != without && roster.is_active(id), |_| false);
+        let gone = Vec::from_iter(without.into_iter().flat_map(|id| roster.replica_of(id)));
+        let census = self.census_among(|id| !gone.contains(&id) && roster.is_active(id), |_| false);
         census.is_none_or(|census| census.lost == 0)
     }
 
@@ -181,6 +193,7 @@ impl Custody {
         plan: &mut Plan,
         members: &[Incarnation],
         founding: Option<Transfer>,
+        roster: &Roster,
         now: Time,
     ) -> Arc<BTreeSet<Incarnation>> {
         let mut fetchers = BTreeSet::new();
@@ -194,18 +207,18 @@ impl Custody {
         plan.audit = self.audits.begin_attempt(now) && plan.last_commit.is_some();
         plan.leaving = Arc::new(self.drains.take_leaving());
         if self.is_durable() {
-            self.plan_checkpoint(plan, members);
+            self.plan_checkpoint(plan, members, roster);
         }
         self.checkpoints.begin_attempt();
         self.pieces.begin_attempt();
         fetchers
     }
 
-    fn plan_checkpoint(&self, plan: &mut Plan, members: &[Incarnation]) {
-        let mut writers = self.checkpoints.writers(members.iter().copied().filter(|&id| !self.is_joiner(id)));
+    fn plan_checkpoint(&self, plan: &mut Plan, members: &[Incarnation], roster: &Roster) {
+        let mut writers = self.checkpoints.writers(members.iter().copied().filter(|&id| !self.is_joiner(id)), roster);
         if writers.iter().any(|&id| self.checkpoints.has_failed_lately(id)) {
-            let able: BTreeSet<_> =
-                writers.iter().copied().filter(|&id| !self.checkpoints.has_failed_lately(id)).collect();
+            let is_able = |id| !self.checkpoints.has_failed_lately(id);
+            let able: BTreeSet<_> = writers.iter().copied().filter(|&id| roster.is_whole(id, is_able)).collect();
             let can_do_it = self.census_among(|id| able.contains(&id), |_| false).is_none_or(|census| census.lost == 0);
             writers.retain(|id| able.contains(id) || able.is_empty() || !can_do_it);
         }
@@ -232,6 +245,7 @@ impl Custody {
     pub fn forget(&mut self, id: Incarnation) {
         self.checkpoints.forget(id);
         self.founding.forget(id);
+        self.pieces.disconnect(id);
         self.end_membership(id);
     }
 
@@ -344,7 +358,9 @@ impl Custody {
         let Custody { drains, checkpoints, pieces, .. } = self;
         let save = |roster: &Roster, actions: &mut Actions| checkpoints.ask(&holders, unfinished, roster, actions, now);
         if moves_pieces {
-            drains.release_keepers(|id| pieces.keeps_any(id), save, roster, actions, now)
+            let keeps_any = |&id: &Incarnation| roster.replica_of(id).any(|other| pieces.keeps_any(other));
+            let keepers: BTreeSet<_> = holders.iter().copied().filter(keeps_any).collect();
+            drains.release_keepers(|id| keepers.contains(&id), save, roster, actions, now)
         } else {
             let stake =
                 Stake { takes_the_state, is_needed: unfinished.is_some(), first_holder: holders.first().copied() };

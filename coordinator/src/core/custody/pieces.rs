@@ -13,6 +13,8 @@ pub struct Pieces {
     kept: BTreeMap<Incarnation, Keeping>,
     /// Once the open attempt has committed, where that differs.
     offered: BTreeMap<Incarnation, Keeping>,
+    /// The rank that each connected worker has in its replica, unless that is 0. Each rank has pieces of its own.
+    ranks: BTreeMap<Incarnation, u32>,
     /// Where pieces were last lost, and how often in a row.
     losses: (Position, u32),
     /// Where an audit has dropped the last keeper of a piece, until a later one has passed.
@@ -22,6 +24,7 @@ pub struct Pieces {
 impl Pieces {
     pub fn connect(&mut self, report: &Report) {
         let id = report.profile.id.incarnation;
+        self.ranks.extend(Some((id, report.profile.replica_rank())).filter(|&(_, rank)| rank > 0));
         self.keep(id, report.keeping.clone());
         self.offered.extend(report.offered.clone().map(|offered| (id, offered)));
     }
@@ -32,6 +35,10 @@ impl Pieces {
         } else {
             self.kept.remove(&id)
         };
+    }
+
+    pub fn disconnect(&mut self, id: Incarnation) {
+        self.ranks.remove(&id);
     }
 
     pub fn forget(&mut self, id: Incarnation) {
@@ -73,8 +80,11 @@ impl Pieces {
     ) -> Option<Census> {
         let mut each: BTreeMap<_, _> = self.kept.iter().collect();
         each.extend(self.offered.iter().filter(|(id, _)| has_committed(**id)));
-        each.retain(|id, _| counts(**id));
-        Census::of(each.values().copied())
+        let mut by_rank = BTreeMap::<_, Vec<_>>::new();
+        for (id, keeping) in each.into_iter().filter(|(id, _)| counts(**id)) {
+            by_rank.entry(self.ranks.get(id)).or_default().push(keeping);
+        }
+        by_rank.into_values().filter_map(|keepings| Census::of(keepings.into_iter())).reduce(Census::merge)
     }
 
     /// Pieces have been lost before `position`. If a restore would not help, this says why.

@@ -142,7 +142,10 @@ impl LinkFaults {
         }
         loop {
             broken.retain(|ends, _| ends.iter().all(|&end| roster.is_active(end)));
-            let Some(id) = worst_connected(&broken, roster, custody) else { return true };
+            // The last replica cannot go on with a link that stays broken between two of its own ranks.
+            let is_stuck = roster.replica_size() > 1 && self.failures.tries.len() >= STRIKES;
+            let any = broken.keys().next().map(|ends| ends[0]).filter(|_| is_stuck);
+            let Some(id) = worst_connected(&broken, roster, custody).or(any) else { return true };
             let errors = broken.iter().filter(|(ends, _)| ends.contains(&id)).map(|(_, error)| error);
             let errors = list(errors.collect::<BTreeSet<_>>());
             self.drop_member(id, has_committed && !custody.is_joiner(id), &errors, roster, now);

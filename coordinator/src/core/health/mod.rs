@@ -84,8 +84,10 @@ impl Health {
         custody: &Custody,
     ) -> Vec<Share> {
         let spared = self.poison.choose_spared(roster, custody);
-        let parts = self.speeds.parts(members, |id| fetchers.contains(id) || spared.contains(id));
-        let shares: Vec<_> = shares(&parts).collect();
+        let size = roster.replica_size();
+        let replicas = Vec::from_iter(members.iter().copied().step_by(size));
+        let parts = self.speeds.parts(&replicas, |id| fetchers.contains(id) || spared.contains(id));
+        let shares: Vec<_> = shares(&parts).flat_map(|share| std::iter::repeat_n(share, size)).collect();
         plan.uneven_parts = Arc::new((0..).zip(parts).filter(|&(_, parts)| parts != 1).collect());
         plan.watched = self.poison.must_watch(roster, custody);
         self.poison.assign(members.iter().copied().zip(shares.iter().copied()), plan.watched, &spared);
@@ -243,13 +245,13 @@ impl Health {
     }
 
     /// A member has gone on to the micro-batch `next`.
-    pub fn set_batch(&mut self, id: Incarnation, next: Option<(u64, u64)>) {
-        self.poison.set_batch(id, next);
+    pub fn set_batch(&mut self, id: Incarnation, next: Option<(u64, u64)>, roster: &Roster) {
+        self.poison.set_batch(id, next, roster);
     }
 
     /// The micro-batch that must not be tried again, and the names of those that it has killed.
     pub fn poisoned_batch(&self, roster: &Roster, custody: &Custody) -> Option<(u64, String)> {
-        self.poison.condemned(custody.holders(roster).count())
+        self.poison.condemned(custody.holders(roster).count() / roster.replica_size())
     }
 
     /// One that has killed two or more, and their names.

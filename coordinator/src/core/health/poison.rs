@@ -2,7 +2,7 @@
 //!
 //! After a death, the step's further attempts are watched: members say which micro-batch they are working on. A dead
 //! member's micro-batches pass to the next rank, and so does a rolling shutdown. So in the attempt that could condemn a
-//! micro-batch, the last victim's neighbours get no data.
+//! micro-batch, the last victim's neighbours get no data. A replica counts as one member, and its pass as one micro-batch.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -96,13 +96,16 @@ impl Poison {
         let Some(worker) = roster.get(id).filter(|worker| !worker.is_draining()) else { return };
         let Some(&task) = self.tasks.get(&id) else { return };
         self.deaths.add(worker.name(), task);
+        roster.replica_of(id).for_each(|other| self.end_task(other));
         self.deaths.last = (roster.view().clone(), roster.view().rank_of(id).unwrap_or(0));
     }
 
     /// A member goes on to `next`, so it has got through the micro-batch before.
-    pub fn set_batch(&mut self, id: Incarnation, next: Option<(u64, u64)>) {
+    pub fn set_batch(&mut self, id: Incarnation, next: Option<(u64, u64)>, roster: &Roster) {
         let Some(Task::Watched(current)) = self.tasks.get_mut(&id) else { return };
-        if let Some((done, _)) = std::mem::replace(current, next) {
+        let last = std::mem::replace(current, next);
+        let is_in_it = |other| matches!(self.tasks.get(&other), Some(Task::Watched(own)) if *own == last);
+        if let Some((done, _)) = last.filter(|_| !roster.replica_of(id).any(is_in_it)) {
             self.deaths.by_batch.remove(&done);
             self.deaths.harmless.insert(done);
         }
@@ -111,7 +114,8 @@ impl Poison {
     /// Whether members are to say which micro-batch they are in. With three holders, two deaths stop the job, so
     /// they report even before the first.
     pub fn must_watch(&self, roster: &Roster, custody: &Custody) -> bool {
-        self.deaths.any || custody.holders(roster).take(4).count() == 3
+        let size = roster.replica_size();
+        self.deaths.any || custody.holders(roster).take(4 * size).count() == 3 * size
     }
 
     /// Chooses the members that get no data in the next attempt.
@@ -119,14 +123,16 @@ impl Poison {
         let Deaths { unwatched, by_batch, last: (view, rank), .. } = &self.deaths;
         let holders = || custody.holders(roster).map(Worker::id);
         let victims = by_batch.values().map(Vec::len).max().unwrap_or(unwatched.len().min(1));
-        let is_decisive = victims > 0 && victims + 1 >= enough(holders().count().saturating_sub(1));
+        let is_decisive =
+            victims > 0 && victims + 1 >= enough((holders().count() / roster.replica_size()).saturating_sub(1));
         let ids = || view.members.iter().map(Member::incarnation);
         let works = |&id: &Incarnation| {
             roster.get(id).is_some_and(|worker| worker.is_active() && !worker.is_draining()) && !custody.is_joiner(id)
         };
         let [lower, higher] = [ids().take(*rank).rfind(works), ids().skip(*rank).find(works)];
         // If sparing both would leave nobody to work, the higher rank is spared, since most shutdowns go up the ranks.
-        let choices = [[lower, higher], [None, higher]].map(|ids| ids.into_iter().flatten().collect::<BTreeSet<_>>());
+        let replicas = |ids: [Option<_>; 2]| ids.into_iter().flatten().flat_map(|id| roster.replica_of(id)).collect();
+        let choices: [BTreeSet<_>; 2] = [[lower, higher], [None, higher]].map(replicas);
         let leaves_a_worker = |spared: &BTreeSet<_>| is_decisive && holders().any(|id| !spared.contains(&id));
         let spared = choices.into_iter().find(leaves_a_worker).unwrap_or_default();
         (self.deaths.is_decisive, self.deaths.suspects) = (is_decisive, BTreeSet::new());

@@ -1,4 +1,5 @@
-//! Each member's measured speed, the stragglers, and the data shares that follow from it.
+//! Each member's measured speed, the stragglers, and the data shares that follow from it. A replica is as slow as its
+//! slowest rank, and its first rank stands for it.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
@@ -102,7 +103,8 @@ impl Speeds {
         }
         let count = std::mem::take(&mut self.most_batches);
         (self.steps, self.since) = (0, now);
-        let members = roster.active_ids();
+        let mut members = roster.active_ids();
+        members.retain(|&id| roster.replica_of(id).next() == Some(id));
         if let Some(times) = self.measure(&members, roster, actions) {
             self.rebalance(members, &times, count);
         }
@@ -111,8 +113,8 @@ impl Speeds {
     /// Each member's time for a micro-batch in the window that has ended, unless none has had one. It warns of new
     /// stragglers.
     fn measure(&mut self, members: &[Incarnation], roster: &Roster, actions: &mut Actions) -> Option<Vec<Duration>> {
-        let measure = |id| median(&mut std::mem::take(&mut self.workers.get_mut(id)?.samples));
-        let measured: Vec<_> = members.iter().map(measure).collect();
+        let mut measure = |id| median(&mut std::mem::take(&mut self.workers.get_mut(&id)?.samples));
+        let measured: Vec<_> = members.iter().map(|&id| roster.replica_of(id).filter_map(&mut measure).max()).collect();
         let usual = median(&mut measured.iter().flatten().copied().collect::<Vec<_>>())?;
 
         let mut times = Vec::new();
@@ -125,7 +127,7 @@ impl Speeds {
             speed.usual = Some(time);
             times.push(time.max(Duration::from_nanos(1)));
             if let (None, Some(slowness)) = (std::mem::replace(&mut speed.slowness, slowness), slowness) {
-                let name = roster.name(id);
+                let name = roster.replica_name(id);
                 actions.warn(format!(
                     "{name} is a straggler: it takes {time:.1?} for a micro-batch, {slowness:.1} times the usual"
                 ));

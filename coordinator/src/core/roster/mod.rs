@@ -1,9 +1,12 @@
 //! Who is a member, a candidate, a spare or leaving, and how to reach each. It never knows votes.
 //!
+//! The workers of a replica are admitted, drained and removed together. Only finishing is each one's own.
+//!
 //! Other parts keep data of their own about workers. They learn of transitions through [`Roster::next_change`].
 
 mod directory;
 mod newcomers;
+mod replicas;
 mod worker;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -15,6 +18,7 @@ use reknit_protocol::{
     Dismissal, Incarnation, MAX_SHOWN_GROUPS, Policy, Profile, Report, Step, ToWorker, View, ViewChange, ViewId,
     check_name,
 };
+use replicas::Replicas;
 use worker::Departure;
 pub use worker::Worker;
 
@@ -39,6 +43,7 @@ pub struct Roster {
     /// Every worker that is connected or has a seat.
     workers: BTreeMap<Incarnation, Worker>,
     directory: Directory,
+    replicas: Replicas,
     /// How many of `workers` have a seat, and which are leaving.
     seats: usize,
     leavers: BTreeSet<Incarnation>,
@@ -56,7 +61,10 @@ impl Roster {
         let members = view.members.iter().map(|member| (member.incarnation(), Worker::missing(member.profile.clone())));
         let workers: BTreeMap<_, _> = members.collect();
         let (directory, leavers, unannounced, ended, newcomers, changes) = Default::default();
+        let mut replicas = Replicas::default();
+        view.members.iter().for_each(|member| replicas.add(&member.profile));
         Roster {
+            replicas,
             policy,
             view,
             seats: workers.len(),
@@ -147,6 +155,39 @@ impl Roster {
         self.active().map(Worker::id).collect()
     }
 
+    /// The known workers of the replica of `id`, itself included, in the order of their ranks in it.
+    pub fn replica_of(&self, id: Incarnation) -> impl Iterator<Item = Incarnation> {
+        self.get(id).map(|worker| self.replicas.with(worker.profile())).into_iter().flatten()
+    }
+
+    /// Whether every rank of the replica of `id` is known, and passes `test`.
+    pub fn is_whole(&self, id: Incarnation, test: impl Fn(Incarnation) -> bool) -> bool {
+        let passing = self.replica_of(id).filter(|&worker| test(worker)).count();
+        self.get(id).is_some_and(|worker| passing == worker.profile().replica_size() as usize)
+    }
+
+    /// The size of the members' replicas.
+    pub fn replica_size(&self) -> usize {
+        self.view.replica_size()
+    }
+
+    /// The name of a known worker's replica, or its own if it is in none.
+    pub fn replica_name(&self, id: Incarnation) -> &str {
+        self.workers[&id].profile().replica_name()
+    }
+
+    /// The active members of whose replica another has finished.
+    pub fn finishing(&self) -> impl Iterator<Item = Incarnation> {
+        let members = if self.replica_size() > 1 { usize::MAX } else { 0 };
+        self.active().take(members).map(Worker::id).filter(|&id| !self.is_whole(id, |other| self.is_active(other)))
+    }
+
+    /// The connected workers whose replicas are all there, ordered by the name of their rank 0.
+    pub fn in_whole_replicas(&self) -> impl Iterator<Item = Incarnation> {
+        let leaders = self.connected_by_name().filter(|worker| worker.profile().replica_rank() == 0).map(Worker::id);
+        leaders.filter(|&id| self.is_whole(id, |other| self.is_connected(other))).flat_map(|id| self.replica_of(id))
+    }
+
     /// The members that the next write removes.
     pub fn leavers(&self) -> &BTreeSet<Incarnation> {
         &self.leavers
@@ -157,7 +198,7 @@ impl Roster {
     }
 
     pub fn is_full(&self) -> bool {
-        self.seats >= self.policy.max as usize
+        self.seats + self.replica_size() > self.policy.max as usize
     }
 
     /// How many members the job is short of its minimum.
@@ -195,7 +236,22 @@ impl Roster {
     /// Why the worker that has made this report may not connect to `job`, if it may not.
     pub fn refusal(&self, job: &str, report: &Report) -> Option<Dismissal> {
         let problem = report.profile.check().and(report.policy.check()).err();
-        problem.map(Dismissal::Refused).or_else(|| self.directory.refusal(job, &report.profile))
+        let refusal = problem.map(Dismissal::Refused).or_else(|| self.directory.refusal(job, &report.profile));
+        refusal.or_else(|| self.refusal_of_place(&report.profile))
+    }
+
+    fn refusal_of_place(&self, profile: &Profile) -> Option<Dismissal> {
+        let (id, replica, rank) = (profile.id.incarnation, profile.replica_name(), profile.replica_rank());
+        let size = |other: Incarnation| self.get(other).map(|other| other.profile().replica_size());
+        if self.replicas.occupant(profile).is_some_and(|occupant| occupant != id) {
+            Some(Dismissal::NameInUse(format!("the replica {replica} already has a worker of rank {rank}")))
+        } else if self.get(id).is_some_and(|known| known.profile().replica != profile.replica)
+            || self.replicas.with(profile).filter_map(size).any(|size| size != profile.replica_size())
+        {
+            Some(Dismissal::Refused(format!("{} has no such place in the replica {replica}", profile.id.name)))
+        } else {
+            None
+        }
     }
 
     /// Takes the limits that the job's first worker asks for, and warns of a later one that asks for others.
@@ -213,6 +269,7 @@ impl Roster {
     pub fn connect(&mut self, link: LinkId, report: &Report) {
         let (id, profile) = (report.profile.id.incarnation, report.profile.clone());
         self.directory.add(link, &profile);
+        self.replicas.add(&profile);
         match self.workers.get_mut(&id) {
             Some(worker) => worker.reconnect(link, profile, report.memory, report.draining),
             None => drop(self.workers.insert(id, Worker::arrived(link, profile, report.memory, report.draining))),
@@ -227,10 +284,14 @@ impl Roster {
         if worker.is_seated() {
             worker.disconnect();
         } else {
-            self.workers.remove(&id);
+            self.forget(id);
         }
         actions.push(Action::Close(link));
         self.changes.push_back((id, Change::Disconnected));
+    }
+
+    fn forget(&mut self, id: Incarnation) {
+        self.workers.remove(&id).into_iter().for_each(|worker| self.replicas.remove(worker.profile()));
     }
 
     /// Sends a worker without a seat away for good.
@@ -263,6 +324,7 @@ impl Roster {
     pub fn admit(&mut self, profile: &Arc<Profile>) {
         let worker = self.workers.entry(profile.id.incarnation);
         worker.and_modify(Worker::admit).or_insert_with(|| Worker::missing(profile.clone()));
+        self.replicas.add(profile);
         self.seats += 1;
     }
 
@@ -271,7 +333,7 @@ impl Roster {
         if self.is_connected(id) {
             self.update(id, Worker::unseat);
         } else {
-            self.workers.remove(&id);
+            self.forget(id);
         }
         self.leavers.remove(&id);
         self.seats -= 1;
@@ -300,27 +362,44 @@ impl Roster {
         confirmed
     }
 
-    /// Has a member removed by the next write. It may come back as a joiner.
+    /// Has a member's replica removed by the next write. It may come back as a joiner.
     pub fn expel(&mut self, id: Incarnation, cause: Cause, reason: &str) {
-        self.begin_leaving(id, Departure { cause, reason: reason.into(), farewell: None });
+        self.leave_together(id, Departure { cause, reason: reason.into(), farewell: None });
     }
 
     /// As [`Roster::expel`], and the other members are to hear of it before the write.
     pub fn lose(&mut self, id: Incarnation, cause: Cause, reason: &str) {
-        if self.begin_leaving(id, Departure { cause, reason: reason.into(), farewell: None }) {
-            self.unannounced.push(id);
-        }
+        let lost = self.leave_together(id, Departure { cause, reason: reason.into(), farewell: None });
+        self.unannounced.extend(lost);
     }
 
-    /// Has a member removed by the next write, and dismissed after it.
+    /// Has a member's replica removed by the next write, and dismissed after it.
     pub fn release(&mut self, id: Incarnation, cause: Cause, reason: &str, farewell: Dismissal) {
-        self.begin_leaving(id, Departure { cause, reason: reason.into(), farewell: Some(farewell) });
+        self.leave_together(id, Departure { cause, reason: reason.into(), farewell: Some(farewell) });
         self.write_off(id);
+    }
+
+    /// Has a member that has finished its program removed, while the rest of its replica finishes too.
+    pub fn release_finished(&mut self, id: Incarnation) {
+        let farewell = Some(Dismissal::Finished);
+        self.begin_leaving(id, Departure { cause: Cause::Finish, reason: "finished".into(), farewell });
+        self.update(id, Worker::write_off);
     }
 
     /// Releases every active member, because the job cannot go on.
     pub fn release_all(&mut self, reason: &str, farewell: &Dismissal) {
         self.active_ids().into_iter().for_each(|id| self.release(id, Cause::Refusal, reason, farewell.clone()));
+    }
+
+    /// Returns the workers of the replica of `id` that were not leaving before. One that is leaving takes nobody along.
+    fn leave_together(&mut self, id: Incarnation, departure: Departure) -> Vec<Incarnation> {
+        if !self.begin_leaving(id, departure.clone()) {
+            return Vec::new();
+        }
+        let along = Departure { reason: format!("left with {}", self.name(id)), ..departure };
+        let mut leaving = Vec::from_iter(self.replica_of(id));
+        leaving.retain(|&other| other == id || self.begin_leaving(other, along.clone()));
+        leaving
     }
 
     /// False if the worker has no seat, or is leaving already.
@@ -335,7 +414,10 @@ impl Roster {
 
     /// Lets exactly these members stay, even those that had been lost, and has the next write remove all others.
     pub fn keep_only(&mut self, kept: &BTreeSet<Incarnation>) {
-        for id in self.seated().map(Worker::id).collect::<Vec<_>>() {
+        let mut seated = Vec::from_iter(self.seated().map(Worker::id));
+        // So that a replica is said to leave because of the worker that did not answer.
+        seated.sort_by_key(|&id| self.is_connected(id));
+        for id in seated {
             let worker = &self.workers[&id];
             if kept.contains(&id) {
                 self.leavers.remove(&id);
@@ -350,15 +432,25 @@ impl Roster {
         }
     }
 
-    /// A member is certain not to take up its seat again, so no recovery waits for it or counts on it.
+    /// A member is certain not to take up its seat again, so no recovery waits for its replica or counts on it.
     pub fn write_off(&mut self, id: Incarnation) {
-        if self.is_seated(id) {
-            self.update(id, Worker::write_off);
+        if self.get(id).is_some_and(|worker| worker.is_seated() && !worker.is_written_off()) {
+            let seated = Vec::from_iter(self.replica_of(id).filter(|&other| self.is_seated(other)));
+            seated.into_iter().for_each(|other| self.update(other, Worker::write_off));
         }
     }
 
-    pub fn drain(&mut self, id: Incarnation) {
-        self.update(id, Worker::drain);
+    /// Drains a worker and the rest of its replica, and returns them. The others are told, so that a later leader learns
+    /// of it from any of them.
+    pub fn drain(&mut self, id: Incarnation, actions: &mut Actions) -> Vec<Incarnation> {
+        let replica = Vec::from_iter(self.replica_of(id).filter(|&other| self.is_connected(other)));
+        for &other in &replica {
+            if other != id && !self.workers[&other].is_draining() {
+                self.tell(other, ToWorker::Drain, actions);
+            }
+            self.update(other, Worker::drain);
+        }
+        replica
     }
 
     pub fn set_groups(&mut self, id: Incarnation, groups: Vec<String>) {
@@ -382,7 +474,11 @@ impl Roster {
     /// Begins a run, and returns its founders in rank order.
     pub fn begin_run(&mut self) -> Vec<Arc<Profile>> {
         self.newcomers = Newcomers::default();
-        self.connected_by_name().take(self.policy.max as usize).map(|worker| worker.profile().clone()).collect()
+        let mut founders = Vec::from_iter(self.in_whole_replicas().map(|id| self.workers[&id].profile().clone()));
+        let size = founders.first().map_or(1, |first| first.replica_size());
+        founders.retain(|founder| founder.replica_size() == size);
+        founders.truncate((self.policy.max / size).max(1) as usize * size as usize);
+        founders
     }
 
     pub fn begin_step(&mut self, step: Step) {
@@ -414,6 +510,7 @@ impl Roster {
             assert_eq!(worker.is_leaving(), self.leavers.contains(&worker.id()), "{worker:?}");
         }
         assert_eq!(directory, self.directory, "the directory is not that of the connected workers");
+        assert!(self.workers.keys().all(|&id| self.replica_of(id).all(|other| self.get(other).is_some())));
         assert_eq!(self.seats, self.seated().count(), "the seats are miscounted");
         assert!(self.leavers.iter().all(|&id| self.is_seated(id)), "a worker without a seat is leaving");
         assert!(self.members().all(Worker::is_seated), "a member of the stored view has no seat");

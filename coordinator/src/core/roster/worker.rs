@@ -130,6 +130,12 @@ impl Worker {
         matches!(self.state, State::Dropped)
     }
 
+    /// Whether it has had a seat in a replica, and has lost it. Its processes may then stand at different points.
+    pub fn has_lost_replica(&self) -> bool {
+        let has_had_seat = self.is_dropped() || self.memory().is_some_and(|memory| memory.since.is_some());
+        self.profile.replica_size() > 1 && has_had_seat && !self.is_seated()
+    }
+
     /// The view that admitted it, if the last thing that it was told is that it is a member.
     pub fn since(&self) -> Option<ViewId> {
         if let State::Member { since } = self.presence() { Some(*since) } else { None }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use expect_test::Expect;
 use reknit_protocol::{
     Attempt, Ballot, Bookmark, Effort, Endpoint, Entry, Incarnation, Keeping, Kept, Memory, Plan, Policy, Position,
-    Profile, Report, Term, Timeouts, ToCoordinator, ToWorker, Transfer, WorkerId,
+    Profile, Replica, ReplicaId, Report, Term, Timeouts, ToCoordinator, ToWorker, Transfer, WorkerId,
 };
 
 use crate::core::{Action, JobCore, LinkId, Note, Time};
@@ -27,6 +27,12 @@ fn name(id: Incarnation) -> char {
 
 fn names(ids: impl IntoIterator<Item = Incarnation>) -> String {
     ids.into_iter().map(name).collect()
+}
+
+fn replica_of(name: char, size: Option<u32>) -> Option<Replica> {
+    let (number, size) = (u32::from(name).checked_sub('a'.into())?, size?);
+    let id = ReplicaId((number / size * size).into());
+    Some(Replica { name: format!("r{}", number / size), id, rank: number % size, size })
 }
 
 fn link(name: char) -> LinkId {
@@ -48,6 +54,8 @@ pub struct Script {
     term: Term,
     policy: Policy,
     pub has_checkpoint_directories: bool,
+    /// Workers that connect are in replicas of this size, which begin at `a`.
+    pub replica_size: Option<u32>,
     workers: BTreeMap<char, Worker>,
     /// The workers that send heartbeats.
     beating: BTreeSet<char>,
@@ -66,6 +74,7 @@ impl Script {
             term: Term(1),
             policy,
             has_checkpoint_directories: false,
+            replica_size: None,
             workers: BTreeMap::new(),
             beating: BTreeSet::new(),
             stored: Record::default(),
@@ -116,6 +125,7 @@ impl Script {
     }
 
     pub fn connect(&mut self, workers: &str) -> &mut Self {
+        let size = self.replica_size;
         let (policy, checkpoints) = (self.policy, self.has_checkpoint_directories.then_some(false));
         self.beating.extend(workers.chars());
         self.each(workers, "connect", |name, worker| {
@@ -123,6 +133,7 @@ impl Script {
                 id: WorkerId { name: name.into(), incarnation: id(name) },
                 labels: Default::default(),
                 endpoint: Endpoint { tcp: Some("127.0.0.1:1".parse().unwrap()), local: None },
+                replica: replica_of(name, size),
             });
             let (memory, first_state) = (worker.memory, Some(name.into()));
             let (keeping, offered) = (worker.keeping.clone(), worker.offered.clone());

@@ -33,7 +33,7 @@ fn names(ids: impl IntoIterator<Item = Incarnation>) -> String {
 
 fn profile(name: &str) -> Arc<Profile> {
     let id = WorkerId { name: name.into(), incarnation: id(name) };
-    Arc::new(Profile { id, labels: Default::default(), endpoint: Default::default() })
+    Arc::new(Profile { id, labels: Default::default(), endpoint: Default::default(), replica: None })
 }
 
 /// An attempt is written `TERM.STEP`.

@@ -1,7 +1,7 @@
 //! A worker's handle on its checkpoint writer. It waits for the writer only until a deadline, so a directory that hangs
 //! stops nothing else.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
@@ -11,7 +11,8 @@ use reknit_protocol::{Bookmark, Disk, LoopSettings, Position, RunId, Trouble};
 
 use super::directory::{Directory, Retention};
 use super::draft::Snapshot;
-use super::writer::{Founder, Request, Restored, WantedPieces, Writer};
+use super::opened::{Opened, Wanted};
+use super::writer::{Founder, Request, WantedPieces, Writer};
 use crate::config::Config;
 use crate::digest::digest;
 use crate::error::{Error, Result};
@@ -141,15 +142,15 @@ impl Checkpoints {
         self.ask(self.watch.patience_to_read(), |reply| Request::Find { run, follows_loss, reply }).map_err(as_error)?
     }
 
-    /// Reads a checkpoint, apart from its pieces of the states `sharded`.
-    pub fn restore(
-        &self,
-        position: Position,
-        settings: Arc<LoopSettings>,
-        sharded: BTreeSet<String>,
-    ) -> Result<Restored> {
-        let request = |reply| Request::Restore { position, settings, sharded, reply };
-        self.ask(self.watch.patience_to_read(), request).map_err(as_error)?
+    /// Opens a checkpoint for a loop with these `settings`.
+    pub fn restore(&self, position: Position, settings: Arc<LoopSettings>) -> Result<Opened> {
+        self.ask(self.watch.patience_to_read(), |reply| Request::Restore { position, settings, reply })
+            .map_err(as_error)?
+    }
+
+    pub(super) fn read(&self, opened: Arc<Opened>, rank: usize, wanted: Wanted) -> Result<Tensors> {
+        self.ask(self.watch.patience_to_read(), |reply| Request::Read { opened, rank, wanted, reply })
+            .map_err(as_error)?
     }
 
     pub fn read_pieces(&self, position: Position, wanted: WantedPieces) -> Result<BTreeMap<usize, Tensors>> {

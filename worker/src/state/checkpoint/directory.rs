@@ -264,6 +264,7 @@ mod tests {
         let (tensor, bytes) = (Tensor::from(vec![run; parts]).descriptor().clone(), 8 * number..8 * number + 8);
         let entry = Entry { name: "run".into(), tensor, bytes, piece: None, checksum: None };
         Snapshot {
+            rank: crate::state::checkpoint::Rank { number: 0, of: 1 },
             run: RunId(run),
             origin: Origin { job: "job".into(), position: at(index), ..Origin::default() },
             draft: 0,

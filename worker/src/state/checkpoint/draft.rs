@@ -5,13 +5,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
+use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 
 use reknit_protocol::RunId;
 use serde::{Deserialize, Serialize};
 
 use super::claim::names;
-use super::format::{Cutting, Manifest};
+use super::format::{Cutting, Manifest, Rank};
 use super::origin::Origin;
 use super::part::{Contents, Part, file_name};
 
@@ -26,7 +27,8 @@ pub(crate) struct Snapshot {
     /// This part's number, and how many parts there are. Without that, each writer adds what is still missing.
     pub number: usize,
     pub parts: Option<usize>,
-    /// A digest of what the parts must have in common in order to fit together.
+    pub rank: Rank,
+    /// A digest of what the parts of that rank must have in common in order to fit together.
     pub digest: u64,
     pub sharded: BTreeMap<String, Cutting>,
     pub contents: Contents,
@@ -36,7 +38,9 @@ pub(crate) struct Snapshot {
 struct Index {
     part: Part,
     pieces: BTreeMap<String, BTreeSet<usize>>,
+    rank: usize,
     digest: u64,
+    sharded: BTreeMap<String, Cutting>,
 }
 
 pub struct Draft(pub PathBuf);
@@ -68,14 +72,15 @@ impl Draft {
             let present = self.indexes()?;
             entries.retain(|(entry, _)| match &entry.piece {
                 Some((state, piece)) => !has_piece(&present, state, *piece),
-                None => present.is_empty(),
+                None => present.iter().all(|index| index.rank != snapshot.rank.number),
             });
         }
         let file = self.0.join(file_name(Some(snapshot.number)));
         let unfinished = file.with_extension("index");
         let written = Part::write(&self.0, snapshot.number, &entries).and_then(|part| {
             let bytes = part.bytes;
-            fs::write(&unfinished, serde_json::to_vec(&Index { part, pieces, digest: snapshot.digest })?)?;
+            let (rank, digest, sharded) = (snapshot.rank.number, snapshot.digest, snapshot.sharded.clone());
+            fs::write(&unfinished, serde_json::to_vec(&Index { part, pieces, rank, digest, sharded })?)?;
             File::open(&unfinished)?.sync_all()?;
             fs::rename(&unfinished, file.with_extension(&INDEX[1..])).map(|()| bytes)
         });
@@ -99,20 +104,27 @@ impl Draft {
         }
         let draft = Draft(own.into());
         let indexes = draft.indexes()?;
-        if indexes.iter().any(|index| index.digest != snapshot.digest) {
+        let digests = BTreeMap::from_iter(indexes.iter().map(|index| (index.rank, index.digest)));
+        if indexes.iter().any(|index| index.digest != digests[&index.rank]) {
             return Err(io::Error::other("the states of its writers differ"));
         }
         draft.index_names()?.iter().try_for_each(|name| fs::remove_file(own.join(name)))?;
+        let sharded = indexes.iter().flat_map(|index| index.sharded.clone()).collect();
         // Writers that add what is missing may do so at the same time, on a file system without locks.
         let (mut parts, mut seen) = (Vec::from_iter(indexes.into_iter().map(|index| index.part)), BTreeSet::new());
         parts.iter_mut().for_each(|part| part.entries.retain(|entry| seen.insert(entry.key())));
-        Manifest { origin: snapshot.origin.clone(), sharded: snapshot.sharded.clone(), parts }.write(own).map(|()| true)
+        let replica_size = NonZeroU16::new(snapshot.rank.of as u16).filter(|size| size.get() > 1);
+        Manifest { origin: snapshot.origin.clone(), sharded, parts, replica_size }.write(own).map(|()| true)
     }
 
     fn is_whole(&self, snapshot: &Snapshot) -> io::Result<bool> {
         let Some(parts) = snapshot.parts else {
-            let (indexes, mut states) = (self.indexes()?, snapshot.sharded.iter());
-            return Ok(states.all(|(state, cut)| (0..cut.pieces).all(|piece| has_piece(&indexes, state, piece))));
+            let indexes = self.indexes()?;
+            let states = BTreeMap::from_iter(indexes.iter().flat_map(|index| &index.sharded));
+            let has_all =
+                |(state, cut): (&String, &Cutting)| (0..cut.pieces).all(|piece| has_piece(&indexes, state, piece));
+            let has_rank = |rank| indexes.iter().any(|index| index.rank == rank);
+            return Ok((0..snapshot.rank.of).all(has_rank) && states.into_iter().all(has_all));
         };
         Ok(self.index_names()?.len() == parts)
     }

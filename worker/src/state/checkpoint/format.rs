@@ -2,11 +2,13 @@
 //!
 //! The manifest is `{"format": 2, "checksum": …, "checkpoint": {…}}`. Its checksum is the XXH3 of the inner object's
 //! text, and that object has the XXH3 of each part's file and of each entry in it. Format 1 has one file, and is read as
-//! a checkpoint of one part.
+//! a checkpoint of one part. Format 3 is that of a job with replicas: it has the state of each rank, under names that
+//! begin with `rank0/`, `rank1/` and so on.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, Cursor, Read, Seek, SeekFrom, Write};
+use std::num::NonZeroU16;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -19,9 +21,24 @@ use super::origin::Origin;
 use super::part::{Entry, Part, Unreadable, damaged, hex, unread};
 use crate::state::tensors::Tensors;
 
-const FORMAT: u32 = 2;
+const FORMAT: u32 = 3;
+const WITHOUT_REPLICAS: u32 = 2;
 const MANIFEST: &str = "manifest.json";
 const LONGEST_MANIFEST: u64 = 512 << 20;
+
+/// One rank of the replicas that write a checkpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rank {
+    pub number: usize,
+    pub of: usize,
+}
+
+impl Rank {
+    /// What the names of its tensors and its sharded states begin with.
+    pub fn prefix(self) -> String {
+        if self.of > 1 { format!("rank{}/", self.number) } else { String::new() }
+    }
+}
 
 /// How a sharded state was cut.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -37,6 +54,9 @@ pub struct Manifest {
     pub origin: Origin,
     pub sharded: BTreeMap<String, Cutting>,
     pub parts: Vec<Part>,
+    /// The size of the job's replicas, if that is above 1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replica_size: Option<NonZeroU16>,
 }
 
 #[derive(Deserialize)]
@@ -64,7 +84,7 @@ impl FirstFormat {
         };
         let entries = self.tensors.into_iter().map(entry).collect::<Result<_, _>>()?;
         let parts = vec![Part { number: None, bytes: self.bytes, checksum: self.checksum, entries }];
-        Ok(Manifest { origin: self.origin, sharded: BTreeMap::new(), parts })
+        Ok(Manifest { origin: self.origin, sharded: BTreeMap::new(), parts, replica_size: None })
     }
 }
 
@@ -122,11 +142,22 @@ impl Manifest {
     pub fn write(&self, folder: &Path) -> io::Result<()> {
         let checkpoint = serde_json::value::to_raw_value(self)?;
         let checksum = hex(xxh3_64(checkpoint.get().as_bytes()));
-        let text = serde_json::to_string(&Envelope { format: FORMAT, checksum, checkpoint: &checkpoint })?;
+        let format = if self.replica_size.is_some() { FORMAT } else { WITHOUT_REPLICAS };
+        let text = serde_json::to_string(&Envelope { format, checksum, checkpoint: &checkpoint })?;
         let mut file = File::create(folder.join(MANIFEST))?;
         file.write_all((text + "\n").as_bytes())?;
         file.sync_all()?;
         File::open(folder)?.sync_all()
+    }
+
+    /// How many ranks have a state of their own in it.
+    pub fn ranks(&self) -> usize {
+        self.replica_size.map_or(1, |size| size.get().into())
+    }
+
+    /// The rank whose state a worker at `own` resumes from, unless it has to put that together from several.
+    pub fn rank_for(&self, own: Rank) -> Rank {
+        if own.of == self.ranks() { own } else { Rank { number: 0, of: self.ranks() } }
     }
 
     pub fn is_in(folder: &Path) -> bool {
@@ -165,16 +196,16 @@ impl Manifest {
         self.assemble(groups, |part| File::open(folder.join(part.file())))
     }
 
-    /// Reads these `pieces` of the sharded `state`, and nothing else.
+    /// Reads these `pieces` of the sharded `state`, and nothing else. The tensors' names lose their rank's `prefix`.
     pub fn load_pieces(
         &self,
         folder: &Path,
-        state: &str,
+        (prefix, state): (&str, &str),
         pieces: &BTreeSet<usize>,
     ) -> Result<BTreeMap<usize, Tensors>, Unreadable> {
         let groups = self.group(|entry| {
             let (_, piece) = entry.piece.as_ref().filter(|(own, piece)| own == state && pieces.contains(piece))?;
-            Some((*piece, entry.name.clone()))
+            Some((*piece, entry.name.strip_prefix(prefix)?.to_owned()))
         });
         let mut loaded = BTreeMap::<usize, Tensors>::new();
         for ((piece, name), tensor) in self.assemble(groups, |part| File::open(folder.join(part.file())))? {
@@ -245,6 +276,6 @@ mod tests {
 
     #[test]
     fn a_newer_format_is_not_taken_for_damage() {
-        assert!(matches!(Manifest::parse(br#"{"format": 3}"#), Err(Unreadable::Newer(3))));
+        assert!(matches!(Manifest::parse(br#"{"format": 4}"#), Err(Unreadable::Newer(4))));
     }
 }

@@ -8,7 +8,8 @@ use super::part::{Unreadable, file_name};
 use crate::error::{Error, Result};
 use crate::state::tensors::Tensors;
 
-/// Reads a checkpoint without a job: the newest one in a directory that is whole, or the one that `path` is.
+/// Reads a checkpoint without a job: the newest one in a directory that is whole, or the one that `path` is. With
+/// replicas, the names of each rank's tensors begin with `rank0/`, `rank1/` and so on.
 pub fn load(path: impl AsRef<Path>) -> Result<Tensors> {
     with_newest(path.as_ref(), |manifest, folder| manifest.load(folder, |_| true))
 }

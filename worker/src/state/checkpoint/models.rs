@@ -7,6 +7,8 @@ use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
+use super::regions::Region;
+
 /// The tensor in which a Python state describes its others, as JSON.
 pub const DESCRIPTION: &str = "__reknit__";
 
@@ -27,6 +29,9 @@ struct Description {
     parts: BTreeMap<String, Box<RawValue>>,
     places: BTreeMap<String, Vec<(Value, bool)>>,
     names: Vec<String>,
+    /// By name, for the tensors that are shards.
+    #[serde(default)]
+    layouts: BTreeMap<String, Region>,
 }
 
 impl Description {
@@ -50,6 +55,11 @@ impl Description {
         }
         (!tensors.is_empty()).then_some(tensors)
     }
+}
+
+/// Where each tensor that is a shard lies, by the description of one rank's state.
+pub fn regions(description: Option<&[u8]>) -> serde_json::Result<BTreeMap<String, Region>> {
+    description.map_or(Ok(BTreeMap::new()), |text| Ok(Description::parse(text)?.layouts))
 }
 
 /// The model under the key `wanted`. Without that, it is the only one, or else the one named `model`.

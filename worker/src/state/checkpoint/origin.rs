@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, Result};
 
 /// The settings of a loop that may differ when it resumes. They change neither the data's order nor the model.
-const FREE: [&str; 5] = ["number of steps", "exact mode", "micro-batch", "number of threads", "sharding"];
+const FREE: [&str; 6] =
+    ["number of steps", "exact mode", "micro-batch", "number of threads", "sharding", "layout in a replica"];
 
 /// How fit a checkpoint is for a job to resume from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

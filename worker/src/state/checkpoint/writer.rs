@@ -12,9 +12,10 @@ use reknit_protocol::{Bookmark, LoopSettings, Position, RunId};
 use super::claim::{Claim, Unclaimed, lock_within};
 use super::directory::{Directory, Retention};
 use super::draft::Snapshot;
-use super::format::Manifest;
+use super::format::{Manifest, Rank};
+use super::opened::{Opened, Wanted};
 use super::origin::{Origin, Resume, foreign};
-use super::part::{Entry, Unreadable};
+use super::part::Unreadable;
 use crate::error::{Error, Result};
 use crate::metrics::CheckpointMetrics;
 use crate::runtime::{Actor, DiskTask, DiskWatch};
@@ -22,9 +23,6 @@ use crate::state::tensors::Tensors;
 
 /// How many parts a writer can be ahead of another. A draft from before that will never be completed.
 const MOST_AHEAD: usize = 4;
-
-/// A checkpoint's tensors, without the pieces of the sharded states that are named beside them.
-pub(crate) type Restored = (Tensors, BTreeSet<String>);
 
 /// A founder of `run`, which has come to the loop `loop_number`.
 pub(super) struct Founder {
@@ -36,6 +34,7 @@ pub(super) struct Founder {
 
 /// Some pieces of one sharded state.
 pub(crate) struct WantedPieces {
+    pub rank: Rank,
     pub state: String,
     /// A digest of the bounds that the program gives its pieces.
     pub bounds: u64,
@@ -65,12 +64,17 @@ pub(super) enum Request {
         follows_loss: bool,
         reply: Sender<Result<Option<Bookmark>>>,
     },
-    /// Reads a checkpoint. It leaves the pieces of the states `sharded` on the disk.
+    /// Opens the checkpoint that the job resumes from.
     Restore {
         position: Position,
         settings: Arc<LoopSettings>,
-        sharded: BTreeSet<String>,
-        reply: Sender<Result<Restored>>,
+        reply: Sender<Result<Opened>>,
+    },
+    Read {
+        opened: Arc<Opened>,
+        rank: usize,
+        wanted: Wanted,
+        reply: Sender<Result<Tensors>>,
     },
     ReadPieces {
         position: Position,
@@ -122,8 +126,10 @@ impl Actor for Writer {
                 drop(reply.send(self.claim_for_new_run(&founder, deadline)))
             }
             Request::Find { run, follows_loss, reply } => drop(reply.send(self.find(run, follows_loss))),
-            Request::Restore { position, settings, sharded, reply } => {
-                drop(reply.send(self.restore(position, &settings, sharded)))
+            Request::Restore { position, settings, reply } => drop(reply.send(self.restore(position, &settings))),
+            Request::Read { opened, rank, wanted, reply } => {
+                let unusable = |error| self.unusable(opened.manifest.origin.position, error);
+                drop(reply.send(opened.read(rank, &wanted).map_err(unusable)))
             }
             Request::ReadPieces { position, wanted, reply } => drop(reply.send(self.read_pieces(position, &wanted))),
             Request::Write { snapshot, reply } => drop(reply.send(self.write_for_job(snapshot))),
@@ -212,15 +218,14 @@ impl Writer {
         Error::StateLost(format!("cannot use the checkpoint {}: {error}", self.directory.folder(position).display()))
     }
 
-    fn restore(&self, position: Position, settings: &LoopSettings, mut sharded: BTreeSet<String>) -> Result<Restored> {
+    fn restore(&self, position: Position, settings: &LoopSettings) -> Result<Opened> {
         let (folder, unusable) = (self.directory.folder(position), |error| self.unusable(position, error));
         let manifest = Manifest::read(&folder).map_err(unusable)?;
         manifest.origin.check(self.directory.path(), settings)?;
-        sharded.retain(|state| manifest.sharded.contains_key(state));
-        let is_wanted = |entry: &Entry| entry.piece.as_ref().is_none_or(|(state, _)| !sharded.contains(state));
-        let tensors = manifest.load(&folder, is_wanted).map_err(unusable)?;
-        tracing::warn!("job {:?} resumes at {position}, from the checkpoint {}", manifest.origin.job, folder.display());
-        Ok((tensors, sharded))
+        let opened = Opened::new(manifest, folder).map_err(unusable)?;
+        let (job, folder) = (&opened.manifest.origin.job, opened.folder.display());
+        tracing::warn!("job {job:?} resumes at {position}, from the checkpoint {folder}");
+        Ok(opened)
     }
 
     fn read_pieces(&self, position: Position, wanted: &WantedPieces) -> Result<BTreeMap<usize, Tensors>> {
@@ -233,13 +238,15 @@ impl Writer {
             )));
         }
         let manifest = Manifest::read(&folder).map_err(unusable)?;
-        if manifest.sharded.get(&wanted.state).is_none_or(|cutting| cutting.bounds != wanted.bounds) {
+        let prefix = manifest.rank_for(wanted.rank).prefix();
+        let state = prefix.clone() + &wanted.state;
+        if manifest.sharded.get(&state).is_none_or(|cutting| cutting.bounds != wanted.bounds) {
             return Err(foreign(
                 self.directory.path(),
                 &format!("its {} has other parameters, or another master_dtype", wanted.state),
             ));
         }
-        manifest.load_pieces(&folder, &wanted.state, &wanted.pieces).map_err(unusable)
+        manifest.load_pieces(&folder, (&prefix, &state), &wanted.pieces).map_err(unusable)
     }
 
     /// The job has committed since the snapshot was taken. So this worker is of the current run, and may claim the

@@ -12,7 +12,7 @@ use super::gather::Gather;
 use super::handle::{Placed, States};
 use crate::digest::digest;
 use crate::error::{Error, Result};
-use crate::group::{Group, Groups, Handle, Members};
+use crate::group::{Group, Groups, Handle};
 use crate::host::Host;
 use crate::runtime::Address;
 use crate::state::tensors::Tensors;
@@ -53,7 +53,7 @@ impl PieceMover {
     }
 
     fn group(&self) -> &Group {
-        self.group.get_or_init(|| Group::new(self.groups.clone(), "reknit:pieces", Members::All))
+        self.group.get_or_init(|| Group::new(self.groups.clone(), "reknit:pieces", self.groups.counterparts()))
     }
 
     /// Begins the moves that the attempt of `plan` needs, if any. The pieces of the states `on_disk` are in the

@@ -9,7 +9,7 @@ use reknit_protocol::{Incarnation, Transfer};
 use super::actor::{Request, TransferActor};
 use super::send::Outgoing;
 use crate::error::{Error, Result};
-use crate::group::{Group, Groups, Handle, Members};
+use crate::group::{Group, Groups, Handle};
 use crate::host::Host;
 use crate::runtime::Address;
 use crate::state::interface::State;
@@ -43,7 +43,8 @@ impl Mover {
         if *transfer == Transfer::None {
             return Ok(sending);
         }
-        let group = Group::new(self.groups.clone(), "reknit:state", Members::All).on_stream(state.stream());
+        let group =
+            Group::new(self.groups.clone(), "reknit:state", self.groups.counterparts()).on_stream(state.stream());
         let team = group.team().ok_or(Error::StepAborted)?;
         let members: Vec<Incarnation> = team.members().iter().map(|member| member.incarnation()).collect();
         for Move { piece: Piece::Replicated, sources, .. } in planned_moves(transfer, &members) {

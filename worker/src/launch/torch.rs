@@ -1,12 +1,15 @@
-//! The variables that `torchrun` sets, so that a script which uses `torch.distributed` also runs under `reknit run`.
+//! The variables that `torchrun` sets, so that a script which uses `torch.distributed` also runs under `reknit run`,
+//! and in a replica.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 
-use anyhow::Result;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, getsockname, socket_with, sockopt};
 
-use crate::launch::unless_set;
+/// A variable for the workers, unless the user has set it.
+pub fn unless_set(name: &str, value: &str) -> Option<(String, String)> {
+    std::env::var_os(name).is_none().then(|| (name.into(), value.into()))
+}
 
 pub struct TorchEnvironment {
     workers: u32,
@@ -17,7 +20,7 @@ pub struct TorchEnvironment {
 }
 
 impl TorchEnvironment {
-    pub fn new(workers: u32) -> Result<TorchEnvironment> {
+    pub fn new(workers: u32) -> std::io::Result<TorchEnvironment> {
         let socket = socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
         sockopt::set_socket_reuseaddr(&socket, true)?;
         bind(&socket, &SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0)))?;

@@ -1,0 +1,122 @@
+"""The weighted sum of the gradients in one pass, over the ranks that FSDP spans. Importing this imports torch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from reknit._arrays.dtensors import is_dtensor, local, shard_like
+from reknit._arrays.readback import Number
+from reknit._errors import UsageError
+from reknit._gradients.buckets import Factor, gradient_dtype, wide
+from reknit._state.model import Model
+
+
+class _Scatter:
+    """Takes the place of one of FSDP's reduce-scatters, and has `weigh` multiply what this rank puts in."""
+
+    def __init__(self, inner: Any, weigh: Callable[[torch.Tensor], None]) -> None:
+        self.allocate, self._inner, self._weigh = inner.allocate, inner, weigh
+
+    def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **keywords: Any) -> Any:
+        self._weigh(input_tensor)
+        return self._inner(output_tensor=output_tensor, input_tensor=input_tensor, **keywords)
+
+
+class PassSums:
+    """Has FSDP sum where it would average, for as long as one loop runs. Outside a micro-batch it still averages."""
+
+    def __init__(self, ranks: Sequence[int]) -> None:
+        self._ranks = ranks
+        self._model: Model | None = None
+        #: FSDP's groups, and what they were set to before.
+        self._before: list[tuple[Any, Any, float | None, bool]] = []
+        #: The parameters that FSDP leaves alone.
+        self._others: list[Any] = []
+        #: In a micro-batch: what gives its factor, and the weights that FSDP's sums have had.
+        self._factor: Callable[[], Factor] | None = None
+        self._used: list[Number] = []
+
+    def follow(self, model: Model) -> None:
+        if model is self._model:
+            return
+        self.close()
+        managed = set(map(id, model.fsdp.parameters()))
+        named: list[tuple[str, Any]] = [
+            (name, one)
+            for name, one in zip(model.parameter_names, model.parameters, strict=True)
+            if id(one) not in managed
+        ]
+        for name, one in named:
+            spans = is_dtensor(one) and len(set(self._ranks).intersection(one.device_mesh.mesh.flatten().tolist())) > 1
+            if spans or id(one) in model.sparse:
+                kind = "is a DTensor over FSDP's ranks" if spans else "has sparse gradients"
+                raise UsageError(f"the parameter {name} {kind}, and fully_shard does not manage it; let it do so")
+        self._model, self._others = model, [one for _, one in named]
+        for group in model.fsdp.groups:
+            own = group._reduce_scatter_comm
+            self._before.append((group, own, group.gradient_divide_factor, group.force_sum_reduction_for_comms))
+            group._reduce_scatter_comm = _Scatter(own, self._weigh)
+            group.gradient_divide_factor, group.force_sum_reduction_for_comms = 1.0, True
+
+    def close(self) -> None:
+        for group, *settings in self._before:
+            group._reduce_scatter_comm, group.gradient_divide_factor, group.force_sum_reduction_for_comms = settings
+        self._before, self._model = [], None
+
+    @property
+    def has_others(self) -> bool:
+        return any(one.requires_grad for one in self._others)
+
+    def _weigh(self, x: torch.Tensor) -> None:
+        if self._factor is None:
+            x.div_(len(self._ranks))
+        else:
+            factor = self._factor()
+            factor.scale(x)
+            self._used.append(factor.weight)
+
+    def begin(self, factor: Callable[[], Factor]) -> None:
+        self._factor, self._used = factor, []
+
+    def cancel(self) -> None:
+        self._factor = None
+
+    def end(self) -> None:
+        """Ends a micro-batch. All gradients are then weighted sums over the pass."""
+        assert self._factor is not None and self._model is not None
+        if self._model.fsdp.holds_gradients_back():
+            raise UsageError(
+                "each micro-batch is weighted inside FSDP's reduce-scatter, so that must finish in every backward "
+                "pass; leave out set_requires_gradient_sync, set_requires_all_reduce and set_is_last_backward"
+            )
+        if any(weight != self._factor().weight for weight in self._used):
+            raise UsageError("with FSDP, a micro-batch is weighted during backward(); call weight() before that")
+        if any(one.grad is not None and one.grad._version for one in self._model.fsdp.parameters()):
+            raise UsageError(
+                "a gradient was changed in a micro-batch, after FSDP had summed it over the ranks. Clip or scale "
+                "gradients after the commit"
+            )
+        self.sum_others()
+        self._factor = None
+
+    @torch.no_grad()
+    def sum_others(self) -> None:
+        """Does for the other parameters what FSDP does for its own."""
+        assert self._model is not None
+        others = [one for one in self._others if one.requires_grad]
+        for dtype in dict.fromkeys(wide(gradient_dtype(one)) for one in others):
+            alike = [one for one in others if wide(gradient_dtype(one)) == dtype]
+            shards = [torch.zeros_like(local(one)) if one.grad is None else local(one.grad) for one in alike]
+            flags = torch.tensor([one.grad is not None for one in alike])
+            flat = torch.cat([x.reshape(-1).to(self._model.fsdp.groups[0].device, dtype) for x in [*shards, flags]])
+            self._weigh(flat[: -len(alike)])
+            for group in self._model.fsdp.process_groups():
+                dist.all_reduce(flat, group=group)
+            *sums, counts = flat.split([*(x.numel() for x in shards), len(alike)])
+            # Only a rank that lacks a gradient has to wait for the GPU.
+            present = flags.tolist() if flags.all() else counts.real.tolist()
+            for one, shard, total, is_present in zip(alike, shards, sums, present, strict=True):
+                own = torch.empty_like(shard, dtype=gradient_dtype(one)).copy_(total.view(shard.shape))
+                one.grad = shard_like(own, one) if is_present else None

@@ -1,0 +1,143 @@
+"""What a step does to a model whose replica has several ranks. Importing this imports torch.
+
+Torch sums each pass inside the replica. Each rank then treats its shards as a plain model, which it reduces with its
+counterparts. That begins only after the last backward pass, so the two kinds of collective never run at once.
+"""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from reknit._arrays.dtensors import is_dtensor
+from reknit._arrays.readback import Number
+from reknit._errors import StepAborted, UsageError
+from reknit._gradients.passes import PassSums
+from reknit._gradients.reduction import Reducer
+from reknit._group.lane import Lane
+from reknit._replica import Abreast
+from reknit._round.attempt import Attempt
+from reknit._round.totals import Terms
+from reknit._state.model import Model
+from reknit._state.stand_ins import StandIns
+
+
+class ReplicaReducer:
+    """What one loop's reductions share."""
+
+    def __init__(self, reducer: Reducer, data_lane: Lane, abreast: Abreast) -> None:
+        self.inner, self._carried = reducer, reducer.carried
+        reducer.data_lane, reducer.abreast, reducer.carried = data_lane, abreast, self
+        reducer.takes_turns, reducer.overlap = True, False
+        self.stand_ins = StandIns()
+        self.sums = PassSums(abreast.ranks) if abreast.width > 1 else None
+        self._committed: list[list[torch.Tensor]] = []
+
+    def begin(self, model: Model, attempt: Attempt) -> "ReplicaReduction":
+        if self.sums is not None:
+            self.sums.follow(model)
+        return ReplicaReduction(self, model, attempt)
+
+    def committed(self, parameters: list[torch.Tensor], accumulating: Iterable[torch.Tensor]) -> None:
+        self._committed = [parameters, list(accumulating)]
+
+    def carry(self) -> None:
+        """Tells the state of the last commit, once the parameters have their gradients."""
+        originals, (committed, self._committed) = self.stand_ins.originals(), (self._committed, [])
+        if committed:
+            self._carried.committed(*([originals.get(id(one), one) for one in each] for each in committed))
+
+    def close(self) -> None:
+        self.inner.close()
+        if self.sums is not None:
+            self.sums.close()
+
+
+def _lies_otherwise(parameter: Any) -> bool:
+    return is_dtensor(parameter.grad) and parameter.grad.placements != parameter.placements
+
+
+class ReplicaReduction:
+    """One attempt's `Participant`."""
+
+    def __init__(self, reducer: ReplicaReducer, model: Model, attempt: Attempt) -> None:
+        self._reducer, self._model, self._goes_on = reducer, model, attempt.goes_on
+        self._sums, self._mirroring = reducer.sums, reducer.stand_ins.mirroring
+        self._is_split = False
+        self._marks = self._mark_sharded_slots()
+        shards = copy.copy(model)
+        shards.parameters = reducer.stand_ins.follow(model.parameters)
+        shards.whole_shapes = {key: one.shape for key, one in reducer.stand_ins.originals().items()}
+        self._lay_gradients_out()
+        with self._mirroring():
+            self._inner = reducer.inner.begin(shards, attempt)
+
+    def _mark_sharded_slots(self) -> dict[str, tuple[int, int]]:
+        each = ((name, table[key]) for name, (table, key) in self._model.sharded_slots.items())
+        return {name: (id(x), x._version) for name, x in each}
+
+    def _lay_gradients_out(self) -> None:
+        """Tensor parallelism may leave a gradient as partial sums. This is a collective of torch's if it has."""
+        for one in filter(_lies_otherwise, self._model.parameters):
+            one.grad = one.grad.redistribute(placements=one.placements)  # type: ignore[union-attr, attr-defined]
+
+    def _meet(self) -> None:
+        if not self._goes_on():
+            raise StepAborted("a member was lost")
+
+    def split(self, run: range, samples: int) -> None:
+        self._is_split = True
+        self._inner.split(run, samples)
+
+    def begin_batches(self) -> None:
+        if any(map(_lies_otherwise, self._model.parameters)) and self._goes_on():
+            self._lay_gradients_out()
+        # Otherwise the attempt is lost, and those gradients with it.
+        self._drop_odd_gradients()
+        with self._mirroring():
+            self._inner.begin_batches()
+
+    def _drop_odd_gradients(self) -> None:
+        for one in filter(_lies_otherwise, self._model.parameters):
+            one.grad = None
+
+    def begin_batch(self, number: int, weight: Callable[[], Number]) -> None:
+        self._inner.begin_batch(number, weight)
+        if self._sums is not None:
+            self._sums.begin(self._inner.factor)
+
+    def end_batch(self) -> None:
+        self._lay_gradients_out()
+        if self._sums is not None:
+            self._sums.end()
+        with self._mirroring():
+            self._inner.end_batch()
+
+    def end_batches(self) -> None:
+        self._inner.end_batches()
+
+    def reduce(self, terms: Terms) -> dict[str, Any] | None:
+        if changed := [name for name, mark in self._mark_sharded_slots().items() if mark != self._marks[name]]:
+            raise UsageError(f"the DTensor {changed[0]} was changed before the commit; change it afterwards")
+        sums = self._sums if not self._is_split and self._sums is not None and self._sums.has_others else None
+        if sums is not None or any(map(_lies_otherwise, self._model.parameters)):
+            self._meet()
+            self._lay_gradients_out()
+        if sums is not None:
+            sums.sum_others()
+        with self._mirroring():
+            return self._inner.reduce(terms)
+
+    def apply(self, total_weight: float) -> None:
+        with self._mirroring():
+            self._inner.apply(total_weight)
+        self._reducer.carry()
+
+    def undo(self) -> None:
+        if self._sums is not None:
+            self._sums.cancel()
+        self._model.fsdp.reset()
+        self._drop_odd_gradients()
+        with self._mirroring():
+            self._inner.undo()

@@ -1,0 +1,133 @@
+//! One start of a replica: a process for each rank, with a fresh store for torch, until all of them have ended.
+//!
+//! A rank whose sibling is gone may hang in a collective of torch's, so it is killed. A replica that spans machines would
+//! need their supervisors to share this decision, and the replica's id.
+
+use std::ffi::OsString;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use reknit_protocol::{Replica, ReplicaId};
+
+use super::process::{Exit, Process, Variables};
+use super::torch::TorchEnvironment;
+use crate::lifeline::Parting;
+use crate::lockstep::{self, Pipes};
+use crate::random::random;
+use crate::request::DeathNotice;
+use crate::{Config, Error, Result};
+
+const POLL: Duration = Duration::from_millis(25);
+/// How long ranks have to report their own errors, once a sibling has exited or has left the job.
+const AFTER_EXIT: Duration = Duration::from_secs(1);
+const AFTER_PARTING: Duration = Duration::from_secs(5);
+/// How long one has that may be saving its results, or a last checkpoint without coordinators.
+const LAST_SAVE: Duration = Duration::from_secs(120);
+
+pub(super) struct Ranks {
+    name: String,
+    each: Vec<(Config, Variables)>,
+    command: Vec<OsString>,
+    notice: DeathNotice,
+}
+
+fn is_sent_home(parting: Option<Parting>) -> bool {
+    matches!(parting, Some(Parting::Drained | Parting::Unneeded))
+}
+
+impl Ranks {
+    pub fn new(name: &str, mut each: Vec<(Config, Variables)>, command: Vec<OsString>) -> Result<Ranks> {
+        let size = each.len() as u32;
+        for (rank, (config, _)) in (0..).zip(&mut each) {
+            config.replica = Some(Replica { name: name.into(), id: ReplicaId(0), rank, size });
+            config.labels.entry("replica".into()).or_insert_with(|| name.into());
+            config.labels.entry("replica_rank".into()).or_insert_with(|| rank.to_string());
+            config.check()?;
+        }
+        let first = each.first().ok_or_else(|| Error::Invalid("a replica needs at least 1 worker".into()))?;
+        Ok(Ranks { name: name.into(), notice: DeathNotice::new(&first.0)?, each, command })
+    }
+
+    /// Gives the end that stands for the whole replica.
+    pub fn run(&self, processes: &[Process], on_line: impl Fn(Vec<u8>) + Clone + Send + 'static) -> Result<Exit> {
+        let failed = |error| Error::system(&format!("start the replica {}", self.name), error);
+        let torch = TorchEnvironment::new(self.each.len() as u32).map_err(failed)?;
+        let (pipes, id) = (Pipes::new(self.each.len()).map_err(failed)?, ReplicaId(random()));
+        processes.iter().for_each(Process::reset);
+        let exits = thread::scope(|scope| {
+            let (sender, ends) = mpsc::channel();
+            for (rank, ((config, variables), process)) in self.each.iter().zip(processes).enumerate() {
+                let mut config = config.clone();
+                config.replica.iter_mut().for_each(|replica| replica.id = id);
+                let lockstep = vec![(lockstep::VARIABLE.into(), pipes.paths())];
+                let variables = [torch.variables(rank as u32), lockstep, variables.clone()].concat();
+                let (own, on_line) = (sender.clone(), on_line.clone());
+                let run =
+                    move || own.send((rank, process.run(&config, &self.notice, &variables, &self.command, on_line)));
+                if let Err(error) = thread::Builder::new().name("reknit-rank".into()).spawn_scoped(scope, run) {
+                    let _ = sender.send((rank, Err(failed(error))));
+                }
+            }
+            drop(sender);
+            watch(processes, &ends)
+        });
+        Ok(self.judge(&exits.into_iter().map(|(rank, exit)| Ok((rank, exit?))).collect::<Result<Vec<_>>>()?))
+    }
+
+    /// `exits` are in the order in which they came.
+    fn judge(&self, exits: &[(usize, Exit)]) -> Exit {
+        let has = |wanted| exits.iter().any(|(_, exit)| exit.parting == Some(wanted));
+        let is_home = exits.iter().any(|(_, exit)| is_sent_home(exit.parting));
+        let failures =
+            exits.iter().filter(|(_, exit)| !exit.status.success() && (!is_home || is_sent_home(exit.parting)));
+        // Ranks that were dropped have only followed the one at fault, if there is any.
+        let blame = |(_, exit): &&(usize, Exit)| exit.parting == Some(Parting::Dropped);
+        let (status, parting) = match failures.min_by_key(blame) {
+            None => (ExitStatus::from_raw(0), has(Parting::Drained).then_some(Parting::Drained)),
+            Some(&(_, exit)) if exit.parting == Some(Parting::Dropped) => {
+                tracing::warn!("{} has been dropped from the job, so its workers have been ended", self.name);
+                (exit.status, exit.parting)
+            }
+            Some(&(rank, exit)) => {
+                tracing::warn!("{} has failed, so all of {} has been ended", self.each[rank].0.name, self.name);
+                (exit.status, exit.parting)
+            }
+        };
+        Exit { status, parting }
+    }
+}
+
+/// Waits for all ranks, and kills those that are of no more use without a sibling.
+fn watch(processes: &[Process], ends: &Receiver<(usize, Result<Exit>)>) -> Vec<(usize, Result<Exit>)> {
+    let (mut exits, mut failed_at, mut left_at, mut home_at) = (Vec::new(), None, None, None);
+    loop {
+        match ends.recv_timeout(POLL) {
+            Ok(end) => exits.push(end),
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => return exits,
+        }
+        let partings = Vec::from_iter(processes.iter().map(Process::parting));
+        let since = |moment: &mut Option<Instant>, has_come: bool| {
+            *moment = moment.or(has_come.then(Instant::now));
+            moment.map_or(Duration::ZERO, |moment| moment.elapsed())
+        };
+        let failed =
+            since(&mut failed_at, exits.iter().any(|(_, exit)| !exit.as_ref().is_ok_and(|one| one.status.success())));
+        let left =
+            since(&mut left_at, partings.iter().any(|one| matches!(one, Some(Parting::Dropped | Parting::Failed))));
+        let home = since(&mut home_at, partings.iter().copied().any(is_sent_home));
+        let running = || (0..processes.len()).filter(|rank| exits.iter().all(|(ended, _)| ended != rank));
+        let are_all_dropped = running().all(|rank| partings[rank] == Some(Parting::Dropped));
+        let is_due = |&rank: &usize| match partings[rank] {
+            Some(Parting::Drained | Parting::Unneeded | Parting::Finished | Parting::Orphaned) => {
+                failed.max(left) > LAST_SAVE
+            }
+            None if home > AFTER_PARTING => true,
+            _ => are_all_dropped || failed > AFTER_EXIT || left > AFTER_PARTING,
+        };
+        running().filter(is_due).for_each(|rank| processes[rank].stop());
+    }
+}
