@@ -5,23 +5,48 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
 from reknit._arrays.dtensors import is_dtensor, local, shard_like
 from reknit._arrays.readback import Number
 from reknit._errors import UsageError
 from reknit._gradients.buckets import Factor, gradient_dtype, wide
+from reknit._gradients.stamps import CountsAllWrites
 from reknit._state.model import Model
+
+
+class _Watched(CountsAllWrites, DTensor):
+    """A gradient that FSDP has summed, for the rest of its micro-batch."""
 
 
 class _Scatter:
     """Takes the place of one of FSDP's reduce-scatters, and has `weigh` multiply what this rank puts in."""
 
-    def __init__(self, inner: Any, weigh: Callable[[torch.Tensor], None]) -> None:
-        self.allocate, self._inner, self._weigh = inner.allocate, inner, weigh
+    def __init__(self, group: Any, weigh: Callable[[torch.Tensor], bool]) -> None:
+        self._group, self._inner, self._weigh = group, group._reduce_scatter_comm, weigh
+        self.allocate = self._inner.allocate
+        #: The gradients of this micro-batch, each with its shard's version after the backward pass.
+        self._watched: list[tuple[Any, int]] = []
 
     def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **keywords: Any) -> Any:
-        self._weigh(input_tensor)
+        if self._weigh(input_tensor) and torch._C._current_graph_task_id() >= 0:
+            torch.autograd.Variable._execution_engine.queue_callback(self._watch)
         return self._inner(output_tensor=output_tensor, input_tensor=input_tensor, **keywords)
+
+    def _watch(self) -> None:
+        gradients = (one.sharded_param.grad for one in self._group.fsdp_params)
+        self._watched = [(x, x._local_tensor._version) for x in gradients if x is not None]
+        for x, _ in self._watched:
+            x.__class__ = _Watched
+
+    def stop_watching(self) -> bool:
+        """Whether the program has written or replaced one of the gradients."""
+        watched, self._watched = self._watched, []
+        for x, _ in watched:
+            x.__class__ = DTensor
+        now = {id(one.sharded_param.grad) for one in self._group.fsdp_params} - {id(None)}
+        is_replaced = bool(watched and now - {id(x) for x, _ in watched})
+        return is_replaced or any(x._version or x._local_tensor._version != then for x, then in watched)
 
 
 class PassSums:
@@ -32,6 +57,7 @@ class PassSums:
         self._model: Model | None = None
         #: FSDP's groups, and what they were set to before.
         self._before: list[tuple[Any, Any, float | None, bool]] = []
+        self._scatters: list[_Scatter] = []
         #: The parameters that FSDP leaves alone.
         self._others: list[Any] = []
         #: In a micro-batch: what gives its factor, and the weights that FSDP's sums have had.
@@ -57,31 +83,37 @@ class PassSums:
         for group in model.fsdp.groups:
             own = group._reduce_scatter_comm
             self._before.append((group, own, group.gradient_divide_factor, group.force_sum_reduction_for_comms))
-            group._reduce_scatter_comm = _Scatter(own, self._weigh)
+            group._reduce_scatter_comm = _Scatter(group, self._weigh)
+            self._scatters.append(group._reduce_scatter_comm)
             group.gradient_divide_factor, group.force_sum_reduction_for_comms = 1.0, True
 
     def close(self) -> None:
+        self.cancel()
         for group, *settings in self._before:
             group._reduce_scatter_comm, group.gradient_divide_factor, group.force_sum_reduction_for_comms = settings
-        self._before, self._model = [], None
+        self._before, self._scatters, self._model = [], [], None
 
     @property
     def has_others(self) -> bool:
         return any(one.requires_grad for one in self._others)
 
-    def _weigh(self, x: torch.Tensor) -> None:
+    def _weigh(self, x: torch.Tensor) -> bool:
+        """Returns whether a micro-batch is open."""
         if self._factor is None:
             x.div_(len(self._ranks))
         else:
             factor = self._factor()
             factor.scale(x)
             self._used.append(factor.weight)
+        return self._factor is not None
 
     def begin(self, factor: Callable[[], Factor]) -> None:
         self._factor, self._used = factor, []
 
     def cancel(self) -> None:
         self._factor = None
+        for scatter in self._scatters:
+            scatter.stop_watching()
 
     def end(self) -> None:
         """Ends a micro-batch. All gradients are then weighted sums over the pass."""
@@ -93,7 +125,7 @@ class PassSums:
             )
         if any(weight != self._factor().weight for weight in self._used):
             raise UsageError("with FSDP, a micro-batch is weighted during backward(); call weight() before that")
-        if any(one.grad is not None and one.grad._version for one in self._model.fsdp.parameters()):
+        if sum(scatter.stop_watching() for scatter in self._scatters):
             raise UsageError(
                 "a gradient was changed in a micro-batch, after FSDP had summed it over the ranks. Clip or scale "
                 "gradients after the commit"

@@ -16,24 +16,32 @@ unwatched = torch._C.DisableTorchFunctionSubclass
 _UNCOUNTED = {"_amp_foreach_non_finite_check_and_unscale_", "__dlpack__", "data_ptr"}
 
 
-class _Watched(torch.Tensor):
-    """A gradient whose version also counts the writes through `data` and the `_UNCOUNTED`, which torch does not."""
+class CountsAllWrites:
+    """Makes a tensor's version count the writes through `data` and the `_UNCOUNTED`, which torch does not."""
+
+    __slots__ = ()
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         with unwatched():
-            if getattr(function, "__name__", "") in _UNCOUNTED:
+            name = getattr(function, "__name__", "")
+            # Torch counts those of `_foreach_mul_` and its like only in a plain tensor.
+            if name in _UNCOUNTED or (name.startswith("_foreach_") and name.endswith("_")):
                 torch.autograd.graph.increment_version(arguments[0])
             return function(*arguments, **(keywords or {}))
 
     @property
-    def data(self) -> torch.Tensor:
+    def data(self: Any) -> Any:
         return self.detach()
 
     @data.setter
-    def data(self, value: torch.Tensor) -> None:
+    def data(self: Any, value: torch.Tensor) -> None:
         torch.autograd.graph.increment_version(self)
         torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+
+
+class _Watched(CountsAllWrites, torch.Tensor):
+    pass
 
 
 def watch(parameter: torch.Tensor) -> None:
