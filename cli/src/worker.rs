@@ -31,7 +31,7 @@ pub struct Worker {
     #[arg(long, env = "REKNIT_COORDINATOR", value_name = "ADDR", value_delimiter = ',', required = true)]
     coordinator: Vec<String>,
     /// How many workers to start, such as one for each GPU.
-    #[arg(short = 'n', long, env = "REKNIT_LOCAL_WORKERS", value_name = "N", default_value = "1", value_parser = within(1..=1024_u32))]
+    #[arg(short = 'n', long = "local-workers", env = "REKNIT_LOCAL_WORKERS", value_name = "N", default_value = "1", value_parser = within(1..=1024_u32))]
     workers: u32,
     /// This worker's name, unique in the job. Founders are ranked by name. Several are named NAME-0, NAME-1 and so on,
     /// and replicas NAME-r0. [default: HOSTNAME-PID]

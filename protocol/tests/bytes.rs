@@ -166,6 +166,19 @@ fn messages_to_a_coordinator() {
             keeping,
         }),
         To::Part(reknit_protocol::WrittenPart { digest: 1, is_last: true }),
+        To::Report(Report {
+            profile: Arc::new(Profile {
+                replica: Some(Replica { name: "r0".into(), id: ReplicaId(9), rank: 1, size: 2 }),
+                ..Profile::clone(&profile(""))
+            }),
+            policy: Policy::default(),
+            memory,
+            draining: false,
+            checkpoints: None,
+            first_state: None,
+            keeping: Keeping::default(),
+            offered: None,
+        }),
     ];
     check(include_str!("to-coordinator.hex"), &messages);
 }
@@ -222,6 +235,7 @@ fn messages_to_a_worker() {
             leaving: Arc::new([Incarnation(1)].into()),
             ..Plan::default()
         }),
+        To::Dismiss(Dismissal::ReplicaDropped("e".into())),
     ];
     check(include_str!("to-worker.hex"), &messages);
 }

@@ -82,6 +82,19 @@ def test_a_shortage_of_copies_is_shown_until_it_is_over(page, tmp_path):
         expect(page.locator("#summary")).not_to_contain_text("short")
 
 
+def test_replicas_are_shown(page, tmp_path):
+    with Watched(tmp_path, "lm") as watched:
+        for name in "ab":
+            watched.add(name, options=["-n2", "--replica-size=2"])
+        page.goto(f"http://{watched.http[watched.leader]}/")
+        expect(page.locator("#replicas td")).to_have_text(
+            ["a-r0", "working", "a-0, a-1", "b-r0", "working", "b-0, b-1"]
+        )
+        expect(page.locator("#figures")).to_contain_text("replicas2 of size 2")
+        watched.workers["a"].stop()
+        expect(page.locator("#replicas b")).to_have_text(["b-r0"])
+
+
 def test_markup_in_names_stays_text(page, tmp_path):
     with Watched(tmp_path, MARKUP) as watched:
         watched.add(MARKUP, MARKUP)

@@ -37,7 +37,7 @@ class Watched:
             if error:
                 print(f"--- {process.process.args}\n{process.output[-2000:]}")
 
-    def add(self, name, rack="a"):
+    def add(self, name, rack="a", options=()):
         """Starts a worker, and returns the address of its metrics."""
         self.workers[name] = worker = Command(
             *REKNIT,
@@ -45,6 +45,7 @@ class Watched:
             f"--coordinator={','.join(addresses['listen'] for addresses in self._addresses)}",
             *(f"--job={self.name}", f"--name={name}", f"--label=rack={rack}", "--metrics=127.0.0.1:0"),
             *self._options,
+            *options,
             *("--", sys.executable, Path(__file__).with_name("watched.py"), self.folder),
             COPIES=self._copies,
         )

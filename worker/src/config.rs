@@ -8,7 +8,9 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use reknit_collectives::{Device, Transport};
-use reknit_protocol::{Endpoint, Incarnation, Policy, Profile, Replica, Security, WorkerId, check_name, every_address};
+use reknit_protocol::{
+    Endpoint, Incarnation, Policy, Profile, Replica, ReplicaId, Security, WorkerId, check_name, every_address,
+};
 
 use crate::{Error, Result};
 
@@ -112,6 +114,13 @@ fn items(list: Option<String>) -> Vec<String> {
 }
 
 impl Config {
+    /// `id` is new at each start of the replica.
+    pub(crate) fn place_in_replica(&mut self, name: &str, id: u64, rank: u32, size: u32) {
+        self.replica = Some(Replica { name: name.into(), id: ReplicaId(id), rank, size });
+        self.labels.entry("replica".into()).or_insert_with(|| name.into());
+        self.labels.entry("replica_rank".into()).or_insert_with(|| rank.to_string());
+    }
+
     /// The settings in the `REKNIT_*` variables, and defaults for the rest.
     pub fn from_env() -> Result<Config> {
         let default = Config::default();

@@ -17,6 +17,10 @@ pub fn answer(
     actions: &mut Actions,
 ) {
     let Some(worker) = roster.get(id).filter(|worker| !worker.is_seated()) else { return };
+    // A dismissal would close the link on which it is about to name its diverged tensors.
+    if worker.has_lost_replica() && custody.awaits_tensor_digests(id) {
+        return;
+    }
     // Founders hear nothing until their view is stored.
     let may_be_founder = record.fate == Fate::Unformed && !worker.is_dropped();
     let dismissal = dismissal(worker, custody.has_checkpoint_directory(id), job, record);

@@ -5,18 +5,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use reknit_protocol::{
-    Attempt, Ballot, CallId, Census, Dismissal, Holding, Incarnation, Plan, Position, Profile, Report, Step, Term,
-    Timeouts, ToCoordinator, ToWorker, Transfer, ViewChange,
+    Attempt, Ballot, CallId, Census, Holding, Incarnation, Plan, Position, Profile, Report, Step, Term, Timeouts,
+    ToCoordinator, ToWorker, Transfer, ViewChange,
 };
 
 use super::actions::{Action, Actions, LinkId};
 use super::admission;
-use super::custody::{Custody, Drained, FinalSave, Source, transfer_for};
+use super::custody::{Custody, transfer_for};
 use super::gate::Gate;
 use super::health::{FailedLink, Health};
 use super::listing::list;
 use super::loss_batch::LossBatch;
 use super::notes::{Cause, Note};
+use super::opening::{Next, Opening};
 use super::recovery::{Finding, Recovery, Settled};
 use super::roster::{Change, Roster, Worker};
 use super::rounds::{Outcome, Rounds, Work};
@@ -276,7 +277,10 @@ impl JobCore {
             }
             ToCoordinator::Offer(..) | ToCoordinator::PieceDigests(..) => {}
             ToCoordinator::Part(part) => self.custody.note_part(id, part),
-            ToCoordinator::Itemized(own) => self.custody.add_tensor_digests(id, own, &self.roster, &mut self.actions),
+            ToCoordinator::Itemized(own) => {
+                self.custody.add_tensor_digests(id, own, &mut self.actions);
+                self.answer_unseated(id);
+            }
             ToCoordinator::News { groups, checkpoint_age, trouble } => {
                 self.roster.set_groups(id, groups);
                 self.custody.set_trouble(id, trouble, &self.roster, &mut self.actions);
@@ -542,7 +546,7 @@ impl JobCore {
         } else if self.roster.has_leavers() {
             return !self.loss_batch.waits_for_more(&self.roster, now) && self.remove_leavers(now);
         } else if let Some(call) = self.rounds.answered_call() {
-            let may_rule = self.resolve_link_faults() && !self.roster.has_leavers();
+            let may_rule = self.opening().resolve_link_faults() && !self.roster.has_leavers();
             if may_rule {
                 self.rounds.rule(call, &self.roster, &mut self.actions);
             }
@@ -578,16 +582,10 @@ impl JobCore {
         }
     }
 
-    /// A job that is complete, or of which a replica is finishing, needs its sharded state no more.
-    fn is_safe_without_leavers(&self) -> bool {
-        let is_over = || self.views.is_complete() || self.roster.finishing().next().is_some();
-        self.custody.is_safe(&self.roster) && (is_over() || self.custody.has_all_pieces(None, &self.roster))
-    }
-
     /// Stores the view without those who are leaving, if the state is safe without them. True if a recovery has begun
     /// instead.
     fn remove_leavers(&mut self, now: Time) -> bool {
-        if self.is_safe_without_leavers() {
+        if self.opening().is_safe_without_leavers() {
             self.store(self.views.fate_with_members(), Vec::new(), now);
         } else if self.views.is_ending() || self.rounds.has_certainly_not_committed() {
             self.store_empty_view(now);
@@ -635,12 +633,6 @@ impl JobCore {
         self.store(fate, Vec::new(), now);
     }
 
-    /// False while a probe is out.
-    fn resolve_link_faults(&mut self) -> bool {
-        let JobCore { health, rounds, roster, custody, actions, .. } = self;
-        health.resolve_link_faults(rounds.has_committed(), roster, custody, actions, self.last_tick)
-    }
-
     fn give_verdict(&mut self, outcome: Outcome, now: Time) {
         let (attempt, committed) = match outcome {
             Outcome::Unanimous { attempt, next, work }
@@ -659,7 +651,7 @@ impl JobCore {
                 (attempt, false)
             }
         };
-        if committed && !self.needs_gate() {
+        if committed && !self.opening().is_needed() {
             self.push_plans(None, |plan| ToWorker::Verdict { attempt, committed, next: Some(plan) });
         } else {
             self.roster.tell_active(&ToWorker::Verdict { attempt, committed, next: None }, &mut self.actions);
@@ -695,27 +687,11 @@ impl JobCore {
     }
 }
 
-// Decisions at the gate.
+// The gate.
 impl JobCore {
-    /// Whether the step after a commit has to start at the gate.
-    fn needs_gate(&self) -> bool {
-        if self.roster.finishing().next().is_some() {
-            return true;
-        }
-        let has_news = |candidate: &Worker| !self.roster.is_full() || !candidate.is_spare();
-        let may_change = || self.roster.connected().any(Worker::is_draining) || self.ready_candidates().any(has_news);
-        // The last holders need no store to write their checkpoint, nor keepers to hand their pieces over.
-        self.roster.shortfall() > 0 || self.views.can_store() && may_change() || self.drains_take_state()
-    }
-
-    /// Whether the draining members have state that must be moved or saved before they go.
-    fn drains_take_state(&self) -> bool {
-        !self.custody.is_safe_after_drains(&self.roster) || self.custody.has_draining_keeper(&self.roster)
-    }
-
-    /// The candidates that have asked for a plan, and may join.
-    fn ready_candidates(&self) -> impl Iterator<Item = &Worker> {
-        self.gate.candidates(&self.roster).filter(|worker| !self.health.is_backing_off(worker.id(), self.last_tick))
+    fn opening(&mut self) -> Opening<'_> {
+        let JobCore { name, roster, rounds, custody, health, gate, views, actions, .. } = self;
+        Opening { name, last_tick: self.last_tick, roster, rounds, custody, health, gate, views, actions }
     }
 
     fn close_gate(&mut self) {
@@ -723,105 +699,12 @@ impl JobCore {
         self.rounds.stop_at_gate(awaited.collect());
     }
 
-    /// Every member has entered: changes the view if it is to change, and otherwise pushes the plan.
     fn open_gate(&mut self, now: Time) {
-        let stranded = self.roster.finishing().next();
-        if let Some(id) = stranded {
-            let name = self.roster.name(id);
-            let text = format!("{name} goes on to another step, and the rest of its replica has finished its program");
-            return self.roster.release(id, Cause::Refusal, "has outlived its replica", Dismissal::Refused(text));
+        match self.opening().decide(now) {
+            Next::Wait => {}
+            Next::Admit(joiners) => self.store(self.views.fate_with_members(), joiners, now),
+            Next::Step(founding) => self.push_plans(founding, ToWorker::Plan),
         }
-        if !self.match_entries(now) || !self.resolve_link_faults() || self.stop_for_poison(now) {
-            return;
-        }
-        let handing_over = match self.release_drained(now) {
-            Drained::Saving(writers) => return self.gate.send_back(&writers, &mut self.rounds),
-            drained => drained == Drained::HandingOver,
-        };
-        let admitted = self.choose_joiners(handing_over);
-        let is_paused = || {
-            let has_successor = handing_over && !self.custody.joiners().is_empty() || self.custody.is_moving_pieces();
-            !has_successor && self.gate.is_below_minimum(self.rounds.position(), &self.roster, &self.custody)
-        };
-        if !admitted.is_empty() && self.views.can_store() && self.is_safe_without_leavers() {
-            self.store(self.views.fate_with_members(), admitted, now);
-        } else if !self.roster.has_leavers() && !is_paused() {
-            self.begin_step(now);
-        }
-    }
-
-    /// Takes the job's position from the requests, and refuses those that do not fit. False if the gate has to wait.
-    fn match_entries(&mut self, now: Time) -> bool {
-        let JobCore { name, roster, rounds, custody, gate, views, actions, .. } = self;
-        if !rounds.has_committed() && !gate.gather_founders(name, views.record(), roster, rounds, custody, actions) {
-            return false;
-        }
-        // A member that was dropped in order to be healed is waited for, so that it misses no step.
-        let is_coming = |&id: &Incarnation| roster.is_candidate(id) && !gate.has_entered(id);
-        if custody.healing().is_some_and(|(dropped, until)| now < until && dropped.iter().any(is_coming)) {
-            return false;
-        }
-        let Some(reference) = gate.prevailing_entry(roster, custody) else { return false };
-        rounds.set_position(reference.position);
-        gate.check_entries(&reference, name, views.record().run, roster, custody, actions);
-        true
-    }
-
-    /// Ends the job, after a checkpoint, if a micro-batch has killed too many. Says whether one has.
-    fn stop_for_poison(&mut self, now: Time) -> bool {
-        let Some((batch, victims)) = self.health.poisoned_batch(&self.roster, &self.custody) else { return false };
-        let position = self.rounds.position();
-        let committed = self.rounds.has_committed().then_some(position);
-        let save = self.custody.save_before_the_end(committed, &self.roster, &mut self.actions, now);
-        if let FinalSave::Asked(writers) = save {
-            self.gate.send_back(&writers, &mut self.rounds);
-        } else {
-            self.views.fail(format!("{victims} died, one after another, with micro-batch {batch} of {position}"));
-            self.roster.release_all("was stopped", &Dismissal::Poisoned { batch, victims });
-        }
-        true
-    }
-
-    fn release_drained(&mut self, now: Time) -> Drained {
-        // While the store is away, a drain would only hold the job up. The last holders still write their checkpoint.
-        if !self.views.can_store() && !self.drains_take_state() {
-            return Drained::Done;
-        }
-        let unfinished = (self.rounds.has_committed() && !self.views.is_complete()).then(|| self.rounds.position());
-        self.custody.release_drained(unfinished, &mut self.roster, &mut self.actions, now)
-    }
-
-    /// The first replicas by name that are in the job's loop, as many as fit. Holders that are `handing_over` take
-    /// up no room.
-    fn choose_joiners(&self, handing_over: bool) -> Vec<Arc<Profile>> {
-        let JobCore { roster, rounds, custody, gate, .. } = self;
-        let leaving = roster.active().filter(|member| handing_over && member.is_draining());
-        let room = (roster.policy().max as usize + leaving.count()).saturating_sub(roster.active().count());
-        let mut ready: Vec<_> = self.ready_candidates().filter(|one| one.profile().replica_rank() == 0).collect();
-        ready.sort_unstable_by_key(|worker| worker.name());
-        let is_here = |id| gate.is_in_loop(id, rounds.position(), roster, custody);
-        let whole = ready.into_iter().map(Worker::id).filter(|&id| roster.is_whole(id, is_here));
-        let chosen = whole.take(room / roster.replica_size()).flat_map(|id| roster.replica_of(id));
-        chosen.filter_map(|id| Some(roster.get(id)?.profile().clone())).collect()
-    }
-
-    /// Pushes the plan, unless this is a run's first step and the state that it begins from is not there.
-    fn begin_step(&mut self, now: Time) {
-        let founding = if self.rounds.has_committed() {
-            None
-        } else if let Some(id) = self.custody.restorer(&self.roster) {
-            Some(Transfer::Restore(id))
-        } else {
-            match self.custody.find_source(&self.roster, &mut self.actions, now) {
-                Source::Present(id) => Some(Transfer::Founding(id)),
-                Source::Awaited => return,
-                Source::Lost(reason) => {
-                    self.roster.release_all("was stopped", &Dismissal::StateLost(reason.clone()));
-                    return self.views.fail(reason);
-                }
-            }
-        };
-        self.push_plans(founding, ToWorker::Plan);
     }
 }
 

@@ -19,6 +19,7 @@ mod job;
 mod listing;
 mod loss_batch;
 mod notes;
+mod opening;
 mod recovery;
 mod roster;
 mod rounds;

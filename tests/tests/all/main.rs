@@ -14,6 +14,7 @@ mod gpu;
 mod panics;
 mod places;
 mod release;
+mod replicas;
 mod rounds;
 mod security;
 mod sick_workers;

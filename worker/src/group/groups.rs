@@ -12,7 +12,7 @@ use super::call_plan::CallPlan;
 use super::members::Members;
 use crate::core::{LaneTeam, MOST_GROUPS};
 use crate::error::{Error, Result};
-use crate::runtime::Runtime;
+use crate::runtime::{Runtime, Siblings};
 
 pub(crate) struct Groups {
     runtime: Arc<Runtime>,
@@ -41,6 +41,10 @@ impl Groups {
             shape_exchanges,
             rounds_before_data,
         })
+    }
+
+    pub fn siblings(&self) -> Siblings<'_> {
+        Siblings(&self.runtime)
     }
 
     pub fn runtime(&self) -> &Arc<Runtime> {

@@ -10,8 +10,6 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use reknit_protocol::{Replica, ReplicaId};
-
 use super::process::{Exit, Process, Variables};
 use super::torch::TorchEnvironment;
 use crate::lifeline::Parting;
@@ -42,9 +40,7 @@ impl Ranks {
     pub fn new(name: &str, mut each: Vec<(Config, Variables)>, command: Vec<OsString>) -> Result<Ranks> {
         let size = each.len() as u32;
         for (rank, (config, _)) in (0..).zip(&mut each) {
-            config.replica = Some(Replica { name: name.into(), id: ReplicaId(0), rank, size });
-            config.labels.entry("replica".into()).or_insert_with(|| name.into());
-            config.labels.entry("replica_rank".into()).or_insert_with(|| rank.to_string());
+            config.place_in_replica(name, 0, rank, size);
             config.check()?;
         }
         let first = each.first().ok_or_else(|| Error::Invalid("a replica needs at least 1 worker".into()))?;
@@ -55,13 +51,13 @@ impl Ranks {
     pub fn run(&self, processes: &[Process], on_line: impl Fn(Vec<u8>) + Clone + Send + 'static) -> Result<Exit> {
         let failed = |error| Error::system(&format!("start the replica {}", self.name), error);
         let torch = TorchEnvironment::new(self.each.len() as u32).map_err(failed)?;
-        let (pipes, id) = (Pipes::new(self.each.len()).map_err(failed)?, ReplicaId(random()));
+        let (pipes, id) = (Pipes::new(self.each.len()).map_err(failed)?, random());
         processes.iter().for_each(Process::reset);
         let exits = thread::scope(|scope| {
             let (sender, ends) = mpsc::channel();
             for (rank, ((config, variables), process)) in self.each.iter().zip(processes).enumerate() {
                 let mut config = config.clone();
-                config.replica.iter_mut().for_each(|replica| replica.id = id);
+                config.place_in_replica(&self.name, id, rank as u32, self.each.len() as u32);
                 let lockstep = vec![(lockstep::VARIABLE.into(), pipes.paths())];
                 let variables = [torch.variables(rank as u32), lockstep, variables.clone()].concat();
                 let (own, on_line) = (sender.clone(), on_line.clone());

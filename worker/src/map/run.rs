@@ -13,8 +13,6 @@ use super::packing::{DEPTH, NODES, Value, garbled, measure, pack, unpack};
 use super::settings::{Abreast, Map};
 use crate::error::{Error, Failure, Result};
 use crate::group::{Group, Groups, Members, gather_notes};
-use crate::host::Host;
-use crate::runtime::Siblings;
 
 const PROGRESS_EVERY: Duration = Duration::from_secs(1);
 
@@ -64,8 +62,8 @@ impl Run {
         let abreast = if self.place.width > 1 { format!(", {} at a time", self.place.width) } else { String::new() };
         let note = (self.map.describe() + &abreast, (replica, own));
         let Some(notes) = gather_notes(&self.group, &note)? else { return Ok(None) };
-        let (names, (maps, (replicas, progress))): (Vec<String>, (Vec<String>, (Vec<_>, Vec<Progress>))) =
-            notes.into_iter().unzip();
+        let (names, (maps, rest)): (Vec<String>, (Vec<String>, Vec<_>)) = notes.into_iter().unzip();
+        let (replicas, progress): (Vec<_>, Vec<Progress>) = rest.into_iter().unzip();
         if let Some(odd) = maps.iter().position(|map| *map != maps[0]) {
             let (first, other) = (&maps[0], &maps[odd]);
             let text = format!("{} maps over {first}, and {} over {other}", names[0], names[odd]);
@@ -142,7 +140,7 @@ impl Run {
     ) -> Result<(Report, Vec<Value>)> {
         let slice = slice.min(self.group.runtime().timeouts().step / 4);
         let (start, mut report, mut values, mut nodes) = (Instant::now(), Report::default(), Vec::new(), 0);
-        let (runtime, Abreast { width, index, reports }) = (self.groups.runtime().clone(), self.place);
+        let Abreast { width, index, reports } = self.place;
         for &pass in hand {
             // A rank that is short of a batch repeats the pass's first, because the others need it in their collectives.
             let own = Some(pass * width + index).filter(|&batch| batch < self.batches);
@@ -164,18 +162,14 @@ impl Run {
                         return Err(released.clone());
                     }
                     (report.failed, self.failure) = (Some((pass, error.to_string())), Some(error));
-                    if !Siblings(&runtime).meet_after_failure()? {
-                        return Err(
-                            runtime.fail(Error::Failed("the map has failed on this rank of its replica".into()))
-                        );
-                    }
+                    self.groups.siblings().meet_or_fail("the map has failed on this rank of its replica")?;
                     break;
                 }
             }
             report.done += 1;
             let pace = start.elapsed() / report.done as u32;
             self.pace = Some(pace);
-            if !Siblings(&runtime).agree(start.elapsed() + pace / 2 <= slice && nodes < NODES)? {
+            if !self.groups.siblings().agree(start.elapsed() + pace / 2 <= slice && nodes < NODES)? {
                 break;
             }
         }

@@ -37,6 +37,11 @@ impl Siblings<'_> {
         Ok(self.vote(false, self.0.timeouts().silence, |count| count.awaited.is_empty())?.awaited.is_empty())
     }
 
+    /// The same, where this worker fails with `text` if its replica is of no more use.
+    pub fn meet_or_fail(&self, text: &str) -> Result<()> {
+        if self.meet_after_failure()? { Ok(()) } else { Err(self.0.fail(Error::Failed(text.into()))) }
+    }
+
     /// Refuses every further turn in `scope`.
     pub fn leave(&self, scope: Scope) {
         if let Some(Err(error)) = self.0.lockstep().map(|lockstep| lockstep.lock().leave(scope)) {

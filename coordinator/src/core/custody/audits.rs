@@ -37,6 +37,8 @@ pub struct Audits {
     healing: Option<(BTreeSet<Incarnation>, Time)>,
     /// One member that is right and one that is wrong, with their tensors' digests once they have sent them.
     compared: Vec<(Incarnation, Option<TensorDigests>)>,
+    /// The name of the second, which may be gone when the first answers.
+    odd_one: String,
     /// How many audits in a row have found a difference. They grow rarer, so that a program that keeps making one
     /// still gets on.
     streak: u32,
@@ -144,6 +146,7 @@ impl Audits {
         )));
         let mut pairs = roster.replica_of(camps[0][0].1).zip(roster.replica_of(camps[1][0].1));
         let differing = pairs.find(|(right, wrong)| digests[right].0 != digests[wrong].0);
+        self.odd_one = differing.map(|(_, wrong)| roster.name(wrong).into()).unwrap_or_default();
         self.compared = differing.into_iter().flat_map(|(right, wrong)| [(right, None), (wrong, None)]).collect();
         self.compared.iter().for_each(|&(id, _)| roster.tell(id, ToWorker::Itemize, actions));
         camps[1..].iter().flatten().map(|&(_, id)| id).collect()
@@ -154,15 +157,19 @@ impl Audits {
         self.healing.as_ref().map(|(dropped, since)| (dropped, *since))
     }
 
+    pub fn awaits_tensor_digests(&self, id: Incarnation) -> bool {
+        self.compared.iter().any(|(asked, answer)| *asked == id && answer.is_none())
+    }
+
     /// Names the tensors that differ, once both members that were asked have listed theirs.
-    pub fn add_tensor_digests(&mut self, id: Incarnation, own: TensorDigests, roster: &Roster, actions: &mut Actions) {
+    pub fn add_tensor_digests(&mut self, id: Incarnation, own: TensorDigests, actions: &mut Actions) {
         if let Some((_, slot)) = self.compared.iter_mut().find(|(asked, _)| *asked == id) {
             *slot = Some(own);
         }
-        let [(_, Some(right)), (id, Some(wrong))] = &self.compared[..] else { return };
+        let [(_, Some(right)), (_, Some(wrong))] = &self.compared[..] else { return };
         let names: BTreeSet<_> = right.keys().chain(wrong.keys()).collect();
         let differing = list(names.into_iter().filter(|&name| right.get(name) != wrong.get(name)));
-        let worker = if roster.is_connected(*id) { roster.name(*id) } else { "a member" };
+        let worker = &self.odd_one;
         self.compared.clear();
         if !differing.is_empty() {
             actions.warn(format!(

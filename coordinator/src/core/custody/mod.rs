@@ -417,8 +417,12 @@ impl Custody {
         passes.then(|| self.pieces.note_passed_audit(position)).is_some()
     }
 
-    pub fn add_tensor_digests(&mut self, id: Incarnation, own: TensorDigests, roster: &Roster, actions: &mut Actions) {
-        self.audits.add_tensor_digests(id, own, roster, actions);
+    pub fn awaits_tensor_digests(&self, id: Incarnation) -> bool {
+        self.audits.awaits_tensor_digests(id)
+    }
+
+    pub fn add_tensor_digests(&mut self, id: Incarnation, own: TensorDigests, actions: &mut Actions) {
+        self.audits.add_tensor_digests(id, own, actions);
     }
 
     /// The workers that were last dropped in order to be healed, and until when the gate waits for them.

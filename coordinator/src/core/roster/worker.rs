@@ -264,6 +264,7 @@ impl Worker {
     pub(super) fn check(&self) {
         assert_eq!(matches!(self.presence(), State::Missing), self.link.is_none(), "{self:?}");
         assert!(self.is_seated() || !self.is_written_off, "{self:?} is written off without a seat");
-        assert!(!self.is_dropped(), "{self:?} has not been told that it was dropped");
+        // One that has lost its replica is told once it has named its diverged tensors.
+        assert!(!self.is_dropped() || self.has_lost_replica(), "{self:?} has not been told that it was dropped");
     }
 }

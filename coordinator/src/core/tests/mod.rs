@@ -3,6 +3,7 @@
 mod custody;
 mod health;
 mod pieces;
+mod replicas;
 mod roster;
 mod rounds;
 mod script;
