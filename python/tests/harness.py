@@ -154,8 +154,8 @@ class Command:
 
 
 class Cluster:
-    def __init__(self, *options):
-        self._coordinator = Command(*REKNIT, "coordinator", "--listen=127.0.0.1:0", "--http=127.0.0.1:0", *options)
+    def __init__(self, *options, listen="127.0.0.1:0"):
+        self._coordinator = Command(*REKNIT, "coordinator", f"--listen={listen}", "--http=127.0.0.1:0", *options)
         addresses = json.loads(self._coordinator.line('"listen"'))
         self.listen, self._http = addresses["listen"], addresses["http"]
         self._workers = []
@@ -166,6 +166,11 @@ class Cluster:
     def __exit__(self, *_):
         for worker in [*self._workers, self._coordinator]:
             worker.stop()
+
+    def terminate(self):
+        """Ends the coordinator, which gives up its lead."""
+        self._coordinator.process.terminate()
+        self._coordinator.process.wait(PATIENCE)
 
     def fork(self, number, program, start=1, least=1, **variables):
         """Starts the worker `w<number>`, which runs `program(number)`."""
@@ -193,9 +198,11 @@ class Cluster:
     def wait_for(self, state):
         eventually(lambda: self.job().get("state") == state)
 
+    def metric(self, name):
+        return sum(int(line.split()[-1]) for line in self._get("/metrics").splitlines() if line.startswith(name + "{"))
+
     def aborts(self):
-        lines = self._get("/metrics").splitlines()
-        return sum(int(line.split()[-1]) for line in lines if line.startswith("reknit_aborts_total"))
+        return self.metric("reknit_aborts_total")
 
 
 def run(count, program):

@@ -104,6 +104,10 @@ def train_plainly(steps, model=None, optimizer=None, first=0):
     return whole(model.state_dict()), losses
 
 
+#: What `train` has made in this process.
+made = {}
+
+
 def train(layout, steps, *, model=None, at=lambda point, step: None, shard=None, join=None, **loop):
     """The same in a job. `at` is called at each point of a step, and `shard` has the options of `reknit.shard`."""
     model = model or parallelize(make_model(), layout)
@@ -111,6 +115,7 @@ def train(layout, steps, *, model=None, at=lambda point, step: None, shard=None,
     if shard is not None:
         reknit.shard(optimizer, **shard)
     job = reknit.join({"model": model, "optimizer": optimizer, "losses": losses}, **join or {})
+    made.update(model=model, optimizer=optimizer, job=job)
     for step in job.steps(make_data(), GLOBAL_BATCH, MICRO_BATCH, steps=steps, shuffle=False, **loop):
         at("begin", step)
         for tokens, targets in step:

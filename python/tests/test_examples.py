@@ -70,6 +70,23 @@ def test_fine_tuning_through_a_kill_and_a_join_and_its_export(cluster, tmp_path)
     assert not got["lm_head.weight"].equal(first["transformer.wte.weight"].bfloat16())
 
 
+def test_llama_with_fsdp_and_tensor_parallelism_through_a_kill(tmp_path):
+    script = [ROOT / "examples/llama.py", ROOT / "LICENSE", "--steps=11", "--exact"]
+    # Only the worker w5 dies, so its replica's other ranks are left in torch's collectives.
+    dying = (
+        f'[ $REKNIT_NAME = w5 ] && set -- "$1" {Path(__file__).with_name("dying.py")} 5 forward "${{@:2}}"; exec "$@"'
+    )
+    run = [*REKNIT, "run", "-n8", "--replica-size=4", "--", "bash", "-c", dying, "-", sys.executable]
+    output = Command(
+        *run, *script, "--tensor-parallel=2", f"--save={tmp_path / 'sharded'}", GLOO_SOCKET_IFNAME="lo"
+    ).wait()
+    assert "view 2 has 4 members: w4 left with w5, w5 " in output and "with 1 replicas" in output
+    reference = Command(sys.executable, *script, f"--save={tmp_path / 'alone'}").wait()
+    assert_same(dict(torch.load(tmp_path / "sharded")), dict(torch.load(tmp_path / "alone")), 2e-3)
+    first, last = (float(line.split()[3]) for line in reference.splitlines() if " loss " in line)
+    assert last < 0.8 * first
+
+
 def test_the_ragged_gather():
     output = Command(*REKNIT, "run", "-n4", "--", ROOT / "examples/ragged_gather.py").wait()
     for line in ["w0 is not an evaluator", "boxes of w3: (3, 4)", "scores of dog: [0.2, 0.2, 0.3, 0.3]"]:

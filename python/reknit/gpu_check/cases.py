@@ -5,7 +5,7 @@ To add one, write a function that every worker runs and that returns a `Finding`
 instead, like those in `faults.py`. Calls that only a GPU has go into `cuda.py`.
 """
 
-from reknit.gpu_check import collectives, faults, memory, planned, streams, timings, training
+from reknit.gpu_check import collectives, faults, memory, planned, replicas, streams, timings, training
 from reknit.gpu_check.parts import Part, in_workers
 from reknit.gpu_check.runner import Case
 
@@ -21,6 +21,7 @@ CASES = [
     Case("kill-in-subgroup-gather", faults.kill_in_subgroup_gather),
     Case("kill-and-join", training.kill_and_join, limit=130),
     Case("kill-sharded", training.kill_sharded, limit=100),
+    Case("replicas", replicas.kill_and_join, limit=130),
     Case("kill-at-start", training.kill_at_start, limit=70),
     Case("kill-in-first-step", training.kill_in_first_step, limit=70),
     Case("joiner-memory", memory.joiner, limit=90),

@@ -123,6 +123,7 @@ class Trial:
         restart: bool = False,
         await_exit: bool = False,
         stall: float = math.inf,
+        replica_size: int | None = None,
     ) -> Launch:
         """Calls `function` in each worker of a new job. Its arguments and its result must fit into JSON.
 
@@ -140,6 +141,7 @@ class Trial:
         (folder / "call.json").write_text(json.dumps(call))
         command = [sys.executable, "-m", "reknit", "run", f"-n{count}", f"--device={self.machine.device}"]
         command += ["--restarts=1", f"--min-workers={count}"] if restart else []
+        command += [] if replica_size is None else [f"--replica-size={replica_size}"]
         command += ["--", "sh", "-c", _WRAPPER, str(folder), *_WORKER, str(folder)]
         launch = Launch([WorkerFiles(folder, f"w{number}") for number in range(count)])
         session = Session(command, _variables(folder), folder / "launcher.log")

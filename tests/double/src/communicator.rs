@@ -168,7 +168,9 @@ impl Communicator {
             }
             wait_for_lock();
             enqueue(stream, move || {
+                setting("DOUBLE_KERNEL_MS").into_iter().for_each(|delay| sleep(Duration::from_millis(delay)));
                 kernel::run(&links.unwrap(), &transfers, number);
+                count("kernels_ended");
                 self.kernels.fetch_sub(1, SeqCst);
             });
             if setting("DOUBLE_LOAD_AFTER_KERNEL") == Some(number) {

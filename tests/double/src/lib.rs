@@ -24,6 +24,7 @@
 //! | `DOUBLE_GPUS` | how many GPUs there are; 8 by default |
 //! | `DOUBLE_MEMORY` | how many bytes can be allocated at a time; 4 GiB by default |
 //! | `DOUBLE_ALLOCATE_MS` | how long an allocation takes on its stream, before which its memory must not be used |
+//! | `DOUBLE_KERNEL_MS` | how long each of NCCL's kernels waits before it moves any data |
 //! | `DOUBLE_NCCL` | the version code; 22809 by default |
 //! | `DOUBLE_FAIL_INIT` | every communicator fails to start |
 //! | `DOUBLE_STALL_INIT` | a communicator does not connect to its other ranks |
@@ -61,6 +62,7 @@
 //! | `communicators_made`, `aborts_begun`, `communicators_aborted`, `revokes` | each also by its workers, as in `communicators_made:w0,w2` |
 //! | `communicators_alive` | those that have been begun, and whose abort has not returned |
 //! | `async_errors` | communicators that have met an error |
+//! | `kernels_ended` | the groups whose kernels have left the GPU |
 //! | `kernels_broken_off` | NCCL kernels that the abort flag has ended |
 //! | `kernels_given_garbage` | NCCL kernels that have ended as if well, with garbage from a peer |
 //! | `mismatched_kernels` | NCCL kernels that have met another call than their own |
