@@ -16,7 +16,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from launch import REKNIT
+from launch import REKNIT, torchrun_alone
+from trainer import RANKS
 
 TRAINER = Path(__file__).with_name("trainer.py")
 #: The network namespace is the benchmark's own, so any port is free.
@@ -123,6 +124,9 @@ class Fleet:
                 "--local-addr=127.0.0.1",
             ],
         }
+        if self._work == "fsdp":
+            launchers["reknit"][-2:-2] = [f"-n{RANKS}", f"--replica-size={RANKS}"]
+            launchers["torchft"] = torchrun_alone(RANKS, next(PORTS))
         worker = Worker(self._spawn([*launchers[self.system], TRAINER, self.system, self._work, name]))
 
         def follow() -> None:

@@ -28,6 +28,12 @@ def reknit_run(ranks: int) -> list[str]:
     return [*REKNIT, "run", f"-n{ranks}", "--"]
 
 
+def torchrun_alone(ranks: int, port: int) -> list[str]:
+    """Starts one replica of torchft, or a whole job of plain PyTorch. It notices a dead rank within 10 ms."""
+    store = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    return ["torchrun", f"--nproc-per-node={ranks}", *store, "--monitor-interval=0.01"]
+
+
 def rows_of(*command: object) -> list[Any]:
     """The lines of JSON that a command prints."""
     output = subprocess.check_output(list(map(str, command)), text=True, timeout=1800)

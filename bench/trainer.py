@@ -6,6 +6,7 @@ its gradients and its optimizer are real. Each commit prints a line, with a chec
 
 import json
 import os
+import random
 import sys
 import time
 from collections.abc import Callable
@@ -14,11 +15,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from launch import schedule_for
 
 #: Any number of workers up to four can share this many evenly.
 MICRO_BATCHES = 12
 EMPTY_STEPS = 300
+#: The ranks of a replica, where the work is `fsdp`.
+RANKS = 2
 
 
 class Training:
@@ -31,8 +35,12 @@ class Training:
         torch.manual_seed(0)
         self.work = work
         self.model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.ReLU(), torch.nn.Linear(256, 256))
+        self.shard()
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01, momentum=0.9)
         self.ballast = torch.ones(125_000_000 if work == "heavy" else 1000)
+
+    def shard(self) -> None:
+        """This model stays whole."""
 
     def compute(self, number: int = 0, count: int = 1) -> None:
         """One of the `count` parts of this worker's step. Only the first makes gradients."""
@@ -44,8 +52,10 @@ class Training:
         self.optimizer.step()
         probes = self.ballast[:: len(self.ballast) // 1000]
         probes += step % 7
-        digest = self.model[0].weight.sum().item(), probes.sum().item()
-        report(step=step, members=members, digest=digest)
+        self.report(step, members, probes.sum().item())
+
+    def report(self, step: int, members: int, probes: float) -> None:
+        report(step=step, members=members, digest=(self.model[0].weight.sum().item(), probes))
 
     def state_dict(self) -> dict[str, Any]:
         return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict(), "ballast": self.ballast}
@@ -55,11 +65,31 @@ class Training:
         self.optimizer.load_state_dict(state["optimizer"])
         self.ballast = state["ballast"]
 
-    def average_gradients(self, all_reduce: Callable[[torch.Tensor], object]) -> None:
-        gradients = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
-        all_reduce(flat := torch.cat([gradient.ravel() for gradient in gradients]))
-        for gradient, part in zip(gradients, flat.split([one.numel() for one in gradients]), strict=True):
-            gradient.copy_(part.view_as(gradient))
+
+def average_gradients(model: torch.nn.Module, all_reduce: Callable[[torch.Tensor], object]) -> None:
+    gradients = [getattr(one.grad, "_local_tensor", one.grad) for one in model.parameters() if one.grad is not None]
+    all_reduce(flat := torch.cat([gradient.ravel() for gradient in gradients]))
+    for gradient, part in zip(gradients, flat.split([one.numel() for one in gradients]), strict=True):
+        gradient.copy_(part.view_as(gradient))
+
+
+class ShardedTraining(Training):
+    """`short`, with FSDP2 over the ranks of a replica. Rank 0 reports for all, and names any one of them."""
+
+    def shard(self) -> None:
+        from torch.distributed.fsdp import fully_shard
+
+        schedule_for("gloo")
+        dist.init_process_group("gloo")
+        schedule_for(sys.argv[1])
+        self._processes = [0] * RANKS
+        dist.all_gather_object(self._processes, os.getpid())
+        fully_shard(self.model)
+
+    def report(self, step: int, members: int, probes: float) -> None:
+        if dist.get_rank() == 0:
+            digest = self.model[0].weight.to_local().sum().item(), probes
+            report(step=step, members=members, digest=digest, pid=random.choice(self._processes))
 
 
 def report(**fields: object) -> None:
@@ -76,14 +106,15 @@ def with_reknit(training: Training, name: str) -> None:
             if step.commit() and step.index % EMPTY_STEPS == 0:
                 report(step=step.index, members=job.world.size, digest=0)
     job = reknit.join(state={"training": training})
-    for step in job.steps(10**6, global_batch=MICRO_BATCHES, micro_batch=1, steps=10**9):
+    ranks = job.replica.size
+    for step in job.steps(10**6, global_batch=MICRO_BATCHES * ranks, micro_batch=1, steps=10**9):
         for number, _ in enumerate(step):
             if training.work == "accumulating":
                 training.compute(number, MICRO_BATCHES // job.world.size)
             elif number == 0:
                 training.compute()
         if step.commit():
-            training.apply(step.index, job.world.size)
+            training.apply(step.index, job.world.size // ranks)
         training.optimizer.zero_grad()
 
 
@@ -91,7 +122,11 @@ def with_torchft(training: Training, name: str) -> None:
     import torchft
 
     schedule_for("torchft")
-    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    # In a replica, torchft finds its rank and its store in torchrun's variables.
+    alone: dict[str, Any] = {}
+    if training.work != "fsdp":
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        alone = {"rank": 0, "world_size": 1, "store_addr": "127.0.0.1", "store_port": store.port}
     # A quarter of a second is too short for a step of a second, or for 500 MB.
     timeout = timedelta(seconds=20 if training.work == "heavy" else 0.25)
     manager = torchft.Manager(
@@ -100,12 +135,9 @@ def with_torchft(training: Training, name: str) -> None:
         training.state_dict,
         min_replica_size=1,
         timeout=timeout,
-        rank=0,
-        world_size=1,
-        store_addr="127.0.0.1",
-        store_port=store.port,
         replica_id=name,
         heartbeat_interval=timedelta(milliseconds=20),
+        **alone,
     )
     while True:
         manager.start_quorum()
@@ -114,7 +146,7 @@ def with_torchft(training: Training, name: str) -> None:
                 report(step=manager.current_step(), members=manager.num_participants(), digest=0)
             continue
         training.compute()
-        training.average_gradients(lambda flat: manager.allreduce(flat).wait())
+        average_gradients(training.model, lambda flat: manager.allreduce(flat).wait())
         members = manager.num_participants()
         if manager.should_commit():
             training.apply(manager.current_step() - 1, members)
@@ -123,8 +155,6 @@ def with_torchft(training: Training, name: str) -> None:
 
 def with_torchrun(training: Training, name: str) -> None:
     """It saves at every step, so that a restart loses as little as it can."""
-    import torch.distributed as dist
-
     schedule_for("torchrun")
     dist.init_process_group("gloo", timeout=timedelta(seconds=2))
     members, path, first = dist.get_world_size(), Path(os.environ["CHECKPOINT"]), 0
@@ -133,7 +163,7 @@ def with_torchrun(training: Training, name: str) -> None:
         training.load_state_dict(state)
     for step in range(first, 10**9):
         training.compute()
-        training.average_gradients(lambda flat: dist.all_reduce(flat.div_(members)))
+        average_gradients(training.model, lambda flat: dist.all_reduce(flat.div_(members)))
         training.apply(step, members)
         training.optimizer.zero_grad()
         if dist.get_rank() == 0:
@@ -143,4 +173,5 @@ def with_torchrun(training: Training, name: str) -> None:
 
 if __name__ == "__main__":
     systems = {"reknit": with_reknit, "torchft": with_torchft, "torchrun": with_torchrun}
-    systems[sys.argv[1]](Training(sys.argv[2]), sys.argv[3])
+    system, work, name = sys.argv[1:]
+    systems[system]((ShardedTraining if work == "fsdp" else Training)(work), name)
