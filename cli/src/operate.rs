@@ -12,7 +12,7 @@ use crate::status::fetch;
 pub struct Forget {
     /// The job's name.
     job: String,
-    /// The addresses of all coordinator replicas, as HOST:PORT, separated by commas.
+    /// The addresses of all coordinators, as HOST:PORT, separated by commas.
     #[arg(long, env = "REKNIT_COORDINATOR", value_name = "ADDR", value_delimiter = ',', default_value = DEFAULT_LISTEN)]
     coordinator: Vec<String>,
     #[command(flatten)]
@@ -37,7 +37,7 @@ pub struct Drain {
     /// Its job, if several have a worker of that name.
     #[arg(long, env = "REKNIT_JOB", value_name = "NAME")]
     job: Option<String>,
-    /// The addresses of all coordinator replicas, as HOST:PORT, separated by commas. [default: 127.0.0.1:7470]
+    /// The addresses of all coordinators, as HOST:PORT, separated by commas. [default: 127.0.0.1:7470]
     #[arg(long, env = "REKNIT_COORDINATOR", value_name = "ADDR", value_delimiter = ',')]
     coordinator: Vec<String>,
     /// A coordinator's HTTP address, from which to find the leader.

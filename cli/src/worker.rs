@@ -27,7 +27,7 @@ use crate::options::{CheckBuiltIn, Supervision, duration, tidy, within};
                         reknit train --data README.md --steps 500"
 )]
 pub struct Worker {
-    /// The addresses of all coordinator replicas, as HOST:PORT, separated by commas.
+    /// The addresses of all coordinators, as HOST:PORT, separated by commas.
     #[arg(long, env = "REKNIT_COORDINATOR", value_name = "ADDR", value_delimiter = ',', required = true)]
     coordinator: Vec<String>,
     /// How many workers to start, such as one for each GPU.

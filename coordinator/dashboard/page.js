@@ -165,7 +165,7 @@ async function refresh() {
     status = await (await fetch(`api/v1/status?${query}`, { signal: AbortSignal.timeout(5000) })).json();
   } catch {
     byId("job").className = "stale";
-    return showTrouble("this coordinator does not answer; try another replica");
+    return showTrouble("this coordinator does not answer; try another one");
   }
   if (asked === location.hash) show(status, wanted);
 }

@@ -35,7 +35,7 @@ pub struct Options {
     pub http: String,
     /// etcd's client URLs. With none, views are kept in memory.
     pub etcd: Vec<String>,
-    /// Coordinators that share a prefix in one etcd are replicas of each other.
+    /// Coordinators that share a prefix in one etcd stand in for each other.
     pub etcd_prefix: String,
     pub etcd_access: EtcdAccess,
     pub timeouts: Timeouts,
@@ -44,7 +44,7 @@ pub struct Options {
     pub retention: Duration,
     /// How long a last holder that is draining works on, in case a worker comes to take the state.
     pub handover: Duration,
-    /// Where the other replicas reach this one, if it listens on every address. The default is the host's name.
+    /// Where the other coordinators reach this one, if it listens on every address. The default is the host's name.
     pub advertise: Option<IpAddr>,
     /// Whether to start even if etcd does not answer yet.
     pub wait_for_etcd: bool,

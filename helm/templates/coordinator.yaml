@@ -97,7 +97,7 @@ spec:
               {{- end }}
         {{- end }}
 ---
-# Workers dial every replica by its name. One that is not ready still answers why, so all are published.
+# Workers dial every coordinator by its name. One that is not ready still answers why, so all are published.
 apiVersion: v1
 kind: Service
 metadata: {{- include "reknit.metadata" $own | nindent 2 }}

@@ -43,13 +43,13 @@ impl Cluster {
         Cluster { coordinator, addresses: listen.clone(), listen, http, program, options }
     }
 
-    /// Starts this replica again, at the same address.
+    /// Starts this coordinator again, at the same address.
     pub fn restart(&mut self) {
         let again = Cluster::launch(self.program.clone(), format!("{} --listen {}", self.options, self.listen));
         (self.coordinator, self.http) = (again.coordinator, again.http);
     }
 
-    /// Starts another replica. Workers that are started from now on know both.
+    /// Starts another coordinator. Workers that are started from now on know both.
     pub fn add_standby(&mut self) -> Cluster {
         let mut standby = Cluster::launch(self.program.clone(), self.options.clone());
         self.addresses = format!("{},{}", self.addresses, standby.listen);

@@ -18,7 +18,7 @@ use crate::{Error, Result};
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Config {
-    /// Every coordinator replica, as `HOST:PORT`. With none, this is a job of one worker.
+    /// Every coordinator, as `HOST:PORT`. With none, this is a job of one worker.
     pub coordinators: Vec<String>,
     pub job: String,
     /// Unique among the job's live workers. The default is the host's name and the process id.

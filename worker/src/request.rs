@@ -11,7 +11,7 @@ use crate::config::Config;
 use crate::control_socket::Socket;
 use crate::error::{Error, Result};
 
-/// How long a replica may take to answer, and how long a standby is asked again, since it may be about to take over.
+/// How long a coordinator may take to answer, and how long a standby is asked again, since it may be about to take over.
 const PATIENCE: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_millis(50);
 
@@ -24,7 +24,7 @@ fn run<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     outcome
 }
 
-/// Puts `intent` to every replica at once, and returns the leader's answer.
+/// Puts `intent` to every coordinator at once, and returns the leader's answer.
 fn request(coordinators: &[String], security: &Security, job: &str, intent: Intent) -> Result<()> {
     let (start, refused) = (Instant::now(), Arc::new(AtomicBool::new(false)));
     run(async {
@@ -47,7 +47,7 @@ fn request(coordinators: &[String], security: &Security, job: &str, intent: Inte
             // A name lookup panics if its thread cannot be started.
             problem = match answer.unwrap_or_else(|panic| Err(std::io::Error::other(panic).into())) {
                 Ok(ToWorker::Done(Ok(()))) => return Ok(()),
-                // While the lead changes hands, another replica may yet do it.
+                // While the lead changes hands, another coordinator may yet do it.
                 Ok(ToWorker::Done(Err(reason))) => refusal.insert(reason).clone(),
                 Ok(_) => "it is a standby".into(),
                 Err(error) => error.to_string(),

@@ -1,4 +1,4 @@
-//! The coordinator as a service: its routes, many jobs, and its replicas on real etcd.
+//! The coordinator as a service: its routes, many jobs, and its standbys on real etcd.
 
 use reknit_coordinator::status::JobState;
 use reknit_tests::{Cluster, Etcd, Process, eventually};

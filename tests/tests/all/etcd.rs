@@ -42,7 +42,7 @@ fn a_death_that_the_leader_has_missed_reaches_its_successor() {
 }
 
 #[test]
-fn workers_wait_for_the_only_replica_to_return_and_say_so() {
+fn workers_wait_for_the_only_coordinator_to_return_and_say_so() {
     let etcd = Etcd::start();
     let mut cluster = Cluster::start(REKNIT, Some(&etcd), "");
     let workers = ["a", "b"].map(|name| cluster.train(name, "--start-workers 2", &format!("{SHORT} --pace 6ms")));
