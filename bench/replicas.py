@@ -103,7 +103,7 @@ def work(system: str, address: str, replicas: int, width: int, layers: int, step
     model = Transformer(width, layers, dropout=0)
     shape = {"copies": replicas, "shards": RANKS} if system == "hsdp" else {"shards": RANKS}
     mesh = init_device_mesh("cpu", tuple(shape.values()), mesh_dim_names=tuple(shape))
-    for module in [*model.blocks, model]:
+    for module in [*model.layers, model]:
         fully_shard(module, mesh=mesh)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
     turn = {"reknit": with_reknit, "torchft": with_torchft, "hsdp": with_hsdp}[system](model, optimizer, replicas)

@@ -91,6 +91,15 @@ def pad(samples: list[Tensor]) -> tuple[Tensor, Tensor]:
     return padded[:, :-1].clamp(min=0), padded[:, 1:]
 
 
+def choose_device() -> torch.device:
+    """That of `--device`, or else a GPU of this worker's own if the machine has enough."""
+    has_gpus = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    own = f"cuda:{os.environ.get('LOCAL_RANK', '0')}" if has_gpus else "cpu"
+    if (device := torch.device(os.environ.get("REKNIT_DEVICE") or own)).type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", type=Path, help="the file to learn")
@@ -106,17 +115,17 @@ def main() -> None:
         # On a GPU, some kernels would otherwise add in another order each time.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-    device, size = "cuda" if torch.cuda.is_available() else "cpu", int(os.environ.get("WORLD_SIZE", "1"))
+    device, size = choose_device(), int(os.environ.get("WORLD_SIZE", "1"))
     if size % arguments.tensor_parallel:
         parser.error(f"--tensor-parallel {arguments.tensor_parallel} does not divide the replica's size, {size}")
     with torch.device("meta"):
         model = Llama(width=64, layers=2)
     # These variables describe this replica alone. Started without them, this is a plain program of one process.
     if "WORLD_SIZE" in os.environ:
-        dist.init_process_group("nccl" if device == "cuda" else "gloo")
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         shape = size // arguments.tensor_parallel, arguments.tensor_parallel
         policy = MixedPrecisionPolicy(torch.bfloat16 if arguments.bf16 else None, reduce_dtype=torch.float32)
-        parallelize(model, init_device_mesh(device, shape, mesh_dim_names=("dp", "tp")), policy)
+        parallelize(model, init_device_mesh(device.type, shape, mesh_dim_names=("dp", "tp")), policy)
     model.to_empty(device=device).initialise()
     # With foreach, torch would refuse parameters on different meshes.
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, eps=1e-6, foreach=False)

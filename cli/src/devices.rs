@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use anyhow::{Result, anyhow, ensure};
 use reknit_worker::launch::Variables;
-use reknit_worker::{Device, Gpu};
+use reknit_worker::{Config, Device, Gpu};
 
 #[derive(Clone, Copy)]
 pub enum Choice {
@@ -34,8 +34,8 @@ pub fn check(device: Device) -> Result<()> {
 }
 
 impl Choice {
-    /// Each worker's device, and the variables that go with it.
-    pub fn assign(self, workers: u32) -> Result<Vec<(Device, Variables)>> {
+    /// Each worker's device, and the variables that go with it. Workers that are the whole job need no network.
+    pub fn assign(self, workers: u32, is_whole_job: bool) -> Result<Vec<(Device, Variables)>> {
         let variable = |name: &str, value: String| (name.to_owned(), value);
         let offers = match self {
             Choice::Auto => match Gpu::count().unwrap_or(0) as u32 {
@@ -52,11 +52,9 @@ impl Choice {
             Choice::OneEach => (Device::Cuda(number), Vec::new()),
             // NCCL refuses two ranks on one GPU, unless they seem to be on different hosts.
             Choice::All(device @ Device::Cuda(_)) if workers > 1 => {
-                let host = variable("NCCL_HOSTID", format!("reknit-{}-{number}", std::process::id()));
-                (
-                    device,
-                    vec![host, variable("NCCL_SOCKET_IFNAME", "lo".into()), variable("NCCL_IB_DISABLE", "1".into())],
-                )
+                let host = variable("NCCL_HOSTID", format!("reknit-{}-{number}", Config::default().name));
+                let local = [variable("NCCL_SOCKET_IFNAME", "lo".into()), variable("NCCL_IB_DISABLE", "1".into())];
+                (device, local.into_iter().filter(|_| is_whole_job).chain([host]).collect())
             }
             Choice::All(device) => (device, vec![variable("REKNIT_DEVICE", device.to_string())]),
             Choice::Auto => {

@@ -13,13 +13,13 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn new(workers: u32, replica_size: Option<u32>, device: Choice) -> Result<Machine> {
+    pub fn new(workers: u32, replica_size: Option<u32>, device: Choice, is_whole_job: bool) -> Result<Machine> {
         let size = replica_size.unwrap_or(1);
         ensure!(
             workers.is_multiple_of(size),
             "--replica-size {size} does not divide -n {workers}; all workers of a replica run on one machine"
         );
-        Ok(Machine { devices: device.assign(workers)?, replica_size })
+        Ok(Machine { devices: device.assign(workers, is_whole_job)?, replica_size })
     }
 
     /// `name` and `replica_name` are given the number of a worker, and of a replica. `variables` gives a worker's own.

@@ -48,7 +48,7 @@ impl Run {
         let min = supervision.min_workers;
         ensure!(min <= workers, "--min-workers {min} is more than the {workers} that -n starts");
         supervision.check_command(check_built_in)?;
-        let machine = Machine::new(workers, supervision.replica_size, device)?;
+        let machine = Machine::new(workers, supervision.replica_size, device, true)?;
         let mut config = supervision.config();
         config.start_workers = Some(workers);
         let mut options = Options::default();

@@ -64,7 +64,7 @@ pub struct Worker {
 
 impl Worker {
     pub fn run(self, own_command: &[OsString], check_built_in: CheckBuiltIn) -> Result<u8> {
-        let machine = Machine::new(self.workers, self.supervision.replica_size, self.device)?;
+        let machine = Machine::new(self.workers, self.supervision.replica_size, self.device, false)?;
         self.supervision.check_command(check_built_in)?;
         let mut config = self.supervision.config();
         config.coordinators = tidy(&self.coordinator);

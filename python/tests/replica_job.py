@@ -104,6 +104,11 @@ def train_plainly(steps, model=None, optimizer=None, first=0):
     return whole(model.state_dict()), losses
 
 
+def on_gradient(layer, act):
+    """Has `act` called when backward comes to the output of `layer`. For `embed`, that is between reduce-scatters."""
+    return layer.register_forward_hook(lambda _, __, output: output.register_hook(lambda _: act()) and None)
+
+
 #: What `train` has made in this process.
 made = {}
 
@@ -121,10 +126,9 @@ def train(layout, steps, *, model=None, at=lambda point, step: None, shard=None,
         for tokens, targets in step:
             step.weight((targets >= 0).sum())
             at("forward", step)
-            loss = loss_of(model, tokens, targets)
-            hook = loss.register_hook(lambda _, step=step: at("backward", step))
+            with on_gradient(model.embed, lambda step=step: at("backward", step)):
+                loss = loss_of(model, tokens, targets)
             loss.backward()
-            hook.remove()
             step.record(loss=loss)
             at("pass", step)
         at("commit", step)

@@ -84,6 +84,30 @@ def test_plain_parameters_that_differ_between_ranks_open_only_with_their_size(tm
     assert "own is no DTensor, and differs between the ranks" in refusal and "--replica-size 2" in refusal
 
 
+def test_a_moving_average_that_is_made_later_is_sharded_like_its_parameter(tmp_path):
+    def program(layout, steps, folder):
+        model, average = parallelize(make_model(), layout), {}
+        job = reknit.join({"model": model, "average": average}, checkpoint_dir=tmp_path / folder)
+        for step in job.steps(steps=steps):
+            assert step.commit()
+            for key, x in model.state_dict().items():
+                average[key] = 0.5 * average.get(key, x) + step.index * x
+            average["count"] = average.get("count", torch.zeros(2)) + 1
+        return whole(average)
+
+    for steps, layout in enumerate([PLAIN, FSDP, (3, None)], 1):
+        result = run_in(layout, lambda: program(layout, steps, "saved"))  # noqa: B023
+    assert_close(result, alone(lambda: program(PLAIN, 3, "other")))
+
+
+def test_a_rank_without_the_directory_does_not_resume_with_fresh_weights(tmp_path):
+    alone(lambda: train(PLAIN, 1, join={"checkpoint_dir": tmp_path}))
+    output = run_replicas(
+        lambda: train(FSDP, 2, join={} if own_rank() else {"checkpoint_dir": tmp_path}), 2, 2, status=1
+    )
+    assert "this worker has no checkpoint directory" in output
+
+
 def peak_megabytes():
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 

@@ -47,7 +47,7 @@ def test_a_replica_is_restarted_once_although_a_rank_waits_in_torchs_collective(
     options = ["--timeout=3s"] if fault == "freezes" else ["--step-timeout=6s"] if fault == "hangs" else []
     with Cluster(*options) as cluster, Machines(cluster, lambda: train(FSDP, 6, at=at)) as machines:
         # A replica whose ranks are all alive when it is dropped uses up no restart.
-        output = machines.start("a", 4, 2, f"--min-workers 4 --restarts {int(fault != 'hangs')}").wait()
+        output = machines.start("a", 4, 2, f"--min-workers 4 --restarts {int(fault == 'raises')}").wait()
         assert machines.starts() == {"a-0": 1, "a-1": 1, "a-2": 2, "a-3": 2}, output
         assert_trained(machines, 6, ["a-0", "a-1", "a-2", "a-3"])
         assert len(events(cluster, "death") + events(cluster, "timeout")) == 1

@@ -1,5 +1,6 @@
 """What users do to a model inside a replica, against plain PyTorch."""
 
+import warnings
 from contextlib import suppress
 
 import pytest
@@ -18,6 +19,8 @@ from replica_job import (
     make_model,
     make_optimizer,
     meshes,
+    on_gradient,
+    own_rank,
     parallelize,
     train,
     train_plainly,
@@ -26,7 +29,7 @@ from replica_job import (
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 
@@ -94,6 +97,7 @@ MODELS = {
     "kept gathered": (lambda: parallelize(make_model(), FSDP, reshard_after_forward=False), 2),
     "cut by columns": (lambda: parallelize(make_model(), FSDP, shard_placement_fn=lambda x: Shard(x.ndim - 1)), 2),
     "ignored parameters": (with_parameters_that_fsdp_ignores, 2),
+    "offloaded": (lambda: parallelize(make_model(), FSDP, offload_policy=CPUOffloadPolicy(pin_memory=False)), 2),
     "hybrid": (with_hybrid_sharding, 4),
     "sequence parallel": (with_sequence_parallel_norms, 2),
     "not sharded": (make_model, 2),
@@ -154,6 +158,34 @@ def test_the_features_of_a_step_give_the_result_of_one_process():
     assert_close(run_replicas(program, 4, 2), [train_with_extras(make_model(), None)] * 4)
 
 
+def train_against_a_critic(model, steps):
+    """Two models and optimizers, a scaler, a schedule, a frozen layer, and a critic that is frozen after its pass."""
+    critic, data = nn.Linear(11, 1).double(), make_data()
+    model.blocks[0].up.requires_grad_(False)
+    optimizers, scaler = [make_optimizer(model), make_optimizer(critic)], torch.amp.GradScaler("cpu", growth_interval=2)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizers[0], 2, 0.5)
+    state = {"model": model, "critic": critic, "optimizers": optimizers, "scaler": scaler, "schedule": schedule}
+    for step in steps(state, data) if steps else torch.utils.data.DataLoader(data, GLOBAL_BATCH):
+        for tokens, _ in step if steps else [step]:
+            logits = model(tokens)
+            scaler.scale(critic.requires_grad_()(logits.detach()).square().mean()).backward()
+            scaler.scale(critic.requires_grad_(False)(logits).tanh().mean()).backward()
+        assert not steps or step.commit()
+        for optimizer in optimizers:
+            scaler.step(optimizer)
+            optimizer.zero_grad()
+        scaler.update(), schedule.step()
+    return whole(model.state_dict() | critic.state_dict())
+
+
+def test_several_models_with_frozen_parts_give_the_result_of_one_process():
+    def steps(state, data):
+        return reknit.join(state).steps(data, GLOBAL_BATCH, MICRO_BATCH, epochs=1, shuffle=False)
+
+    results = run_replicas(lambda: train_against_a_critic(parallelize(make_model(), FSDP), steps), 4, 2)
+    assert_close(results, [train_against_a_critic(make_model(), None)] * 4)
+
+
 def test_buffers_and_dropout_are_those_of_one_worker():
     def program(shard):
         torch.manual_seed(0)
@@ -196,7 +228,9 @@ def test_rounds(is_split):
     assert not is_split or shares == ([0], [1], [2], [])
 
 
-@pytest.mark.parametrize("where", ["in the forward pass", "before the micro-batches on one rank"])
+@pytest.mark.parametrize(
+    "where", ["in the forward pass", "in the backward pass", "before the micro-batches on one rank"]
+)
 def test_an_aborted_attempt_leaves_fsdp_ready(where):
     def program():
         model = parallelize(make_model(), FSDP)
@@ -211,6 +245,8 @@ def test_an_aborted_attempt_leaves_fsdp_ready(where):
 
         if "forward" in where:
             model.blocks[1].up.register_forward_hook(lose_a_member)
+        if "backward" in where:
+            on_gradient(model.blocks[1].up, lose_a_member)
         for step in job.steps(make_data(), GLOBAL_BATCH, MICRO_BATCH, steps=4, shuffle=False):
             attempts.append(step.index)
             with suppress(reknit.StepAborted):
@@ -267,6 +303,16 @@ def replace_a_gradient(model):
     model.gate.weight.grad = model.gate.weight.grad / 2
 
 
+def penalty_on_shards(point, step):
+    if point == "forward":
+        made["model"].blocks[0].up.weight.square().sum().full_tensor().backward()
+
+
+def divide_otherwise(point, step):
+    if point == "forward":
+        made["model"].set_gradient_divide_factor(2)
+
+
 CHANGES = {
     "clipped": lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.1),
     "foreach": lambda model: torch._foreach_mul_([model.gate.weight.grad], 2),
@@ -288,10 +334,58 @@ def test_a_gradient_may_be_read_in_a_micro_batch():
 
 
 @pytest.mark.parametrize(
-    ("at", "message"), [(late_weight, "call weight() before that"), (no_sync, "leave out set_requires_gradient_sync")]
+    ("at", "message"),
+    [
+        (late_weight, "call weight() before that"),
+        (no_sync, "leave out set_requires_gradient_sync"),
+        (penalty_on_shards, "uses the shard of model.blocks.0.up.weight"),
+        (divide_otherwise, "call neither set_gradient_divide_factor"),
+    ],
 )
 def test_what_would_give_another_gradient_is_refused(at, message):
     assert message in run_replicas(lambda: train(FSDP, 2, at=at), 2, 2, status=1)
+
+
+def test_a_penalty_on_the_shards_is_right_after_the_micro_batches():
+    def program(layout):
+        def at(point, step):
+            if point == "commit":
+                whole_of = (lambda x: x.full_tensor()) if layout[0] else (lambda x: x)
+                (0.1 * whole_of(sum(one.square().sum() for one in made["model"].parameters()))).backward()
+
+        return train(layout, 3, at=at)
+
+    assert_close(run_replicas(lambda: program(FSDP), 4, 2), run(1, lambda _: program((None, None))) * 4)
+
+
+def test_a_sync_batch_norm_is_refused():
+    def program():
+        model = make_model()
+        model.norm = nn.SyncBatchNorm(3)
+        train(None, 1, model=parallelize(model, FSDP))
+
+    assert "the SyncBatchNorm model.norm would mix" in run_replicas(program, 2, 2, status=1)
+
+
+def unseeded(layout):
+    model = make_model()
+    torch.manual_seed(own_rank())
+    model.gate.reset_parameters()
+    return parallelize(model, layout, ignored_params=set(model.gate.parameters()))
+
+
+def test_copies_that_differ_between_fsdps_ranks_are_refused():
+    output = run_replicas(lambda: train(None, 1, model=unseeded(FSDP)), 2, 2, status=1)
+    assert "UsageError: model.gate.weight, model.gate.bias is not sharded over the ranks" in output
+
+
+def test_copies_that_differ_between_the_ranks_of_tensor_parallelism_get_a_warning():
+    def program():
+        with warnings.catch_warnings(record=True, action="always") as given:
+            train(None, 2, model=unseeded(LAYOUTS["tp"]))
+        return sum("model.gate.weight, model.gate.bias is not sharded" in str(one.message) for one in given)
+
+    assert run_replicas(program, 2, 2) == [1, 0]
 
 
 def test_a_model_that_is_sharded_over_workers_in_no_replica_is_refused(tmp_path):

@@ -245,6 +245,9 @@ impl Config {
             Err(format!("a job of {} workers needs a coordinator; set REKNIT_COORDINATOR", policy.start))
         } else if (policy.max as usize) < self.replica_size() && self.replica.is_some() {
             Err(format!("--max-workers {} has no room for a replica of {}", policy.max, self.replica_size()))
+        } else if self.replica.is_some() && (policy.max - policy.max % self.replica_size() as u32) < policy.min {
+            let (min, max, size) = (policy.min, policy.max, self.replica_size());
+            Err(format!("no number of replicas of {size} lies between --min-workers {min} and --max-workers {max}"))
         } else if self.checkpoint_every == Some(0) || self.checkpoint_keep_every == Some(0) {
             Err("checkpoints must be at least 1 step apart".into())
         } else if self.checkpoint_every.is_some() && self.checkpoint_dir.is_none() {

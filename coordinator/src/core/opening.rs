@@ -66,7 +66,7 @@ impl Opening<'_> {
 
     /// The candidates that have asked for a plan, and may join.
     fn ready_candidates(&self) -> impl Iterator<Item = &Worker> {
-        self.gate.candidates(self.roster).filter(|worker| !self.health.is_backing_off(worker.id(), self.last_tick))
+        self.gate.candidates(self.roster).filter(|worker| !self.health.is_backing_off(worker, self.last_tick))
     }
 
     /// The view changes if it is to change, and otherwise a step begins.

@@ -1,11 +1,13 @@
 """The weighted sum of the gradients in one pass, over the ranks that FSDP spans. Importing this imports torch."""
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
+from torch.utils.hooks import unserializable_hook
 
 from reknit._arrays.dtensors import is_dtensor, local, shard_like
 from reknit._arrays.readback import Number
@@ -39,6 +41,10 @@ class _Scatter:
         for x, _ in self._watched:
             x.__class__ = _Watched
 
+    @property
+    def is_in_place(self) -> bool:
+        return self._group._reduce_scatter_comm is self and self._group.gradient_divide_factor == 1
+
     def stop_watching(self) -> bool:
         """Whether the program has written or replaced one of the gradients."""
         watched, self._watched = self._watched, []
@@ -47,6 +53,10 @@ class _Scatter:
         now = {id(one.sharded_param.grad) for one in self._group.fsdp_params} - {id(None)}
         is_replaced = bool(watched and now - {id(x) for x, _ in watched})
         return is_replaced or any(x._version or x._local_tensor._version != then for x, then in watched)
+
+
+def _can_train(x: torch.Tensor) -> bool:
+    return x.is_floating_point() or x.is_complex()
 
 
 class PassSums:
@@ -63,23 +73,24 @@ class PassSums:
         #: In a micro-batch: what gives its factor, and the weights that FSDP's sums have had.
         self._factor: Callable[[], Factor] | None = None
         self._used: list[Number] = []
+        #: The hooks on FSDP's shards, and the shard that autograd has reached in this micro-batch, if any.
+        self._hooks: list[Any] = []
+        self._reached: str | None = None
 
     def follow(self, model: Model) -> None:
         if model is self._model:
             return
         self.close()
         managed = set(map(id, model.fsdp.parameters()))
-        named: list[tuple[str, Any]] = [
-            (name, one)
-            for name, one in zip(model.parameter_names, model.parameters, strict=True)
-            if id(one) not in managed
-        ]
+        each: list[tuple[str, Any]] = list(zip(model.parameter_names, model.parameters, strict=True))
+        named = [(name, one) for name, one in each if id(one) not in managed]
         for name, one in named:
             spans = is_dtensor(one) and len(set(self._ranks).intersection(one.device_mesh.mesh.flatten().tolist())) > 1
             if spans or id(one) in model.sparse:
                 kind = "is a DTensor over FSDP's ranks" if spans else "has sparse gradients"
                 raise UsageError(f"the parameter {name} {kind}, and fully_shard does not manage it; let it do so")
-        self._model, self._others = model, [one for _, one in named]
+        self._model, self._others = model, [one for _, one in named if _can_train(one)]
+        self._hooks = [self._hook(name, one) for name, one in each if id(one) in managed and _can_train(one)]
         for group in model.fsdp.groups:
             own = group._reduce_scatter_comm
             self._before.append((group, own, group.gradient_divide_factor, group.force_sum_reduction_for_comms))
@@ -87,15 +98,29 @@ class PassSums:
             self._scatters.append(group._reduce_scatter_comm)
             group.gradient_divide_factor, group.force_sum_reduction_for_comms = 1.0, True
 
+    def _hook(self, name: str, shard: torch.Tensor) -> Any:
+        """FSDP's own gradients do not come through this hook."""
+
+        @unserializable_hook  # type: ignore[untyped-decorator]
+        def note(_: torch.Tensor) -> None:
+            self._reached = name
+
+        is_trainable = shard.requires_grad
+        handle = shard.requires_grad_().register_hook(note)
+        shard.requires_grad_(is_trainable)
+        return handle
+
     def close(self) -> None:
         self.cancel()
+        while self._hooks:
+            self._hooks.pop().remove()
         for group, *settings in self._before:
             group._reduce_scatter_comm, group.gradient_divide_factor, group.force_sum_reduction_for_comms = settings
         self._before, self._scatters, self._model = [], [], None
 
     @property
     def has_others(self) -> bool:
-        return any(one.requires_grad for one in self._others)
+        return bool(self._others)
 
     def _weigh(self, x: torch.Tensor) -> bool:
         """Returns whether a micro-batch is open."""
@@ -108,7 +133,13 @@ class PassSums:
         return self._factor is not None
 
     def begin(self, factor: Callable[[], Factor]) -> None:
-        self._factor, self._used = factor, []
+        assert self._model is not None
+        if names := [name for name, norm in self._model.sync_norms if norm.training]:
+            raise UsageError(
+                f"the SyncBatchNorm {names[0]} would mix the micro-batches of FSDP's ranks, which have weights of "
+                "their own. Use BatchNorm or GroupNorm"
+            )
+        self._factor, self._used, self._reached = factor, [], None
 
     def cancel(self) -> None:
         self._factor = None
@@ -123,6 +154,16 @@ class PassSums:
                 "each micro-batch is weighted inside FSDP's reduce-scatter, so that must finish in every backward "
                 "pass; leave out set_requires_gradient_sync, set_requires_all_reduce and set_is_last_backward"
             )
+        if not all(scatter.is_in_place for scatter in self._scatters):
+            raise UsageError(
+                "Reknit weights gradients in FSDP's reduce-scatter; call neither set_gradient_divide_factor nor "
+                "set_custom_reduce_scatter in a loop"
+            )
+        if self._reached is not None:
+            raise UsageError(
+                f"a micro-batch's loss uses the shard of {self._reached}, so that gradient goes past FSDP and cannot "
+                "be weighted. Compute such a penalty, and its backward(), once after the loop over the micro-batches"
+            )
         if any(weight != self._factor().weight for weight in self._used):
             raise UsageError("with FSDP, a micro-batch is weighted during backward(); call weight() before that")
         if sum(scatter.stop_watching() for scatter in self._scatters):
@@ -133,20 +174,33 @@ class PassSums:
         self.sum_others()
         self._factor = None
 
+    def _sum(self, x: torch.Tensor) -> torch.Tensor:
+        assert self._model is not None
+        for group in self._model.fsdp.process_groups():
+            dist.all_reduce(x, group=group)
+        return x
+
+    def _in_use(self) -> list[Any]:
+        """The others that are trainable, or that were frozen only after a backward pass on some rank."""
+        assert self._model is not None
+        if all(one.requires_grad for one in self._others):
+            return self._others
+        flags = [one.requires_grad or one.grad is not None for one in self._others]
+        counts = self._sum(torch.tensor(flags, dtype=torch.int32, device=self._model.fsdp.groups[0].device))
+        return list(compress(self._others, counts.tolist()))
+
     @torch.no_grad()
     def sum_others(self) -> None:
         """Does for the other parameters what FSDP does for its own."""
         assert self._model is not None
-        others = [one for one in self._others if one.requires_grad]
+        others = self._in_use()
         for dtype in dict.fromkeys(wide(gradient_dtype(one)) for one in others):
             alike = [one for one in others if wide(gradient_dtype(one)) == dtype]
             shards = [torch.zeros_like(local(one)) if one.grad is None else local(one.grad) for one in alike]
             flags = torch.tensor([one.grad is not None for one in alike])
             flat = torch.cat([x.reshape(-1).to(self._model.fsdp.groups[0].device, dtype) for x in [*shards, flags]])
             self._weigh(flat[: -len(alike)])
-            for group in self._model.fsdp.process_groups():
-                dist.all_reduce(flat, group=group)
-            *sums, counts = flat.split([*(x.numel() for x in shards), len(alike)])
+            *sums, counts = self._sum(flat).split([*(x.numel() for x in shards), len(alike)])
             # Only a rank that lacks a gradient has to wait for the GPU.
             present = flags.tolist() if flags.all() else counts.real.tolist()
             for one, shard, total, is_present in zip(alike, shards, sums, present, strict=True):

@@ -5,12 +5,13 @@ counterparts. That begins only after the last backward pass, so the two kinds of
 """
 
 import copy
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-from reknit._arrays.dtensors import is_dtensor
+from reknit._arrays.dtensors import is_dtensor, local
 from reknit._arrays.readback import Number
 from reknit._errors import StepAborted, UsageError
 from reknit._gradients.passes import PassSums
@@ -19,6 +20,7 @@ from reknit._group.lane import Lane
 from reknit._replica import Abreast
 from reknit._round.attempt import Attempt
 from reknit._round.totals import Terms
+from reknit._state.copies import compare_copies
 from reknit._state.model import Model
 from reknit._state.stand_ins import StandIns
 
@@ -33,8 +35,11 @@ class ReplicaReducer:
         self.stand_ins = StandIns()
         self.sums = PassSums(abreast.ranks) if abreast.width > 1 else None
         self._committed: list[list[torch.Tensor]] = []
+        self.has_compared_copies = False
 
     def begin(self, model: Model, attempt: Attempt) -> "ReplicaReduction":
+        if not self.has_compared_copies:
+            _keep_own_random_state(model)
         if self.sums is not None:
             self.sums.follow(model)
         return ReplicaReduction(self, model, attempt)
@@ -52,6 +57,14 @@ class ReplicaReducer:
         self.inner.close()
         if self.sums is not None:
             self.sums.close()
+
+
+def _keep_own_random_state(model: Model) -> None:
+    """At a process's first random operation on a GPU's DTensor, torch would give it rank 0's random state."""
+    random = sys.modules.get("torch.distributed.tensor._random")
+    on_gpu = next((one for one in model.sharded() if is_dtensor(one) and one.device_mesh.device_type == "cuda"), None)
+    if random is not None and on_gpu is not None and random._rng_tracker is None:
+        random._rng_tracker = random.OffsetBasedRNGTracker(on_gpu.device_mesh, run_state_sync=False)  # type: ignore[attr-defined]
 
 
 def _lies_otherwise(parameter: Any) -> bool:
@@ -73,9 +86,9 @@ class ReplicaReduction:
         with self._mirroring():
             self._inner = reducer.inner.begin(shards, attempt)
 
-    def _mark_sharded_slots(self) -> dict[str, tuple[int, int]]:
+    def _mark_sharded_slots(self) -> dict[str, tuple[int, int, int]]:
         each = ((name, table[key]) for name, (table, key) in self._model.sharded_slots.items())
-        return {name: (id(x), x._version) for name, x in each}
+        return {name: (id(x), x._version, local(x)._version) for name, x in each}
 
     def _lay_gradients_out(self) -> None:
         """Tensor parallelism may leave a gradient as partial sums. This is a collective of torch's if it has."""
@@ -85,6 +98,16 @@ class ReplicaReduction:
     def _meet(self) -> None:
         if not self._goes_on():
             raise StepAborted("a member was lost")
+
+    @property
+    def _is_uncompared(self) -> bool:
+        return self._model.has_dtensors and not self._reducer.has_compared_copies
+
+    def _compare_copies(self) -> None:
+        """Once in a loop, when the state is the job's and the ranks have agreed to go on."""
+        if self._is_uncompared:
+            self._reducer.has_compared_copies = True
+            compare_copies(self._model, self._reducer.inner.abreast.ranks)
 
     def split(self, run: range, samples: int) -> None:
         self._is_split = True
@@ -103,6 +126,7 @@ class ReplicaReduction:
             one.grad = None
 
     def begin_batch(self, number: int, weight: Callable[[], Number]) -> None:
+        self._compare_copies()
         self._inner.begin_batch(number, weight)
         if self._sums is not None:
             self._sums.begin(self._inner.factor)
@@ -121,6 +145,9 @@ class ReplicaReduction:
         if changed := [name for name, mark in self._mark_sharded_slots().items() if mark != self._marks[name]]:
             raise UsageError(f"the DTensor {changed[0]} was changed before the commit; change it afterwards")
         sums = self._sums if not self._is_split and self._sums is not None and self._sums.has_others else None
+        if not self._is_split and self._is_uncompared:
+            self._meet()
+            self._compare_copies()
         if sums is not None or any(map(_lies_otherwise, self._model.parameters)):
             self._meet()
             self._lay_gradients_out()

@@ -35,9 +35,9 @@ def unpack(received: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
     return description, [received.get(name) for name in description["names"]]
 
 
-def array_numbers(node: Any) -> Iterator[int]:
+def array_numbers(node: Any, only_tensors: bool = False) -> Iterator[int]:
     if isinstance(node, list):
         if (len(node) > 2 and node[0] in ("tensor", "array", "scalar")) or node[:1] in (["bytes"], ["bytearray"]):
-            yield from node[1:2] if isinstance(node[1], int) else ()
+            yield from node[1:2] if isinstance(node[1], int) and (node[0] == "tensor" or not only_tensors) else ()
         for item in node:
-            yield from array_numbers(item)
+            yield from array_numbers(item, only_tensors)

@@ -1,4 +1,4 @@
-"""The modules of a model that FSDP2 has sharded. What Reknit reads of FSDP's inside is read here."""
+"""The modules of a model that FSDP2 has sharded. Only this and `_gradients/passes.py` know FSDP's inside."""
 
 import sys
 from collections.abc import Iterable
@@ -43,6 +43,9 @@ class Fsdp:
         for module in self._modules:
             if module._get_fsdp_state()._is_root:
                 module.reset_iter_state()
+        # Torch keeps the gradients that a backward pass has made and not yet reduced.
+        for one in (one for group in self.groups for one in group.fsdp_params if hasattr(one, "_unsharded_param")):
+            one._unsharded_param.grad = one.unsharded_accumulated_grad = None
 
     def parameters(self) -> Iterable[Any]:
         return (one.sharded_param for group in self.groups for one in group.fsdp_params)

@@ -102,6 +102,10 @@ class Resharding:
         self._base = target.rank if self._is_same_size else 0
         self.description = self._descriptions[self._base]
         self._layouts: list[dict[str, Layout]] = [one.get("layouts", {}) for one in self._descriptions]
+        #: A program without DTensors has not shown which of its tensors would be such.
+        is_undecided = bool(target.dtensors) and not any(self._layouts)
+        numbers = array_numbers(list(self.description["parts"].values()), only_tensors=True) if is_undecided else ()
+        self._undecided = {self.description["names"][at] for at in numbers}
         #: For each sharded optimizer and each rank: the layouts of its parameters.
         self._of_pieces: dict[str, list[dict[int, Layout]]] = {}
 
@@ -131,7 +135,9 @@ class Resharding:
     def _may_be_shard(self, name: str) -> bool:
         if _plain_name(name) in self._own:
             return self._own[_plain_name(name)] is not None
-        return bool(self._target.dtensors and _OF_PARAMETER.match(name)) and name.rpartition(".")[2] not in COUNTERS
+        if _OF_PARAMETER.match(name):
+            return bool(self._target.dtensors) and name.rpartition(".")[2] not in COUNTERS
+        return name in self._undecided
 
     def _layout_for(self, name: str, shape: list[int], was_shard: bool) -> Layout | None:
         """How this worker has an array of this `shape`. None is whole, as a plain tensor."""

@@ -48,6 +48,13 @@ fn a_size_that_does_not_divide_is_refused_before_anything_starts() {
     }
 }
 
+#[test]
+fn limits_that_no_whole_replicas_can_meet_are_refused() {
+    let options = "-n 8 --replica-size 4 --min-workers 6 --max-workers 7";
+    let process = Process::start(REKNIT, &format!("worker --coordinator 127.0.0.1:1 {options} -- echo started"));
+    assert!(process.fail().contains("no number of replicas of 4 lies between --min-workers 6 and --max-workers 7"));
+}
+
 /// Three machines with a replica of two each, and two coordinators.
 struct World {
     coordinators: [Cluster; 2],

@@ -194,6 +194,8 @@ impl Core {
                 }
             }
             ToWorker::Dismiss(Dismissal::Finished) => self.exit.confirm_finish(),
+            // A new leader does not know that the one before has let this rank finish.
+            ToWorker::Dismiss(Dismissal::ReplicaDropped(_)) if self.exit.is_finishing() => self.exit.confirm_finish(),
             ToWorker::Dismiss(Dismissal::StateLost(text)) => self.lose_job(Error::StateLost(text)),
             ToWorker::Dismiss(dismissal) => {
                 if let Dismissal::Poisoned { batch, .. } = dismissal {

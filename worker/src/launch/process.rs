@@ -2,8 +2,10 @@
 
 use std::ffi::OsString;
 use std::io;
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitStatus, Stdio};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
@@ -27,6 +29,8 @@ pub type Variables = Vec<(String, String)>;
 pub(super) struct Exit {
     pub status: ExitStatus,
     pub parting: Option<Parting>,
+    /// Whether it was alive until [`Process::stop`].
+    pub was_stopped: bool,
 }
 
 #[derive(Default)]
@@ -45,6 +49,8 @@ struct Child {
     ending: Option<Signal>,
     /// Whether this one run has been stopped.
     is_stopped: bool,
+    /// Set at the worker's death. A large process takes seconds from there to its exit.
+    has_died: Arc<AtomicBool>,
 }
 
 impl Process {
@@ -70,14 +76,14 @@ impl Process {
     /// Kills the process, and any that starts before [`reset`](Self::reset).
     pub fn stop(&self) {
         let mut child = self.child.lock();
-        child.is_stopped = true;
+        child.is_stopped |= !child.has_died.load(SeqCst);
         child.pid.map(|pid| kill_process(pid, Signal::KILL));
     }
 
     /// Forgets the last run.
     pub fn reset(&self) {
         let mut child = self.child.lock();
-        (child.is_stopped, child.lifeline) = (false, None);
+        (child.is_stopped, child.lifeline, child.has_died) = Default::default();
     }
 
     /// What the worker has said so far.
@@ -119,8 +125,11 @@ impl Process {
             child.ending.or(child.is_stopped.then_some(Signal::KILL)).map(|signal| kill_process(pid, signal));
         }
 
-        let (notice, lifeline) = (notice.clone(), watcher.clone());
-        let notify = move |dead| notice.send(dead);
+        let (notice, lifeline, has_died) = (notice.clone(), watcher.clone(), self.child.lock().has_died.clone());
+        let notify = move |dead| {
+            has_died.store(true, SeqCst);
+            notice.send(dead);
+        };
         let (stdout, stderr) = (process.stdout.take(), process.stderr.take());
         let threads = || {
             let stdout = stdout.map(|stdout| Relay::lines(stdout, on_line)).transpose()?;
@@ -137,6 +146,8 @@ impl Process {
         let (notices, relays) = threads.map_err(|error| Error::system("start a supervisor's thread", error))?;
         while !notices.ends_within(NOTICE_PATIENCE) && self.child.lock().ending.is_none() {}
         relays.iter().flatten().for_each(Relay::wait);
-        Ok(Exit { status: status.map_err(failed)?, parting: watcher.parting() })
+        let status = status.map_err(failed)?;
+        let was_stopped = self.child.lock().is_stopped && status.signal() == Some(libc::SIGKILL);
+        Ok(Exit { status, parting: watcher.parting(), was_stopped })
     }
 }

@@ -73,35 +73,50 @@ impl Ranks {
         Ok(self.judge(&exits.into_iter().map(|(rank, exit)| Ok((rank, exit?))).collect::<Result<Vec<_>>>()?))
     }
 
-    /// `exits` are in the order in which they came.
     fn judge(&self, exits: &[(usize, Exit)]) -> Exit {
-        let has = |wanted| exits.iter().any(|(_, exit)| exit.parting == Some(wanted));
-        let is_home = exits.iter().any(|(_, exit)| is_sent_home(exit.parting));
-        let failures =
-            exits.iter().filter(|(_, exit)| !exit.status.success() && (!is_home || is_sent_home(exit.parting)));
-        // Ranks that were dropped have only followed the one at fault, if there is any.
-        let blame = |(_, exit): &&(usize, Exit)| exit.parting == Some(Parting::Dropped);
-        let (status, parting) = match failures.min_by_key(blame) {
-            None => (ExitStatus::from_raw(0), has(Parting::Drained).then_some(Parting::Drained)),
-            Some(&(_, exit)) if exit.parting == Some(Parting::Dropped) => {
-                tracing::warn!("{} has been dropped from the job, so its workers have been ended", self.name);
-                (exit.status, exit.parting)
-            }
-            Some(&(rank, exit)) => {
-                tracing::warn!("{} has failed, so all of {} has been ended", self.each[rank].0.name, self.name);
-                (exit.status, exit.parting)
-            }
+        let Some((rank, exit)) = at_fault(exits) else {
+            let parting = exits.iter().find_map(|(_, exit)| exit.parting.filter(|&one| one == Parting::Drained));
+            return Exit { status: ExitStatus::from_raw(0), parting, was_stopped: false };
         };
-        Exit { status, parting }
+        if exit.parting == Some(Parting::Dropped) {
+            tracing::warn!("{} has been dropped from the job, so its workers have been ended", self.name);
+        } else {
+            tracing::warn!("{} has failed, so all of {} has been ended", self.each[rank].0.name, self.name);
+        }
+        exit
     }
+}
+
+/// The rank whose failure stands for the replica, if that has failed. `exits` are in the order in which they came.
+fn at_fault(exits: &[(usize, Exit)]) -> Option<(usize, Exit)> {
+    let first_home = exits.iter().position(|(_, exit)| is_sent_home(exit.parting));
+    // The job has no more use for this replica, and this rank was not yet in it, or was waiting for a sibling.
+    let is_excused = |at: usize, exit: &Exit| match (first_home, exit.parting) {
+        (Some(first), None) => {
+            let lacks_sibling = first < at && exit.status.code().is_some();
+            exit.was_stopped || lacks_sibling || exit.status.signal() == Some(libc::SIGTERM)
+        }
+        (_, parting) => is_sent_home(parting) && exit.was_stopped,
+    };
+    let failures = exits.iter().enumerate().filter(|(at, (_, exit))| !exit.status.success() && !is_excused(*at, exit));
+    // Ranks that were dropped or stopped have only followed the one at fault, if there is any.
+    failures.map(|(_, &failure)| failure).min_by_key(|(_, exit)| match exit.parting {
+        Some(Parting::Failed) => 0,
+        Some(Parting::Dropped) => 1,
+        _ => 2 * u8::from(exit.was_stopped),
+    })
 }
 
 /// Waits for all ranks, and kills those that are of no more use without a sibling.
 fn watch(processes: &[Process], ends: &Receiver<(usize, Result<Exit>)>) -> Vec<(usize, Result<Exit>)> {
     let (mut exits, mut failed_at, mut left_at, mut home_at) = (Vec::new(), None, None, None);
+    let mut last_exit = Instant::now();
     loop {
         match ends.recv_timeout(POLL) {
-            Ok(end) => exits.push(end),
+            Ok(end) => {
+                exits.push(end);
+                last_exit = Instant::now();
+            }
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return exits,
         }
@@ -118,12 +133,64 @@ fn watch(processes: &[Process], ends: &Receiver<(usize, Result<Exit>)>) -> Vec<(
         let running = || (0..processes.len()).filter(|rank| exits.iter().all(|(ended, _)| ended != rank));
         let are_all_dropped = running().all(|rank| partings[rank] == Some(Parting::Dropped));
         let is_due = |&rank: &usize| match partings[rank] {
-            Some(Parting::Drained | Parting::Unneeded | Parting::Finished | Parting::Orphaned) => {
-                failed.max(left) > LAST_SAVE
-            }
+            // Orphans write in turn, so each has its time from the exit of the one before.
+            Some(Parting::Finished | Parting::Orphaned) => failed.max(left).min(last_exit.elapsed()) > LAST_SAVE,
+            Some(Parting::Drained | Parting::Unneeded) => !exits.is_empty() && last_exit.elapsed() > LAST_SAVE,
             None if home > AFTER_PARTING => true,
             _ => are_all_dropped || failed > AFTER_EXIT || left > AFTER_PARTING,
         };
         running().filter(is_due).for_each(|rank| processes[rank].stop());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use Parting::*;
+
+    use super::*;
+
+    const KILLED: i32 = libc::SIGKILL;
+    const RAISED: i32 = 1 << 8;
+
+    /// Each rank's raw status and parting, in the order of their exits. A status of `None` was stopped.
+    fn blamed(ends: &[(Option<i32>, Option<Parting>)]) -> Option<usize> {
+        let exit = |&(status, parting): &(Option<i32>, _)| Exit {
+            status: ExitStatus::from_raw(status.unwrap_or(KILLED)),
+            parting,
+            was_stopped: status.is_none(),
+        };
+        at_fault(&Vec::from_iter(ends.iter().map(exit).enumerate())).map(|(rank, _)| rank)
+    }
+
+    #[test]
+    fn a_rank_that_is_sent_home_hides_no_failure_of_a_sibling() {
+        for home in [Drained, Unneeded] {
+            let home = (Some(0), Some(home));
+            assert_eq!(blamed(&[(Some(KILLED), None), home]), Some(0));
+            assert_eq!(blamed(&[home, (Some(KILLED), None)]), Some(1));
+            assert_eq!(blamed(&[(Some(RAISED), None), home]), Some(0));
+            assert_eq!(blamed(&[home, (Some(RAISED), Some(Failed))]), Some(1));
+            assert_eq!(blamed(&[home, (Some(RAISED), home.1)]), Some(1));
+            assert_eq!(blamed(&[home, (None, Some(Orphaned))]), Some(1));
+        }
+    }
+
+    #[test]
+    fn a_rank_that_had_not_joined_when_its_replica_was_sent_home_has_not_failed() {
+        let home = (Some(0), Some(Drained));
+        assert_eq!(blamed(&[(Some(libc::SIGTERM), None), home]), None);
+        for status in [None, Some(RAISED)] {
+            assert_eq!(blamed(&[home, (status, None)]), None);
+        }
+        assert_eq!(blamed(&[home, (None, Some(Drained))]), None);
+    }
+
+    #[test]
+    fn ranks_that_have_only_followed_are_not_blamed() {
+        let dropped = (Some(RAISED), Some(Dropped));
+        assert_eq!(blamed(&[dropped, (Some(KILLED), None)]), Some(1));
+        assert_eq!(blamed(&[dropped, (None, Some(Failed))]), Some(1));
+        assert_eq!(blamed(&[(None, None), dropped]), Some(1));
+        assert_eq!(blamed(&[(Some(0), Some(Finished)), (None, None)]), Some(1));
     }
 }

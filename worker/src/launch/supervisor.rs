@@ -85,7 +85,7 @@ impl Supervisor {
                 let outcome = catch_panic("the supervisor", run).unwrap_or_else(|panic| Err(Error::System(panic)));
                 short_runs = if start.elapsed() < CRASH_LOOP { short_runs + 1 } else { 0 };
                 let next_start = start + (START_INTERVAL * (1 << short_runs.saturating_sub(3).min(8))).min(CRASH_LOOP);
-                let Exit { status, parting } = match outcome {
+                let Exit { status, parting, .. } = match outcome {
                     Ok(exit) => exit,
                     Err(error) => return report(Event::Ended(Err(error))),
                 };

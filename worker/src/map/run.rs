@@ -141,7 +141,9 @@ impl Run {
         let slice = slice.min(self.group.runtime().timeouts().step / 4);
         let (start, mut report, mut values, mut nodes) = (Instant::now(), Report::default(), Vec::new(), 0);
         let Abreast { width, index, reports } = self.place;
-        for &pass in hand {
+        // Inside a step, a loss may have broken off the round on a sibling alone.
+        let goes_on = !hand.is_empty() && self.groups.siblings().agree(true)?;
+        for &pass in hand.iter().filter(|_| goes_on) {
             // A rank that is short of a batch repeats the pass's first, because the others need it in their collectives.
             let own = Some(pass * width + index).filter(|&batch| batch < self.batches);
             self.groups.set_in_batches(true);

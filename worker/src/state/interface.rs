@@ -69,7 +69,8 @@ pub trait State {
     }
 
     /// What workers compare in order to know that they have the same model. The default describes what
-    /// [`save`](State::save) gives, so override it if that changes as training goes on.
+    /// [`save`](State::save) gives, so override it if that changes as training goes on, or differs between the ranks of
+    /// a replica.
     fn fingerprint(&self) -> String {
         let tensors = self.save();
         let elements: usize = tensors.values().map(|tensor| tensor.descriptor().elements()).sum();

@@ -110,8 +110,12 @@ impl Keeper {
         state: &mut dyn State,
         explain: impl Fn(&Error),
     ) -> Result<BTreeSet<String>> {
-        let is_source = plan.transfer == Transfer::Restore(self.runtime.own());
-        let Some(checkpoints) = self.checkpoints.as_ref().filter(|_| is_source) else { return Ok(BTreeSet::new()) };
+        if plan.transfer != Transfer::Restore(self.runtime.own()) {
+            return Ok(BTreeSet::new());
+        }
+        let text = "the job resumes from a checkpoint, and this worker has no checkpoint directory. Give every rank of a \
+                    replica the same";
+        let checkpoints = self.checkpoints.as_ref().ok_or_else(|| Error::Refused(text.into()))?;
         let (_waiting, states) = (self.runtime.wait_for_one(Some("reads a checkpoint")), state.shards());
         let stored = Stored::new(checkpoints.restore(plan.position, settings.clone())?, checkpoints.clone());
         if state.load_stored(&stored).inspect_err(&explain)? {

@@ -20,6 +20,8 @@ use crate::core::time::Time;
 const STRIKES: usize = 3;
 /// How often a holder that was dropped may try to come back. Each wait is twice the one before.
 const RETURNS: u32 = 4;
+/// How long after its backoff a replica is remembered.
+const LATEST_RETURN: Duration = Duration::from_secs(3600);
 const MOST_SUSPECTS: usize = 64;
 
 /// Each broken link by its ends, with an error.
@@ -60,12 +62,29 @@ struct Backoff {
     until: Time,
 }
 
+/// Who comes back after a backoff. A replica does so with new workers, so it is known by its name.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Returner {
+    Worker(Incarnation),
+    Replica(String),
+}
+
+impl Returner {
+    fn of(worker: &Worker) -> Returner {
+        worker
+            .profile()
+            .replica
+            .as_ref()
+            .map_or(Returner::Worker(worker.id()), |one| Returner::Replica(one.name.clone()))
+    }
+}
+
 #[derive(Debug)]
 pub struct LinkFaults {
     /// Half of the first backoff.
     backoff_unit: Duration,
     failures: Failures,
-    backoffs: BTreeMap<Incarnation, Backoff>,
+    backoffs: BTreeMap<Returner, Backoff>,
 }
 
 fn ends(a: Incarnation, b: Incarnation) -> [Incarnation; 2] {
@@ -93,7 +112,7 @@ impl LinkFaults {
     }
 
     pub fn forget(&mut self, id: Incarnation) {
-        self.backoffs.remove(&id);
+        self.backoffs.remove(&Returner::Worker(id));
     }
 
     pub fn report(&mut self, link: FailedLink<'_>, roster: &Roster) {
@@ -154,9 +173,11 @@ impl LinkFaults {
 
     /// A member that `has_worked` in the job may come back a few times. One whose links never worked is refused.
     fn drop_member(&mut self, id: Incarnation, has_worked: bool, errors: &str, roster: &mut Roster, now: Time) {
-        let drops = self.backoffs.get(&id).filter(|_| !has_worked).map_or(0, |backoff| backoff.drops);
+        let Some(returner) = roster.get(id).map(Returner::of) else { return };
+        let drops = self.backoffs.remove(&returner).filter(|_| !has_worked).map_or(0, |backoff| backoff.drops);
+        self.backoffs.retain(|one, backoff| matches!(one, Returner::Worker(_)) || now < backoff.until + LATEST_RETURN);
         if has_worked || (1..=RETURNS).contains(&drops) {
-            self.backoffs.insert(id, Backoff { drops: drops + 1, until: now + self.backoff_unit * (2 << drops) });
+            self.backoffs.insert(returner, Backoff { drops: drops + 1, until: now + self.backoff_unit * (2 << drops) });
             roster.expel(id, Cause::Refusal, &format!("cannot reach the others ({errors})"));
         } else {
             let refusal = Dismissal::Refused(format!(
@@ -168,8 +189,8 @@ impl LinkFaults {
         }
     }
 
-    pub fn is_backing_off(&self, id: Incarnation, now: Time) -> bool {
-        self.backoffs.get(&id).is_some_and(|backoff| now < backoff.until)
+    pub fn is_backing_off(&self, worker: &Worker, now: Time) -> bool {
+        self.backoffs.get(&Returner::of(worker)).is_some_and(|backoff| now < backoff.until)
     }
 
     pub fn backoff_deadlines(&self) -> impl Iterator<Item = Time> {
@@ -178,6 +199,6 @@ impl LinkFaults {
 
     /// The workers that it has data about.
     pub fn known(&self) -> impl Iterator<Item = Incarnation> {
-        self.backoffs.keys().copied()
+        self.backoffs.keys().filter_map(|one| if let Returner::Worker(id) = one { Some(*id) } else { None })
     }
 }

@@ -229,8 +229,8 @@ impl Health {
     }
 
     /// Whether a worker that was dropped for its links must still wait before it joins again.
-    pub fn is_backing_off(&self, id: Incarnation, now: Time) -> bool {
-        self.link_faults.is_backing_off(id, now)
+    pub fn is_backing_off(&self, worker: &Worker, now: Time) -> bool {
+        self.link_faults.is_backing_off(worker, now)
     }
 
     pub fn backoff_deadlines(&self) -> impl Iterator<Item = Time> {

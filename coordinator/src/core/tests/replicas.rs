@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use expect_test::expect;
-use reknit_protocol::{Effort, Policy, ToCoordinator};
+use reknit_protocol::{Ballot, Effort, Policy, ToCoordinator};
 
-use super::script::Script;
+use super::script::{Script, id};
 
 fn in_pairs(policy: Policy) -> Script {
     let mut job = Script::new(policy);
@@ -177,6 +177,7 @@ fn a_rank_that_outlives_its_replica_is_refused() {
           ab <- plan 3.0
     "#]]);
 }
+
 #[test]
 fn a_diverged_rank_names_its_tensors_before_it_is_dismissed() {
     let mut job = running("abcdef");
@@ -204,5 +205,46 @@ fn a_diverged_rank_names_its_tensors_before_it_is_dismissed() {
           d <- close
         b: itemize
           log: d has differed from the others in weight. Steps since then have used its gradients. Unless its hardware is faulty, the program writes that from one worker's data: change the state only after a commit, and alike on all members
+    "#]]);
+}
+
+#[test]
+fn a_replica_that_was_dropped_for_its_links_backs_off_and_may_return_again() {
+    let mut job = in_pairs(Policy { start: 4, min: 4, max: 4 }).start("abcd");
+    let cut_off = |job: &mut Script, peer, all: &str| {
+        job.vote("a", "fail on a link", Ballot::LinkFailed { peer: id(peer), error: "reset".into() }).enter(all);
+        job.say("a", "cannot reach it", ToCoordinator::Probed(vec![(id(peer), "no route".into())]));
+        job.say(&all[1..], "reach all", ToCoordinator::Probed(Vec::new())).store();
+    };
+    cut_off(&mut job, 'c', "abcd");
+    job.skip();
+    job.connect("op").enter("op").wait(10_100).store();
+    cut_off(&mut job, 'o', "abop");
+    job.expect(expect![[r#"
+        op: connect
+          op <- candidate
+        op: enter
+        10.1s pass
+          after 20ms: log: paused with 2 of at least 4 workers
+          after 10s: store view 3 [abop], Running, joiners [op]
+        the write lands
+          log: view 3 has 4 members: o joined, p joined
+          ab <- view 3
+          op <- seated in view 3, last commit 0.0
+          abop <- plan 1.1, [op] fetch the state, rank 1 has 0 parts
+        a: fail on a link
+          abop <- abort 1.1; stop at the gate
+        abop: enter
+          abop <- probe [ao]
+        a: cannot reach it
+        bop: reach all
+          store view 4 [ab], Running
+        the write lands
+          log: view 4 has 2 members: o cannot reach the others (no route), p left with o
+          ab <- view 4
+          o <- ReplicaDropped("the replica r1 has been dropped from job \"job\"")
+          o <- close
+          p <- ReplicaDropped("the replica r1 has been dropped from job \"job\"")
+          p <- close
     "#]]);
 }

@@ -32,7 +32,8 @@ fn names(ids: impl IntoIterator<Item = Incarnation>) -> String {
 fn replica_of(name: char, size: Option<u32>) -> Option<Replica> {
     let (number, size) = (u32::from(name).checked_sub('a'.into())?, size?);
     let id = ReplicaId((number / size * size).into());
-    Some(Replica { name: format!("r{}", number / size), id, rank: number % size, size })
+    // From `m` on, they are the earlier ones after a restart.
+    Some(Replica { name: format!("r{}", number % 12 / size), id, rank: number % size, size })
 }
 
 fn link(name: char) -> LinkId {
