@@ -124,7 +124,7 @@ class Fleet:
                 "--local-addr=127.0.0.1",
             ],
         }
-        if self._work == "fsdp":
+        if self._work.endswith("fsdp"):
             launchers["reknit"][-2:-2] = [f"-n{RANKS}", f"--replica-size={RANKS}"]
             launchers["torchft"] = torchrun_alone(RANKS, next(PORTS))
         worker = Worker(self._spawn([*launchers[self.system], TRAINER, self.system, self._work, name]))

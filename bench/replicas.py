@@ -39,7 +39,6 @@ def backward(model: torch.nn.Module, batch: torch.Tensor) -> None:
 def with_reknit(model: torch.nn.Module, optimizer: torch.optim.Optimizer, replicas: int) -> Turn:
     import reknit
 
-    schedule_for("reknit")
     job = reknit.join(state={"model": model, "optimizer": optimizer})
 
     def turn(data: torch.Tensor, _: int) -> Iterator[None]:
@@ -126,6 +125,8 @@ def started(replicas: int, *model: int) -> Iterator[dict[str, list[Connection]]]
 
     def start(*command: object, **variables: str) -> None:
         variables |= {"TORCHFT_LIGHTHOUSE": f"http://{lighthouse}", "RUST_LOG": "error"}
+        # Otherwise page faults depend on the order of a system's allocations, as they do not with a GPU's allocator.
+        variables |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
         launched.append(Worker(subprocess.Popen(list(map(str, command)), env=os.environ | variables, text=True)))
 
     with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/turns", backlog=3 * count) as listener:
@@ -182,15 +183,19 @@ def steps() -> Section:
 
 
 def kills() -> Section:
-    rows, target = [], Target("SIGKILL of a rank of FSDP2 (the columns count replicas)", "stall over torchft's", 0.25)
+    rows, kill = [], "SIGKILL of a rank of FSDP2 (the columns count replicas)"
+    measures = {"fsdp": "stall over torchft's", "accumulating fsdp": "the same, with 12 passes in a step"}
+    targets = {work: Target(kill, measure, 0.25) for work, measure in measures.items()}
     for replicas in WORKERS:
         found = defaultdict(list)
-        for system in SYSTEMS[:2] * 2:
-            found[system] += faults.run(faults.kills, system, "fsdp", replicas)
-        target.values[replicas] = [one / statistics.median(found["torchft"]) for one in found["reknit"]]
-        rows.append([replicas, *(spread(values, 1e3) for values in found.values()), spread(target.values[replicas])])
+        for system, work in [*(("reknit", work) for work in targets), ("torchft", "fsdp")] * 2:
+            found[system, work] += faults.run(faults.kills, system, work, replicas)
+        for work, target in targets.items():
+            target.values[replicas] = [x / statistics.median(found["torchft", "fsdp"]) for x in found["reknit", work]]
+        rows.append([replicas, *(spread(values, 1e3) for values in found.values())])
         print(*rows[-1], sep=" | ", flush=True)
-    return Section({"replica-kills": table(["replicas", "Reknit, ms", "torchft", "ratio"], rows)}, [target])
+    header = ["replicas", "Reknit, ms", "with 12 passes", "torchft"]
+    return Section({"replica-kills": table(header, rows)}, list(targets.values()))
 
 
 def measure() -> Section:

@@ -21,7 +21,7 @@ from launch import schedule_for
 #: Any number of workers up to four can share this many evenly.
 MICRO_BATCHES = 12
 EMPTY_STEPS = 300
-#: The ranks of a replica, where the work is `fsdp`.
+#: The ranks of a replica, where the work's name ends in `fsdp`.
 RANKS = 2
 
 
@@ -109,8 +109,8 @@ def with_reknit(training: Training, name: str) -> None:
     ranks = job.replica.size
     for step in job.steps(10**6, global_batch=MICRO_BATCHES * ranks, micro_batch=1, steps=10**9):
         for number, _ in enumerate(step):
-            if training.work == "accumulating":
-                training.compute(number, MICRO_BATCHES // job.world.size)
+            if training.work.startswith("accumulating"):
+                training.compute(number, MICRO_BATCHES * ranks // job.world.size)
             elif number == 0:
                 training.compute()
         if step.commit():
@@ -174,4 +174,4 @@ def with_torchrun(training: Training, name: str) -> None:
 if __name__ == "__main__":
     systems = {"reknit": with_reknit, "torchft": with_torchft, "torchrun": with_torchrun}
     system, work, name = sys.argv[1:]
-    systems[system]((ShardedTraining if work == "fsdp" else Training)(work), name)
+    systems[system]((ShardedTraining if work.endswith("fsdp") else Training)(work), name)

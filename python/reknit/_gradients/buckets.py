@@ -190,10 +190,10 @@ class _Gradients:
                 torch.mul(gradient, factor, out=flat.parts[at])
         elif gradients:
             torch._foreach_copy_([flat.parts[at] for at in gradients], list(gradients.values()))
-            if self._on_gpu is None:
-                flat.whole.mul_(factor)
-            else:
+            if self._on_gpu is not None:
                 self._on_gpu.scale(flat.whole)
+            elif factor != 1:
+                flat.whole.mul_(factor)
         return flat
 
     def zeros(self) -> Flat:

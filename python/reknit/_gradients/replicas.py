@@ -49,7 +49,7 @@ class ReplicaReducer:
 
     def carry(self) -> None:
         """Tells the state of the last commit, once the parameters have their gradients."""
-        originals, (committed, self._committed) = self.stand_ins.originals(), (self._committed, [])
+        originals, (committed, self._committed) = self.stand_ins.originals, (self._committed, [])
         if committed:
             self._carried.committed(*([originals.get(id(one), one) for one in each] for each in committed))
 
@@ -67,10 +67,6 @@ def _keep_own_random_state(model: Model) -> None:
         random._rng_tracker = random.OffsetBasedRNGTracker(on_gpu.device_mesh, run_state_sync=False)  # type: ignore[attr-defined]
 
 
-def _lies_otherwise(parameter: Any) -> bool:
-    return is_dtensor(parameter.grad) and parameter.grad.placements != parameter.placements
-
-
 class ReplicaReduction:
     """One attempt's `Participant`."""
 
@@ -81,7 +77,7 @@ class ReplicaReduction:
         self._marks = self._mark_sharded_slots()
         shards = copy.copy(model)
         shards.parameters = reducer.stand_ins.follow(model.parameters)
-        shards.whole_shapes = {key: one.shape for key, one in reducer.stand_ins.originals().items()}
+        shards.dtensors = reducer.stand_ins.originals
         self._lay_gradients_out()
         with self._mirroring():
             self._inner = reducer.inner.begin(shards, attempt)
@@ -90,10 +86,15 @@ class ReplicaReduction:
         each = ((name, table[key]) for name, (table, key) in self._model.sharded_slots.items())
         return {name: (id(x), x._version, local(x)._version) for name, x in each}
 
+    def _with_odd_gradients(self) -> list[Any]:
+        """Tensor parallelism may leave a gradient as partial sums."""
+        each = self._reducer.stand_ins.dtensors
+        return [one for one in each if (x := one.grad) is not None and x._spec.placements != one._spec.placements]
+
     def _lay_gradients_out(self) -> None:
-        """Tensor parallelism may leave a gradient as partial sums. This is a collective of torch's if it has."""
-        for one in filter(_lies_otherwise, self._model.parameters):
-            one.grad = one.grad.redistribute(placements=one.placements)  # type: ignore[union-attr, attr-defined]
+        """A collective of torch's, if any is odd."""
+        for one in self._with_odd_gradients():
+            one.grad = one.grad.redistribute(placements=one.placements)
 
     def _meet(self) -> None:
         if not self._goes_on():
@@ -114,15 +115,16 @@ class ReplicaReduction:
         self._inner.split(run, samples)
 
     def begin_batches(self) -> None:
-        if any(map(_lies_otherwise, self._model.parameters)) and self._goes_on():
-            self._lay_gradients_out()
-        # Otherwise the attempt is lost, and those gradients with it.
-        self._drop_odd_gradients()
+        if self._with_odd_gradients():
+            if self._goes_on():
+                self._lay_gradients_out()
+            # Otherwise the attempt is lost, and those gradients with it.
+            self._drop_odd_gradients()
         with self._mirroring():
             self._inner.begin_batches()
 
     def _drop_odd_gradients(self) -> None:
-        for one in filter(_lies_otherwise, self._model.parameters):
+        for one in self._with_odd_gradients():
             one.grad = None
 
     def begin_batch(self, number: int, weight: Callable[[], Number]) -> None:
@@ -148,7 +150,7 @@ class ReplicaReduction:
         if not self._is_split and self._is_uncompared:
             self._meet()
             self._compare_copies()
-        if sums is not None or any(map(_lies_otherwise, self._model.parameters)):
+        if sums is not None or self._with_odd_gradients():
             self._meet()
             self._lay_gradients_out()
         if sums is not None:

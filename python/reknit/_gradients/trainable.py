@@ -46,7 +46,7 @@ class Tracker:
         self.close()
         buckets = divide([one for one in trainable if id(one) not in model.sparse], self._keep_strides)
         self._key = key
-        forms = [(model.whole_shapes.get(id(one), one.shape), gradient_dtype(one)) for one in trainable]
+        forms = [(model.dtensors.get(id(one), one).shape, gradient_dtype(one)) for one in trainable]
         self._parameters = Parameters(
             trainable,
             frozen,

@@ -61,7 +61,7 @@ class Pieces:
             shards = iter(self.parameters)
             self.cuts = cut([list(islice(shards, len(group))) for group in forms], self._kind, self._master_dtype)
             self._ids = set(map(id, self.originals))
-        elif self.stand_ins.originals():
+        elif self.stand_ins.originals:
             self.stand_ins.follow(self.originals)
         self.trained.update(number for number, one in enumerate(self.parameters) if one.requires_grad)
         if self.trained != self._weighed:

@@ -39,8 +39,8 @@ class Model:
         #: The DTensors that are no parameters, by name. They are not among the `slots`.
         self.sharded_slots: dict[str, Slot] = {}
         self.fsdp = Fsdp()
-        #: In a copy whose parameters are stand-ins for DTensors: the shapes of those, by the stand-ins' ids.
-        self.whole_shapes: dict[int, torch.Size] = {}
+        #: In a copy whose parameters are stand-ins for DTensors: those, by the stand-ins' ids.
+        self.dtensors: dict[int, Any] = {}
         self._scalers: list[Any] = []
         seen: set[int] = set()
         #: The dicts and lists that all this was found in, and what they held.

@@ -73,6 +73,8 @@ class Pack:
 
     def differences(self, other: "Pack") -> torch.Tensor:
         """For each part, how many of its words differ from those of `other`."""
+        if not is_on_gpu(self.words) and torch.equal(self.words, other.words):
+            return torch.zeros(len(self.parts), dtype=_WORD)
         if self._last_words is None:
             last_words = [start // _WORD.itemsize - 1 for start in self._starts]
             self._last_words = torch.as_tensor(last_words).to(self.words.device, non_blocking=True)
