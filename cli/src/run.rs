@@ -1,5 +1,6 @@
 //! `reknit run`.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::time::Instant;
 
@@ -71,14 +72,24 @@ impl Run {
         machine.start(&mut launcher, &config, names, variables)?;
         let job = || coordinator.status().jobs.into_iter().find(|job| job.name == config.job);
         let (mut failures, mut leftovers, mut is_abandoned) = (Vec::new(), Leftovers::default(), false);
-        let mut stranded = None;
+        // Those that have been restarted, and are not members yet. They may resume a job that has lost its state.
+        let (mut stranded, mut returning) = (None, BTreeSet::new());
         while let running @ 1.. = launcher.running_names().len() {
             // Workers that are drained without a coordinator soon give up on it, and write a checkpoint first.
             if coordinator.failure().is_some() && !std::mem::replace(&mut is_abandoned, true) {
                 launcher.running().for_each(Supervisor::drain);
             }
+            if let Some(job) = (!returning.is_empty()).then(job).flatten() {
+                let is_member =
+                    |name: &String| job.members.iter().any(|one| one.name == *name && one.state != "missing");
+                returning.retain(|&number| {
+                    job.state != JobState::Complete && !launcher.workers_of(number).iter().all(is_member)
+                });
+            }
             match launcher.poll() {
+                Some((number, Event::Restarting(_))) => _ = returning.insert(number),
                 Some((number, Event::Ended(status))) => {
+                    returning.remove(&number);
                     let status = status?;
                     launcher.workers_of(number).iter().for_each(|worker| coordinator.excuse(&config.job, worker));
                     failures
@@ -93,7 +104,9 @@ impl Run {
                     launcher.running().for_each(Supervisor::drain);
                     stranded = Some(running);
                 }
-                None if job().is_some_and(|job| has_ended(&job)) => leftovers.wait(&launcher, deadlines.timeouts()),
+                None if returning.is_empty() && job().is_some_and(|job| has_ended(&job)) => {
+                    leftovers.wait(&launcher, deadlines.timeouts())
+                }
                 _ => leftovers = Leftovers::default(),
             }
         }

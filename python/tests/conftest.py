@@ -18,6 +18,14 @@ from harness import Cluster, Fork  # noqa: E402
 import reknit.torch  # noqa: E402, F401
 
 
+def pytest_collection_modifyitems(items):
+    """Replicas run on the torch of `scripts/test`. The oldest one of `scripts/test-torch` can only refuse FSDP2."""
+    if torch.__version__ < "2.13":
+        for item in items:
+            if ("replica" in item.path.name or "llama" in item.name) and "old_torch" not in item.name:
+                item.add_marker(pytest.mark.skip(reason="FSDP2 in replicas needs torch 2.13"))
+
+
 @pytest.fixture
 def cluster():
     with Cluster() as cluster:

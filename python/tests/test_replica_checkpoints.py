@@ -100,12 +100,12 @@ def test_a_moving_average_that_is_made_later_is_sharded_like_its_parameter(tmp_p
     assert_close(result, alone(lambda: program(PLAIN, 3, "other")))
 
 
-def test_a_rank_without_the_directory_does_not_resume_with_fresh_weights(tmp_path):
+def test_a_directory_on_only_one_rank_is_refused(tmp_path):
     alone(lambda: train(PLAIN, 1, join={"checkpoint_dir": tmp_path}))
     output = run_replicas(
         lambda: train(FSDP, 2, join={} if own_rank() else {"checkpoint_dir": tmp_path}), 2, 2, status=1
     )
-    assert "this worker has no checkpoint directory" in output
+    assert "only some ranks of the replica a-r0 have a checkpoint directory" in output
 
 
 def peak_megabytes():

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -169,6 +170,26 @@ def test_a_job_is_complete_only_when_a_whole_replica_has_finished(cluster, tmp_p
         machines.start("a", 2, 2, "--restarts 1").wait()
         assert_trained(machines, 5, ["a-0", "a-1"])
     assert cluster.job()["state"] == "complete"
+
+
+SLOW_TO_RESTART = """
+import os, pathlib, sys, time, numpy, reknit
+died = pathlib.Path(sys.argv[1], "died")
+time.sleep(8 * died.exists())
+job = reknit.join({"x": numpy.zeros(1)}, checkpoint_dir=pathlib.Path(sys.argv[1], "saved"), checkpoint_every=1)
+job.save()
+for step in job.steps(steps=3):
+    if (step.index, job.replica.rank) == (1, 1) and not died.exists():
+        died.touch()
+        os._exit(9)
+    step.commit()
+"""
+
+
+def test_run_waits_for_a_last_replica_that_takes_long_to_start_again(tmp_path):
+    options = ["-n2", "--replica-size=2", "--restarts=1", "--step-timeout=6s"]
+    output = Command(*REKNIT, "run", *options, "--", sys.executable, "-c", SLOW_TO_RESTART, tmp_path).wait()
+    assert "resumes at" in output and "the job has ended" not in output
 
 
 def test_a_replica_that_comes_too_late_ends_well(cluster):

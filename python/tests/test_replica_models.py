@@ -29,7 +29,7 @@ from replica_job import (
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 
@@ -379,10 +379,13 @@ def test_copies_that_differ_between_fsdps_ranks_are_refused():
     assert "UsageError: model.gate.weight, model.gate.bias is not sharded over the ranks" in output
 
 
-def test_copies_that_differ_between_the_ranks_of_tensor_parallelism_get_a_warning():
+@pytest.mark.parametrize("layout", [LAYOUTS["tp"], (None, None)], ids=["tp", "not sharded"])
+def test_copies_that_differ_between_other_ranks_get_a_warning(layout):
     def program():
+        if layout == (None, None):
+            dist.init_process_group("gloo")
         with warnings.catch_warnings(record=True, action="always") as given:
-            train(None, 2, model=unseeded(LAYOUTS["tp"]))
+            train(None, 2, model=unseeded(layout))
         return sum("model.gate.weight, model.gate.bias is not sharded" in str(one.message) for one in given)
 
     assert run_replicas(program, 2, 2) == [1, 0]
@@ -411,3 +414,17 @@ def test_a_model_without_memory_is_refused():
         reknit.join({"model": parallelize(model, FSDP)})
 
     assert "give the model memory first, with to_empty" in run_replicas(program, 2, 2, status=1)
+
+
+def test_an_old_torch_is_refused(monkeypatch):
+    monkeypatch.delattr(FSDPModule, "reset_iter_state", raising=False)
+    assert "needs torch 2.13 or later" in run_replicas(lambda: train(FSDP, 1), 2, 2, status=1)
+
+
+@pytest.mark.parametrize("part", [make_optimizer, lambda model: model.state_dict(), lambda model: model.blocks[0].up])
+def test_a_state_without_the_sharded_module_is_refused(part):
+    def program():
+        reknit.join({"part": part(model := parallelize(make_model(), FSDP))})
+        return model
+
+    assert "and its module is not in the state" in run_replicas(program, 2, 2, status=1)

@@ -40,6 +40,7 @@ def test_the_bits_stay_through_a_kill_of_any_rank_at_any_point(layout, cluster, 
     size = size_of(layout)
     # Each point has its turn on two ranks. The job pauses for the replica, so each kill is followed by a join.
     # A joiner has no micro-batch in its first step, nor has the second replica in an epoch's short last one.
+    # No life is long enough for its speed to be measured, so the shares stay equal.
     steps = [index for index in range(1, 35) if index % 5 in (1, 3)]
     kills = {index: (POINTS[turn % 7], turn % size) for turn, index in enumerate(steps)}
 

@@ -24,7 +24,8 @@ pub fn answer(
     // Founders hear nothing until their view is stored.
     let may_be_founder = record.fate == Fate::Unformed && !worker.is_dropped();
     let dismissal = dismissal(worker, custody.has_checkpoint_directory(id), job, record);
-    if let Some(dismissal) = dismissal.or_else(|| refusal_of_size(worker, job, roster)) {
+    let refusal = || refusal_of_size(worker, job, roster).or_else(|| refusal_of_directory(worker, roster, custody));
+    if let Some(dismissal) = dismissal.or_else(refusal) {
         roster.dismiss(id, dismissal, actions);
     } else if !may_be_founder && !worker.is_candidate() {
         roster.make_candidate(id, actions);
@@ -70,6 +71,18 @@ fn refusal_of_size(worker: &Worker, job: &str, roster: &Roster) -> Option<Dismis
         Dismissal::Refused(format!(
             "{} has the replica size {own}, and job {job:?} has {size}. Start it with --replica-size {size}",
             worker.name()
+        ))
+    })
+}
+
+/// A checkpoint needs a part from each rank.
+fn refusal_of_directory(worker: &Worker, roster: &Roster, custody: &Custody) -> Option<Dismissal> {
+    let own = custody.has_checkpoint_directory(worker.id());
+    let mut siblings = roster.replica_of(worker.id()).filter(|&other| roster.is_connected(other));
+    siblings.any(|other| custody.has_checkpoint_directory(other) != own).then(|| {
+        Dismissal::Refused(format!(
+            "only some ranks of the replica {} have a checkpoint directory. Each saves its own shards, so give it to all",
+            worker.profile().replica_name()
         ))
     })
 }

@@ -152,7 +152,8 @@ class PassSums:
         if self._model.fsdp.holds_gradients_back():
             raise UsageError(
                 "each micro-batch is weighted inside FSDP's reduce-scatter, so that must finish in every backward "
-                "pass; leave out set_requires_gradient_sync, set_requires_all_reduce and set_is_last_backward"
+                "pass; leave out set_requires_gradient_sync, set_requires_all_reduce, set_is_last_backward and "
+                "set_manual_backward_finalization"
             )
         if not all(scatter.is_in_place for scatter in self._scatters):
             raise UsageError(

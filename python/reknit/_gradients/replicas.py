@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from reknit._arrays.dtensors import is_dtensor, local
 from reknit._arrays.readback import Number
@@ -28,14 +29,15 @@ from reknit._state.stand_ins import StandIns
 class ReplicaReducer:
     """What one loop's reductions share."""
 
-    def __init__(self, reducer: Reducer, data_lane: Lane, abreast: Abreast) -> None:
+    def __init__(self, reducer: Reducer, data_lane: Lane, abreast: Abreast, replica_size: int) -> None:
         self.inner, self._carried = reducer, reducer.carried
         reducer.data_lane, reducer.abreast, reducer.carried = data_lane, abreast, self
         reducer.takes_turns, reducer.overlap = True, False
         self.stand_ins = StandIns()
         self.sums = PassSums(abreast.ranks) if abreast.width > 1 else None
         self._committed: list[list[torch.Tensor]] = []
-        self.has_compared_copies = False
+        #: Without torch's group, the ranks are not one model.
+        self.has_compared_copies = not dist.is_initialized() or dist.get_world_size() != replica_size
 
     def begin(self, model: Model, attempt: Attempt) -> "ReplicaReduction":
         if not self.has_compared_copies:
@@ -102,7 +104,7 @@ class ReplicaReduction:
 
     @property
     def _is_uncompared(self) -> bool:
-        return self._model.has_dtensors and not self._reducer.has_compared_copies
+        return not self._reducer.has_compared_copies
 
     def _compare_copies(self) -> None:
         """Once in a loop, when the state is the job's and the ranks have agreed to go on."""

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from reknit._arrays.dtensors import local
 from reknit._errors import UsageError
 
 
@@ -15,6 +16,10 @@ def is_fsdp(module: object) -> bool:
 def class_name(value: object) -> str:
     """That of `value` before `fully_shard` gave it another class."""
     return (type(value).__bases__[-1] if is_fsdp(value) else type(value)).__name__
+
+
+def _memory(x: Any) -> int:
+    return int(local(x).untyped_storage()._cdata)
 
 
 class Fsdp:
@@ -43,12 +48,29 @@ class Fsdp:
         for module in self._modules:
             if module._get_fsdp_state()._is_root:
                 module.reset_iter_state()
-        # Torch keeps the gradients that a backward pass has made and not yet reduced.
+        # Torch 2.14 keeps the gradients that a backward pass has made and not yet reduced.
         for one in (one for group in self.groups for one in group.fsdp_params if hasattr(one, "_unsharded_param")):
-            one._unsharded_param.grad = one.unsharded_accumulated_grad = None
+            one._unsharded_param.grad = None
+            if one.unsharded_accumulated_grad is not None:
+                one.unsharded_accumulated_grad = None
 
     def parameters(self) -> Iterable[Any]:
         return (one.sharded_param for group in self.groups for one in group.fsdp_params)
+
+    def check_whole(self, tensors: Iterable[tuple[str, Any]]) -> None:
+        """Refuses a shard of FSDP's among these named DTensors whose module has not been added."""
+        registry = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", ())
+        groups = (
+            one for module in filter(is_fsdp, list(registry)) for one in module._get_fsdp_state()._fsdp_param_groups
+        )
+        unknown = {
+            _memory(one.sharded_param) for group in groups if group not in self.groups for one in group.fsdp_params
+        }
+        if names := [name for name, x in tensors if _memory(x) in unknown]:
+            raise UsageError(
+                f"fully_shard manages {names[0]}, and its module is not in the state. Reknit needs that to deal out "
+                'the data and to load weights: pass the model itself, as in reknit.join(state={"model": model, ...})'
+            )
 
     def data_ranks(self) -> tuple[int, ...] | None:
         """The ranks over which it sums this rank's gradients. None if it has no parameters."""
@@ -77,4 +99,5 @@ class Fsdp:
         """Whether the program has told it not to finish its reductions in each backward pass."""
         if any(not (group.reduce_grads and group.all_reduce_grads) for group in self.groups):
             return True
-        return not all(module._get_fsdp_state()._state_ctx.is_last_backward for module in self._modules)
+        contexts = (module._get_fsdp_state()._state_ctx for module in self._modules)
+        return any(not one.is_last_backward or getattr(one, "manual_backward_finalization", False) for one in contexts)

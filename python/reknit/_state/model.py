@@ -85,6 +85,9 @@ class Model:
         if any(map(torch.nn.parameter.is_lazy, self.parameters)):
             raise UsageError("the model has lazy layers that have not run yet; pass it one batch before reknit.join")
         self.has_dtensors = bool(self.sharded_slots) or any(map(is_dtensor, self.parameters))
+        if self.has_dtensors:
+            named = zip([*self.parameter_names, *self.sharded_slots], self.sharded(), strict=True)
+            self.fsdp.check_whole((name, one) for name, one in named if is_dtensor(one))
 
     def _add_slot(self, name: str, slot: Slot) -> bool:
         """False if it is a DTensor's."""

@@ -91,7 +91,9 @@ class Training:
             return reducer
         from reknit._gradients.replicas import ReplicaReducer
 
-        return ReplicaReducer(reducer, self._membership.data_lane(self._abreast), self._abreast)
+        return ReplicaReducer(
+            reducer, self._membership.data_lane(self._abreast), self._abreast, self._membership.replica.size
+        )
 
     def watch_gradients(self) -> Callable[[], bool] | None:
         """Gives a function that says whether a backward pass has reached the state since. None if it has no model."""

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from reknit._arrays.dtensors import whole
 from reknit.gpu_check import cuda
@@ -70,6 +70,9 @@ def train(kills: bool) -> dict[str, Any]:
 
 
 def kill_and_join(trial: Trial) -> Iterator[Finding]:
+    if not hasattr(FSDPModule, "reset_iter_state"):
+        yield Finding(Verdict.NOT_APPLICABLE, "FSDP2 in replicas needs torch 2.13 or later", "one replica")
+        return
     alone = trial.launch(train, {"kills": False}, workers=_SIZE, replica_size=_SIZE).results()[0]
     yield expect(
         alone["error"] < 1e-4, f"the weights are within {alone['error']:.0e} of plain PyTorch's", "one replica"

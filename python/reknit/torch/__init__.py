@@ -14,3 +14,5 @@ from reknit.torch._process_group import create
 __all__: list[str] = []
 
 dist.Backend.register_backend("reknit", create, extended_api=True, devices=["cpu", "cuda"])
+# Torch 2.16 attaches its flight recorder to any backend that is not named here, which fails on a group in Python.
+getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add("reknit")

@@ -10,8 +10,8 @@ use crate::error::{Error, Result};
 use crate::host::{Host, ending};
 use crate::lockstep::Count;
 
-const ADVICE: &str = "All ranks of a replica must make the same collectives of torch's, so none may skip a forward or a \
-                      backward pass. Give a micro-batch step.weight(0) instead";
+const ADVICE: &str = "Either of them may have left out a collective of torch's. No rank may skip a forward or a \
+                      backward pass; give that micro-batch step.weight(0) instead";
 
 pub(crate) struct Siblings<'a>(pub &'a Runtime);
 
@@ -21,7 +21,12 @@ impl Siblings<'_> {
         let limit = self.0.timeouts().step;
         let count = self.vote(is_yes, limit, |count| !is_yes || count.is_refused || count.awaited.is_empty())?;
         match count.awaited.first().filter(|_| is_yes && !count.is_refused) {
-            Some(rank) => Err(self.0.fail(Error::Mismatch(format!("{}. {ADVICE}", self.describe(*rank, limit))))),
+            Some(&rank) => {
+                let text = format!("{}. {ADVICE}", self.describe(rank, limit));
+                // The program may hang in a collective of its own before it comes to see the error.
+                tracing::error!("{text}");
+                Err(self.0.fail(Error::Mismatch(text)))
+            }
             None => Ok(is_yes && !count.is_refused),
         }
     }

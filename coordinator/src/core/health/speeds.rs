@@ -25,6 +25,8 @@ const MOST_PARTS: u64 = 1 << 16;
 #[derive(Debug, Default)]
 struct Speed {
     samples: Vec<Duration>,
+    /// Whether it has had micro-batches. Its first ones are slow, and would leave it without data for many steps.
+    is_warm: bool,
     usual: Option<Duration>,
     /// How many times the job's usual time it takes, if it is a straggler.
     slowness: Option<f64>,
@@ -70,7 +72,7 @@ impl Speeds {
         let speed = self.workers.entry(id).or_default();
         speed.spent =
             Some(speed.spent.unwrap_or(effort.spent).merge(effort.spent, |mean, new| mean - mean / 8 + new / 8));
-        if effort.batches > 0 && speed.samples.len() < SAMPLES {
+        if effort.batches > 0 && std::mem::replace(&mut speed.is_warm, true) && speed.samples.len() < SAMPLES {
             speed.samples.push(effort.compute.min(Duration::from_secs(1 << 20)).div_f64(effort.batches as f64));
         }
     }
