@@ -11,6 +11,7 @@ from replica_job import (
     LAYOUTS,
     assert_close,
     make_model,
+    make_optimizer,
     meshes,
     own_rank,
     parallelize,
@@ -106,6 +107,17 @@ def test_a_directory_on_only_one_rank_is_refused(tmp_path):
         lambda: train(FSDP, 2, join={} if own_rank() else {"checkpoint_dir": tmp_path}), 2, 2, status=1
     )
     assert "only some ranks of the replica a-r0 have a checkpoint directory" in output
+
+
+@pytest.mark.parametrize("is_sharded", [False, True], ids=["whole", "sharded"])
+def test_a_save_before_the_first_loop_has_every_rank(is_sharded, tmp_path):
+    def program():
+        optimizer = make_optimizer(model := parallelize(make_model(), FSDP))
+        state = {"model": model, "optimizer": reknit.shard(optimizer) if is_sharded else optimizer}
+        reknit.join(state, checkpoint_dir=tmp_path).save()
+
+    run_replicas(program, 4, 2)
+    assert_same(dict(reknit.load(tmp_path)["model"]), dict(make_model().state_dict()))
 
 
 def peak_megabytes():

@@ -176,13 +176,13 @@ SLOW_TO_RESTART = """
 import os, pathlib, sys, time, numpy, reknit
 died = pathlib.Path(sys.argv[1], "died")
 time.sleep(8 * died.exists())
-job = reknit.join({"x": numpy.zeros(1)}, checkpoint_dir=pathlib.Path(sys.argv[1], "saved"), checkpoint_every=1)
-job.save()
+job = reknit.join({"x": numpy.zeros(1)}, checkpoint_dir=pathlib.Path(sys.argv[1], "saved"))
 for step in job.steps(steps=3):
     if (step.index, job.replica.rank) == (1, 1) and not died.exists():
         died.touch()
         os._exit(9)
-    step.commit()
+    if step.commit():
+        job.save()
 """
 
 

@@ -9,16 +9,21 @@ import torch
 from harness import PATIENCE, Cluster, assert_same, die
 from machines import Machines, first_time, name, run_replicas
 from replica_job import (
+    GLOBAL_BATCH,
     LAYOUTS,
+    MICRO_BATCH,
     assert_close,
+    loss_of,
     made,
     make_data,
     make_model,
+    make_optimizer,
     own_rank,
     parallelize,
     size_of,
     train,
     train_plainly,
+    whole,
 )
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
@@ -142,3 +147,31 @@ def test_steps_without_a_model_count_each_micro_batch_once():
 
 def test_a_worker_without_a_replica_is_one_by_itself():
     assert run_replicas(lambda: reknit.join().replica, 2, None) == [("a-0", 0, 1), ("a-1", 0, 1)]
+
+
+def test_several_loops_with_saves_and_maps_keep_their_bits_through_a_kill_and_a_total_loss(tmp_path):
+    def program(deaths):
+        model, scores = parallelize(make_model(), FSDP), []
+        optimizer, data = make_optimizer(model), make_data()
+        state = {"model": model, "optimizer": optimizer, "scores": scores}
+        job = reknit.join(state, checkpoint_dir=tmp_path / f"saved-{len(deaths)}")
+        job.once(lambda: None)
+        for epoch in range(4):
+            for step in job.steps(data, GLOBAL_BATCH, MICRO_BATCH, epochs=1, exact=True):
+                for tokens, targets in step:
+                    loss_of(model, tokens, targets).backward()
+                if step.commit():
+                    optimizer.step()
+                    if (epoch, step.index, name()) in deaths and first_time(tmp_path, (epoch, name())):
+                        die()
+                    if step.index == 2:
+                        with torch.no_grad():
+                            scores.append(job.map(data, lambda batch: loss_of(model, *batch).item(), 9))
+                optimizer.zero_grad()
+            job.save()
+        return whole(model.state_dict()), scores
+
+    deaths = [(1, 1, "a-2"), (2, 3, "a-1"), (2, 3, "a-3")]
+    results = run_replicas(lambda: program(deaths), 4, 2, "--min-workers 4 --restarts 2")
+    assert len(list(tmp_path.glob("happened-*"))) == len(deaths)
+    assert_same(results, run_replicas(lambda: program([]), 2, 2) * 2)

@@ -82,8 +82,11 @@ fn try_writers(
 ) -> Result<bool> {
     let (mut failure, mut hangs) = (None, 0);
     while let Some((_, first)) = members.first() {
-        let shares = |note: &Note| {
-            note.writer == first.writer || first.directory != Some(None) && note.directory == first.directory
+        // While nothing is known of who shares it, as before the first step, the first of each rank writes.
+        let first_of = |rank| members.iter().map(|(_, note)| note.writer).find(|writer| writer.rank == rank);
+        let shares = |note: &Note| match first.directory {
+            Some(None) => first_of(note.writer.rank) == Some(note.writer),
+            known => note.directory == known,
         };
         let (names, writers): (Vec<_>, Vec<_>) =
             members.iter().filter(|(_, note)| shares(note)).map(|(name, note)| (name.clone(), note.writer)).unzip();
