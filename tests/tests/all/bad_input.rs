@@ -57,7 +57,7 @@ fn bad_flags() {
     refused("worker --coordinator localhost -- true", "is not HOST:PORT");
     refused("worker --coordinator 127.0.0.1:1 --label zone -- true", "expected KEY=VALUE");
     refused("worker --coordinator 127.0.0.1:1 --start-workers 1 --min-workers 2 -- true", "is below --min-workers");
-    refused("worker --coordinator 127.0.0.1:1 --device gpu -- true", "expected cpu or cuda:N");
+    refused("worker --coordinator 127.0.0.1:1 --device gpu -- true", "expected auto, cpu, cuda or cuda:N");
 }
 
 #[test]

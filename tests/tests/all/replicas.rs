@@ -1,6 +1,6 @@
 //! `reknit worker -n`, and replicas of the built-in job, all of whose ranks hold the whole model.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -101,6 +101,13 @@ impl World {
         self.machines[machine].signal_child(own.unwrap().pid, signal);
     }
 
+    /// The supervisor starts that replica again, without `--restarts`.
+    fn freeze(&self, machine: usize, rank: usize) {
+        let before = BTreeSet::from_iter(self.machines[machine].commits().into_iter().map(|one| one.pid));
+        self.signal_rank(machine, rank, Signal::STOP);
+        self.machines[machine].wait_for_commit(|one| !before.contains(&one.pid));
+    }
+
     fn replace_leader(&mut self) {
         let leader = eventually("a leader", || self.coordinators.iter().position(|one| one.status().leader));
         self.coordinators[leader].coordinator.signal(Signal::KILL);
@@ -129,7 +136,7 @@ impl World {
         match fault {
             0 => self.machines[victim].signal(Signal::TERM),
             1 => signal(Signal::TERM),
-            2 => signal(Signal::STOP),
+            2 => return self.freeze(victim, rank),
             3 => return self.replace_leader(),
             // The first deaths could otherwise end the last victim before its turn.
             4 | 5 => [Signal::STOP, Signal::KILL].into_iter().for_each(signal),
