@@ -137,13 +137,14 @@ impl JobMetrics {
         let options = |name, help| Opts::new(name, help).const_label(JOB, &status.name);
         let live = |value: f64| Some(value).filter(|_| !status.state.has_ended());
         let stragglers = status.members.iter().filter(|member| member.slowness.is_some()).count();
-        let replicas = status.replicas.iter().filter(|replica| replica.is_member).count();
-        let replica_size = status.replicas.first().map(|replica| replica.size.into());
+        let alone = status.members.iter().filter(|member| member.replica.is_none()).count();
+        let replicas = alone + status.replicas.iter().filter(|replica| replica.is_member).count();
+        let replica_size = if alone > 0 { Some(1.0) } else { status.replicas.first().map(|one| one.size.into()) };
         for (name, help, value) in [
             ("reknit_members", "Members in the view.", Some(status.members.len() as f64)),
             ("reknit_min_members", "The job pauses below this many members.", live(status.min_workers.into())),
             ("reknit_candidates", "Connected workers that are not members.", Some(status.candidates.len() as f64)),
-            ("reknit_replicas", "Replicas in the view.", replica_size.map(|_| replicas as f64)),
+            ("reknit_replicas", "Replicas in the view.", Some(replicas as f64)),
             ("reknit_replica_size", "Workers in each replica.", replica_size),
             ("reknit_stragglers", "Members that are much slower than the others.", Some(stragglers as f64)),
             ("reknit_step", "The step in progress.", Some(status.step as f64)),

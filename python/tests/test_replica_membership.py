@@ -81,6 +81,7 @@ def test_a_replica_drains_whole_and_a_spare_takes_its_place(how, cluster, tmp_pa
         assert "replica c-r0, waiting: c-0, c-1" in Command(*REKNIT, "status", "--http", cluster._http).wait()
         if how == "signal":
             second.process.terminate()
+            eventually(lambda: cluster.job()["replicas"][1]["state"] == "draining")
         elif how != "one rank":
             Command(*REKNIT, "drain", "b-r0" if "replica" in how else "b-1", "--coordinator", cluster.listen).wait()
         (tmp_path / "go-on").touch()

@@ -46,6 +46,7 @@ def test_prometheus_scrapes_a_job_and_every_grafana_query_has_data(tmp_path):
                 query = target["expr"].replace('"$job"', job).replace("$__rate_interval", "1m")
                 until(lambda query=query: any(value >= 0 for value in values(query)))
         assert values(f"reknit_members{{job_name={job}}}") == [2]
+        assert (values("reknit_replicas"), values("reknit_replica_size")) == ([2], [1])
         assert [values(f"reknit_{name}") for name in ("pieces", "short_pieces", "fewest_copies")] == [[5], [5], [2]]
         assert "5 of 5 pieces are short of copies" in sh(*REKNIT, "status", "--http", watched.http[0])
         assert values('reknit_view_changes_total{cause="death"}') == [2]
