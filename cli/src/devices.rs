@@ -26,7 +26,7 @@ impl FromStr for Choice {
 }
 
 /// Finds a missing driver or GPU once, before any worker starts. Only the worker can find NCCL, which may be torch's.
-pub fn check(device: Device) -> Result<()> {
+fn check(device: Device) -> Result<()> {
     let Device::Cuda(index) = device else { return Ok(()) };
     let count = Gpu::count().map_err(|problem| anyhow!("cannot use {device}: {problem}"))?;
     ensure!((index as usize) < count, "cannot use {device}: this process sees {count} GPUs, numbered from 0");

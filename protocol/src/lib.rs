@@ -35,7 +35,7 @@ pub use messages::{
     ToWorker, Trouble, WrittenPart,
 };
 pub use places::{Bookmark, Place, Stop, Tally, Trail};
-pub use replica::{MAX_REPLICA_SIZE, Replica};
+pub use replica::{MAX_REPLICA_SIZE, Replica, majorities};
 pub use shapes::{MAX_DECLARATIONS, ShapeKey, ShapeRow};
 pub use steps::{Ballot, Disk, Effort, Entry, LoopSettings, Plan, Share, Spent, Transfer};
 pub use tensor::{DType, Descriptor};

@@ -1,5 +1,7 @@
 //! Replicas: workers that hold one model between them, and that join and leave a job together.
 
+use std::collections::BTreeMap;
+
 use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
@@ -29,4 +31,16 @@ impl Replica {
         }
         check_name("replica's name", name)
     }
+}
+
+/// Each rank of a replica has a state of its own. Given workers' ranks and the digests of their states, this finds the
+/// most common digest of each rank. A tie goes to the one that comes first.
+pub fn majorities<R: Copy + Ord>(digests: &[(R, u64)]) -> BTreeMap<R, u64> {
+    let (mut counts, mut truths) = (BTreeMap::<_, usize>::new(), BTreeMap::new());
+    digests.iter().for_each(|&own| *counts.entry(own).or_default() += 1);
+    for &(rank, own) in digests {
+        let truth = truths.entry(rank).or_insert(own);
+        *truth = if counts[&(rank, own)] > counts[&(rank, *truth)] { own } else { *truth };
+    }
+    truths
 }

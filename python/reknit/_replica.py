@@ -12,6 +12,10 @@ class Replica(NamedTuple):
     size: int
 
 
+#: That of a worker in no replica, until it knows its own name.
+ALONE = Replica("", 0, 1)
+
+
 class Abreast(NamedTuple):
     """The ranks of a replica that take different micro-batches in one pass, as seen from one of them."""
 

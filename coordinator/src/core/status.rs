@@ -95,7 +95,7 @@ impl Snapshot<'_> {
         let describe = |first: &Worker| {
             let (replica, id) = (first.profile().replica.as_ref()?, first.id());
             let lacks_rank = roster.replica_of(id).any(|other| !roster.is_connected(other));
-            (roster.replica_of(id).next() == Some(id)).then(|| ReplicaStatus {
+            roster.stands_for_replica(id).then(|| ReplicaStatus {
                 name: replica.name.clone(),
                 size: replica.size,
                 is_member: first.is_seated(),

@@ -102,13 +102,9 @@ class ReplicaReduction:
         if not self._goes_on():
             raise StepAborted("a member was lost")
 
-    @property
-    def _is_uncompared(self) -> bool:
-        return not self._reducer.has_compared_copies
-
     def _compare_copies(self) -> None:
         """Once in a loop, when the state is the job's and the ranks have agreed to go on."""
-        if self._is_uncompared:
+        if not self._reducer.has_compared_copies:
             self._reducer.has_compared_copies = True
             compare_copies(self._model, self._reducer.inner.abreast.ranks)
 
@@ -149,7 +145,7 @@ class ReplicaReduction:
         if changed := [name for name, mark in self._mark_sharded_slots().items() if mark != self._marks[name]]:
             raise UsageError(f"the DTensor {changed[0]} was changed before the commit; change it afterwards")
         sums = self._sums if not self._is_split and self._sums is not None and self._sums.has_others else None
-        if not self._is_split and self._is_uncompared:
+        if not self._is_split and not self._reducer.has_compared_copies:
             self._meet()
             self._compare_copies()
         if sums is not None or self._with_odd_gradients():

@@ -11,7 +11,7 @@ from reknit import _native
 from reknit._errors import UsageError
 from reknit._group.group import Group
 from reknit._group.lane import Lane
-from reknit._replica import Abreast, Replica
+from reknit._replica import ALONE, Abreast, Replica
 from reknit._round.places import Places, Site
 from reknit._round.position import position
 
@@ -30,7 +30,7 @@ def joined() -> "Membership | None":
 
 def given_replica() -> Replica:
     """The replica that a supervisor has started this process in. It has no name yet if there is none."""
-    return Replica(*_native.given_replica() or ("", 0, 1))
+    return Replica(*_native.given_replica() or ALONE)
 
 
 def _fail(error: str) -> NoReturn:
@@ -66,7 +66,8 @@ class Membership:
         #: This worker and its counterparts: those of its rank in the other replicas.
         self.lane = Lane(self._native.gradient_group())
         self._data_lanes: dict[tuple[int, ...], Lane] = {}
-        self.replica = given_replica()._replace(name=given_replica().name or self._native.worker)
+        replica = given_replica()
+        self.replica = replica._replace(name=replica.name or self._native.worker)
         self.job, self.worker, self.world = self._native.name, self._native.worker, Group(self._native.world())
 
     def register(self) -> None:

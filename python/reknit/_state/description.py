@@ -20,6 +20,11 @@ def name_of(path: str) -> str:
     return re.sub(r"\['?(.*?)'?\]", r".\1", path.replace(".state_dict()", "")).removeprefix("state.")
 
 
+def uncompiled(name: str) -> str:
+    """`name` without what `torch.compile` adds to it."""
+    return name.replace("_orig_mod.", "")
+
+
 def pack(description: dict[str, Any], arrays: dict[str, Any]) -> list[tuple[str, Any]]:
     text = json.dumps({"format": _FORMAT, **description})
     return [(DESCRIPTION, np.frombuffer(text.encode(), np.uint8)), *arrays.items()]

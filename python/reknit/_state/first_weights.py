@@ -7,6 +7,7 @@ from reknit import _native
 from reknit._arrays.kinds import is_array, is_tensor
 from reknit._errors import Error, UsageError, listed, warn_caller
 from reknit._state.checkpoint import load_parts
+from reknit._state.description import uncompiled
 from reknit._state.kinds import kind_of
 from reknit._state.resharding import Target
 
@@ -18,9 +19,9 @@ def _has_weights(part: Any) -> bool:
 def _renamed(saved: Any, own: Any) -> Any:
     """A module's state dict under the names of `own`, if only one of the two has been through `torch.compile`."""
     if hasattr(own, "named_parameters") and isinstance(saved, dict):
-        names = {name.replace("_orig_mod.", ""): name for name in own.state_dict()}
+        names = {uncompiled(name): name for name in own.state_dict()}
         for name in list(saved):
-            saved[names.get(str(name).replace("_orig_mod.", ""), name)] = saved.pop(name)
+            saved[names.get(uncompiled(str(name)), name)] = saved.pop(name)
     return saved
 
 

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from reknit._arrays.dtensors import is_dtensor, local, shard_like
 from reknit._arrays.kinds import is_tensor
 from reknit._errors import UsageError, listed, warn_caller
-from reknit._state.description import DESCRIPTION, array_numbers, name_of, unpack
+from reknit._state.description import DESCRIPTION, array_numbers, name_of, uncompiled, unpack
 from reknit._state.layouts import Layout, Meshes, layout_of, replicated_layout
 from reknit._state.plain import read
 from reknit._state.sharded import COUNTERS, LAYOUTS, Saved, read_parameter
@@ -43,10 +43,6 @@ class Target:
     def parameter(self, owner: str, number: int) -> Any:
         own = self.parameters.get(owner, ())
         return own[number] if number < len(own) else None
-
-
-def _plain_name(name: str) -> str:
-    return name.replace("_orig_mod.", "")
 
 
 def _whole(shape: Sequence[int]) -> Layout:
@@ -95,7 +91,7 @@ class _Block:
 class Resharding:
     def __init__(self, stored: Stored, target: Target) -> None:
         self._stored, self._target, self._meshes = stored, target, Meshes(target.dtensors.values())
-        self._own = {_plain_name(name): target.dtensors.get(name) for name in target.names}
+        self._own = {uncompiled(name): target.dtensors.get(name) for name in target.names}
         self._descriptions = [unpack(stored.read(rank, [DESCRIPTION]))[0] for rank in range(stored.ranks)]
         self._is_same_size = stored.ranks == target.size
         #: The rank whose state stands for all that is no DTensor.
@@ -133,16 +129,16 @@ class Resharding:
         return found and self._target.parameter(found[1] or found[3], int(found[2] or found[4]))
 
     def _may_be_shard(self, name: str) -> bool:
-        if _plain_name(name) in self._own:
-            return self._own[_plain_name(name)] is not None
+        if uncompiled(name) in self._own:
+            return self._own[uncompiled(name)] is not None
         if _OF_PARAMETER.match(name):
             return bool(self._target.dtensors) and name.rpartition(".")[2] not in COUNTERS
         return name in self._undecided
 
     def _layout_for(self, name: str, shape: list[int], was_shard: bool) -> Layout | None:
         """How this worker has an array of this `shape`. None is whole, as a plain tensor."""
-        own, owner = self._own.get(_plain_name(name)), self._owner(name)
-        if _plain_name(name) in self._own or not self._target.dtensors:
+        own, owner = self._own.get(uncompiled(name)), self._owner(name)
+        if uncompiled(name) in self._own or not self._target.dtensors:
             return None if own is None else layout_of(own)
         if owner is not None and not is_dtensor(owner):
             return None

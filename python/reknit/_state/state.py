@@ -12,7 +12,7 @@ from reknit._arrays.dtensors import is_dtensor, local
 from reknit._arrays.exchange import tensors
 from reknit._arrays.kinds import is_tensor, uses_torch
 from reknit._errors import UsageError
-from reknit._replica import Abreast, Replica
+from reknit._replica import ALONE, Abreast, Replica
 from reknit._state import late_groups, sharded
 from reknit._state.carried_gradients import CarriedGradients
 from reknit._state.description import name_of, pack, unpack
@@ -30,9 +30,6 @@ if TYPE_CHECKING:
 
 #: Where a part is in the state: for each level, its key and whether that level is a list.
 _Keys = tuple[tuple[Any, bool], ...]
-
-
-_ALONE = Replica("", 0, 1)
 
 
 class _Entry:
@@ -70,7 +67,7 @@ class State:
         self,
         entries: Mapping[str, Any] | None,
         on_restore: Callable[[], object] | None = None,
-        replica: Replica = _ALONE,
+        replica: Replica = ALONE,
     ) -> None:
         if entries is not None and not isinstance(entries, Mapping):
             raise UsageError('state must be a dict, such as {"model": model, "optimizer": optimizer}')
@@ -262,27 +259,25 @@ class State:
         return [(name, x) for name, x in saved if _is_plain_on_gpu(x) and users[x.data_ptr()] == 1]
 
     def load(self, received: dict[str, Any]) -> None:
-        description, arrays = unpack(received)
+        (description, arrays), target = unpack(received), self._target()
         if layouts := description.get("layouts"):
-            meshes, named = Meshes(self._target().dtensors.values()), zip(description["names"], arrays, strict=True)
+            meshes, named = Meshes(target.dtensors.values()), zip(description["names"], arrays, strict=True)
             arrays = [meshes.shard(name, x, layouts[name]) if name in layouts else x for name, x in named]
-        self._load(description, arrays, self._pieces_as_shards(sharded.pieces_in(received)), keeps_pieces=True)
+        pieces = sharded.pieces_in(received)
 
-    def _pieces_as_shards(self, pieces: sharded.Pieces) -> sharded.Pieces:
-        """`pieces` are cut from this rank's shards. An optimizer that is not sharded takes them as DTensors."""
-        parameters = self._target().parameters
+        def as_dtensors(name: str, number: int) -> sharded.Saved | None:
+            """Pieces are cut from this rank's shards. An optimizer that is not sharded takes them as DTensors."""
+            saved, parameter = pieces(name, number), target.parameter(name, number)
+            return None if saved is None else saved._replace(state=sharded.like(saved.state, parameter))
 
-        def read_one(name: str, number: int) -> sharded.Saved | None:
-            saved, own = pieces(name, number), parameters.get(name, [])[number : number + 1]
-            return saved if saved is None or not own else saved._replace(state=sharded.like(saved.state, own[0]))
-
-        return read_one
+        self._load(description, arrays, as_dtensors, keeps_pieces=True)
 
     def load_stored(self, stored: Stored) -> bool:
         """Loads a checkpoint whose tensors lie otherwise on the ranks of a replica. False if they do not."""
-        if stored.ranks == 1 and not self._target().dtensors:
+        target = self._target()
+        if stored.ranks == 1 and not target.dtensors:
             return False
-        if not (resharding := Resharding(stored, self._target())).is_needed():
+        if not (resharding := Resharding(stored, target)).is_needed():
             return False
         self._load(resharding.description, resharding.arrays(), resharding.piece, keeps_pieces=False)
         return True

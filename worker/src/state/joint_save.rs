@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use reknit_protocol::Trouble;
+use reknit_protocol::{Trouble, majorities};
 use serde::{Deserialize, Serialize};
 
 use super::checkpoint::Origin;
@@ -53,15 +53,11 @@ fn write(keeper: &Keeper, group: &Group, state: &dyn State, origin: &Origin) -> 
     let Some(mut members) = gather_notes(group, &own)? else { return Ok(None) };
     drop(waiting);
 
-    let mut holders = BTreeMap::<(usize, u64), usize>::new();
-    members.iter().for_each(|(_, note)| *holders.entry((note.writer.rank, note.digest)).or_default() += 1);
-    // Each rank of a replica has a state of its own. Before the first step, the job's is that of the first member.
-    let (has_begun, mut truths) = (runtime.with(|core| core.has_committed()), BTreeMap::new());
-    for (rank, own) in members.iter().map(|(_, note)| (note.writer.rank, note.digest)) {
-        let truth = truths.entry(rank).or_insert(own);
-        *truth = if has_begun && holders[&(rank, own)] > holders[&(rank, *truth)] { own } else { *truth };
-    }
-    if holders.len() > truths.len() {
+    let digests = Vec::from_iter(members.iter().map(|(_, note)| (note.writer.rank, note.digest)));
+    // Before the first step, the job's state is that of the first member of each rank.
+    let has_begun = runtime.with(|core| core.has_committed());
+    let truths = if has_begun { majorities(&digests) } else { digests.iter().rev().copied().collect() };
+    if digests.iter().any(|(rank, own)| truths[rank] != *own) {
         keeper.owe_audit();
     }
     if has_begun && truths.get(&own.writer.rank) != Some(&digest) {

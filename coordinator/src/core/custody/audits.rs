@@ -76,7 +76,7 @@ impl Audits {
         let digests = std::mem::take(&mut self.digests);
         let Some(cost) = digests.values().map(|(_, cost)| *cost).max() else { return true };
         let state_of = |id| roster.replica_of(id).map(|rank| Some(digests.get(&rank)?.0)).collect::<Option<State>>();
-        let holders = Vec::from_iter(holders.iter().copied().filter(|&id| roster.replica_of(id).next() == Some(id)));
+        let holders = Vec::from_iter(holders.iter().copied().filter(|&id| roster.stands_for_replica(id)));
         let mut camps = BTreeMap::<State, Camp>::new();
         let mut all_have_told = true;
         for (rank, &id) in holders.iter().enumerate() {

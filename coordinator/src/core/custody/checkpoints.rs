@@ -52,16 +52,11 @@ impl Tries {
             Some((rank.unwrap_or(0), parts.get(id)?.digest)).filter(|_| rank.is_some() || roster.replica_size() == 1)
         };
         let digests = Vec::from_iter(asked.iter().filter_map(state));
-        let mut counts = BTreeMap::<(u32, u64), usize>::new();
-        digests.iter().for_each(|&digest| *counts.entry(digest).or_default() += 1);
-        let mut truths = BTreeMap::new();
-        for digest in &digests {
-            let truth = truths.entry(digest.0).or_insert(digest);
-            *truth = if counts[digest] > counts[*truth] { digest } else { *truth };
-        }
-        let is_odd = |id: &Incarnation| state(id).is_some_and(|own| *truths[&own.0] != own);
+        let truths = reknit_protocol::majorities(&digests);
+        let is_odd = |id: &Incarnation| state(id).is_some_and(|(rank, own)| truths[&rank] != own);
+        let differ = asked.iter().any(is_odd);
         // Where states differ, it is the last writer that fails, and through no fault of its own.
-        let is_at_fault = |id: &&Incarnation| if counts.len() > truths.len() { is_odd(id) } else { !has_saved(id) };
+        let is_at_fault = |id: &&Incarnation| if differ { is_odd(id) } else { !has_saved(id) };
         let mut spoilers = Vec::from_iter(asked.iter().filter(is_at_fault));
         if spoilers.is_empty() && digests.len() == asked.len() && !parts.values().any(|part| part.is_last) {
             // The writers do not see each other's parts.

@@ -106,7 +106,7 @@ impl Speeds {
         let count = std::mem::take(&mut self.most_batches);
         (self.steps, self.since) = (0, now);
         let mut members = roster.active_ids();
-        members.retain(|&id| roster.replica_of(id).next() == Some(id));
+        members.retain(|&id| roster.stands_for_replica(id));
         if let Some(times) = self.measure(&members, roster, actions) {
             self.rebalance(members, &times, count);
         }

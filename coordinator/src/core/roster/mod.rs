@@ -160,6 +160,11 @@ impl Roster {
         self.get(id).map(|worker| self.replicas.with(worker.profile())).into_iter().flatten()
     }
 
+    /// Whether `id` is the first known worker of its replica, which stands for all of it.
+    pub fn stands_for_replica(&self, id: Incarnation) -> bool {
+        self.replica_of(id).next() == Some(id)
+    }
+
     /// Whether every rank of the replica of `id` is known, and passes `test`.
     pub fn is_whole(&self, id: Incarnation, test: impl Fn(Incarnation) -> bool) -> bool {
         let passing = self.replica_of(id).filter(|&worker| test(worker)).count();
