@@ -175,3 +175,11 @@ def test_several_loops_with_saves_and_maps_keep_their_bits_through_a_kill_and_a_
     results = run_replicas(lambda: program(deaths), 4, 2, "--min-workers 4 --restarts 2")
     assert len(list(tmp_path.glob("happened-*"))) == len(deaths)
     assert_same(results, run_replicas(lambda: program([]), 2, 2) * 2)
+
+
+def test_a_map_keeps_the_gradients_that_the_optimizer_has_not_used_yet():
+    def at(point, step):
+        if point == "update":
+            made["job"].map(make_data(4).tensors[0], torch.no_grad()(made["model"]), 2)
+
+    assert_close(run_replicas(lambda: train(FSDP, 3, at=at), 2, 2), [train_plainly(3)] * 2)

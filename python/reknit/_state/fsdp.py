@@ -44,10 +44,13 @@ class Fsdp:
             group.reshard()
 
     def reset(self) -> None:
-        """Forgets a pass that was left half done."""
+        """Forgets a pass that was left half done. The shards keep their gradients, which torch 2.16 would drop."""
+        kept = [(one, one.grad) for one in self.parameters() if one.grad is not None]
         for module in self._modules:
             if module._get_fsdp_state()._is_root:
                 module.reset_iter_state()
+        for one, gradient in kept:
+            one.grad = gradient
         # Torch 2.14 keeps the gradients that a backward pass has made and not yet reduced.
         for one in (one for group in self.groups for one in group.fsdp_params if hasattr(one, "_unsharded_param")):
             one._unsharded_param.grad = None
