@@ -121,6 +121,35 @@ def test_a_child_that_outlives_its_parent_does_not_hide_the_death(script):
             gate.write_text("")
 
 
+def test_sigterm_drains_each_fork_of_a_process_that_has_had_a_job(script, cluster):
+    program = script("""
+        import multiprocessing, signal, time
+
+        def work(name):
+            os.environ.update(REKNIT_COORDINATOR=sys.argv[1], REKNIT_NAME=name, REKNIT_START_WORKERS="8")
+            job = reknit.join()
+            os.write(1, f"{name} is {os.getpid()}\\n".encode())
+            time.sleep(1000)
+
+        reknit.join().finish()
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
+        for number in range(8):
+            multiprocessing.get_context("fork").Process(target=work, args=(f"w{number}",), daemon=True).start()
+        signal.sigwait({signal.SIGHUP})
+        for child in multiprocessing.active_children():
+            child.kill()
+    """)
+    parent = Command(sys.executable, program, cluster.listen)
+    try:
+        pids = {name: int(parent.line(f"{name} is").split()[-1]) for name in (f"w{number}" for number in range(8))}
+        for count, pid in enumerate(pids.values(), 1):
+            os.kill(pid, signal.SIGTERM)
+            eventually(lambda: [one["state"] for one in cluster.job()["members"]].count("draining") == count)  # noqa: B023
+    finally:
+        parent.process.send_signal(signal.SIGHUP)
+    parent.wait()
+
+
 def test_sigterm_to_the_process_group_drains_with_its_loaders(script, cluster):
     program = script("""
         import torch

@@ -7,9 +7,10 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use actix::{Context, System};
+use futures_util::StreamExt;
 use reknit_collectives::panic_message;
 use reknit_protocol::{Endpoint, Security};
-use tokio::signal::unix::{SignalKind, signal};
+use signal_hook_tokio::Signals;
 
 use super::core_lock::Uplink;
 use super::link::Control;
@@ -147,10 +148,11 @@ static SIGTERM_KILLS: LazyLock<Arc<AtomicBool>> = LazyLock::new(|| {
 impl DrainOnSigterm {
     fn install(runtime: Arc<Runtime>) -> DrainOnSigterm {
         DRAINERS.fetch_add(1, SeqCst);
-        match signal(SignalKind::terminate()) {
+        // Tokio's own signals wake through one pipe, which all forks of a process share and could empty for each other.
+        match Signals::new([libc::SIGTERM]) {
             Err(error) => tracing::warn!("SIGTERM will not drain this worker: {error}"),
             Ok(mut signals) => supervise(runtime.clone(), "handler of SIGTERM", async move {
-                while signals.recv().await.is_some() {
+                while signals.next().await.is_some() {
                     runtime.update(|core| core.drain());
                 }
             }),
