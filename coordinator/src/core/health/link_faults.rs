@@ -173,10 +173,12 @@ impl LinkFaults {
 
     /// A member that `has_worked` in the job may come back a few times. One whose links never worked is refused.
     fn drop_member(&mut self, id: Incarnation, has_worked: bool, errors: &str, roster: &mut Roster, now: Time) {
-        let Some(returner) = roster.get(id).map(Returner::of) else { return };
+        let Some(worker) = roster.get(id) else { return };
+        // After a partition, the coordinator may be in reach again before the other workers are.
+        let (returner, least_drops) = (Returner::of(worker), u32::from(!worker.has_returned()));
         let drops = self.backoffs.remove(&returner).filter(|_| !has_worked).map_or(0, |backoff| backoff.drops);
         self.backoffs.retain(|one, backoff| matches!(one, Returner::Worker(_)) || now < backoff.until + LATEST_RETURN);
-        if has_worked || (1..=RETURNS).contains(&drops) {
+        if has_worked || (least_drops..=RETURNS).contains(&drops) {
             self.backoffs.insert(returner, Backoff { drops: drops + 1, until: now + self.backoff_unit * (2 << drops) });
             roster.expel(id, Cause::Refusal, &format!("cannot reach the others ({errors})"));
         } else {

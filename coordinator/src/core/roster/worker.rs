@@ -60,6 +60,8 @@ pub struct Worker {
     is_draining: bool,
     /// Whether it is certain not to take up its seat again.
     is_written_off: bool,
+    /// Whether it had seen a commit when it last connected.
+    has_returned: bool,
     /// The subgroups that it is in, for status.
     groups: Vec<String>,
 }
@@ -68,12 +70,19 @@ impl Worker {
     /// A worker that has a seat, and that this leader has no connection to.
     pub(super) fn missing(profile: Arc<Profile>) -> Worker {
         let (state, groups) = (State::Missing, Vec::new());
-        Worker { profile, link: None, state, is_draining: false, is_written_off: false, groups }
+        Worker { profile, link: None, state, is_draining: false, is_written_off: false, has_returned: false, groups }
     }
 
     /// A worker without a seat that has just reported.
     pub(super) fn arrived(link: LinkId, profile: Arc<Profile>, memory: Memory, is_draining: bool) -> Worker {
-        Worker { link: Some(link), state: State::Arrived(memory), is_draining, ..Worker::missing(profile) }
+        let has_returned = memory.run.is_some();
+        Worker {
+            link: Some(link),
+            state: State::Arrived(memory),
+            is_draining,
+            has_returned,
+            ..Worker::missing(profile)
+        }
     }
 
     pub fn id(&self) -> Incarnation {
@@ -106,6 +115,10 @@ impl Worker {
 
     pub fn is_written_off(&self) -> bool {
         self.is_written_off
+    }
+
+    pub fn has_returned(&self) -> bool {
+        self.has_returned
     }
 
     pub fn is_seated(&self) -> bool {
@@ -190,6 +203,7 @@ impl Worker {
     pub(super) fn reconnect(&mut self, link: LinkId, profile: Arc<Profile>, memory: Memory, is_draining: bool) {
         debug_assert!(matches!(self.presence(), State::Missing), "{self:?} reconnects");
         (self.link, self.profile, self.is_draining) = (Some(link), profile, is_draining);
+        self.has_returned = memory.run.is_some();
         *self.presence_mut() = State::Reported(memory);
     }
 

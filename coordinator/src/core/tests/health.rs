@@ -149,6 +149,39 @@ fn the_member_with_most_broken_links_is_dropped_and_may_return_later() {
 }
 
 #[test]
+fn a_holder_that_is_back_from_a_partition_before_its_links_is_not_refused_as_a_newcomer_is() {
+    let mut job = Script::new(Policy { start: 3, min: 3, max: 3 }).start("abc");
+    job.freeze("c").wait(6_000).store().vote("ab", "vote no", Ballot::No).enter("ab");
+    let join_without_links = |job: &mut Script, name: char| {
+        let (joiner, all) = (name.to_string(), format!("ab{name}"));
+        job.connect(&joiner).enter(&joiner).store();
+        job.vote("a", "fail on a link", Ballot::LinkFailed { peer: id(name), error: "reset".into() }).enter(&all);
+        job.say("ab", "cannot reach it", ToCoordinator::Probed(vec![(id(name), "no route".into())]));
+        job.skip();
+        job.say(&joiner, "reach all", ToCoordinator::Probed(Vec::new())).store();
+    };
+    join_without_links(&mut job, 'c');
+    job.expect(expect![[r#"
+        c: reach all
+          store view 4 [ab], Running
+        the write lands
+          log: view 4 has 2 members: c cannot reach the others (no route)
+          ab <- view 4
+          c <- candidate
+    "#]]);
+    join_without_links(&mut job, 'd');
+    job.expect(expect![[r#"
+        d: reach all
+          store view 6 [ab], Running
+        the write lands
+          log: view 6 has 2 members: d cannot reach the others
+          d <- Refused("d was dropped because its links to other workers keep failing (no route). Check --advertise, --transport and the network between the workers")
+          d <- close
+          ab <- view 6
+    "#]]);
+}
+
+#[test]
 fn a_micro_batch_that_kills_two_of_three_holders_stops_the_job() {
     let mut job = Script::running("abc");
     let take = || ToCoordinator::Taking(Some((0, 3)));
