@@ -1,5 +1,6 @@
 """Real processes for the tests: a coordinator, workers that are forks of the test, and whole commands."""
 
+import faulthandler
 import json
 import os
 import pickle
@@ -10,6 +11,7 @@ import tempfile
 import time
 import traceback
 import urllib.request
+import weakref
 from pathlib import Path
 
 from reknit._round.membership import joined
@@ -18,12 +20,21 @@ ROOT = Path(__file__).parents[2]
 REKNIT = [sys.executable, "-m", "reknit"]
 #: How long anything is waited for. It only bounds a test that has failed.
 PATIENCE = 240
+_forks, _clusters = weakref.WeakSet(), weakref.WeakSet()
+
+
+def where_things_stand():
+    """Has each fork that still runs write its Python stacks to stderr, and gives what each coordinator knows."""
+    running = [fork for fork in _forks if not fork.poll()]
+    for fork in running:
+        os.kill(fork.pid, signal.SIGUSR2)
+    return [f"still running: {[fork.name for fork in running]}", *(cluster.describe() for cluster in _clusters)]
 
 
 def eventually(probe):
     deadline = time.monotonic() + PATIENCE
     while not (found := probe()):
-        assert time.monotonic() < deadline, "timed out"
+        assert time.monotonic() < deadline, "\n".join(["timed out", *where_things_stand()])
         time.sleep(0.005)
     return found
 
@@ -56,11 +67,14 @@ class Fork:
 
     def __init__(self, program, **variables):
         self._outcome = tempfile.TemporaryFile()  # noqa: SIM115
-        self.status = None
+        self.status, self.name = None, variables.get("REKNIT_NAME")
         self.pid = os.fork()
         if self.pid:
+            _forks.add(self)
             return
         try:
+            _forks.clear(), _clusters.clear()
+            faulthandler.register(signal.SIGUSR2, 2)
             os.environ.update({name: str(value) for name, value in variables.items()})
             outcome = program()
             if (membership := joined()) is not None:
@@ -159,11 +173,13 @@ class Cluster:
         addresses = json.loads(self._coordinator.line('"listen"'))
         self.listen, self._http = addresses["listen"], addresses["http"]
         self._workers = []
+        _clusters.add(self)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
+        _clusters.discard(self)
         for worker in [*self._workers, self._coordinator]:
             worker.stop()
 
@@ -194,6 +210,10 @@ class Cluster:
 
     def job(self):
         return next(iter(json.loads(self._get("/api/v1/status"))["jobs"]), {})
+
+    def describe(self):
+        status = self.job() if self._coordinator.process.poll() is None else "it has ended"
+        return f"the coordinator: {status}\n{self._coordinator.output[-2000:]}"
 
     def wait_for(self, state):
         eventually(lambda: self.job().get("state") == state)
