@@ -1,6 +1,7 @@
 """Calls that a step's plan covers, on the fake GPU: they are launched before their members have met."""
 
 import os
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -108,6 +109,30 @@ def test_groups_that_share_a_communicator_may_start_their_gathers_in_different_o
 
     whole = torch.cat([rows(rank, 4) for rank in range(3)])
     assert_same(run(3, program), [[[whole + index, index - whole] for index in range(30)]] * 3)
+
+
+def test_a_call_that_waits_for_one_members_driver_holds_up_no_other_launch(double):
+    def program(rank):
+        cuda, is_allocating, has_summed = double.install(rank), threading.Event(), threading.Event()
+        job, new_storage = reknit.join(), cuda.new_storage
+
+        def allocate(*arguments):
+            if threading.current_thread() is not threading.main_thread():
+                is_allocating.set()
+                # A thread that loads a kernel would hold the driver's lock until the sum has left the GPU.
+                if rank == 0:
+                    has_summed.wait()
+            return new_storage(*arguments)
+
+        cuda.new_storage = allocate
+        gathering = job.group("other", ["w0", "w1", "w2"]).all_gather(rows(rank, rank + 1), concat=0, async_op=True)
+        is_allocating.wait()
+        total = job.world.all_reduce(torch.ones(4))
+        has_summed.set()
+        return total.clone(), gathering.wait().clone()
+
+    expected = torch.full((4,), 3.0), torch.cat([rows(rank, rank + 1) for rank in range(3)])
+    assert_same(run(3, program), [expected] * 3)
 
 
 def has_a_communicator():

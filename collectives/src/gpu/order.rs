@@ -1,11 +1,12 @@
 //! One launch order on all GPUs, across groups.
 //!
 //! Two collectives that are launched in different orders on two GPUs can wait for each other for ever. So each member
-//! proposes a time for a call, all take the highest, and every GPU launches in the order of those times. A call is
-//! proposed only once it has settled, when all of its members are in it, so no proposal waits for a program.
+//! proposes a time for a call, all take the highest, and every GPU launches in the order of those times. A proposal
+//! holds later calls up, so it is made only once all members are in the call and past the CUDA calls that prepare it.
+//! One of those may wait for the driver until a kernel has ended, which needs the very launch that would be held up.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
@@ -51,15 +52,16 @@ impl Turn<'_> {
     }
 
     /// Moves to the agreed time, and waits to be first. A proposal can only move later, so none can overtake then.
-    pub fn wait_at(&mut self, time: u64, check: impl Fn() -> Result<()>) -> Result<()> {
-        let mut state = self.order.state.lock();
+    /// `check` is called now and then with the time so far, and may end the wait.
+    pub fn wait_at(&mut self, time: u64, check: impl Fn(Duration) -> Result<()>) -> Result<()> {
+        let (start, mut state) = (Instant::now(), self.order.state.lock());
         state.1.remove(&self.key);
         (self.key.0, state.0) = (time, state.0.max(time));
         state.1.insert(self.key);
         self.order.changed.notify_all();
         while state.1.first() != Some(&self.key) {
             if self.order.changed.wait_for(&mut state, Duration::from_millis(5)).timed_out() {
-                parking_lot::MutexGuard::unlocked(&mut state, &check)?;
+                parking_lot::MutexGuard::unlocked(&mut state, || check(start.elapsed()))?;
             }
         }
         Ok(())

@@ -1,7 +1,7 @@
 //! How the members of a call come to launch its work on the same communicator, and in the same order.
 //!
-//! A *late* launch follows the call's headers and one more round on the host, which fixes its place in the
-//! [order](super::order) and its communicator.
+//! A *late* launch follows the call's headers and two more rounds on the host. The first shows that all members have
+//! their work ready, and the second fixes its place in the [order](super::order) and its communicator.
 //!
 //! An *early* launch comes before any round. Its header carries a *claim*: the communicator's history with that launch.
 //! If the calls fit together and all claims are equal, all members have launched the same work at the same place, and
@@ -14,7 +14,6 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
 
 use reknit_protocol::{Member, Seat};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -130,6 +129,7 @@ impl Scheduler {
         communicator: impl Fn() -> Option<u64>,
     ) -> Result<Agreed<'_>> {
         loop {
+            call.barrier()?;
             let state = self.queue.lock();
             let turn = is_ready(&state)?.then(|| self.order.propose(name(call)));
             drop(state);
@@ -139,7 +139,6 @@ impl Scheduler {
                 return Ok(Agreed { turn, time, communicator: common(all.iter().map(|&(_, other)| other)) });
             }
             self.wait_until_ready(call, &is_ready)?;
-            call.barrier()?;
         }
     }
 
@@ -205,7 +204,7 @@ impl Scheduler {
         mut launch: Launch,
     ) -> Result<Arc<Ticket>> {
         let (seats, rank, time, mut shared) = (seats(call), call.team().rank(), agreed.time, agreed.communicator);
-        agreed.turn.wait_at(time, || call.wire().check(Duration::ZERO))?;
+        agreed.turn.wait_at(time, |stuck| call.wire().check(stuck))?;
         if shared.is_none() && claim.is_none() {
             // A call that came before this one in the order may have made it meanwhile.
             let own = self.queue.lock().communicators().of(&seats).map(|communicator| communicator.id());
