@@ -19,7 +19,7 @@ use crate::core::time::Time;
 /// How many tries in a row may fail on links that probes get through, before a member is dropped for it.
 const STRIKES: usize = 3;
 /// How often a holder that was dropped may try to come back. Each wait is twice the one before.
-const RETURNS: u32 = 4;
+const RETURNS: u32 = 5;
 /// How long after its backoff a replica is remembered.
 const LATEST_RETURN: Duration = Duration::from_secs(3600);
 const MOST_SUSPECTS: usize = 64;
@@ -178,7 +178,7 @@ impl LinkFaults {
         let (returner, least_drops) = (Returner::of(worker), u32::from(!worker.has_returned()));
         let drops = self.backoffs.remove(&returner).filter(|_| !has_worked).map_or(0, |backoff| backoff.drops);
         self.backoffs.retain(|one, backoff| matches!(one, Returner::Worker(_)) || now < backoff.until + LATEST_RETURN);
-        if has_worked || (least_drops..=RETURNS).contains(&drops) {
+        if has_worked || (least_drops..RETURNS).contains(&drops) {
             self.backoffs.insert(returner, Backoff { drops: drops + 1, until: now + self.backoff_unit * (2 << drops) });
             roster.expel(id, Cause::Refusal, &format!("cannot reach the others ({errors})"));
         } else {

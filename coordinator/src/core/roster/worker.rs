@@ -60,7 +60,7 @@ pub struct Worker {
     is_draining: bool,
     /// Whether it is certain not to take up its seat again.
     is_written_off: bool,
-    /// Whether it had seen a commit when it last connected.
+    /// Whether it took itself for a holder when it last connected.
     has_returned: bool,
     /// The subgroups that it is in, for status.
     groups: Vec<String>,
@@ -75,7 +75,7 @@ impl Worker {
 
     /// A worker without a seat that has just reported.
     pub(super) fn arrived(link: LinkId, profile: Arc<Profile>, memory: Memory, is_draining: bool) -> Worker {
-        let has_returned = memory.run.is_some();
+        let has_returned = memory.last_commit.is_some();
         Worker {
             link: Some(link),
             state: State::Arrived(memory),
@@ -203,7 +203,7 @@ impl Worker {
     pub(super) fn reconnect(&mut self, link: LinkId, profile: Arc<Profile>, memory: Memory, is_draining: bool) {
         debug_assert!(matches!(self.presence(), State::Missing), "{self:?} reconnects");
         (self.link, self.profile, self.is_draining) = (Some(link), profile, is_draining);
-        self.has_returned = memory.run.is_some();
+        self.has_returned = memory.last_commit.is_some();
         *self.presence_mut() = State::Reported(memory);
     }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 use expect_test::Expect;
 use reknit_protocol::{
     Attempt, Ballot, Bookmark, Effort, Endpoint, Entry, Incarnation, Keeping, Kept, Memory, Plan, Policy, Position,
-    Profile, Replica, ReplicaId, Report, RunId, Term, Timeouts, ToCoordinator, ToWorker, Transfer, WorkerId,
+    Profile, Replica, ReplicaId, Report, Term, Timeouts, ToCoordinator, ToWorker, Transfer, WorkerId,
 };
 
 use crate::core::{Action, JobCore, LinkId, Note, Time};
@@ -44,7 +44,6 @@ fn link(name: char) -> LinkId {
 #[derive(Default)]
 struct Worker {
     memory: Memory,
-    run: RunId,
     plan: Plan,
     saved: Option<Bookmark>,
     keeping: Keeping,
@@ -318,12 +317,11 @@ impl Script {
     fn deliver(&mut self, to: char, message: &ToWorker) {
         let worker = self.workers.entry(to).or_default();
         match message {
-            ToWorker::Candidate => worker.memory = Memory { run: worker.memory.run, ..Memory::default() },
-            ToWorker::Seated { run, view, last_commit, .. } => {
+            ToWorker::Candidate => worker.memory = Memory::default(),
+            ToWorker::Seated { view, last_commit, .. } => {
                 let since = view.members.iter().find(|member| member.incarnation() == id(to)).map(|own| own.since);
-                let last_commit = worker.memory.last_commit.and(*last_commit);
-                worker.memory = Memory { run: worker.memory.run, since, last_commit, ..Memory::default() };
-                worker.run = *run;
+                worker.memory =
+                    Memory { since, last_commit: worker.memory.last_commit.and(*last_commit), ..Memory::default() };
             }
             ToWorker::Plan(plan) => worker.plan = plan.clone(),
             ToWorker::Verdict { attempt, committed, next } => {
@@ -331,7 +329,7 @@ impl Script {
                 worker.memory.open_yes = None;
                 if *committed {
                     worker.keeping = offered.unwrap_or(worker.keeping.clone());
-                    (worker.memory.run, worker.memory.last_commit) = (Some(worker.run), Some(*attempt));
+                    worker.memory.last_commit = Some(*attempt);
                     self.position.index = worker.plan.position.index + 1;
                 }
                 worker.plan = next.clone().unwrap_or(worker.plan.clone());
