@@ -82,7 +82,7 @@ fn serve(config: Config, security: Security, resources: Resources, started: &mps
     let (_drain, lifeline) = runner.block_on(async {
         // Alone and without checkpoints, a drain would save nothing.
         let drains = runtime.config().drain_on_sigterm && (!alone || runtime.news().disk().is_some());
-        let drain = drains.then(|| DrainOnSigterm::install(runtime.clone()));
+        let drain = drains.then(|| DrainOnSigterm::install(runtime.clone())).flatten();
         let lifeline = (!alone).then(|| Lifeline::hold(runtime.own())).flatten().map(Rc::new);
         if let Some(lifeline) = lifeline.as_ref().filter(|_| runtime.config().replica.is_some()) {
             supervise(
@@ -146,19 +146,19 @@ static SIGTERM_KILLS: LazyLock<Arc<AtomicBool>> = LazyLock::new(|| {
 });
 
 impl DrainOnSigterm {
-    fn install(runtime: Arc<Runtime>) -> DrainOnSigterm {
-        DRAINERS.fetch_add(1, SeqCst);
+    fn install(runtime: Arc<Runtime>) -> Option<DrainOnSigterm> {
         // Tokio's own signals wake through one pipe, which all forks of a process share and could empty for each other.
-        match Signals::new([libc::SIGTERM]) {
-            Err(error) => tracing::warn!("SIGTERM will not drain this worker: {error}"),
-            Ok(mut signals) => supervise(runtime.clone(), "handler of SIGTERM", async move {
-                while signals.next().await.is_some() {
-                    runtime.update(|core| core.drain());
-                }
-            }),
-        }
+        let signals = Signals::new([libc::SIGTERM]);
+        let mut signals =
+            signals.inspect_err(|error| tracing::warn!("SIGTERM will not drain this worker: {error}")).ok()?;
+        supervise(runtime.clone(), "handler of SIGTERM", async move {
+            while signals.next().await.is_some() {
+                runtime.update(|core| core.drain());
+            }
+        });
+        DRAINERS.fetch_add(1, SeqCst);
         SIGTERM_KILLS.store(false, SeqCst);
-        DrainOnSigterm
+        Some(DrainOnSigterm)
     }
 }
 
