@@ -28,6 +28,8 @@ def where_things_stand():
     running = [fork for fork in _forks if not fork.poll()]
     for fork in running:
         os.kill(fork.pid, signal.SIGUSR2)
+    # The test has failed already, and may kill them next.
+    time.sleep(1)
     return [f"still running: {[fork.name for fork in running]}", *(cluster.describe() for cluster in _clusters)]
 
 
@@ -203,16 +205,19 @@ class Cluster:
         self._workers.append(Command(*worker, "--", sys.executable, *arguments))
         return self._workers[-1]
 
-    def _get(self, route):
+    def _get(self, route, patience=PATIENCE):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(f"http://{self._http}{route}", timeout=PATIENCE) as answer:
+        with opener.open(f"http://{self._http}{route}", timeout=patience) as answer:
             return answer.read().decode()
 
     def job(self):
         return next(iter(json.loads(self._get("/api/v1/status"))["jobs"]), {})
 
     def describe(self):
-        status = self.job() if self._coordinator.process.poll() is None else "it has ended"
+        try:
+            status = self._get("/api/v1/status", patience=5)
+        except OSError as error:
+            status = error
         return f"the coordinator: {status}\n{self._coordinator.output[-2000:]}"
 
     def wait_for(self, state):
