@@ -259,7 +259,7 @@ pub enum ToCoordinator {
     /// Its named tensors that have changed. It comes just before a vote or a request for a plan.
     #[n(10)]
     Declare(#[n(0)] Vec<(ShapeKey, Descriptor)>),
-    /// In an attempt that is watched: the micro-batch that it is working on, and how many the step has.
+    /// In an attempt that is watched: the [`Chore`](crate::Chore) that it is working on, and how many of that kind there are.
     #[n(11)]
     Taking(#[n(0)] Option<(u64, u64)>),
     /// The answer to a probe: the workers that it could not open a link to, and why.

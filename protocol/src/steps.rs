@@ -1,6 +1,7 @@
 //! The parts of the step protocol: entries, plans and ballots.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -44,6 +45,33 @@ impl Share {
     pub fn of(self, count: u64) -> Range<u64> {
         let bound = |part: u32| (u128::from(count) * u128::from(part)).div_ceil(u128::from(self.total.max(1))) as u64;
         bound(self.start)..bound(self.end)
+    }
+}
+
+/// What a member is working on, as one number: a micro-batch, or reading a lane of a stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Chore(pub u64);
+
+impl Chore {
+    const FIRST_LANE: u64 = 1 << 63;
+
+    pub fn reading(lane: u64) -> Chore {
+        Chore(Self::FIRST_LANE | lane)
+    }
+
+    pub fn lane(self) -> Option<u64> {
+        self.0.checked_sub(Self::FIRST_LANE)
+    }
+
+    /// Its place among the step's micro-batches, or among the lanes.
+    pub fn number(self) -> u64 {
+        self.lane().unwrap_or(self.0)
+    }
+}
+
+impl fmt::Display for Chore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", if self.lane().is_some() { "lane" } else { "micro-batch" }, self.number())
     }
 }
 

@@ -12,6 +12,8 @@ Start it with `reknit run -n 4 -- python train.py`. Started alone, it is a job o
 """
 
 from reknit import metrics
+from reknit._data.batching import ShardShuffle
+from reknit._data.streams.kinds import Stream
 from reknit._errors import Error, MemberLost, MismatchError, StepAborted, UsageError
 from reknit._group.group import Gathered, Group, Handle
 from reknit._job import Job, join
@@ -36,8 +38,10 @@ __all__ = [
     "Replica",
     "Round",
     "Rounds",
+    "ShardShuffle",
     "Step",
     "StepAborted",
+    "Stream",
     "UsageError",
     "join",
     "load",

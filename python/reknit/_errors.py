@@ -57,6 +57,10 @@ def checked_count(name: str, value: Any) -> int:
     return count
 
 
+def optional_count(name: str, value: Any) -> int | None:
+    return None if value is None else checked_count(name, value)
+
+
 def warn_caller(text: str) -> None:
     """Warns at the program's line that has called into Reknit."""
     frame, level = sys._getframe(), 1

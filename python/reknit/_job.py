@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 
 from reknit import _device
 from reknit._arrays.kinds import uses_torch
-from reknit._data.sources import Loading, source_of
-from reknit._errors import UsageError, checked_count
+from reknit._data.batching import Batching, Settings, ShardShuffle
+from reknit._data.loader import Loading
+from reknit._data.sources import source_of
+from reknit._errors import UsageError, checked_count, optional_count
 from reknit._group.group import Group
 from reknit._map.recipe import run_map
 from reknit._replica import Replica
@@ -18,7 +20,7 @@ from reknit._round.membership import Checkpointing, Membership, given_replica, j
 from reknit._round.position import position
 from reknit._state.state import State, sample_of
 from reknit._train.rounds import Rounds
-from reknit._train.steps import Loop
+from reknit._train.steps import Loop, LoopData
 from reknit._train.training import LoopOptions
 
 T = TypeVar("T")
@@ -53,7 +55,7 @@ def join(
         raise UsageError("this process has joined its job already; keep the Job that the first reknit.join returned")
     close_abandoned()
     counts = {"every": checkpoint_every, "keep": checkpoint_keep, "keep_every": checkpoint_keep_every}
-    counts = {key: None if n is None else checked_count(f"checkpoint_{key}", n) for key, n in counts.items()}
+    counts = {key: optional_count(f"checkpoint_{key}", n) for key, n in counts.items()}
     if on_restore is not None and not callable(on_restore):
         raise UsageError(f"on_restore must be a function without arguments, not {type(on_restore).__name__}")
     held = State(state, on_restore, given_replica())
@@ -115,7 +117,7 @@ class Job:
     def steps(
         self,
         dataset: Any = None,
-        global_batch: int | None = None,
+        global_batch: int | Callable[[int], int] | None = None,
         micro_batch: int | None = None,
         *,
         epochs: int | None = None,
@@ -123,7 +125,11 @@ class Job:
         seed: int = 0,
         exact: bool = False,
         reduce_in_float32: bool = True,
-        shuffle: bool = True,
+        lockstep: bool | int = False,
+        replacement: bool = False,
+        shuffle: bool | ShardShuffle = True,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Iterable[Any]] | None = None,
         drop_last: bool = False,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         num_workers: int = 0,
@@ -137,33 +143,48 @@ class Job:
     ) -> Loop:
         """A loop of agreed steps, for `epochs` or for `steps`. Workers join, leave and pause where a step begins.
 
-        `dataset` is a map-style data set, or a length; then a micro-batch is a list of indices. Without one, the steps
-        have no data. Each step takes `global_batch` samples, which the workers share out in micro-batches of at most
-        `micro_batch` (32 by default). With `exact=True` the result is the same, bit for bit, with any workers.
-        With `reduce_in_float32=False`, half-precision gradients travel and are summed over the members as they are.
+        `dataset` is a map-style data set, a `Stream`, an `IterableDataset`, or a length; then a micro-batch is a list
+        of indices. Without one, the steps have no data. Each step takes `global_batch` samples, which may be a function
+        of the step. The workers share them out in micro-batches of at most `micro_batch` (32 by default). With
+        `replacement=True` each is drawn at random.
+
+        With `exact=True` the result is the same, bit for bit, with any workers. With `reduce_in_float32=False`,
+        half-precision gradients travel and are summed over the members as they are.
+
+        With `lockstep=True` each member has one micro-batch, its part of the global batch, and may call differentiable
+        collectives in it. `lockstep=N` makes N such passes, each with an N-th of the global batch.
 
         The options from `shuffle` on are a DataLoader's. Loader processes always last as long as the loop.
 
         A joiner or a resumed job knows the loop by where it is called from, or else by `name`.
         """
         source = None if dataset is None else source_of("steps", dataset)
-        if source is None and (steps is None or global_batch or micro_batch or epochs):
+        chooses = replacement or sampler is not None or batch_sampler is not None or isinstance(shuffle, ShardShuffle)
+        if source is None and (steps is None or global_batch or micro_batch or epochs or chooses):
             raise UsageError("steps() needs a data set or its length; or steps=N alone, for a loop without data")
-        given = {"global_batch": global_batch, "micro_batch": micro_batch, "epochs": epochs, "steps": steps}
-        given |= {"samples": None if source is None else source.samples, "seed": seed}
-        numbers = {key: checked_count(key, n) for key, n in given.items() if n is not None}
-        numbers |= {"shuffle": bool(shuffle), "drop_last": bool(drop_last)}
-        options = LoopOptions.of(numbers, bool(exact), bool(reduce_in_float32), self._device)
-        processes = {
-            "num_workers": checked_count("num_workers", num_workers),
-            "prefetch_factor": prefetch_factor,
-            "worker_init_fn": worker_init_fn,
-            "multiprocessing_context": multiprocessing_context,
-            "timeout": timeout,
-        }
-        make_loader = None if source is None else partial(source.loader, Loading(collate_fn, pin_memory, processes))
+        seed, passes = checked_count("seed", seed), checked_count("lockstep", lockstep)
+        batching = Batching(
+            global_batch if callable(global_batch) else optional_count("global_batch", global_batch),
+            optional_count("micro_batch", micro_batch),
+            optional_count("epochs", epochs),
+            optional_count("steps", steps),
+            shuffle if isinstance(shuffle, ShardShuffle) else bool(shuffle),
+            bool(replacement),
+            bool(drop_last),
+            sampler,
+            batch_sampler,
+        ).checked()
+        data = Settings(batching.numbers(), {}) if source is None else source.settings(batching)
+        data.numbers["seed"] = seed
+        options = LoopOptions.of(data, bool(exact), bool(reduce_in_float32), self._device, passes)
+        processes = checked_count("num_workers", num_workers), prefetch_factor, worker_init_fn, multiprocessing_context
+        loading = Loading(collate_fn, pin_memory, *processes, timeout)
         site = self._membership.site(sys._getframe(1), "steps", name, is_loop=True)
-        return Loop(self._membership, self._state, options, site, make_loader)
+        if source is None:
+            return Loop(self._membership, self._state, options, site, None)
+        make_feeder = partial(source.feeder, batching, loading, options.settings, seed)
+        own = LoopData(make_feeder, partial(source.count_steps, batching), batching.micro_batch)
+        return Loop(self._membership, self._state, options, site, own)
 
     def rounds(self, n: int, *, exact: bool = False, reduce_in_float32: bool = True, name: str | None = None) -> Rounds:
         """A loop of `n` agreed rounds, for a program that has its own data and drives the loop itself.
@@ -178,8 +199,8 @@ class Job:
 
         The options are those of `steps`. The random streams are left alone.
         """
-        numbers = {"steps": checked_count("the number of rounds", n)}
-        options = LoopOptions.of(numbers, bool(exact), bool(reduce_in_float32), self._device)
+        data = Settings({"steps": checked_count("the number of rounds", n)}, {})
+        options = LoopOptions.of(data, bool(exact), bool(reduce_in_float32), self._device)
         site = self._membership.site(sys._getframe(1), "rounds", name, is_loop=True)
         return Rounds(self._membership, self._state, options, site)
 
@@ -190,14 +211,20 @@ class Job:
         batch: int = 1,
         *,
         collate_fn: Callable[[list[Any]], Any] | None = None,
+        num_workers: int = 0,
+        pin_memory: bool = False,
+        prefetch_factor: int | None = None,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        timeout: float = 0,
         seed: int = 0,
         progress: bool = True,
         name: str | None = None,
     ) -> list[Any] | None:
         """Runs `fn` on each batch, and gives every member the list of its results in order: each once, whoever dies.
 
-        `dataset` is a map-style data set, whose batches are collated as a DataLoader's are, or a length; then a batch
-        is a list of indices. `fn` may return whatever `all_gather` takes. Faster workers take more batches.
+        `dataset` and the options from `collate_fn` to `timeout` are as for `steps`. A stream's batches come lane by
+        lane. `fn` may return whatever `all_gather` takes. Faster workers take more batches.
 
         Outside a step loop this is one of the job's loops: joiners get the state and help, and one that comes after it
         gets None. Between a loop's steps it runs on the members, and one that is dropped meanwhile gets None.
@@ -207,6 +234,7 @@ class Job:
         if not callable(fn):
             raise UsageError(f"map() takes a data set and then a function, not {type(fn).__name__}")
         source, batch, seed = source_of("map", dataset), checked_count("batch", batch), checked_count("seed", seed)
+        processes = checked_count("num_workers", num_workers), prefetch_factor, worker_init_fn, multiprocessing_context
         site = self._membership.site(sys._getframe(1), "map", name)
         return run_map(
             self._membership,
@@ -215,7 +243,7 @@ class Job:
             source,
             fn,
             batch=batch,
-            collate_fn=collate_fn,
+            loading=Loading(collate_fn, pin_memory, *processes, timeout),
             seed=seed,
             progress=bool(progress),
         )

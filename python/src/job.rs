@@ -114,19 +114,22 @@ impl Job {
         self.with(|job| Ok(Rounds::new(job.steps(settings.settings().at(site.into()))?, job.world().clone())))
     }
 
-    /// `settings` are the number of samples, the batch, whether to show progress, and this rank's place in a pass.
+    /// `settings` are the number of samples or lanes, the batch, whether to show progress, and this rank's place in a pass.
+    /// A stream has a `reading`: how many lanes to read at a time, and whether it may know nothing of lanes.
     fn map<'py>(
         &self,
         py: Python<'py>,
         settings: (u64, u64, bool, (u64, u64, bool)),
+        reading: Option<(u64, bool)>,
         site: Site,
         state: (Py<PyAny>, String),
         work: Py<PyAny>,
     ) -> PyResult<Option<Vec<Bound<'py, PyAny>>>> {
         let loops = self.with(|job| Ok(job.loops().clone()))?;
-        let (samples, batch, progress, (width, index, reports)) = settings;
-        let map =
-            worker::Map::over(samples).batch(batch).progress(progress).abreast(width, index, reports).at(site.into());
+        let (count, batch, progress, (width, index, reports)) = settings;
+        let streamed = |(at_a_time, may_be_whole)| worker::Map::streamed(count).reading(at_a_time, may_be_whole);
+        let map = reading.map_or(worker::Map::over(count), streamed).batch(batch).progress(progress);
+        let map = (map.abreast(width, index, reports).at(site.into()), reading.is_some());
         crate::map::run(py, &loops, map, State::new(py, loops.world().clone(), state.0, state.1)?, &work)
     }
 

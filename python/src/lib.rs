@@ -9,6 +9,8 @@ mod allocator;
 mod block;
 mod calls;
 mod coco;
+mod cursors;
+mod digest;
 mod dtypes;
 mod exit;
 mod ffi;
@@ -25,6 +27,7 @@ mod shards;
 mod site;
 mod state;
 mod values;
+mod window;
 
 use std::ffi::OsString;
 
@@ -47,6 +50,13 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(state::load, module)?)?;
     module.add_function(wrap_pyfunction!(state::can_resume, module)?)?;
     module.add_function(wrap_pyfunction!(state::load_some, module)?)?;
+    module.add_function(wrap_pyfunction!(digest::digest, module)?)?;
+    module.add_function(wrap_pyfunction!(cursors::slot_of, module)?)?;
+    module.add_function(wrap_pyfunction!(schedule::even_part, module)?)?;
+    module.add_function(wrap_pyfunction!(window::lane_changed, module)?)?;
+    module.add_class::<cursors::Anchor>()?;
+    module.add_class::<cursors::Draft>()?;
+    module.add_class::<window::Window>()?;
     module.add_class::<shards::Shards>()?;
     module.add_class::<state::Stored>()?;
     module.add_class::<block::Block>()?;

@@ -4,9 +4,12 @@ use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+use reknit_worker::data::Mark;
 use reknit_worker::{self as worker, Result};
 
 use crate::calls::{blocking, to_python, usage};
+use crate::cursors::{Cursor, Draft, Run, from_piece, to_demand, to_piece, to_reading};
 use crate::process_local::ProcessLocal;
 use crate::state::State;
 
@@ -22,16 +25,25 @@ impl Rounds {
 
 #[pymethods]
 impl Rounds {
-    fn begin(&self, py: Python<'_>, state: Py<PyAny>, fingerprint: String, width: u64) -> PyResult<Option<Round>> {
+    fn begin(
+        &self,
+        py: Python<'_>,
+        state: Py<PyAny>,
+        fingerprint: String,
+        width: u64,
+        lockstep: bool,
+    ) -> PyResult<Option<Round>> {
         let slot = self.0.get()?;
         let Some((mut steps, world)) = slot.lock().take() else { return Ok(None) };
         let mut state = State::new(py, world.clone(), state, fingerprint)?;
-        let round = blocking(py, || steps.begin_round(&mut state, width))?;
+        let mut round = blocking(py, || steps.begin_round(&mut state, width))?;
+        round.iter_mut().filter(|_| lockstep).for_each(worker::Round::keep_in_lockstep);
         let loop_number = steps.rounds().number();
         *slot.lock() = Some((steps, world));
         Ok(round.map(|round| Round {
             index: round.index(),
             loop_number,
+            is_retry: round.is_retry(),
             share: round.share(),
             has_siblings: round.has_siblings(),
             round: ProcessLocal::new(Mutex::new(Some(round))),
@@ -65,11 +77,16 @@ pub struct Round {
     index: u64,
     #[pyo3(get)]
     loop_number: u32,
+    #[pyo3(get)]
+    is_retry: bool,
     share: reknit_protocol::Share,
+    #[pyo3(get)]
     has_siblings: bool,
     /// `None` once it has been committed or aborted.
     round: ProcessLocal<Mutex<Option<worker::Round>>>,
 }
+
+type Committed = (f64, BTreeMap<String, f64>, bool);
 
 fn over() -> PyErr {
     usage("this step is over")
@@ -86,12 +103,21 @@ impl Round {
         if !self.has_siblings {
             return self.with(|round| Ok(action(round)));
         }
+        self.waiting(py, |round| Ok(action(round)))
+    }
+
+    /// [`with`](Self::with) for an action that waits.
+    fn waiting<T: Send>(
+        &self,
+        py: Python<'_>,
+        action: impl FnOnce(&mut worker::Round) -> Result<T> + Send,
+    ) -> PyResult<T> {
         let slot = self.round.get()?;
         let mut round = slot.lock().take().ok_or_else(over)?;
         blocking(py, || {
             let outcome = action(&mut round);
             *slot.lock() = Some(round);
-            Ok(outcome)
+            outcome
         })
     }
 }
@@ -102,6 +128,12 @@ impl Round {
     fn part_of(&self, count: u64) -> (u64, u64) {
         let run = self.share.of(count);
         (run.start, run.end)
+    }
+
+    /// How many equal shares there are, in lockstep.
+    #[getter]
+    fn shares(&self) -> u32 {
+        self.share.total
     }
 
     fn split(&self, count: u64) -> PyResult<()> {
@@ -140,10 +172,58 @@ impl Round {
         self.with(|round| Ok(round.is_doomed()))
     }
 
-    /// The total weight and the metrics, if the round has committed.
-    fn commit(&self, py: Python<'_>) -> PyResult<Option<(f64, BTreeMap<String, f64>)>> {
-        let round = self.round.get()?.lock().take().ok_or_else(over)?;
-        blocking(py, || Ok(round.commit()?.map(|commit| (commit.weight(), commit.metrics().clone()))))
+    /// The total weight, the metrics and whether any member skips, if the round has committed. `skips` is as for
+    /// [`set_skips`](worker::Round::set_skips).
+    fn commit(&self, py: Python<'_>, skips: Option<bool>) -> PyResult<Option<Committed>> {
+        let mut round = self.round.get()?.lock().take().ok_or_else(over)?;
+        skips.into_iter().for_each(|skips| round.set_skips(skips));
+        blocking(py, || {
+            Ok(round.commit()?.map(|commit| (commit.weight(), commit.metrics().clone(), commit.is_skipped())))
+        })
+    }
+
+    /// The epoch, and the position and the digest in an order of indices.
+    fn place_in_order(&self) -> PyResult<(u64, u64, u64)> {
+        let cursors = self.with(|round| round.feed()?.cursors())?;
+        Ok((cursors.epoch, cursors.lanes[0].at.position, cursors.lanes[0].at.digest))
+    }
+
+    fn share_order(&self, py: Python<'_>, samples: u64, position: u64, digest: u64, ends_epoch: bool) -> PyResult<()> {
+        self.waiting(py, |round| round.feed()?.share_order(samples, Mark { position, digest }, ends_epoch))
+    }
+
+    fn draft(&self, demand: (u64, u64, Option<u64>), may_be_whole: bool) -> PyResult<Draft> {
+        self.with(|round| round.feed()?.draft(to_demand(demand), may_be_whole)).map(Draft)
+    }
+
+    fn report_reading(&self, lane: u64, lanes: u64) -> PyResult<()> {
+        self.with(|round| round.feed().map(|feed| feed.report_reading(Some((lane, lanes)))))
+    }
+
+    fn share_readings(
+        &self,
+        py: Python<'_>,
+        draft: &mut Draft,
+        readings: BTreeMap<u64, (Cursor, bool)>,
+        wants: Vec<Run>,
+    ) -> PyResult<Option<Vec<Vec<Run>>>> {
+        let readings = readings.into_iter().map(|(lane, reading)| to_reading(lane, reading)).collect();
+        let wants = self.waiting(py, |round| {
+            round.feed()?.share(&mut draft.0, readings, wants.into_iter().map(to_piece).collect())
+        })?;
+        Ok(wants.map(|wants| wants.into_iter().map(|own| own.into_iter().map(from_piece).collect()).collect()))
+    }
+
+    /// Each member's part has pieces with their samples as bytes, or without any if they cannot be sent.
+    fn deliver(
+        &self,
+        py: Python<'_>,
+        parts: Vec<Vec<(Run, Option<PyBackedBytes>)>>,
+    ) -> PyResult<Vec<(Run, Option<Vec<u8>>)>> {
+        let copy = |part: &Vec<(Run, Option<PyBackedBytes>)>| {
+            Vec::from_iter(part.iter().map(|(piece, bytes)| (*piece, bytes.as_deref().map(<[u8]>::to_vec))))
+        };
+        self.waiting(py, |round| round.feed()?.deliver(&Vec::from_iter(parts.iter().map(copy))))
     }
 
     /// Does nothing once the round is over.

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use pyo3::prelude::*;
-use reknit_worker as worker;
+use reknit_worker::{self as worker, data};
 
-use crate::calls::{to_python, usage};
+use crate::calls::usage;
 
 #[pyclass(frozen, module = "reknit._native")]
 pub struct Loop(worker::Loop);
@@ -20,9 +20,11 @@ impl Loop {
 impl Loop {
     /// `numbers` are the settings that were given, by name.
     #[new]
-    fn new(numbers: BTreeMap<String, u64>, required: BTreeMap<String, String>) -> Loop {
-        let mut settings =
-            numbers.get("samples").map_or(worker::Loop::plain(0), |&samples| worker::Loop::over(samples));
+    fn new(numbers: BTreeMap<String, u64>, required: BTreeMap<String, String>, shards: Option<Vec<u64>>) -> Loop {
+        let without_samples =
+            if numbers.contains_key("streamed") { worker::Loop::streamed() } else { worker::Loop::plain(0) };
+        let settings = numbers.get("samples").map_or(without_samples, |&samples| worker::Loop::over(samples));
+        let mut settings = shards.into_iter().fold(settings, worker::Loop::shuffle_by_shard);
         for (name, number) in numbers {
             settings = match &name[..] {
                 "global_batch" => settings.global_batch(number),
@@ -33,26 +35,39 @@ impl Loop {
                 "exact" => settings.exact(number != 0),
                 "shuffle" => settings.shuffle(number != 0),
                 "drop_last" => settings.drop_last(number != 0),
+                "replacement" => settings.replacement(number != 0),
+                "lanes" => settings.lanes(number),
                 _ => settings,
             };
         }
         Loop(required.into_iter().fold(settings, |settings, (name, value)| settings.require(&name, value)))
     }
 
-    fn total(&self) -> PyResult<u64> {
-        self.0.total().map_err(to_python)
+    /// `None` for the epochs of a stream. It fails if the settings are unusable.
+    fn total(&self) -> PyResult<Option<u64>> {
+        Ok(self.schedule(0)?.0.steps())
     }
 
     fn schedule(&self, loop_number: u32) -> PyResult<Schedule> {
-        worker::Schedule::new(self.settings(), loop_number).map(Schedule).map_err(usage)
+        data::Schedule::new(self.settings(), loop_number).map(Schedule).map_err(usage)
     }
 }
 
 #[pyclass(frozen, module = "reknit._native")]
-pub struct Schedule(worker::Schedule);
+pub struct Schedule(data::Schedule);
 
 #[pymethods]
 impl Schedule {
+    #[getter]
+    fn loop_number(&self) -> u32 {
+        self.0.loop_number()
+    }
+
+    #[getter]
+    fn has_cursors(&self) -> bool {
+        self.0.stream().is_some()
+    }
+
     fn epoch(&self, step: u64) -> u64 {
         self.0.epoch(step)
     }
@@ -61,22 +76,32 @@ impl Schedule {
         self.0.ends_epoch(step)
     }
 
-    fn samples(&self, step: u64) -> u64 {
-        self.0.samples(step)
+    /// The start and the end of what it covers in its epoch.
+    fn positions(&self, step: u64) -> (u64, u64) {
+        let positions = self.0.positions(step);
+        (positions.start, positions.end)
     }
 
     fn seed(&self, step: u64) -> u64 {
         self.0.step_seed(step)
     }
 
-    /// 0 past the loop's end.
-    fn micro_batches(&self, step: u64) -> u64 {
-        if step < self.0.steps() { self.0.micro_batches(step) } else { 0 }
+    fn micro_batch_seed(&self, step: u64, number: u64) -> u64 {
+        self.0.micro_batch_seed(step, number)
     }
 
-    /// Its samples and its seed.
-    fn micro_batch(&self, step: u64, number: u64) -> (Vec<u64>, u64) {
-        let batch = self.0.micro_batch(step, number);
-        (batch.samples, batch.seed)
+    fn lane_seed(&self, epoch: u64, lane: u64) -> u64 {
+        self.0.lane_seed(epoch, lane)
     }
+
+    /// The samples from `start` to `end` of the global batch that covers these `positions` of an epoch.
+    fn indices(&self, epoch: u64, positions: (u64, u64), start: u64, end: u64) -> Vec<u64> {
+        self.0.indices(epoch, positions.0..positions.1, start..end)
+    }
+}
+
+#[pyfunction]
+pub fn even_part(samples: u64, count: u64, index: u64) -> (u64, u64) {
+    let part = data::even_part(samples, count, index);
+    (part.start, part.end)
 }

@@ -146,7 +146,7 @@ def test_a_replica_with_one_diverged_rank_is_healed(cluster, tmp_path):
 @pytest.mark.parametrize("point", ["forward", "pass"])
 def test_a_pass_that_kills_each_replica_stops_the_job(point, cluster, tmp_path):
     def at(now, step):
-        if (now, step.index, step._attempt.latest_pass, own_rank()) == (point, 2, 1, 1):
+        if (now, step.index, step._attempt._number) == (point, 2, 3):
             die()
 
     saving = {"checkpoint_dir": tmp_path / "saved"}

@@ -1,6 +1,6 @@
 //! What can go wrong for a worker.
 
-use reknit_protocol::Dismissal;
+use reknit_protocol::{Chore, Dismissal};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -72,7 +72,7 @@ impl From<Dismissal> for Error {
             Dismissal::StateLost(text) => Error::StateLost(text),
             Dismissal::ReplicaDropped(text) => Error::ReplicaDropped(text),
             Dismissal::Poisoned { batch, victims } => {
-                Error::Failed(format!("{victims} died, one after another, with micro-batch {batch}"))
+                Error::Failed(format!("{victims} died, one after another, with {}", Chore(batch)))
             }
         }
     }

@@ -77,9 +77,16 @@ struct Tally {
     metrics: BTreeMap<String, f64>,
 }
 
+/// What a member says at the commit.
+#[derive(Serialize, Deserialize)]
+struct Note {
+    tallies: Vec<Tally>,
+    skips: bool,
+}
+
 /// The micro-batches of a replica's ranks, in the order that they have in the step.
-fn pass_by_pass(ranks: &[Vec<Tally>]) -> impl Iterator<Item = &Tally> {
-    (0..ranks[0].len()).flat_map(move |pass| ranks.iter().filter_map(move |own| own.get(pass)))
+fn pass_by_pass(ranks: &[Note]) -> impl Iterator<Item = &Tally> {
+    (0..ranks[0].tallies.len()).flat_map(move |pass| ranks.iter().filter_map(move |own| own.tallies.get(pass)))
 }
 
 /// One worker's part of a step.
@@ -97,6 +104,7 @@ pub(crate) struct Reduced {
     pub gradient: Vec<f32>,
     pub metrics: BTreeMap<String, f64>,
     pub weight: f64,
+    pub is_skipped: bool,
 }
 
 impl Accumulator {
@@ -148,19 +156,27 @@ impl Accumulator {
     }
 
     /// Reduces the parts of all members. Together they must be the step's `total` micro-batches; or if `abreast`
-    /// adjacent members work side by side, that many passes. Those have only weights and metrics.
-    pub fn reduce(&mut self, call: &mut Call<'_>, total: u64, abreast: usize) -> collectives::Result<Reduced> {
+    /// adjacent members work side by side, that many passes. Those have only weights and metrics. All learn whether
+    /// any member `skips` the update.
+    pub fn reduce(
+        &mut self,
+        call: &mut Call<'_>,
+        total: u64,
+        abreast: usize,
+        skips: bool,
+    ) -> collectives::Result<Reduced> {
         let signature = format!("commit({total} micro-batches{})", if self.exact { ", exact" } else { "" });
-        let sum = call.begin_sum(&signature, self.tallies.clone(), self.sums.sums(), self.exact && abreast == 1)?;
-        let parts = sum.notes();
+        let note = Note { tallies: self.tallies.clone(), skips };
+        let sum = call.begin_sum(&signature, note, self.sums.sums(), self.exact && abreast == 1)?;
+        let (parts, is_skipped) = (sum.notes(), sum.notes().iter().any(|note| note.skips));
         let tallies = || parts.chunks(abreast).flat_map(pass_by_pass);
         let len = tallies().next().and_then(|tally| tally.gradient);
-        if parts.iter().map(Vec::len).sum::<usize>() as u64 != total.saturating_mul(abreast as u64)
+        if parts.iter().map(|note| note.tallies.len()).sum::<usize>() as u64 != total.saturating_mul(abreast as u64)
             || tallies().any(|tally| tally.gradient != len)
         {
             let describe = |tally: &Tally| tally.gradient.map_or("none".into(), |len| len.to_string());
             return Err(call.mismatch(|rank| {
-                let lens: Vec<_> = parts[rank].iter().map(describe).collect();
+                let lens: Vec<_> = parts[rank].tallies.iter().map(describe).collect();
                 format!("has micro-batches whose gradients have lengths [{}]", lens.join(", "))
             }));
         }
@@ -175,7 +191,7 @@ impl Accumulator {
         }
         let metrics = sums.into_iter().map(|(name, (sum, weight))| (name.clone(), sum / weight)).collect();
         let weight = tallies().map(|tally| tally.weight).sum();
-        let Some(len) = len else { return Ok(Reduced { gradient: Vec::new(), metrics, weight }) };
+        let Some(len) = len else { return Ok(Reduced { gradient: Vec::new(), metrics, weight, is_skipped }) };
 
         let own = if self.exact { None } else { self.sums.take().pop() };
         let mut gradient = own.unwrap_or_else(|| self.pool.take(len));
@@ -185,7 +201,7 @@ impl Accumulator {
         call.finish_sum(sum, self.sums.sums(), &mut gradient)?;
         let divisor = WEIGHTING.divisor(weight) as f32;
         gradient.iter_mut().for_each(|sum| *sum /= divisor);
-        Ok(Reduced { gradient, metrics, weight })
+        Ok(Reduced { gradient, metrics, weight, is_skipped })
     }
 }
 

@@ -4,25 +4,26 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::panic::Location;
 use std::process::ExitCode;
+use std::rc::Rc;
 use std::thread::JoinHandle;
 
 use reknit_collectives::{Device, Gpu, Nested, Tensor};
 use reknit_protocol::Replica;
 
 use crate::config::Config;
-use crate::data::{Loop, Schedule};
+use crate::data::{Lane, Loop, OpenLanes, Schedule};
 use crate::error::{Error, Failure, Result};
 use crate::group::{Group, Members};
 use crate::host::{Host, ending};
 use crate::lockstep::{self, Lockstep};
 use crate::logs;
 use crate::loops::Loops;
-use crate::map::{Map, map};
+use crate::map::{Map, Work, map};
 use crate::metrics::Metrics;
 use crate::once::once;
 use crate::runtime::{self, Resources, Runtime};
 use crate::state::{Checkpoints, Digests, State};
-use crate::train::{Rounds, Steps};
+use crate::train::{Rounds, Steps, StreamSteps};
 
 /// This process's part in a job. Dropping it without [`finish`](Job::finish) leaves the job, as a crash would.
 pub struct Job {
@@ -151,6 +152,19 @@ impl Job {
         Steps::new(&self.loops, settings, Location::caller())
     }
 
+    /// [`steps`](Self::steps) over a stream. Make `settings` with [`Loop::streamed`].
+    ///
+    /// `open` is given a lane, the number of lanes and the epoch. Each lane is read by one worker at a time, and how far
+    /// it has come commits with the step.
+    #[track_caller]
+    pub fn stream<'a, L: Lane>(
+        &self,
+        settings: Loop,
+        open: impl Fn(u64, u64, u64) -> Result<L, Failure> + 'a,
+    ) -> Result<StreamSteps<'a, L>> {
+        StreamSteps::new(&self.loops, settings, Rc::new(open), Location::caller())
+    }
+
     /// [`steps`](Self::steps) for a program that finds each round's data itself. Make `settings` with [`Loop::plain`].
     #[track_caller]
     pub fn rounds(&self, mut settings: Loop) -> Result<Rounds> {
@@ -173,9 +187,24 @@ impl Job {
         &self,
         settings: Map,
         state: &mut S,
-        work: impl FnMut(&S, Range<u64>) -> Result<Nested<Tensor<'static>>, Failure>,
+        mut work: impl FnMut(&S, Range<u64>) -> Result<Nested<Tensor<'static>>, Failure>,
     ) -> Result<Option<Vec<Nested<Tensor<'static>>>>, Failure> {
-        map(&self.loops, settings, state, work)
+        map(&self.loops, settings, state, Work::Batches(&mut work))
+    }
+
+    /// [`map`](Self::map) over a stream, whose results come lane by lane. Make `settings` with [`Map::streamed`].
+    ///
+    /// `open` is as for [`stream`](Self::stream), with the epoch 0.
+    #[track_caller]
+    pub fn map_stream<S: State, L: Lane>(
+        &self,
+        settings: Map,
+        open: impl Fn(u64, u64, u64) -> Result<L, Failure>,
+        state: &mut S,
+        work: impl FnMut(&S, Vec<L::Sample>) -> Result<Nested<Tensor<'static>>, Failure>,
+    ) -> Result<Option<Vec<Nested<Tensor<'static>>>>, Failure> {
+        let lanes = OpenLanes::new(Rc::new(open), settings.lanes().unwrap_or(0));
+        map(&self.loops, settings, state, Work::Lanes(&mut (lanes, work)))
     }
 
     /// Runs `action` on one member, and on the next if that one dies or fails first. All members must call this.

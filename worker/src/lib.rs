@@ -32,7 +32,8 @@ mod config;
 mod control_socket;
 #[doc(hidden)]
 pub mod core;
-mod data;
+#[doc(hidden)]
+pub mod data;
 mod digest;
 mod error;
 mod gradients;
@@ -64,9 +65,7 @@ mod state;
 mod train;
 
 pub use config::Config;
-#[doc(hidden)]
-pub use data::Schedule;
-pub use data::{Loop, MicroBatch};
+pub use data::{Lane, Loop, MicroBatch};
 pub use error::{Error, Result};
 pub use group::{Group, Handle, Members, Outcome, Reply};
 #[doc(hidden)]
@@ -78,7 +77,7 @@ pub use logs::{LogFormat, log_as_configured, log_release, log_to_stderr, print_e
 pub use loops::Loops;
 pub use map::Map;
 #[doc(hidden)]
-pub use map::map;
+pub use map::{Batches, Lanes, Work, map};
 #[doc(hidden)]
 pub use once::run_once;
 pub use reknit_collectives::{
@@ -97,4 +96,6 @@ pub use site::Site;
 #[doc(hidden)]
 pub use state::{Manifest, Piece, PieceStore, Stored, inspect, piece_elements};
 pub use state::{Sharded, Shards, State, load};
-pub use train::{Commit, Round, Rounds, Step, Steps};
+#[doc(hidden)]
+pub use train::Feed;
+pub use train::{Commit, Round, Rounds, Step, Steps, StreamSteps};

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use reknit_protocol::{
-    Attempt, Ballot, CallId, Census, Holding, Incarnation, Plan, Position, Profile, Report, Step, Term, Timeouts,
-    ToCoordinator, ToWorker, Transfer, ViewChange,
+    Attempt, Ballot, CallId, Census, Chore, Holding, Incarnation, Plan, Position, Profile, Report, Step, Term,
+    Timeouts, ToCoordinator, ToWorker, Transfer, ViewChange,
 };
 
 use super::actions::{Action, Actions, LinkId};
@@ -620,10 +620,8 @@ impl JobCore {
         let mut reason =
             format!("{departures}, and {lost} of the {pieces} pieces of sharded state have no other keeper");
         if let Some((batch, victims)) = self.health.suspect_batch() {
-            reason += &format!(
-                " ({victims} died, one after another, with micro-batch {batch} of {})",
-                self.rounds.position()
-            );
+            reason +=
+                &format!(" ({victims} died, one after another, with {} of {})", Chore(batch), self.rounds.position());
         }
         let fate = match self.custody.note_lost_pieces(self.rounds.position(), &self.roster) {
             Some(relapse) => Fate::Failed(format!("{reason}; {relapse}")),

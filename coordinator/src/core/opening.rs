@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use reknit_protocol::{Dismissal, Incarnation, Profile, Transfer};
+use reknit_protocol::{Chore, Dismissal, Incarnation, Profile, Transfer};
 
 use super::actions::Actions;
 use super::custody::{Custody, Drained, FinalSave, Source};
@@ -128,7 +128,7 @@ impl Opening<'_> {
         if let FinalSave::Asked(writers) = save {
             self.gate.send_back(&writers, self.rounds);
         } else {
-            self.views.fail(format!("{victims} died, one after another, with micro-batch {batch} of {position}"));
+            self.views.fail(format!("{victims} died, one after another, with {} of {position}", Chore(batch)));
             self.roster.release_all("was stopped", &Dismissal::Poisoned { batch, victims });
         }
         true

@@ -1,1 +1,1 @@
-"""Data sources, their order, and their loading. This package knows nothing of rounds or state."""
+"""Data sources, their order, and their loading. This package knows nothing of rounds."""

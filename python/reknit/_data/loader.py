@@ -5,16 +5,42 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from reknit import _device
+from reknit import _device, _native
 from reknit._arrays.kinds import uses_torch
-from reknit._data.schedule import Key, Share
 from reknit._data.seeds import LOADING, seed_all
+
+Collate = Callable[[list[Any]], Any]
+#: A micro-batch's samples, and its seed or one for each sample.
+Key = tuple[list[Any], int | list[int]]
+
+
+class Loading(NamedTuple):
+    """How micro-batches are loaded. The options are a DataLoader's."""
+
+    collate_fn: Collate | None
+    pin_memory: bool
+    num_workers: int
+    prefetch_factor: int | None
+    worker_init_fn: Callable[[int], None] | None
+    multiprocessing_context: Any
+    timeout: float
+
+    def collator(self) -> Collate:
+        if self.collate_fn is None and uses_torch() and not AheadLoader.imported_torch:
+            from torch.utils.data import default_collate
+
+            return default_collate
+        return self.collate_fn or _collate_arrays
+
+    def placed(self, batch: Any) -> Any:
+        return _device.pinned(batch) if self.pin_memory else batch
 
 
 def _collate_arrays(samples: list[Any]) -> Any:
@@ -30,33 +56,32 @@ def _collate_arrays(samples: list[Any]) -> Any:
 class Batches:
     """A data set of whole micro-batches. Its transforms draw the same numbers in whichever process they run."""
 
-    def __init__(self, dataset: Any, collate_fn: Callable[[list[Any]], Any] | None) -> None:
-        self.dataset = dataset
-        self.collate = collate_fn
-        if collate_fn is None and uses_torch() and not AheadLoader.imported_torch:
-            from torch.utils.data import default_collate
+    def __init__(self, dataset: Any, collate: Collate) -> None:
+        self.dataset, self._collate = dataset, collate
 
-            self.collate = default_collate
+    def _read(self, samples: list[Any], seed: int) -> list[Any]:
+        seed_all(seed ^ LOADING)
+        several = getattr(self.dataset, "__getitems__", None)
+        return several(samples) if several else [self.dataset[i] for i in samples]
 
     def __getitem__(self, key: Key | None) -> Any:
         if key is None:
             return None
         samples, seed = key
-        seed_all(seed ^ LOADING)
-        several = getattr(self.dataset, "__getitems__", None)
-        return (self.collate or _collate_arrays)(several(samples) if several else [self.dataset[i] for i in samples])
+        if isinstance(seed, int):
+            return self._collate(self._read(samples, seed))
+        return self._collate([self._read([i], own)[0] for i, own in zip(samples, seed, strict=True)])
 
 
 class Loader:
     """Loads each micro-batch when it is asked for."""
 
-    def __init__(self, read: Callable[[Key], Any], pin_memory: bool) -> None:
+    def __init__(self, read: Callable[[Key], Any]) -> None:
         self._read = read
-        self._pin_memory = pin_memory
 
-    def load(self, share: Share, step: int, number: int, key: Key) -> Any:
-        batch = self._read(key)
-        return _device.pinned(batch) if self._pin_memory else batch
+    def load(self, key: Key, following: Callable[[], Iterator[Key]]) -> Any:
+        """`following` gives the micro-batches that probably come after this one."""
+        return self._read(key)
 
     def close(self) -> None:
         pass
@@ -72,11 +97,24 @@ def _end_on_parents_sigterm(parent: int) -> None:
     os._exit(0)
 
 
+@contextmanager
+def starting_processes() -> Iterator[None]:
+    """Blocks SIGTERM in loader processes. Sent to the whole process group it drains the worker, which needs them."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def obey_parents_sigterm(parent: int) -> None:
+    threading.Thread(target=_end_on_parents_sigterm, args=(parent,), daemon=True).start()
+
+
 def _start_process(worker_init_fn: Callable[[int], None] | None, parent: int, number: int) -> None:
     from torch.utils.data import get_worker_info
 
-    # SIGTERM is blocked here. Sent to the whole process group it drains the worker, which needs its loaders till then.
-    threading.Thread(target=_end_on_parents_sigterm, args=(parent,), daemon=True).start()
+    obey_parents_sigterm(parent)
     info: Any = get_worker_info()
     object.__setattr__(info, "dataset", info.dataset.dataset)
     if worker_init_fn is not None:
@@ -84,25 +122,21 @@ def _start_process(worker_init_fn: Callable[[int], None] | None, parent: int, nu
 
 
 class _Forecast:
-    """The micro-batches that come next if this worker's share stays as it is. It never ends."""
+    """The micro-batches that are expected next, and then None without end."""
 
     def __init__(self) -> None:
-        self.share: Share | None = None
-        self.next = (0, 0)
+        self.keys: Iterator[Key] = iter(())
         #: What has been handed out and not yet received, in order.
-        self.ordered: deque[tuple[int, int] | None] = deque()
+        self.ordered: deque[Key | None] = deque()
 
     def __iter__(self) -> Iterator[Key | None]:
         while True:
-            step, number = self.next
-            batch = None if self.share is None else self.share.micro_batch(step, number)
-            if batch is None and self.share is not None:
-                step, number = step + 1, self.share.of(step + 1).start
-                batch = self.share.micro_batch(step, number)
-            self.ordered.append(None if batch is None else (step, number))
-            if batch is not None:
-                self.next = step, number + 1
-            yield batch
+            self.ordered.append(next(self.keys, None))
+            yield self.ordered[-1]
+
+
+def _is_same(key: Key, other: Key | None) -> bool:
+    return other is not None and key[1] == other[1] and _native.digest(0, key[0]) == _native.digest(0, other[0])
 
 
 class AheadLoader(Loader):
@@ -111,33 +145,27 @@ class AheadLoader(Loader):
     #: Whether torch is only here for its loader processes, in a program that expects NumPy arrays.
     imported_torch = False
 
-    def __init__(self, batches: Batches, pin_memory: bool, options: dict[str, Any]) -> None:
+    def __init__(self, batches: Batches, loading: Loading) -> None:
         AheadLoader.imported_torch |= not uses_torch()
         import torch
 
         self._forecast = _Forecast()
-        options["worker_init_fn"] = partial(_start_process, options["worker_init_fn"], os.getpid())
+        start = partial(_start_process, loading.worker_init_fn, os.getpid())
         loader = torch.utils.data.DataLoader(
             batches,  # type: ignore[arg-type, var-annotated]
             batch_size=None,
             sampler=self._forecast,
-            collate_fn=_unchanged,
-            pin_memory=pin_memory,
             generator=torch.Generator(),
-            **options,
+            **loading._replace(collate_fn=_unchanged, worker_init_fn=start)._asdict(),
         )
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-        try:
+        with starting_processes():
             self._results: Any = iter(loader)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
-    def load(self, share: Share, step: int, number: int, key: Key) -> Any:
+    def load(self, key: Key, following: Callable[[], Iterator[Key]]) -> Any:
         forecast = self._forecast
-        forecast.share = share
-        if (step, number) not in forecast.ordered:
-            forecast.next = step, number
-        while forecast.ordered.popleft() != (step, number):
+        if not any(_is_same(key, other) for other in forecast.ordered):
+            forecast.keys = chain([key], following())
+        while not _is_same(key, forecast.ordered.popleft()):
             # This batch is discarded. If it has a bad sample, the worker that now has the batch raises the error.
             waiting = len(forecast.ordered)
             try:

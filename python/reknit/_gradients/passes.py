@@ -62,8 +62,8 @@ def _can_train(x: torch.Tensor) -> bool:
 class PassSums:
     """Has FSDP sum where it would average, for as long as one loop runs. Outside a micro-batch it still averages."""
 
-    def __init__(self, ranks: Sequence[int]) -> None:
-        self._ranks = ranks
+    def __init__(self, ranks: Sequence[int], is_in_lockstep: bool) -> None:
+        self._ranks, self._is_in_lockstep = ranks, is_in_lockstep
         self._model: Model | None = None
         #: FSDP's groups, and what they were set to before.
         self._before: list[tuple[Any, Any, float | None, bool]] = []
@@ -134,10 +134,10 @@ class PassSums:
 
     def begin(self, factor: Callable[[], Factor]) -> None:
         assert self._model is not None
-        if names := [name for name, norm in self._model.sync_norms if norm.training]:
+        if names := [name for name, norm in self._model.sync_norms if norm.training and not self._is_in_lockstep]:
             raise UsageError(
                 f"the SyncBatchNorm {names[0]} would mix the micro-batches of FSDP's ranks, which have weights of "
-                "their own. Use BatchNorm or GroupNorm"
+                "their own. Pass lockstep=True to job.steps, or use BatchNorm or GroupNorm"
             )
         self._factor, self._used, self._reached = factor, [], None
 

@@ -77,6 +77,12 @@ class Reducer:
         #: Whether any step has had gradients, and whether this worker's first micro-batch of one has.
         self.has_trained = self.begins_with_gradients = False
         self.forecast = _Forecast()
+        #: How many passes each member makes in lockstep, or else 0.
+        self.passes = 0
+
+    def keep_in_lockstep(self, passes: int) -> None:
+        """Backward passes then make collectives, which the buckets must not come between."""
+        self.passes, self.takes_turns, self.overlap = passes, True, False
 
     def begin(self, model: Model, attempt: Attempt) -> "Reduction":
         return Reduction(self, model, attempt.index, attempt.readback)
@@ -133,7 +139,8 @@ class Reduction:
         #: Autograd runs the hooks of a CPU's parameters and of a GPU's on different threads.
         self._hook_lock = threading.Lock()
         model.start_scalers()
-        reducer.warnings.of_sync_norms(model)
+        if not reducer.passes:
+            reducer.warnings.of_sync_norms(model)
 
     def split(self, run: range, samples: int) -> None:
         self._run, self._weighting = run, Weighting(samples)
@@ -429,7 +436,7 @@ class Reduction:
         reducer.forecast = _Forecast((members, index + 1), any(summary.used), scale, plan)
         reducer.has_trained |= any(summary.used)
         if summary.batches > 1:
-            reducer.warnings.of_step(self._model, summary.changed, reducer.has_trained)
+            reducer.warnings.of_step(self._model, summary.changed, reducer.has_trained, reducer.passes == 1)
 
     def _adopt_buffers(self, summary: Summary) -> dict[int, torch.Tensor | None]:
         reducer, source = self._reducer, summary.source

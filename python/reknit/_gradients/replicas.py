@@ -34,7 +34,7 @@ class ReplicaReducer:
         reducer.data_lane, reducer.abreast, reducer.carried = data_lane, abreast, self
         reducer.takes_turns, reducer.overlap = True, False
         self.stand_ins = StandIns()
-        self.sums = PassSums(abreast.ranks) if abreast.width > 1 else None
+        self.sums = PassSums(abreast.ranks, reducer.passes > 0) if abreast.width > 1 else None
         self._committed: list[list[torch.Tensor]] = []
         #: Without torch's group, the ranks are not one model.
         self.has_compared_copies = not dist.is_initialized() or dist.get_world_size() != replica_size

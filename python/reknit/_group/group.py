@@ -3,7 +3,8 @@
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from functools import wraps
+from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from reknit._native import Call, Operation
 #: Makes a collective's return value from its results and its contributors.
 _Finish = Callable[[list[Any], list[str]], Any]
 _Prepared = tuple[Call, _Finish]
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 class Gathered(list[Any]):
@@ -33,19 +35,18 @@ class Gathered(list[Any]):
 class Handle:
     """A collective that runs in the background. Leave its arguments alone until `wait` has returned."""
 
-    def __init__(self, native: _native.Handle, finish: _Finish) -> None:
-        self._native = native
-        self._finish: _Finish | None = finish
-        self._value: Any = None
+    def __init__(self, native: _native.Handle | None, finish: _Finish | None, value: Any = None) -> None:
+        """Without a native handle, it is of a call that has ended with `value`."""
+        self._native, self._finish, self._value = native, finish, value
         self._error: Exception | None = None
 
     def is_completed(self) -> bool:
         """Whether `wait` would return at once."""
-        return self._native.is_done()
+        return self._native is None or self._native.is_done()
 
     def wait(self) -> Any:
         """Returns what the blocking call would have, or raises what it would have."""
-        if self._finish is not None:
+        if self._finish is not None and self._native is not None:
             finish, self._finish = self._finish, None
             try:
                 reply = self._native.wait()
@@ -103,7 +104,7 @@ def _reduction(operation: Operation, x: Any, given: Any, out: Any) -> _Prepared:
     return _one(operation, [x], out)
 
 
-def _parts(x: Any, size: int) -> list[Any]:
+def parts_of(x: Any, size: int) -> list[Any]:
     """One part for each rank: a list's items, or a tensor split on dimension 0."""
     if isinstance(x, list | tuple):
         return list(x)
@@ -112,21 +113,21 @@ def _parts(x: Any, size: int) -> list[Any]:
     return list(_dense(x).tensor_split(size) if is_tensor(x) else np.array_split(x, size))
 
 
-def _joinable(x: Any, depth: int = 0) -> Any:
+def joinable(x: Any, depth: int = 0) -> Any:
     """`x` with numbers and sparse tensors made plain arrays."""
     if isinstance(x, Mapping) and depth < 40:
-        return {key: _joinable(value, depth + 1) for key, value in x.items()}
+        return {key: joinable(value, depth + 1) for key, value in x.items()}
     if isinstance(x, list | tuple) and depth < 40:
-        return (list if isinstance(x, list) else tuple)(_joinable(item, depth + 1) for item in x)
+        return (list if isinstance(x, list) else tuple)(joinable(item, depth + 1) for item in x)
     return np.asarray(x) if _is_number(x) else _dense(x)
 
 
-def _needs_gradient(x: Any, depth: int = 0) -> bool:
+def needs_gradient(x: Any, depth: int = 0) -> bool:
     if is_tensor(x):
         return bool(x.requires_grad)
     if not isinstance(x, CONTAINERS) or depth >= 40:
         return False
-    return any(_needs_gradient(item, depth + 1) for item in (x.values() if isinstance(x, Mapping) else x))
+    return any(needs_gradient(item, depth + 1) for item in (x.values() if isinstance(x, Mapping) else x))
 
 
 class _Calls:
@@ -135,6 +136,24 @@ class _Calls:
     count = 0
     #: The verbs that have warned of a tensor that needs a gradient.
     warned: ClassVar[set[str]] = set()
+    #: During a pass in lockstep: gives what stands in for one of the program's groups, from a plain copy of it.
+    in_pass: ClassVar[Callable[["Group"], Any] | None] = None
+
+
+def set_pass(stand_in: Callable[["Group"], Any] | None) -> None:
+    _Calls.in_pass = stand_in
+
+
+def _follows_passes(method: _Method) -> _Method:
+    """Leaves a method of the program's groups to their stand-ins, during a pass in lockstep."""
+
+    @wraps(method)
+    def call(self: "Group", *arguments: Any, **keywords: Any) -> Any:
+        if _Calls.in_pass is None or self._plain is None or not self._plain.is_member:
+            return method(self, *arguments, **keywords)
+        return getattr(_Calls.in_pass(self._plain), method.__name__)(*arguments, **keywords)
+
+    return cast(_Method, call)
 
 
 def calls_made() -> int:
@@ -144,13 +163,13 @@ def calls_made() -> int:
 def _check_input(verb: str, x: Any) -> None:
     if isinstance(x, CONTAINERS):
         check_sharing(x)
-    if verb not in _Calls.warned and uses_torch() and _needs_gradient(x) and sys.modules["torch"].is_grad_enabled():
+    if verb not in _Calls.warned and uses_torch() and needs_gradient(x) and sys.modules["torch"].is_grad_enabled():
         _Calls.warned.add(verb)
         warnings.warn(
             f"{verb}() was given a tensor that needs a gradient, and its result is cut from the graph: backward() "
-            "will not reach that tensor through it. Pass x.detach() if that is what you mean. For a differentiable "
-            'collective, use torch.distributed.nn.functional with the "reknit" backend',
-            stacklevel=4,
+            "will not reach that tensor through it. Pass x.detach() if that is what you mean. Collectives are "
+            "differentiable in the micro-batches of job.steps(..., lockstep=True)",
+            stacklevel=5,
         )
 
 
@@ -165,8 +184,8 @@ class Group:
     and `members` then names those.
     """
 
-    def __init__(self, native: _native.Group) -> None:
-        self._native = native
+    def __init__(self, native: _native.Group, is_the_programs: bool = False) -> None:
+        self._native, self._plain = native, Group(native) if is_the_programs else None
 
     def __repr__(self) -> str:
         return f"<reknit.Group {self.name!r} of {self.members}>"
@@ -176,15 +195,18 @@ class Group:
         return self._native.name()
 
     @property
+    @_follows_passes
     def rank(self) -> int | None:
         """This worker's position among the members, or None on a non-member. It holds until the next step or retry."""
         return self._native.rank()
 
     @property
+    @_follows_passes
     def size(self) -> int:
         return self._native.size()
 
     @property
+    @_follows_passes
     def members(self) -> list[str]:
         """The members' names, in rank order."""
         return self._native.members()
@@ -215,10 +237,12 @@ class Group:
         reply = bound.perform(call)
         return None if reply is None else finish(*reply)
 
+    @_follows_passes
     def barrier(self, *, async_op: bool = False) -> Any:
         """Returns once every member has called it."""
         return self._run("barrier", async_op, lambda _: _one(Operation("barrier"), [], None))
 
+    @_follows_passes
     def all_gather(
         self,
         x: Any,
@@ -242,7 +266,7 @@ class Group:
                 return _each(operation, [x], out, group.size())
             if out is not None and not (is_array(out) and is_array(x)):
                 raise TypeError("with concat=, out= needs one tensor as the input and one as the output")
-            return Call(operation, [_joinable(x)]), _first if out is None else write
+            return Call(operation, [joinable(x)]), _first if out is None else write
 
         def write(results: list[Any], _: list[str]) -> Any:
             got, room = (f"{str(one.dtype).removeprefix('torch.')}{list(one.shape)}" for one in (results[0], out))
@@ -266,6 +290,7 @@ class Group:
             if self.is_member:
                 raise UsageError(f"declare: {problem}") from None
 
+    @_follows_passes
     def all_reduce(self, x: Any, op: str = "sum", *, out: Any = None, async_op: bool = False) -> Any:
         """Every member's `x`, reduced element by element with `op`: sum, prod, min, max or avg. `out` may be `x`."""
 
@@ -274,6 +299,7 @@ class Group:
 
         return self._run("all_reduce", async_op, prepare, x)
 
+    @_follows_passes
     def reduce(self, x: Any, dst: int = 0, op: str = "sum", *, out: Any = None, async_op: bool = False) -> Any:
         """`all_reduce` on rank `dst` alone. The others get None."""
 
@@ -282,6 +308,7 @@ class Group:
 
         return self._run("reduce", async_op, prepare, x)
 
+    @_follows_passes
     def reduce_scatter(self, x: Any, op: str = "sum", *, out: Any = None, async_op: bool = False) -> Any:
         """On rank r, the reduction of every member's r-th chunk.
 
@@ -289,10 +316,11 @@ class Group:
         """
 
         def prepare(group: _native.Group) -> _Prepared:
-            return _one(Operation("reduce_scatter", op=op), [_dense(part) for part in _parts(x, group.size())], out)
+            return _one(Operation("reduce_scatter", op=op), [_dense(part) for part in parts_of(x, group.size())], out)
 
         return self._run("reduce_scatter", async_op, prepare, x)
 
+    @_follows_passes
     def broadcast(self, x: Any, src: int = 0, *, out: Any = None, async_op: bool = False) -> Any:
         """The `x` of rank `src`, which may be anything that `all_gather` takes. The others may pass None."""
 
@@ -302,6 +330,7 @@ class Group:
 
         return self._run("broadcast", async_op, prepare, x if self.rank == src else None)
 
+    @_follows_passes
     def gather(self, x: Any, dst: int = 0, *, out: Any = None, async_op: bool = False) -> Any:
         """`all_gather` on rank `dst` alone. The others get None."""
 
@@ -311,26 +340,30 @@ class Group:
 
         return self._run("gather", async_op, prepare, x)
 
+    @_follows_passes
     def scatter(self, x: Any, src: int = 0, *, out: Any = None, async_op: bool = False) -> Any:
         """On rank r, the r-th part of rank `src`'s `x`: a list, or a tensor to split. The others may pass None."""
 
         def prepare(group: _native.Group) -> _Prepared:
-            return _one(Operation("scatter", rank=src), _parts(x, group.size()) if group.rank() == src else [], out)
+            return _one(Operation("scatter", rank=src), parts_of(x, group.size()) if group.rank() == src else [], out)
 
         return self._run("scatter", async_op, prepare, x if self.rank == src else None)
 
+    @_follows_passes
     def all_to_all(self, x: Any, *, out: Any = None, async_op: bool = False) -> Any:
         """On rank r, every member's r-th part, as a `Gathered`. `x` is a list of any shapes, or a tensor to split."""
 
         def prepare(group: _native.Group) -> _Prepared:
-            return _each(Operation("all_to_all"), _parts(x, group.size()), out, group.size())
+            return _each(Operation("all_to_all"), parts_of(x, group.size()), out, group.size())
 
         return self._run("all_to_all", async_op, prepare, x)
 
+    @_follows_passes
     def send(self, x: Any, dst: int, *, async_op: bool = False) -> Any:
         """Returns once rank `dst` has received `x`. No other member takes part."""
         return self._run("send", async_op, lambda _: _one(Operation("send", rank=dst), [x], None), x)
 
+    @_follows_passes
     def recv(self, src: int, *, out: Any = None, async_op: bool = False) -> Any:
         """The next thing that rank `src` sends to this member, whatever its shape."""
         return self._run("recv", async_op, lambda _: _one(Operation("recv", rank=src), [], out))
@@ -339,3 +372,12 @@ class Group:
 def seats(group: Group) -> list[str]:
     """The members as `NAME@VIEW`, which tells a worker from an earlier one of the same name."""
     return group._native.seats()
+
+
+def refuse(group: Group, verb: str, problem: str) -> Any:
+    """Takes this member's part in a call that it cannot make, which then raises on every member."""
+
+    def prepare(_: _native.Group) -> _Prepared:
+        raise TypeError(problem)
+
+    return group._run(verb, False, prepare)

@@ -61,11 +61,17 @@ class Commit(NamedTuple):
     #: The weighted means of what was recorded, and the sums of what was added.
     metrics: dict[str, float]
     totals: dict[str, Any]
+    is_skipped: bool
 
 
 class Attempt:
-    def __init__(self, native: _native.Round, wording: Wording, abreast: Abreast) -> None:
+    def __init__(self, native: _native.Round, wording: Wording, abreast: Abreast, passes: int, has_state: bool) -> None:
         self._native, self._wording, self.abreast = native, wording, abreast
+        #: How many each member makes in lockstep, or else 0.
+        self.passes = passes
+        self._has_state = has_state
+        #: Whether this worker skips the update, and whether it has aborted the attempt in order to say so in the next.
+        self._skips = self.owes_skip = False
         self.index = native.index
         #: Everything that the attempt needs from a GPU is read through this, in one wait.
         self.readback = Readback()
@@ -74,8 +80,8 @@ class Attempt:
         self._is_split = self._begun = self._in_batch = self._exhausted = False
         #: How many of its micro-batches this worker has yet to take, and the number of the latest.
         self._left = self._number = 0
-        #: How many the round has, the number of the latest pass, and whether this worker only repeats another's there.
-        self._count = self.latest_pass = 0
+        #: How many the round has, and whether this worker only repeats another's in the latest pass.
+        self._count = 0
         self._repeats = False
         #: The weights of this worker's micro-batches so far.
         self._weights: list[Number] = []
@@ -102,6 +108,16 @@ class Attempt:
     @property
     def batches_left(self) -> int:
         return self._left
+
+    @property
+    def feed(self) -> _native.Round:
+        """What the loop's data is agreed through."""
+        return self._native
+
+    @property
+    def members(self) -> int:
+        """How many take different micro-batches, in lockstep."""
+        return max(self._native.shares, 1) * self.abreast.width
 
     def include(self, participant: Participant) -> None:
         """Has `participant` follow this attempt. Call it before any other method."""
@@ -144,7 +160,7 @@ class Attempt:
             if participant is not None and not self._left:
                 participant.end_batches()
             return None
-        self._left, self.latest_pass, self._in_batch = self._left - 1, number, True
+        self._left, self._in_batch = self._left - 1, True
         self._number = self.abreast.taken(number, self._count)
         self._repeats = self._number != self.abreast.own(number)
         weights = self._weights
@@ -153,9 +169,14 @@ class Attempt:
             participant.begin_batch(number, lambda: weights[-1])
         return self._number
 
-    def count_samples(self, samples: int) -> None:
-        """The current micro-batch has this many samples, which is its weight until it is given another."""
-        if not self._repeats:
+    def count_samples(self, samples: int, is_repeat: bool) -> None:
+        """The current micro-batch has this many samples, which is its weight until it is given another.
+
+        One that `is_repeat` is another member's, and counts for nothing here.
+        """
+        if is_repeat:
+            self._repeats, self._weights[-1] = True, 0.0
+        elif not self._repeats:
             self._native.count_samples(samples if self.abreast.reports else 0)
             self._weights[-1] = float(samples)
 
@@ -193,6 +214,19 @@ class Attempt:
         if not self._repeats:
             self._weights[-1] = weight if isinstance(weight, Reading) else self._valid(weight)
 
+    def current_weight(self) -> Number:
+        """That of the current micro-batch. In a round without any, each member's work has weight 1."""
+        return self._weights[-1] if self._weights else 1.0
+
+    def skip(self) -> None:
+        if not self._open:
+            noun = self._wording.noun
+            raise UsageError(
+                f"{noun}.skip() belongs before {noun}.commit(). After that all members see the same gradients and "
+                "metrics, so each can leave out optimizer.step() by itself"
+            )
+        self._skips = True
+
     def record(self, means: Mapping[str, Any]) -> None:
         self._check_in_batch("record")
         for name, mean in means.items():
@@ -221,16 +255,24 @@ class Attempt:
             if mismatch := self.abandon():
                 raise MismatchError(mismatch)
             return None
-        self._open, self._has_committed, (total_weight, metrics) = False, True, outcome
+        self._open, self._has_committed, (total_weight, metrics, is_skipped) = False, True, outcome
         participant, self._participant = self._participant, None
-        if participant is not None:
+        if participant is None:
+            sums = totals.add_up(totals.take_from_metrics(metrics)) if metrics else sums
+        elif is_skipped:
+            participant.undo()
+        else:
             participant.apply(total_weight)
-        elif metrics:
-            sums = totals.add_up(totals.take_from_metrics(metrics))
-        return Commit(metrics, sums)
+        return Commit(metrics, sums, is_skipped)
 
     def _reduce(self) -> dict[str, Any] | None:
         """The totals that the participant has carried, or None if the attempt is lost."""
+        if self.passes and self._in_batch and self._native.is_doomed():
+            # A collective has raised in the middle of the pass.
+            return None
+        if self._skips and self._left and not self.passes and not self._native.has_siblings:
+            while self.next_batch() is not None:
+                self._weights[-1] = 0.0
         if self._left and not self._native.is_doomed():
             raise UsageError(
                 f"commit() was called with {self._left} of this worker's micro-batches left; "
@@ -241,9 +283,15 @@ class Attempt:
         self.next_batch()
         return {} if self._participant is None else self._participant.reduce(self._terms)
 
-    def _vote(self) -> tuple[float, dict[str, float]] | None:
+    def _vote(self) -> tuple[float, dict[str, float], bool] | None:
+        # Telling of skips takes a call of its own in a round without micro-batches. One without a state makes that call
+        # only when it is tried again.
+        skips = self._skips if self._is_split or self._has_state or self._native.is_retry else None
+        if skips is None and self._skips:
+            self.owes_skip = True
+            return None
         if not self.abreast.reports:
-            return self._native.commit()
+            return self._native.commit(skips)
         for position, weight in enumerate(self._weights):
             if isinstance(weight, Reading):
                 self._native.weight_at(position, self._valid(float(weight)))
@@ -251,7 +299,7 @@ class Attempt:
             self._record_terms()
         if self._recorded:
             self._native.record([(*key, float(value)) for key, value in self._recorded.items()])
-        return self._native.commit()
+        return self._native.commit(skips)
 
     def _record_terms(self) -> None:
         position = next((at for at, weight in enumerate(self._weights) if float(weight)), None)

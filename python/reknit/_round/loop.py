@@ -16,14 +16,17 @@ LoopSettings: TypeAlias = _native.Loop
 
 
 class RoundLoop:
-    """Making one opens the loop. `state` is passed on to the native module, which saves and loads it."""
+    """Making one opens the loop. `state` is passed on to the native module, which saves and loads it.
+
+    In lockstep each member makes this many `passes` in a round. Otherwise that is 0.
+    """
 
     def __init__(
-        self, membership: Membership, settings: LoopSettings, site: Site, state: object, wording: Wording
+        self, membership: Membership, settings: LoopSettings, site: Site, state: object, wording: Wording, passes: int
     ) -> None:
         close_abandoned()
         membership.check_no_step_forgotten()
-        self._membership, self._state, self._wording = membership, state, wording
+        self._membership, self._state, self._wording, self._passes = membership, state, wording, passes
         self._native = membership.rounds(settings, site)
         self._latest: Attempt | None = None
         self._number = 0
@@ -38,11 +41,14 @@ class RoundLoop:
         """The loop's number in the job, once a round has begun."""
         return self._number
 
-    def begin(self, fingerprint: str, abreast: Abreast) -> Attempt | None:
+    def begin(self, fingerprint: str, abreast: Abreast, has_state: bool) -> Attempt | None:
         """The next round, or the same one again after an abort; None at the end. Workers join and leave here."""
-        if (native := self._native.begin(self._state, fingerprint, abreast.width)) is None:
+        if (native := self._native.begin(self._state, fingerprint, abreast.width, self._passes > 0)) is None:
             return None
-        self._latest, self._number = Attempt(native, self._wording, abreast), native.loop_number
+        earlier, self._number = self._latest, native.loop_number
+        self._latest = Attempt(native, self._wording, abreast, self._passes, has_state)
+        if earlier is not None and earlier.owes_skip and earlier.index == native.index:
+            self._latest.skip()
         position.move(f"step {native.index} of loop {self._number}")
         return self._latest
 

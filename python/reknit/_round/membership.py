@@ -68,7 +68,7 @@ class Membership:
         self._data_lanes: dict[tuple[int, ...], Lane] = {}
         replica = given_replica()
         self.replica = replica._replace(name=replica.name or self._native.worker)
-        self.job, self.worker, self.world = self._native.name, self._native.worker, Group(self._native.world())
+        self.job, self.worker, self.world = self._native.name, self._native.worker, Group(self._native.world(), True)
 
     def register(self) -> None:
         """Makes this the process's one membership, unless it is of a job of one."""
@@ -82,7 +82,7 @@ class Membership:
         return self._native.is_open()
 
     def group(self, name: str, members: list[str] | None, labels: dict[str, str] | None) -> Group:
-        return Group(self._native.group(name, members, labels))
+        return Group(self._native.group(name, members, labels), True)
 
     def data_lane(self, abreast: Abreast) -> Lane:
         """This worker, and all others that take different micro-batches for the same part of the model's work."""
@@ -105,14 +105,19 @@ class Membership:
     def map(
         self,
         settings: tuple[int, int, bool],
+        reading: tuple[int, bool] | None,
         abreast: Abreast,
         site: Site,
         state: tuple[object, str],
-        work: Callable[[int, int], Any],
+        work: object,
     ) -> list[Any] | None:
-        """`settings` are the samples, the batch and whether to show progress. `state` has its fingerprint with it."""
+        """`settings` are the samples or lanes, the batch and whether to show progress. `state` has its fingerprint.
+
+        A stream has a `reading`: how many lanes to read at a time, and whether it may know nothing of lanes.
+        """
+        place = abreast.width, abreast.position, abreast.reports
         try:
-            return self._native.map((*settings, (abreast.width, abreast.position, abreast.reports)), site, state, work)
+            return self._native.map((*settings, place), reading, site, state, work)
         finally:
             self.note_missed_loop()
 

@@ -28,8 +28,8 @@ _PARAMETER_IN_MAPS = (
     "the map, on every member, and use no Embedding(max_norm=)"
 )
 _SYNC = (
-    "the SyncBatchNorm {} normalises over one micro-batch, as BatchNorm does, and not over the global batch. Use "
-    "BatchNorm with a micro_batch that is large enough, or GroupNorm"
+    "the SyncBatchNorm {} normalises over one micro-batch, as BatchNorm does, and not over the global batch. Pass "
+    "lockstep=True to job.steps, or use GroupNorm"
 )
 
 
@@ -45,12 +45,16 @@ class BufferWarnings:
             self._given.update((text, name) for name in new)
             warn_caller(text.format(listed(new)))
 
-    def of_step(self, model: Model, flags: bytes, has_trained: bool) -> None:
-        """`flags` has a byte for each buffer, which is 1 if it has changed in a step of several micro-batches."""
+    def of_step(self, model: Model, flags: bytes, has_trained: bool, in_one_pass: bool) -> None:
+        """`flags` has a byte for each buffer, which is 1 if it has changed in a step of several micro-batches.
+
+        If those were `in_one_pass` in lockstep, a SyncBatchNorm has seen all of them.
+        """
+        whole = [norm for _, norm in model.sync_norms if in_one_pass]
         changed = set(compress(range(len(model.slots)), flags))
         self._warn(_IN_STEPS, (model.slot_names[at] for at in sorted(changed.difference(model.statistics))))
         # In training, a moving average over one micro-batch of each step is good enough, and gets no warning.
-        each = ((at, norm) for at, norm in model.statistics.items() if at in changed)
+        each = ((at, norm) for at, norm in model.statistics.items() if at in changed and norm not in whole)
         lacking = (at for at, norm in each if not has_trained or getattr(norm, "momentum", 0) is None)
         self._warn(_STATISTICS, (model.slot_names[at] for at in lacking))
 

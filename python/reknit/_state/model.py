@@ -29,6 +29,8 @@ class Model:
         #: The layers of the buffers that are running statistics, by the buffers' numbers.
         self.statistics: dict[int, Any] = {}
         self.sync_norms: list[tuple[str, torch.nn.Module]] = []
+        #: The other layers that normalise over a batch.
+        self.local_norms: list[tuple[str, torch.nn.Module]] = []
         #: The numbers of the buffers that follow from the parameters alone, as those of a spectral norm do.
         self.derived: set[int] = set()
         self.transient_slots: set[int] = set()
@@ -131,7 +133,8 @@ class Model:
             self._add_buffers(path, module)
 
     def _add_buffers(self, path: str, module: torch.nn.Module) -> None:
-        self.sync_norms += [(path, module)] if isinstance(module, torch.nn.SyncBatchNorm) else []
+        if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
+            (self.sync_norms if isinstance(module, torch.nn.SyncBatchNorm) else self.local_norms).append((path, module))
         for key, _ in module._buffers.items():
             number = len(self.slots)
             if not self._add_slot(f"{path}.{key}", (module._buffers, key)):

@@ -22,6 +22,7 @@ from reknit._state.layouts import Shard, layout_of
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (dict, list, set, int, float, str, Counter)}
+_SCALARS = frozenset((bool, int, float, str))
 _MAX_DEPTH = 100
 
 
@@ -50,6 +51,8 @@ class Writer:
         self.arrays: list[tuple[str, Any]] = []
         #: The DTensors of which arrays are this rank's shards, by the arrays' numbers.
         self.dtensors: dict[int, Any] = {}
+        #: Whether it has met an object with a state dict, which can only be loaded into another like it.
+        self.has_inner_objects = False
         self._numbers: dict[object, int] = {}
 
     def _add(self, path: str, array: Any, identity: object = None) -> int:
@@ -66,7 +69,7 @@ class Writer:
 
     def _write(self, value: Any, path: str, depth: int) -> Any:
         kind = type(value)
-        if value is None or kind in (bool, int, float, str):
+        if value is None or kind in _SCALARS:
             return value
         if depth > _MAX_DEPTH:
             raise UsageError(f"{path[:100]} cannot be sent: it contains itself, or is nested too deeply")
@@ -86,7 +89,7 @@ class Writer:
             # Every holder has to lay the state out alike, and their hashes of strings differ.
             return [kind.__name__, each(sorted(value, key=repr))]
         if kind in (list, tuple):
-            return [kind.__name__, each(value)]
+            return [kind.__name__, list(value) if _SCALARS.issuperset(map(type, value)) else each(value)]
         if kind in _MAPPINGS.values():
             # A module's state dict keeps its layers' versions in this attribute.
             return [kind.__name__, entries(), *each([getattr(value, "_metadata", None)])]
@@ -105,6 +108,7 @@ class Writer:
         if kind.__module__ == "torch" and kind.__name__ in ("Size", "dtype", "device"):
             return [kind.__name__, list(value) if kind.__name__ == "Size" else str(value)]
         if is_stateful(value):
+            self.has_inner_objects = True
             return ["inner", self.write(value.state_dict(), f"{path}[0]", depth + 1)]
         if _find(kind.__module__, kind.__qualname__) is kind:
             fields = [value.value] if isinstance(value, enum.Enum) else value

@@ -96,6 +96,10 @@ class State:
         parts = {id(one): (name_of(path), one) for path, one in self._parts() if isinstance(one, sharded.ShardedState)}
         return {name: one._enter_state(name) for name, one in parts.values()}
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._entries
+
     def has_entry(self, part: object) -> bool:
         return any(one is part for _, one in self._parts())
 

@@ -26,10 +26,12 @@ class Round:
     #: After the commit: the weighted means of the values that were recorded, and the sums of those that were added.
     metrics: dict[str, float]
     totals: dict[str, Any]
+    #: After the commit: whether a member has skipped the update.
+    skipped: bool
 
     def __init__(self, attempt: Attempt, training: Training) -> None:
         self._attempt, self._training = attempt, training
-        self.index, self.metrics, self.totals = attempt.index, {}, {}
+        self.index, self.metrics, self.totals, self.skipped = attempt.index, {}, {}, False
         self._share: range | None = None
         #: From `split` to the first number: whether there has been a backward pass since.
         self._has_new_gradients: Callable[[], bool] | None = None
@@ -83,11 +85,15 @@ class Round:
         """As `Step.add`."""
         self._attempt.add(terms)
 
+    def skip(self) -> None:
+        """As `Step.skip`."""
+        self._attempt.skip()
+
     def commit(self) -> bool:
         """As `Step.commit`."""
         if (commit := self._attempt.commit()) is not None:
-            self.metrics, self.totals = commit
-        return commit is not None
+            self.metrics, self.totals, self.skipped = commit
+        return commit is not None and not self.skipped
 
 
 class Rounds:

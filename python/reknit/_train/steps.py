@@ -4,12 +4,12 @@ import sys
 from collections.abc import Callable, Generator, Iterator
 from functools import cache
 from types import TracebackType
-from typing import Any
+from typing import Any, NamedTuple
 
-from reknit._data.loader import Loader
-from reknit._data.schedule import Schedule, Share
+from reknit._data.schedule import Feeder, Schedule, Serving, Sharing
 from reknit._data.seeds import AFTER_BATCHES, seed_all
 from reknit._errors import StepAborted, UsageError
+from reknit._lockstep.lockstep import Lockstep
 from reknit._round.attempt import Attempt, Wording
 from reknit._round.iteration import Iteration
 from reknit._round.membership import Membership
@@ -36,17 +36,22 @@ class Step:
     metrics: dict[str, float]
     #: After the commit: the sum, over all of the step's micro-batches, of each value that was added.
     totals: dict[str, Any]
+    #: After the commit: whether a member has skipped the update.
+    skipped: bool
 
-    def __init__(self, attempt: Attempt, schedule: Schedule, loader: Loader | None) -> None:
-        self.index, self.metrics, self.totals = attempt.index, {}, {}
-        self.epoch, self.ends_epoch = schedule.epoch(self.index), schedule.ends_epoch(self.index)
-        self._attempt, self._schedule = attempt, schedule
+    def __init__(
+        self, attempt: Attempt, schedule: Schedule, serving: Serving | None, lockstep: Lockstep | None
+    ) -> None:
+        self.index, self.metrics, self.totals, self.skipped = attempt.index, {}, {}, False
+        self.epoch, self.ends_epoch = (0, False) if serving is None else serving[:2]
+        self._attempt, self._schedule, self._lockstep = attempt, schedule, lockstep
         #: None in a loop without data, and after the last micro-batch.
-        self._loader = loader
-        if loader is not None:
-            self._share = Share(schedule, attempt.share(), attempt.abreast)
-            attempt.split(schedule.micro_batches(self.index), schedule.samples(self.index))
+        self._serving, self._has_data = serving, serving is not None
+        if serving is not None:
+            attempt.split(serving.cut.count, serving.cut.samples)
             seed_all(schedule.seed(self.index))
+        elif lockstep is not None:
+            lockstep.begin_pass(attempt, None, None)
 
     def __repr__(self) -> str:
         return f"<reknit.Step {self.index} in epoch {self.epoch}>"
@@ -61,18 +66,27 @@ class Step:
         return self
 
     def __next__(self) -> Any:
-        if self._loader is None or (number := self._attempt.next_batch()) is None:
+        if self._has_data:
+            self._end_pass()
+        if self._serving is None or (number := self._attempt.next_batch()) is None:
             self._end_batches()
             raise StopIteration
-        samples, seed = key = self._schedule.micro_batch(self.index, number)
-        self._attempt.count_samples(len(samples))
-        data = self._loader.load(self._share, self.index, self._attempt.latest_pass, key)
-        seed_all(seed)
+        cut = self._serving.cut
+        start, end = cut.part(number)
+        self._attempt.count_samples(end - start, cut.is_repeat(number))
+        data = self._serving.load(number)
+        seed_all(self._schedule.micro_batch_seed(self.index, number))
+        if self._lockstep is not None:
+            self._lockstep.begin_pass(self._attempt, end - start, cut.busy_members(number))
         return data
 
+    def _end_pass(self) -> None:
+        if self._lockstep is not None and self._attempt.is_open:
+            self._lockstep.end_pass()
+
     def _end_batches(self) -> None:
-        if self._loader is not None and self._attempt.is_open:
-            self._loader = None
+        if self._serving is not None and self._attempt.is_open:
+            self._serving = None
             seed_all(self._schedule.seed(self.index) ^ AFTER_BATCHES)
 
     def weight(self, n: Any) -> None:
@@ -93,36 +107,56 @@ class Step:
         """
         self._attempt.add(terms)
 
+    def skip(self) -> None:
+        """Has all members pass over this step's update, after a NaN say. Any one may call it, before the commit.
+
+        `commit` then gives False and sets `skipped`. Buffers and gradients are put back, and the next step comes.
+        """
+        self._attempt.skip()
+
     def commit(self) -> bool:
         """Reduces the gradients and votes. All members get the same answer.
 
         True means that the gradients are those of the whole global batch, and it is time for the optimizer's step.
-        False means that a member was lost, and the step comes round again.
+        False means that a member was lost, and the step comes round again; or else that it was `skipped`.
         """
-        if self._loader is not None and not self._attempt.batches_left:
+        self._end_pass()
+        if self._serving is not None and not self._attempt.batches_left:
             self._end_batches()
         if (commit := self._attempt.commit()) is not None:
-            self.metrics, self.totals = commit
-        return commit is not None
+            self.metrics, self.totals, self.skipped = commit
+        return commit is not None and not self.skipped
+
+
+class LoopData(NamedTuple):
+    """The data of a loop that has any."""
+
+    make_feeder: Callable[[], Feeder]
+    #: Gives the steps of all epochs, if the settings do not and they can be known.
+    count_steps: Callable[[], int | None]
+    #: As the program has given it.
+    micro_batch: int | None
 
 
 class Loop:
     """What `job.steps` returns. Each iteration over it is a new loop of the job, with a new shuffle."""
 
     def __init__(
-        self,
-        membership: Membership,
-        state: State,
-        options: LoopOptions,
-        site: Site,
-        make_loader: Callable[[], Loader] | None,
+        self, membership: Membership, state: State, options: LoopOptions, site: Site, data: LoopData | None
     ) -> None:
         self._membership, self._state, self._options, self._site = membership, state, options, site
-        self._make_loader, self._total = make_loader, options.settings.total()
+        self._data, self._total = data, options.settings.total()
 
     def __len__(self) -> int:
         """The number of steps, which a learning-rate schedule may need."""
+        if self._total is None and self._data is not None:
+            self._total = self._data.count_steps()
+        if self._total is None:
+            raise UsageError("this loop's steps are known only when its data has been read; pass steps= for a length")
         return self._total
+
+    def __bool__(self) -> bool:
+        return self._total != 0
 
     def __iter__(self) -> Iterator[Step]:
         iteration = Iteration()
@@ -131,20 +165,46 @@ class Loop:
         return _unless_closed(steps, iteration)
 
     def _run(self, iteration: Iteration, site: Site) -> Generator[Step, None, None]:
-        training, loader = Training(self._membership, self._state, self._options, site, _WORDING), None
+        membership, data = self._membership, self._data
+        training, feeder, lockstep = Training(membership, self._state, self._options, site, _WORDING), None, None
         try:
-            loader = None if self._make_loader is None else self._make_loader()
+            feeder = None if data is None else data.make_feeder()
+            if self._options.passes:
+                micro_batch = None if data is None else data.micro_batch
+                lockstep = Lockstep(membership.world, self._state, membership.replica.size > 1, micro_batch)
             # A joiner takes the job's number for the loop, which the shuffles and seeds depend on.
             schedule_of = cache(self._options.settings.schedule)
             while (attempt := training.begin()) is not None:
-                step = Step(attempt, schedule_of(training.number), loader)
-                iteration.note_caller()
-                yield step
+                schedule = schedule_of(training.number)
+                if feeder is None or (serving := _serve(feeder, attempt, schedule)) is not None:
+                    step = Step(attempt, schedule, None if feeder is None else serving, lockstep)
+                    iteration.note_caller()
+                    yield step
+                if lockstep is not None:
+                    lockstep.end_pass()
         finally:
-            training.close(iteration.ends_by_break())
-            # In a forked child, the loader's processes are the parent's.
-            if loader is not None and self._membership.is_open():
-                loader.close()
+            if lockstep is not None:
+                lockstep.close()
+            try:
+                training.close(iteration.ends_by_break())
+            finally:
+                # In a forked child, the loader's processes are the parent's.
+                if feeder is not None and membership.is_open():
+                    feeder.close()
+
+
+def _serve(feeder: Feeder, attempt: Attempt, schedule: Schedule) -> Serving | None:
+    """None if a member is lost before the members have agreed on the data. The attempt is then over."""
+    sharing = Sharing(attempt.share(), attempt.abreast, attempt.passes, attempt.members)
+    try:
+        serving = feeder.serve(attempt.index, schedule, sharing, attempt.feed)
+    except StepAborted:
+        serving = None
+    # All ranks of a replica run the step's body, or none.
+    if not schedule.has_cursors or (attempt.goes_on() and serving is not None):
+        return serving
+    attempt.abandon()
+    return None
 
 
 def _unless_closed(steps: Iterator[Step], iteration: Iteration) -> Iterator[Step]:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from reknit._arrays.kinds import uses_torch
+from reknit._data.batching import Settings
 from reknit._errors import UsageError
 from reknit._round.attempt import Attempt, Wording
 from reknit._round.loop import LoopSettings, RoundLoop
@@ -25,19 +26,26 @@ class LoopOptions(NamedTuple):
     exact: bool
     reduce_in_float32: bool
     has_gpu: bool
+    #: How many passes each member makes in lockstep, or else 0.
+    passes: int
 
     @staticmethod
-    def of(numbers: dict[str, int], exact: bool, reduce_in_float32: bool, device: str) -> "LoopOptions":
+    def of(data: Settings, exact: bool, reduce_in_float32: bool, device: str, passes: int = 0) -> "LoopOptions":
         if exact and not reduce_in_float32:
             raise UsageError("exact=True needs sums in float32; leave out reduce_in_float32=False")
-        required = {} if reduce_in_float32 else {"reduce_in_float32": "False"}
+        if exact and passes:
+            raise UsageError(
+                "exact=True cannot hold with lockstep, where each worker's part of the batch depends on their number. "
+                "Leave it out: the result is then the same up to rounding"
+            )
+        required = data.required | ({} if reduce_in_float32 else {"reduce_in_float32": "False"})
+        required |= {"lockstep": str(passes)} if passes else {}
         if exact and uses_torch():
             import torch
 
             required["number of threads"] = str(torch.get_num_threads())
-        return LoopOptions(
-            LoopSettings(numbers | {"exact": exact}, required), exact, reduce_in_float32, device != "cpu"
-        )
+        settings = LoopSettings(data.numbers | {"exact": exact}, required, data.shards)
+        return LoopOptions(settings, exact, reduce_in_float32, device != "cpu", passes)
 
 
 class Training:
@@ -49,7 +57,12 @@ class Training:
         self._membership, self._lane, self._state, self._options = membership, membership.lane, state, options
         self._model: Model | None = None
         self._abreast = state.abreast()
-        self._loop = RoundLoop(membership, options.settings, site, state, wording)
+        if options.passes and self._abreast.width != membership.replica.size:
+            raise UsageError(
+                "lockstep needs every worker to have samples of its own, and these ranks of a replica have the same. "
+                "Shard the model with FSDP alone"
+            )
+        self._loop = RoundLoop(membership, options.settings, site, state, wording, options.passes)
         self._fingerprint: str | None = None
         self._guard: Guard | None = None
         self._reducer: Reducer | ReplicaReducer | None = None
@@ -69,7 +82,7 @@ class Training:
         else:
             self._end_attempt()
         self._check_sharding()
-        attempt = loop.begin(self._fingerprint, self._abreast)
+        attempt = loop.begin(self._fingerprint, self._abreast, not state.is_empty)
         if attempt is not None and (model := state.model(afresh=False)) is not None:
             self._reducer = self._reducer or self._make_reducer(model)
             attempt.include(self._reducer.begin(model, attempt))
@@ -87,6 +100,8 @@ class Training:
 
         options, self._model = self._options, model
         reducer = Reducer(self._lane, self._state, options.exact, options.reduce_in_float32, options.has_gpu)
+        if options.passes:
+            reducer.keep_in_lockstep(options.passes)
         if self._membership.replica.size == 1 and not model.has_dtensors:
             return reducer
         from reknit._gradients.replicas import ReplicaReducer

@@ -144,7 +144,8 @@ impl Caller {
         if lane_team.is_some() && lane_held().is_none() && !self.is_usable_in_batches && self.groups().is_in_batches() {
             return Err(Error::Invalid(format!(
                 "{verb} was called inside the micro-batch loop or a map's function, which workers run different \
-                 numbers of times; call it afterwards, or use step.record()"
+                 numbers of times; call it afterwards, or use step.record(). In Python, \
+                 job.steps(..., lockstep=True) allows it in a micro-batch"
             )));
         }
         Ok(lane_team)

@@ -5,12 +5,13 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, MutexGuard};
 
+use super::progress::{Lent, Progress, WithProgress};
 use super::saves::{Save, Saves};
 use crate::error::{Error, Result};
 use crate::group::{Group, Groups, Members};
 use crate::host::Host;
 use crate::runtime::Runtime;
-use crate::state::{Checkpoints, Digests, Keeper, Origin, State, Tensors, digests_of, save_together};
+use crate::state::{CURSORS, Checkpoints, Digests, Keeper, Origin, State, Tensors, digests_of, save_together};
 
 /// A handle on a job that does not keep the worker in it. Bindings hold one during calls that block.
 #[derive(Clone)]
@@ -24,6 +25,8 @@ struct Shared {
     keeper: Keeper,
     saves: Mutex<Saves>,
     in_loop: AtomicBool,
+    /// That of the latest loop. It outlasts the loop, because a `save` after that resumes at its end.
+    progress: Mutex<Option<Arc<dyn Progress>>>,
 }
 
 impl Loops {
@@ -31,8 +34,8 @@ impl Loops {
         let groups = Groups::new(runtime);
         let (world, keeper) =
             (Group::new(groups.clone(), "world", Members::All), Keeper::new(groups.clone(), checkpoints));
-        let (counterparts, saves, in_loop) = Default::default();
-        Loops(Arc::new(Shared { groups, world, counterparts, keeper, saves, in_loop }))
+        let (counterparts, saves, in_loop, progress) = Default::default();
+        Loops(Arc::new(Shared { groups, world, counterparts, keeper, saves, in_loop, progress }))
     }
 
     pub fn world(&self) -> &Group {
@@ -70,6 +73,19 @@ impl Loops {
         self.0.in_loop.store(in_loop, Relaxed);
     }
 
+    pub(super) fn set_progress(&self, progress: Option<Arc<dyn Progress>>) {
+        *self.0.progress.lock() = progress;
+    }
+
+    pub(super) fn progress(&self) -> Option<Arc<dyn Progress>> {
+        self.0.progress.lock().clone()
+    }
+
+    /// All that is transferred, audited and saved.
+    pub(super) fn whole<'a>(&self, state: Lent<'a>) -> WithProgress<'a> {
+        WithProgress { state, progress: self.progress() }
+    }
+
     /// [`Job::save`](crate::Job::save), called from `site`.
     ///
     /// A job that has resumed from a `save` between loops runs the code before it again, on a state that has been through
@@ -80,6 +96,7 @@ impl Loops {
                 "save() was called inside a step; call it after the commit and the optimizer".into(),
             ));
         }
+        let state = &self.whole(Lent::Shared(state));
         let save = self.saves().call(site, self.in_loop());
         let origin = match save {
             Save::Skip => return Ok(None),
@@ -103,7 +120,7 @@ impl Loops {
         save_together(self.keeper(), self.groups(), state, origin)
     }
 
-    fn pass_restored_save(&self, saved: Tensors, state: &dyn State) -> Result<Option<Tensors>> {
+    fn pass_restored_save(&self, mut saved: Tensors, state: &dyn State) -> Result<Option<Tensors>> {
         if state.shards().values().any(|shards| shards.has_updated()) {
             return Err(self.runtime().fail(Error::Refused(
                 "the job has resumed from this save(), and the code between it and the loop before has changed the \
@@ -114,6 +131,7 @@ impl Loops {
         self.runtime().with(|core| core.itinerary_mut().pass_save());
         let digest = Digests::of_tensors(&saved)?.whole();
         self.saves().note_saved(None, Some(digest));
+        saved.remove(CURSORS);
         Ok((digests_of(state)?.whole() != digest).then_some(saved))
     }
 }

@@ -4,9 +4,11 @@
 mod job_loops;
 mod open_loop;
 mod open_round;
+mod progress;
 mod saves;
 mod state_policy;
 
 pub use job_loops::Loops;
 pub(crate) use open_loop::OpenLoop;
 pub(crate) use open_round::OpenRound;
+pub(crate) use progress::Progress;

@@ -7,6 +7,7 @@ use reknit_protocol::{LoopSettings, Position};
 
 use super::job_loops::Loops;
 use super::open_round::{OpenRound, Pending};
+use super::progress::{Lent, Progress};
 use super::state_policy::StatePolicy;
 use crate::error::{Error, Result};
 use crate::host::Host;
@@ -32,6 +33,7 @@ impl OpenLoop {
         (verb, caller): (&'static str, &'static Location<'static>),
         length: Length,
         settings: LoopSettings,
+        progress: Option<Arc<dyn Progress>>,
     ) -> Result<OpenLoop> {
         if loops.in_loop() {
             return Err(Error::Invalid("step loops do not nest; finish or drop the open one first".into()));
@@ -41,6 +43,7 @@ impl OpenLoop {
         let site = site.unwrap_or_else(|| runtime.with(|core| core.itinerary_mut().site_of(verb, caller)));
         let rounds = Rounds::open(runtime.clone(), runtime.own(), site, length)?;
         loops.set_in_loop(true);
+        loops.set_progress(progress);
         let has_saved = loops.saves().enter_loop();
         let follows_map =
             rounds.bookmark().trail.is_some_and(|trail| trail.before.last().is_some_and(|stop| stop.is_map));
@@ -61,6 +64,10 @@ impl OpenLoop {
 
     /// Begins the next round, or the same one again if it was aborted. `None` ends the loop.
     pub fn begin(&mut self, state: &mut dyn State) -> Result<Option<OpenRound>> {
+        self.begin_holding(&mut self.loops.whole(Lent::Exclusive(state)))
+    }
+
+    fn begin_holding(&mut self, state: &mut dyn State) -> Result<Option<OpenRound>> {
         if !self.is_open {
             return Ok(None);
         }
@@ -79,7 +86,7 @@ impl OpenLoop {
             self.policy.save_at_end(&at, state)?;
             // The job may be going back to a checkpoint.
             if !was_void && is_void() {
-                return self.begin(state);
+                return self.begin_holding(state);
             }
         }
         self.close(has_run_out);
@@ -88,14 +95,14 @@ impl OpenLoop {
 
     /// The program leaves the loop after a commit and its update. This saves if it has lost its coordinators.
     pub fn break_off(&self, state: &dyn State) {
-        self.policy.break_off(&self.rounds.bookmark(), state);
+        self.policy.break_off(&self.rounds.bookmark(), &self.loops.whole(Lent::Shared(state)));
     }
 
     /// Saves if this worker has lost its coordinators, and the program will not come to its next round. `is_whole` says
     /// that it has not been given a commit since the last round began.
     pub fn rescue(&self, state: &dyn State, is_whole: bool) {
         if is_whole || self.loops.runtime().with(|core| core.end().is_some()) {
-            self.policy.save_as_orphan(&self.rounds.bookmark(), state, is_whole);
+            self.policy.save_as_orphan(&self.rounds.bookmark(), &self.loops.whole(Lent::Shared(state)), is_whole);
         }
     }
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use reknit_protocol::{Ballot, Plan, Position, Scope};
+use reknit_protocol::{Ballot, Plan, Position, Scope, Share};
 
 use super::job_loops::Loops;
 use crate::error::{Error, Result};
@@ -89,12 +89,14 @@ pub(crate) struct OpenRound {
     pending: Pending,
     /// Where the program would resume after the commit.
     mark: Origin,
+    /// Whether all replicas have equal shares whatever the plan says, and may call collectives in their parts.
+    is_in_lockstep: bool,
     has_committed: bool,
 }
 
 impl OpenRound {
     pub(super) fn new(attempt: Attempt<Arc<Runtime>>, loops: Loops, pending: Pending, mark: Origin) -> OpenRound {
-        OpenRound { attempt, loops, pending, mark, has_committed: false }
+        OpenRound { attempt, loops, pending, mark, is_in_lockstep: false, has_committed: false }
     }
 
     pub fn plan(&self) -> &Plan {
@@ -129,17 +131,46 @@ impl OpenRound {
         goes_on
     }
 
+    /// From now on all replicas get equally many parts.
+    pub fn keep_in_lockstep(&mut self) {
+        self.is_in_lockstep = true;
+    }
+
+    /// That of this worker's replica.
+    pub fn share(&self) -> Share {
+        if !self.is_in_lockstep {
+            return self.plan().share;
+        }
+        let own = self.loops.runtime().with(|core| {
+            let view = core.base()?;
+            let (rank, size) = (view.rank_of(core.own())?, view.replica_size());
+            let (start, total) = ((rank / size) as u32, (view.members.len() / size) as u32);
+            Some(Share { start, end: start + 1, total })
+        });
+        own.unwrap_or_default()
+    }
+
     /// The round's work has `parts` parts, which the plan shares out. This gives those of this worker's replica.
     pub fn split(&self, parts: u64) -> Range<u64> {
-        let runtime = self.loops.runtime();
-        let replicas = runtime.with(|core| core.base().map_or(0, |view| view.members.len() / view.replica_size()));
-        self.loops.groups().set_runs(self.plan().shares(replicas).map(|share| share.of(parts)).collect());
-        self.plan().share.of(parts)
+        if !self.is_in_lockstep {
+            let runtime = self.loops.runtime();
+            let replicas = runtime.with(|core| core.base().map_or(0, |view| view.members.len() / view.replica_size()));
+            self.loops.groups().set_runs(self.plan().shares(replicas).map(|share| share.of(parts)).collect());
+        }
+        self.share().of(parts)
     }
 
     /// Says which part the program is in and how many there are, or that it is in none. Inside one, collectives are refused.
     pub fn enter_part(&self, part: Option<(u64, u64)>) {
-        self.loops.groups().set_in_batches(part.is_some());
+        // In lockstep a part's samples change with the members, so its number says nothing of what kills them.
+        if !self.is_in_lockstep {
+            self.loops.groups().set_in_batches(part.is_some());
+            self.attempt.report_part(part);
+        }
+    }
+
+    /// [`enter_part`](Self::enter_part) for Reknit's own work, which calls no collective of the program's.
+    pub fn report_part(&self, part: Option<(u64, u64)>) {
         self.attempt.report_part(part);
     }
 

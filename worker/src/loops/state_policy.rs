@@ -200,6 +200,11 @@ impl Holder for Holding<'_> {
         (settings.clone(), fixed)
     }
 
+    fn has_run_out(&self, index: u64) -> bool {
+        matches!(self.policy.length, Length::Epochs(_))
+            && self.policy.loops.progress().is_some_and(|progress| progress.has_run_out(index))
+    }
+
     fn digest(&mut self) -> Result<u64> {
         let (whole, pieces) = (digests_of(self.state)?.whole(), piece_digests(&self.state.shards(), false)?);
         Ok(if pieces.is_empty() { whole } else { digest(&(whole, pieces)) })

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::lanes::LaneBook;
+use crate::data::Reading;
 use crate::digest::digest;
 
 /// A batch is given up when this many workers have died with it, or this many have failed on it.
@@ -23,6 +25,8 @@ pub(super) struct Progress {
     pub pace: Option<Duration>,
     /// False once its own code has failed.
     pub works: bool,
+    /// How many lanes of a stream it reads at a time.
+    pub lanes: u64,
 }
 
 /// What a member says after a round, beside its results.
@@ -33,6 +37,8 @@ pub(super) struct Report {
     pub failed: Option<(u64, String)>,
     /// The batches whose results it sends.
     pub batches: Vec<u64>,
+    /// How far it has come in the lanes of a stream. Its hand, and what has failed, are then lanes too.
+    pub readings: Vec<Reading>,
 }
 
 impl Progress {
@@ -47,9 +53,14 @@ impl Report {
     /// That of a replica's named `ranks` together, after the name of the one that has failed, or else of the first.
     pub fn of_replica<'a>(ranks: impl Iterator<Item = (&'a str, &'a Report)> + Clone) -> (String, Report) {
         let done = ranks.clone().map(|(_, own)| own.done).min().unwrap_or(0);
+        let of_lane = |first: &Reading| {
+            let each = ranks.clone().map(|(_, own)| own.readings.iter().find(|reading| reading.lane == first.lane));
+            each.min_by_key(|reading| reading.map(|reading| reading.cursor.at.position)).flatten().cloned()
+        };
+        let readings = ranks.clone().take(1).flat_map(|(_, first)| &first.readings).filter_map(of_lane).collect();
         let speaker = ranks.min_by_key(|(_, own)| own.failed.is_none());
         let (name, failed) = speaker.map(|(name, own)| (name.into(), own.failed.clone())).unwrap_or_default();
-        (name, Report { done, failed, batches: Vec::new() })
+        (name, Report { done, failed, batches: Vec::new(), readings })
     }
 }
 
@@ -66,6 +77,8 @@ pub(super) struct Ledger {
     /// The rank that the last worker to be lost had.
     last_lost: usize,
     failures: BTreeMap<u64, Vec<String>>,
+    /// Of a stream. Deaths and failures are then counted by lane.
+    lanes: Option<LaneBook>,
 }
 
 /// How long a round's work should last. Members wait for each other's last batch, so it has many of the slowest.
@@ -75,6 +88,14 @@ pub(super) fn slice(members: &[Progress]) -> Duration {
 }
 
 impl Ledger {
+    pub fn new(lanes: Option<LaneBook>) -> Ledger {
+        Ledger { lanes, ..Ledger::default() }
+    }
+
+    pub fn lanes(&self) -> Option<&LaneBook> {
+        self.lanes.as_ref()
+    }
+
     pub fn done(&self) -> u64 {
         self.fresh - self.returned.len() as u64
     }
@@ -84,7 +105,11 @@ impl Ledger {
     }
 
     /// Each member's batches for one round. The next batch goes to whoever would finish it first.
-    pub fn deal(&mut self, total: u64, members: &[Progress]) -> Vec<Vec<u64>> {
+    pub fn deal(&mut self, total: u64, members: &[Progress], names: &[&str]) -> Vec<Vec<u64>> {
+        if let Some(lanes) = &mut self.lanes {
+            let each = members.iter().zip(names).map(|(member, &name)| member.works.then_some((name, member.lanes)));
+            return lanes.deal(&Vec::from_iter(each));
+        }
         let slice = slice(members);
         // One that has not been timed is taken to be as fast as the fastest. The round's end stops it if it is not.
         let usual = members.iter().filter_map(|member| member.pace).min().unwrap_or(slice / 8);
@@ -121,9 +146,15 @@ impl Ledger {
 
     /// Takes in what `worker` has made of its hand. Without a report, it was lost.
     pub fn settle(&mut self, (rank, worker): (usize, &str), hand: &[u64], report: Option<&Report>) {
-        let done = report.map_or(0, |report| report.done);
-        hand.iter().take(done).for_each(|batch| _ = (self.deaths.remove(batch), self.failures.remove(batch)));
-        self.returned.extend(hand.iter().skip(done));
+        let passed = if let Some(lanes) = &mut self.lanes {
+            let moved = report.iter().flat_map(|report| &report.readings).filter(|reading| lanes.follow(reading));
+            moved.map(|reading| reading.lane).collect()
+        } else {
+            let (done, left) = hand.split_at(report.map_or(0, |report| report.done).min(hand.len()));
+            self.returned.extend(left);
+            done.to_vec()
+        };
+        passed.iter().for_each(|batch| _ = (self.deaths.remove(batch), self.failures.remove(batch)));
         match report {
             None => {
                 self.last_lost = rank;
@@ -151,32 +182,32 @@ mod tests {
     use super::*;
 
     fn member(milliseconds: u64) -> Progress {
-        Progress { rounds: 0, history: 0, pace: Some(Duration::from_millis(milliseconds)), works: true }
+        Progress { rounds: 0, history: 0, pace: Some(Duration::from_millis(milliseconds)), works: true, lanes: 1 }
     }
 
     #[test]
     fn hands_follow_speed_and_a_slow_worker_gets_none_of_the_tail() {
         let members = [member(1), member(4)];
-        assert_eq!(Ledger::default().deal(50, &members).iter().map(Vec::len).collect::<Vec<_>>(), [40, 10]);
-        assert_eq!(Ledger::default().deal(3, &members), [vec![0, 1, 2], vec![]]);
+        assert_eq!(Ledger::default().deal(50, &members, &[]).iter().map(Vec::len).collect::<Vec<_>>(), [40, 10]);
+        assert_eq!(Ledger::default().deal(3, &members, &[]), [vec![0, 1, 2], vec![]]);
     }
 
     #[test]
     fn a_rolling_shutdown_does_not_follow_a_batch_to_its_last_try() {
         let mut ledger = Ledger::default();
         for size in [6, 5] {
-            assert_eq!(ledger.deal(1, &vec![member(1); size])[0], [0]);
+            assert_eq!(ledger.deal(1, &vec![member(1); size], &[])[0], [0]);
             ledger.settle((0, "first"), &[0], None);
         }
-        assert_eq!(ledger.deal(1, &vec![member(1); 4]), [vec![], vec![], vec![], vec![0]]);
+        assert_eq!(ledger.deal(1, &vec![member(1); 4], &[]), [vec![], vec![], vec![], vec![0]]);
     }
 
     #[test]
     fn a_lost_hand_is_dealt_again_one_by_one() {
         let (mut ledger, members) = (Ledger::default(), [member(1), member(1)]);
-        let hands = ledger.deal(6, &members);
-        ledger.settle((0, "a"), &hands[0], Some(&Report { done: 2, failed: None, batches: vec![0, 2] }));
+        let hands = ledger.deal(6, &members, &[]);
+        ledger.settle((0, "a"), &hands[0], Some(&Report { done: 2, batches: vec![0, 2], ..Report::default() }));
         ledger.settle((1, "b"), &hands[1], None);
-        assert_eq!((ledger.done(), ledger.deal(6, &members)), (2, vec![vec![1], vec![3]]));
+        assert_eq!((ledger.done(), ledger.deal(6, &members, &[])), (2, vec![vec![1], vec![3]]));
     }
 }

@@ -1,12 +1,12 @@
 //! A map from its start to its results.
 
-use std::ops::Range;
 use std::panic::Location;
 
 use super::packing::Value;
 use super::run::Run;
 use super::settings::Map;
-use crate::error::Failure;
+use super::work::Work;
+use crate::error::{Error, Failure};
 use crate::loops::{Loops, OpenLoop};
 use crate::round::Length;
 use crate::state::State;
@@ -17,12 +17,17 @@ pub fn map<S: State>(
     loops: &Loops,
     map: Map,
     state: &mut S,
-    mut work: impl FnMut(&S, Range<u64>) -> Result<Value, Failure>,
+    mut work: Work<'_, S>,
 ) -> Result<Option<Vec<Value>>, Failure> {
+    if map.lanes().is_some() != matches!(work, Work::Lanes(_)) {
+        return Err(
+            Error::Invalid("map() needs the settings of Map::over, and map_stream() of Map::streamed".into()).into()
+        );
+    }
     let (site, call, settings) = (map.site(), ("map", Location::caller()), [("map".into(), map.describe())].into());
     let mut run = Run::new(map, loops.groups().clone())?;
     let mut top_level =
-        (!loops.in_loop()).then(|| OpenLoop::new(loops, site, call, Length::UntilDone, settings)).transpose()?;
+        (!loops.in_loop()).then(|| OpenLoop::new(loops, site, call, Length::UntilDone, settings, None)).transpose()?;
     loop {
         if let Some(open) = &mut top_level {
             let Some(round) = open.begin(state)? else { return Ok(None) };
@@ -30,7 +35,7 @@ pub fn map<S: State>(
                 continue;
             }
         }
-        match run.round(|samples| work(state, samples)) {
+        match run.round(state, &mut work) {
             Ok(Some(false)) => {}
             Ok(Some(true)) => break,
             Ok(None) if top_level.is_some() => {}

@@ -8,9 +8,12 @@ use std::time::{Duration, Instant};
 
 use reknit_protocol::ReplicaId;
 
+use super::lanes::LaneBook;
 use super::ledger::{Ledger, Progress, Report, slice};
-use super::packing::{DEPTH, NODES, Value, garbled, measure, pack, unpack};
+use super::packing::{NODES, Value, garbled, measure, pack, unpack};
 use super::settings::{Abreast, Map};
+use super::shift::{Done, Shift};
+use super::work::Work;
 use crate::error::{Error, Failure, Result};
 use crate::group::{Group, Groups, Members, gather_notes};
 
@@ -44,7 +47,8 @@ impl Run {
     pub fn new(map: Map, groups: Arc<Groups>) -> Result<Run> {
         let place = map.place(groups.runtime().config().replica_rank());
         let (batches, group) = (map.total()?, Group::new(groups.clone(), "reknit:map", Members::All));
-        let (ledger, results, pace, failure, shown) = Default::default();
+        let ledger = Ledger::new(map.lanes().map(|lanes| LaneBook::new(lanes, map.reads().may_be_whole)));
+        let (results, pace, failure, shown) = Default::default();
         let (total, began) = (batches.div_ceil(place.width), Instant::now());
         Ok(Run { map, groups, group, place, batches, total, ledger, results, pace, failure, began, shown })
     }
@@ -55,9 +59,10 @@ impl Run {
     }
 
     /// Says whether the map is done; `None` if this worker is not a member.
-    pub fn round(&mut self, work: impl FnMut(Range<u64>) -> Result<Value, Failure>) -> Result<Option<bool>> {
+    pub fn round<S>(&mut self, state: &S, work: &mut Work<'_, S>) -> Result<Option<bool>> {
         let Ledger { rounds, history, .. } = self.ledger;
-        let own = Progress { rounds, history, pace: self.pace, works: self.failure.is_none() };
+        let (works, lanes) = (self.failure.is_none(), self.map.reads().lanes_at_a_time);
+        let own = Progress { rounds, history, pace: self.pace, works, lanes };
         let replica = self.group.runtime().config().replica.as_ref().map(|replica| replica.id);
         let abreast = if self.place.width > 1 { format!(", {} at a time", self.place.width) } else { String::new() };
         let note = (self.map.describe() + &abreast, (replica, own));
@@ -86,23 +91,22 @@ impl Run {
             Vec::from_iter(replicas.iter().map(|ranks| Progress::of_replica(&progress[ranks.clone()], size)));
         let anyone_works = progress.iter().any(|one| one.works);
         if let Some((pass, why)) = self.ledger.hopeless(anyone_works) {
-            let (Range { start, end }, batch) = (self.map.samples_of_pass(pass), pass * self.place.width);
-            return Err(Error::Failed(format!("the map's batch {batch} (samples {start} to {}) {why}", end - 1)));
+            return Err(Error::Failed(format!("the map's {} {why}", self.describe(pass))));
         } else if !anyone_works {
             return Err(Error::Failed("the map's function has failed on every worker that is left".into()));
         }
 
         // The ledger changes only with the results, so a worker that is dropped meanwhile keeps one that is whole.
         let mut ledger = self.ledger.clone();
-        let hands = ledger.deal(self.total, &progress);
+        let hands =
+            ledger.deal(self.total, &progress, &Vec::from_iter(replicas.iter().map(|ranks| &names[ranks.start][..])));
         let own = self.group.runtime().name().to_owned();
         let rank = names.iter().position(|name| *name == own).ok_or_else(garbled)?;
         let hand = &hands[replicas.iter().position(|ranks| ranks.contains(&rank)).ok_or_else(garbled)?];
         if let Some(&pass) = hand.first().filter(|&&pass| ledger.deaths_with(pass) > 1) {
-            let Range { start, end } = self.map.samples_of_pass(pass);
-            tracing::warn!("{own}: takes the map's samples {start} to {}, with which two workers have died", end - 1);
+            tracing::warn!("{own}: takes the map's {}, with which two workers have died", self.describe(pass));
         }
-        let (report, values) = self.work(hand, slice(&progress), work)?;
+        let (report, values) = self.work(hand, slice(&progress), state, work)?;
         let Some(reports) = self.group.all_gather_nested(&pack(&names[rank], &report, values))? else {
             return Ok(None);
         };
@@ -123,59 +127,48 @@ impl Run {
             }
             let done = BTreeSet::from_iter(hand.iter().take(report.map_or(0, |report| report.done)));
             let results = each.into_iter().flatten().flat_map(|(_, (own, values))| own.batches.into_iter().zip(values));
-            self.results.extend(results.filter(|(batch, _)| done.contains(&(batch / self.place.width))));
+            let counts =
+                |key: u64| ledger.lanes().map_or(done.contains(&(key / self.place.width)), |book| book.covers(key));
+            self.results.extend(results.filter(|&(key, _)| counts(key)));
         }
         ledger.rounds += 1;
         self.ledger = ledger;
         self.show_progress();
-        Ok(Some(self.ledger.done() == self.total))
+        let (done, total) = self.done();
+        Ok(Some(done == total))
     }
 
     /// Works through `hand` until `slice` is over.
-    fn work(
+    fn work<S>(
         &mut self,
         hand: &[u64],
         slice: Duration,
-        mut work: impl FnMut(Range<u64>) -> Result<Value, Failure>,
+        state: &S,
+        work: &mut Work<'_, S>,
     ) -> Result<(Report, Vec<Value>)> {
-        let slice = slice.min(self.group.runtime().timeouts().step / 4);
-        let (start, mut report, mut values, mut nodes) = (Instant::now(), Report::default(), Vec::new(), 0);
-        let Abreast { width, index, reports } = self.place;
-        // Inside a step, a loss may have broken off the round on a sibling alone.
-        let goes_on = !hand.is_empty() && self.groups.siblings().agree(true)?;
-        for &pass in hand.iter().filter(|_| goes_on) {
-            // A rank that is short of a batch repeats the pass's first, because the others need it in their collectives.
-            let own = Some(pass * width + index).filter(|&batch| batch < self.batches);
-            self.groups.set_in_batches(true);
-            let value = work(self.map.samples_of(own.unwrap_or(pass * width)));
-            self.groups.set_in_batches(false);
-            let value = value.and_then(|value| match measure(&value) {
-                (more, depth) if more < NODES && depth <= DEPTH => {
-                    nodes += more;
-                    Ok(value.try_map(&mut |tensor| tensor.to_host())?)
-                }
-                _ => Err(format!("a batch's result may have {NODES} parts, {DEPTH} levels deep").into()),
-            });
-            match (value, own.filter(|_| reports)) {
-                (Ok(value), Some(batch)) => _ = (report.batches.push(batch), values.push(value)),
-                (Ok(_), None) => {}
-                (Err(error), _) => {
-                    if let Some(released @ Error::Released(_)) = error.downcast_ref() {
-                        return Err(released.clone());
-                    }
-                    (report.failed, self.failure) = (Some((pass, error.to_string())), Some(error));
-                    self.groups.siblings().meet_or_fail("the map has failed on this rank of its replica")?;
-                    break;
-                }
-            }
-            report.done += 1;
-            let pace = start.elapsed() / report.done as u32;
-            self.pace = Some(pace);
-            if !self.groups.siblings().agree(start.elapsed() + pace / 2 <= slice && nodes < NODES)? {
-                break;
-            }
-        }
+        let shift = Shift::new(&self.groups, self.place, slice.min(self.group.runtime().timeouts().step / 4));
+        let Done { report, values, pace, failure } = match (work, self.ledger.lanes()) {
+            (Work::Batches(work), _) => shift.on_batches(&self.map, self.batches, hand, state, *work)?,
+            (Work::Lanes(work), Some(book)) => shift.on_lanes(self.map.batch_size(), book, hand, state, *work)?,
+            (Work::Lanes(_), None) => return Err(garbled()),
+        };
+        (self.pace, self.failure) = (pace.or(self.pace), self.failure.take().or(failure));
         Ok((report, values))
+    }
+
+    /// How many batches or lanes are done, and how many there are.
+    fn done(&self) -> (u64, u64) {
+        let batches = ((self.ledger.done() * self.place.width).min(self.batches), self.batches);
+        self.ledger.lanes().map_or(batches, LaneBook::done)
+    }
+
+    /// The pass or the lane `number`, for a message.
+    fn describe(&self, number: u64) -> String {
+        if let Some(book) = self.ledger.lanes() {
+            return format!("lane {number} (from position {} on)", book.cursor(number).at.position);
+        }
+        let Range { start, end } = self.map.samples_of_pass(number);
+        format!("batch {} (samples {start} to {})", number * self.place.width, end - 1)
     }
 
     /// `source` sends its ledger and its results, for those that are `behind`.
@@ -205,14 +198,14 @@ impl Run {
     }
 
     fn show_progress(&mut self) {
-        let (done, total) = ((self.ledger.done() * self.place.width).min(self.batches), self.batches);
+        let ((done, total), unit) = (self.done(), if self.ledger.lanes().is_some() { "lanes" } else { "batches" });
         let due = self.shown.unwrap_or(self.began).elapsed() >= PROGRESS_EVERY.max(self.began.elapsed() / 10);
         if self.map.shows_progress() && (due || done == total && self.shown.is_some()) {
             self.shown = Some(Instant::now());
             if self.group.rank() == Some(0) {
                 let (workers, elapsed) = (self.group.size(), self.began.elapsed());
                 tracing::info!(
-                    "map: {done} of {total} batches ({}%) after {elapsed:.0?}, on {workers} workers",
+                    "map: {done} of {total} {unit} ({}%) after {elapsed:.0?}, on {workers} workers",
                     100 * done / total.max(1)
                 );
             }

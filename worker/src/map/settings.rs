@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use serde::Serialize;
 
+use crate::data::MOST_LANES;
 use crate::error::{Error, Result};
 use crate::site::Site;
 
@@ -13,6 +14,8 @@ use crate::site::Site;
 #[must_use]
 pub struct Map {
     samples: u64,
+    /// Of a stream, which has no known number of samples.
+    lanes: Option<u64>,
     batch: u64,
     required: BTreeMap<String, String>,
     #[serde(skip)]
@@ -21,6 +24,16 @@ pub struct Map {
     site: Option<Site>,
     #[serde(skip)]
     abreast: Option<Abreast>,
+    #[serde(skip)]
+    reading: Option<Reads>,
+}
+
+/// How this worker reads a stream.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Reads {
+    pub lanes_at_a_time: u64,
+    /// Whether the source may turn out to know nothing of lanes.
+    pub may_be_whole: bool,
 }
 
 /// How the ranks of a replica share a pass of a map. By default they all take the same batch, and rank 0's result counts.
@@ -36,7 +49,38 @@ pub(super) struct Abreast {
 impl Map {
     /// A map over a data set with this many samples.
     pub fn over(samples: u64) -> Map {
-        Map { samples, batch: 1, required: BTreeMap::new(), progress: true, site: None, abreast: None }
+        Map {
+            samples,
+            lanes: None,
+            batch: 1,
+            required: BTreeMap::new(),
+            progress: true,
+            site: None,
+            abreast: None,
+            reading: None,
+        }
+    }
+
+    /// A map for [`Job::map_stream`](crate::Job::map_stream), over this many lanes. Each one's last batch may be short.
+    pub fn streamed(lanes: u64) -> Map {
+        Map { lanes: Some(lanes), ..Map::over(0) }
+    }
+
+    pub(crate) fn lanes(&self) -> Option<u64> {
+        self.lanes
+    }
+
+    #[doc(hidden)]
+    pub fn reading(self, lanes_at_a_time: u64, may_be_whole: bool) -> Map {
+        Map { reading: Some(Reads { lanes_at_a_time: lanes_at_a_time.max(1), may_be_whole }), ..self }
+    }
+
+    pub(super) fn reads(&self) -> Reads {
+        self.reading.unwrap_or(Reads { lanes_at_a_time: 1, may_be_whole: false })
+    }
+
+    pub(super) fn batch_size(&self) -> u64 {
+        self.batch
     }
 
     /// Samples per batch; 1 by default. The last batch may be short.
@@ -87,13 +131,17 @@ impl Map {
 
     pub(super) fn describe(&self) -> String {
         let required = self.required.iter().map(|(name, value)| format!(", {name} {value}"));
-        format!("{} samples in batches of {}{}", self.samples, self.batch, required.collect::<String>())
+        let data = self.lanes.map_or_else(|| format!("{} samples", self.samples), |lanes| format!("{lanes} lanes"));
+        format!("{data} in batches of {}{}", self.batch, required.collect::<String>())
     }
 
     /// How many batches there are.
     pub(super) fn total(&self) -> Result<u64> {
         match self.batch {
             0 => Err(Error::Invalid("a map's batch must be at least 1".into())),
+            _ if self.lanes.is_some_and(|lanes| !(1..=MOST_LANES).contains(&lanes)) => {
+                Err(Error::Invalid(format!("there must be from 1 to {MOST_LANES} lanes")))
+            }
             batch => Ok(self.samples.div_ceil(batch)),
         }
     }

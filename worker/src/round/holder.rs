@@ -12,6 +12,11 @@ pub trait Holder {
     /// What all members of the loop must agree on, and a digest of that. It is the same in every round.
     fn settings(&mut self) -> (Arc<LoopSettings>, u64);
 
+    /// Whether the data has ended before the round `index`, in a loop whose length was not known.
+    fn has_run_out(&self, _index: u64) -> bool {
+        false
+    }
+
     /// A digest of the whole state, by which founders compare theirs.
     fn digest(&mut self) -> Result<u64>;
 

@@ -17,6 +17,8 @@ use crate::site::Site;
 pub enum Length {
     /// This many. A checkpoint resumes at its own round.
     Fixed(u64),
+    /// As many as this many epochs take, as the holder finds out. A checkpoint resumes at its own round.
+    Epochs(u64),
     /// As many as its work takes, as in a map. A checkpoint has none of that work, so it resumes at round 0.
     UntilDone,
 }
@@ -34,7 +36,7 @@ pub struct Rounds<H> {
 impl<H: Deref<Target: Host> + Clone> Rounds<H> {
     /// The program of the worker `own` has come to a loop at `site`.
     pub fn open(host: H, own: Incarnation, site: Site, length: Length) -> Result<Rounds<H>> {
-        let count = if let Length::Fixed(count) = length { Some(count) } else { None };
+        let count = if let Length::Fixed(count) | Length::Epochs(count) = length { Some(count) } else { None };
         let (number, trail) = host.with(|core| {
             let number = core.itinerary().next_number();
             let opened = core.itinerary_mut().open(site, count).map_err(Error::Refused);
@@ -63,7 +65,9 @@ impl<H: Deref<Target: Host> + Clone> Rounds<H> {
         }
         let end = if let Length::Fixed(count) = self.length { count } else { Position::END };
         // A worker whose state is void must not take the loop for finished.
-        while self.cursor.index() < end || self.host.with(|core| core.void_state().is_some()) {
+        while self.cursor.index() < end && !holder.has_run_out(self.cursor.index())
+            || self.host.with(|core| core.void_state().is_some())
+        {
             let (settings, digest) = holder.settings();
             let entry = Entry { position: self.position(), settings };
             match self.enter(&entry)? {

@@ -21,5 +21,5 @@ pub(crate) use joint_save::save_together;
 pub(crate) use keeper::Keeper;
 pub(crate) use shards::{Moving, describe_sharding, piece_digests};
 pub use shards::{Piece, PieceStore, Sharded, Shards, piece_elements};
-pub(crate) use tensors::Tensors;
+pub(crate) use tensors::{CURSORS, Tensors};
 pub(crate) use transfer::Sending;

@@ -6,6 +6,9 @@ use reknit_collectives::{Descriptor, Tensor};
 
 use crate::error::Result;
 
+/// The tensor that Reknit adds to the state of a loop that has cursors in its data.
+pub(crate) const CURSORS: &str = "__cursors__";
+
 pub type Tensors = BTreeMap<String, Tensor<'static>>;
 
 /// Each tensor's name and descriptor, and whether it is on a GPU.

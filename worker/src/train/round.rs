@@ -2,8 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::feed::Feed;
+use super::progress::Committed;
+use crate::data::Cursors;
 use crate::error::{Error, Result};
 use crate::gradients::{Accumulator, Pool, Reduced};
 use crate::group::Group;
@@ -29,6 +33,10 @@ pub struct Round {
     accumulator: Accumulator,
     /// Whether the ranks of a replica have different micro-batches, so that all of their weights and metrics count.
     spans_replica: bool,
+    /// In a loop that has cursors: those, and the ones that a commit replaces them with.
+    cursors: Option<(Arc<Committed>, Option<Cursors>)>,
+    /// Whether this worker skips the update. `None` if it has not said, so that a round without micro-batches needs no call.
+    skips: Option<bool>,
 }
 
 /// A step or a round that has committed on every member.
@@ -52,6 +60,12 @@ impl Commit {
     pub fn weight(&self) -> f64 {
         self.reduced.weight
     }
+
+    /// Whether any member has [skipped](Round::set_skips) the update.
+    #[doc(hidden)]
+    pub fn is_skipped(&self) -> bool {
+        self.reduced.is_skipped
+    }
 }
 
 impl Drop for Commit {
@@ -61,7 +75,7 @@ impl Drop for Commit {
 }
 
 impl Round {
-    pub(super) fn new(open: OpenRound, is_exact: bool, pool: Pool) -> Round {
+    pub(super) fn new(open: OpenRound, is_exact: bool, pool: Pool, cursors: Option<Arc<Committed>>) -> Round {
         let accumulator = Accumulator::new(is_exact, 0, pool.clone());
         Round {
             open,
@@ -73,6 +87,8 @@ impl Round {
             in_batch_since: None,
             accumulator,
             spans_replica: false,
+            cursors: cursors.map(|committed| (committed, None)),
+            skips: None,
         }
     }
 
@@ -142,31 +158,34 @@ impl Round {
         if self.in_batch_since.is_some() && self.batches.is_empty() {
             self.next_batch();
         }
-        let Round { open, pool, total, batches, mut accumulator, spans_replica, .. } = self;
+        let Round { open, pool, total, batches, mut accumulator, spans_replica, cursors, skips, .. } = self;
         let size = open.loops().runtime().config().replica_size();
         let reduced = match (batches.end - batches.start, total) {
             (1.., _) if open.is_doomed() => open.fail(Error::StepAborted),
             (left @ 1.., _) => open.fail(Error::Invalid(format!(
                 "commit() was called with {left} micro-batches left; call next_batch() until it gives None"
             ))),
-            (0, None | Some(0)) => open.commit().map(|done| done.map(|()| Reduced::default())),
-            (0, Some(total)) if size == 1 || spans_replica => {
-                open.commit_with(|world| reduce(&mut accumulator, world, total, size))
+            (0, None | Some(0)) if skips.is_none() => open.commit().map(|done| done.map(|()| Reduced::default())),
+            (0, total) if size == 1 || spans_replica || total.is_none() => {
+                open.commit_with(|world| reduce(&mut accumulator, world, total.unwrap_or(0), size, skips == Some(true)))
             }
-            (0, Some(total)) => {
+            (0, total) => {
                 let counterparts = open.loops().counterparts().clone();
                 open.commit_with(|world| {
-                    let reduced = reduce(&mut accumulator, &counterparts, total, 1)?;
+                    let reduced = reduce(&mut accumulator, &counterparts, total.unwrap_or(0), 1, false)?;
                     world.confirm_launches().map(|()| reduced)
                 })
             }
-        };
-        Ok(reduced?.map(|reduced| Commit { reduced, pool }))
+        }?;
+        if let Some((committed, Some(after))) = cursors.filter(|_| reduced.is_some()) {
+            committed.set(after);
+        }
+        Ok(reduced.map(|reduced| Commit { reduced, pool }))
     }
 }
 
-fn reduce(accumulator: &mut Accumulator, group: &Group, total: u64, abreast: usize) -> Result<Reduced> {
-    Ok(group.run("commit", |call| accumulator.reduce(call, total, abreast))?.ok_or(Error::StepAborted)?.value)
+fn reduce(accumulator: &mut Accumulator, group: &Group, total: u64, abreast: usize, skips: bool) -> Result<Reduced> {
+    Ok(group.run("commit", |call| accumulator.reduce(call, total, abreast, skips))?.ok_or(Error::StepAborted)?.value)
 }
 
 /// For language bindings.
@@ -174,7 +193,29 @@ fn reduce(accumulator: &mut Accumulator, group: &Group, total: u64, abreast: usi
 impl Round {
     /// This worker's part of any round in this view.
     pub fn share(&self) -> reknit_protocol::Share {
-        self.open.plan().share
+        self.open.share()
+    }
+
+    /// Gives all replicas equal shares, and allows collectives in micro-batches. Call it before the split.
+    pub fn keep_in_lockstep(&mut self) {
+        self.open.keep_in_lockstep();
+    }
+
+    /// Whether an earlier attempt at this round was aborted.
+    pub fn is_retry(&self) -> bool {
+        self.open.plan().attempt.number > 0
+    }
+
+    /// Has the commit tell every member whether any of them skips the update. In a round without micro-batches that takes
+    /// a call, so all members must say, or none.
+    pub fn set_skips(&mut self, skips: bool) {
+        self.skips = Some(skips);
+    }
+
+    pub fn feed(&mut self) -> Result<Feed<'_>> {
+        let (committed, staged) =
+            self.cursors.as_mut().ok_or_else(|| Error::Invalid("this loop has no cursors".into()))?;
+        Ok(Feed::new(&self.open, committed, staged))
     }
 
     /// [`split`](Self::split) into passes, in each of which every rank of a replica has a micro-batch of its own. One

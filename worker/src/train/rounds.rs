@@ -1,9 +1,11 @@
 //! Rounds that average gradients, for a program that has its own loop and its own data.
 
 use std::panic::Location;
+use std::sync::Arc;
 
-use reknit_protocol::Position;
+use reknit_protocol::{Chore, Position};
 
+use super::progress::Committed;
 use super::round::Round;
 use crate::data::Schedule;
 use crate::error::{Error, Result};
@@ -19,6 +21,7 @@ pub struct Rounds {
     total: u64,
     is_exact: bool,
     pool: Pool,
+    cursors: Option<Arc<Committed>>,
 }
 
 impl Rounds {
@@ -28,9 +31,19 @@ impl Rounds {
         site: Option<Site>,
         call: (&'static str, &'static Location<'static>),
     ) -> Result<Rounds> {
-        let total = schedule.steps();
-        let open = OpenLoop::new(loops, site, call, Length::Fixed(total), schedule.settings().clone())?;
-        Ok(Rounds { open, total, is_exact: schedule.is_exact(), pool: Pool::default() })
+        let (total, stream) = (schedule.steps(), schedule.stream());
+        let epochs = stream.and_then(|stream| stream.epochs).unwrap_or(0);
+        let (length, cursors) =
+            (total.map_or(Length::Epochs(epochs), Length::Fixed), stream.map(Committed::new).map(Arc::new));
+        let progress = cursors.clone().map(|cursors| cursors as _);
+        let open = OpenLoop::new(loops, site, call, length, schedule.settings().clone(), progress)?;
+        Ok(Rounds {
+            open,
+            total: total.unwrap_or(u64::MAX),
+            is_exact: schedule.is_exact(),
+            pool: Pool::default(),
+            cursors,
+        })
     }
 
     /// How many rounds the whole loop has.
@@ -53,10 +66,20 @@ impl Rounds {
         explain: impl FnOnce(Position, u64) -> Option<String>,
     ) -> Result<Option<Round>> {
         match self.open.begin(state) {
-            Ok(round) => Ok(round.map(|round| Round::new(round, self.is_exact, self.pool.clone()))),
+            Ok(round) => {
+                Ok(round.map(|round| Round::new(round, self.is_exact, self.pool.clone(), self.cursors.clone())))
+            }
             Err(Error::Failed(text)) => {
                 let at = self.open.position();
-                Err(Error::Failed(match self.open.poison().and_then(|batch| explain(at, batch)) {
+                let explain = |chore: Chore| match (chore.lane(), &self.cursors) {
+                    (Some(lane), Some(committed)) => {
+                        let cursors = committed.cursors();
+                        let position = cursors.lanes.get(lane as usize)?.at.position;
+                        Some(format!(". That lane stands at position {position} in epoch {}", cursors.epoch))
+                    }
+                    _ => explain(at, chore.number()),
+                };
+                Err(Error::Failed(match self.open.poison().map(Chore).and_then(explain) {
                     Some(more) => format!("{text} of step {}, so the job has been stopped{more}", at.index),
                     None => text,
                 }))

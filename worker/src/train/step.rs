@@ -1,25 +1,39 @@
-//! One attempt at a step: a round whose micro-batches come from the loop's schedule.
+//! One attempt at a step: a round whose micro-batches come from the loop's data.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use super::round::{Commit, Round};
-use crate::data::{MicroBatch, Schedule};
+use crate::data::MicroBatch;
 use crate::error::Result;
 
 /// A step in progress. Take its micro-batches, give each one's gradient, and [`commit`](Step::commit).
 ///
 /// Change the training state only after the commit: an aborted step comes round again, and nothing is undone for you.
 #[must_use = "every step ends with commit()"]
-pub struct Step {
+pub struct Step<T = u64> {
     round: Round,
-    schedule: Arc<Schedule>,
+    outline: Outline,
+    /// Gives the micro-batch with a number.
+    batch: Box<dyn FnMut(u64) -> MicroBatch<T> + Send + Sync>,
 }
 
-impl Step {
-    pub(super) fn new(mut round: Round, schedule: Arc<Schedule>) -> Result<Step> {
-        round.split(schedule.micro_batches(round.index()))?;
-        Ok(Step { round, schedule })
+/// What all members know of a step.
+pub(super) struct Outline {
+    pub epoch: u64,
+    pub ends_epoch: bool,
+    pub samples: u64,
+    pub micro_batches: u64,
+    pub seed: u64,
+}
+
+impl<T> Step<T> {
+    pub(super) fn new(
+        mut round: Round,
+        outline: Outline,
+        batch: impl FnMut(u64) -> MicroBatch<T> + Send + Sync + 'static,
+    ) -> Result<Step<T>> {
+        round.split(outline.micro_batches)?;
+        Ok(Step { round, outline, batch: Box::new(batch) })
     }
 
     /// Counts from 0 in each loop. An aborted step comes round again with the same index.
@@ -28,12 +42,12 @@ impl Step {
     }
 
     pub fn epoch(&self) -> u64 {
-        self.schedule.epoch(self.index())
+        self.outline.epoch
     }
 
     /// Whether this is the last step of an epoch, after which a program may validate.
     pub fn ends_epoch(&self) -> bool {
-        self.schedule.ends_epoch(self.index())
+        self.outline.ends_epoch
     }
 
     /// The number of the view that this attempt runs in.
@@ -43,23 +57,23 @@ impl Step {
 
     /// How many samples the whole step has.
     pub fn samples(&self) -> u64 {
-        self.schedule.samples(self.index())
+        self.outline.samples
     }
 
     /// For randomness outside the micro-batches that must be the same on every worker, and in every attempt.
     pub fn seed(&self) -> u64 {
-        self.schedule.step_seed(self.index())
+        self.outline.seed
     }
 
     /// The numbers of this worker's micro-batches.
     #[doc(hidden)]
     pub fn own_batches(&self) -> Range<u64> {
-        self.round.share().of(self.schedule.micro_batches(self.index()))
+        self.round.share().of(self.outline.micro_batches)
     }
 
     /// This worker's next micro-batch. There may be none at all, and there are no more once a member is lost.
-    pub fn next_batch(&mut self) -> Option<MicroBatch> {
-        let batch = self.schedule.micro_batch(self.index(), self.round.next_batch()?);
+    pub fn next_batch(&mut self) -> Option<MicroBatch<T>> {
+        let batch = (self.batch)(self.round.next_batch()?);
         self.round.count_samples(batch.samples.len() as u64).expect("a micro-batch has just been taken");
         Some(batch)
     }

@@ -7,7 +7,7 @@ use reknit_protocol::Position;
 
 use super::round::Round;
 use super::rounds::Rounds;
-use super::step::Step;
+use super::step::{Outline, Step};
 use crate::data::{Loop, Schedule};
 use crate::error::{Error, Result};
 use crate::loops::Loops;
@@ -35,12 +35,24 @@ impl Steps {
     /// This is where workers join, leave and pause. `state` is copied from here to those who need it, and is replaced
     /// on a worker that has just joined.
     pub fn next(&mut self, state: &mut dyn State) -> Result<Option<Step>> {
-        let Some(round) = self.begin_round(state, 1)? else { return Ok(None) };
-        // A joiner learns the loop's number with its first round.
-        if self.schedule.loop_number() != self.rounds.number() {
-            self.schedule = Arc::new(self.schedule.for_loop(self.rounds.number()));
+        if self.schedule.stream().is_some() {
+            return Err(Error::Invalid("steps() has no stream to read; use Loop::over, or call stream()".into()));
         }
-        Step::new(round, self.schedule.clone()).map(Some)
+        let Some(round) = self.begin_round(state, 1)? else { return Ok(None) };
+        let (schedule, index) = (self.schedule.clone(), round.index());
+        let outline = Outline {
+            epoch: schedule.epoch(index),
+            ends_epoch: schedule.ends_epoch(index),
+            samples: schedule.samples(index),
+            micro_batches: schedule.micro_batches(index),
+            seed: schedule.step_seed(index),
+        };
+        Step::new(round, outline, move |number| schedule.micro_batch(index, number)).map(Some)
+    }
+
+    /// Its loop's number is the job's once a round has begun.
+    pub(super) fn schedule(&self) -> &Schedule {
+        &self.schedule
     }
 }
 
@@ -50,7 +62,16 @@ impl Steps {
     /// [`next`](Self::next) for a caller that splits the round itself, and looks its samples up in the [`Schedule`].
     /// A pass of a replica has `width` micro-batches.
     pub fn begin_round(&mut self, state: &mut dyn State, width: u64) -> Result<Option<Round>> {
-        if !self.schedule.has_data() {
+        let round = self.begin_explaining(state, width)?;
+        // A joiner learns the loop's number with its first round.
+        if self.schedule.loop_number() != self.rounds.number() {
+            self.schedule = Arc::new(self.schedule.for_loop(self.rounds.number()));
+        }
+        Ok(round)
+    }
+
+    fn begin_explaining(&mut self, state: &mut dyn State, width: u64) -> Result<Option<Round>> {
+        if !self.schedule.has_data() || self.schedule.stream().is_some() {
             return self.rounds.begin(state);
         }
         self.rounds.begin_explaining(state, |Position { loop_number, index }, pass| {

@@ -3,11 +3,12 @@
 //! After a death, the step's further attempts are watched: members say which micro-batch they are working on. A dead
 //! member's micro-batches pass to the next rank, and so does a rolling shutdown. So in the attempt that could condemn a
 //! micro-batch, the last victim's neighbours get no data. A replica counts as one member, and its pass as one micro-batch.
+//! Reading a lane of a stream counts as one too.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use reknit_protocol::{Incarnation, Member, Share, View};
+use reknit_protocol::{Chore, Incarnation, Member, Share, View};
 
 use crate::core::custody::Custody;
 use crate::core::listing::list;
@@ -55,7 +56,7 @@ impl Deaths {
         match task {
             Task::Unwatched(share) => self.unwatched.push((name.into(), share)),
             Task::Watched(Some((batch, count))) if !self.harmless.contains(&batch) => {
-                let first = self.unwatched.iter().find(|(_, share)| share.of(count).contains(&batch));
+                let first = self.unwatched.iter().find(|(_, share)| share.of(count).contains(&Chore(batch).number()));
                 let first = || first.map(|(name, _)| name.clone()).into_iter().collect();
                 self.by_batch.entry(batch).or_insert_with(first).push(name.into());
                 self.suspects.extend(self.is_decisive.then_some(batch));

@@ -6,12 +6,12 @@ use super::directory::Directory;
 use super::format::Manifest;
 use super::part::{Unreadable, file_name};
 use crate::error::{Error, Result};
-use crate::state::tensors::Tensors;
+use crate::state::tensors::{CURSORS, Tensors};
 
 /// Reads a checkpoint without a job: the newest one in a directory that is whole, or the one that `path` is. With
 /// replicas, the names of each rank's tensors begin with `rank0/`, `rank1/` and so on.
 pub fn load(path: impl AsRef<Path>) -> Result<Tensors> {
-    with_newest(path.as_ref(), |manifest, folder| manifest.load(folder, |_| true))
+    with_newest(path.as_ref(), |manifest, folder| manifest.load(folder, |entry| !entry.name.ends_with(CURSORS)))
 }
 
 /// The folder of the checkpoint that `path` is, or is a file of. Programs may name format 1's only file in any format.

@@ -8,6 +8,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::regions::Region;
+use crate::state::tensors::CURSORS;
 
 /// The tensor in which a Python state describes its others, as JSON.
 pub const DESCRIPTION: &str = "__reknit__";
@@ -98,7 +99,7 @@ pub fn choose_model<'a>(
 
 /// In a Rust program's state: the tensor `wanted` and those whose names begin with that and a dot, or else all.
 fn choose_by_name<'a>(names: impl Iterator<Item = &'a str>, wanted: Option<&str>) -> Result<Model, String> {
-    let names = Vec::from_iter(names);
+    let names = Vec::from_iter(names.filter(|&name| name != CURSORS));
     let key = |name: &'a str| match wanted {
         Some(wanted) if name != wanted => name.strip_prefix(wanted)?.strip_prefix('.'),
         _ => Some(name),

@@ -9,8 +9,16 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, Result};
 
 /// The settings of a loop that may differ when it resumes. They change neither the data's order nor the model.
-const FREE: [&str; 6] =
-    ["number of steps", "exact mode", "micro-batch", "number of threads", "sharding", "layout in a replica"];
+const FREE: [&str; 8] = [
+    "number of steps",
+    "number of epochs",
+    "exact mode",
+    "lockstep",
+    "micro-batch",
+    "number of threads",
+    "sharding",
+    "layout in a replica",
+];
 
 /// How fit a checkpoint is for a job to resume from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

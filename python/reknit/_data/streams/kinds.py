@@ -1,0 +1,130 @@
+"""The kinds of stream, and how each opens a lane."""
+
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from reknit._data.batching import EpochSetter, is_split_by_rank
+from reknit._data.streams.copies import own_copy
+from reknit._errors import UsageError, optional_count
+
+InitFunction = Callable[[int], None] | None
+
+
+def _is_of(package: str, data: Any) -> bool:
+    kinds = type(data).__mro__
+    return any(kind.__name__ == "IterableDataset" and kind.__module__.startswith(f"{package}.") for kind in kinds)
+
+
+def is_iterable_dataset(data: Any) -> bool:
+    return _is_of("torch", data) or _is_of("datasets", data)
+
+
+class Stream:
+    """Data that is read in order, in a fixed number of lanes. Pass it to `job.steps` or `job.map`.
+
+    `open(lane, lanes, epoch)` gives an iterable over that lane's samples, and the same ones each time, on any worker.
+    If the iterable has `state_dict` and `load_state_dict`, a worker that takes the lane over seeks; otherwise it reads
+    forward. An `IterableDataset` may stand in for `open`, in order to choose its lanes.
+
+    By default there is a lane for each micro-batch of the first step.
+    """
+
+    def __init__(
+        self, open: Callable[[int, int, int], Iterable[Any]] | Iterable[Any], lanes: int | None = None
+    ) -> None:
+        if not callable(open) and not is_iterable_dataset(open):
+            raise UsageError(f"Stream takes a function open(lane, lanes, epoch), not {type(open).__name__}")
+        self._open: Any = open
+        self._lanes = optional_count("lanes", lanes)
+
+
+class LaneInfo:
+    """What `get_worker_info()` gives a torch data set. It notes whether that has asked for its lane."""
+
+    rng, worker_method = None, "multiprocessing"
+
+    def __init__(self, lane: int, lanes: int, seed: int) -> None:
+        self.lane, self.lanes, self.seed = lane, lanes, seed >> 1
+        self.dataset: Any = None
+        self.has_asked = self.has_asked_for_count = False
+
+    @property
+    def id(self) -> int:
+        self.has_asked = True
+        return self.lane
+
+    @property
+    def num_workers(self) -> int:
+        self.has_asked = self.has_asked_for_count = True
+        return self.lanes
+
+
+class Opener:
+    """Opens the lanes of a function."""
+
+    most_lanes = sys.maxsize
+    #: Whether it is told of its lane through `get_worker_info()`, and whether it may never ask.
+    has_info = may_be_whole = False
+    #: False if its `state_dict` is known to lose samples.
+    can_seek = True
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+
+    def open(self, info: LaneInfo, epoch: int) -> Iterable[Any]:
+        opened: Iterable[Any] = self._source(info.lane, info.lanes, epoch)
+        return opened
+
+
+class _TorchOpener(Opener):
+    has_info = may_be_whole = True
+
+    def __init__(self, dataset: Any, worker_init_fn: InitFunction, has_one_epoch: bool) -> None:
+        if is_split_by_rank(dataset) or is_split_by_rank(getattr(dataset, "_distributed", None)):
+            raise UsageError(
+                "the data set gives each rank a part of the data, and Reknit shares the whole of it out itself. Leave "
+                "out split_dataset_by_node, or give it a world size of 1"
+            )
+        super().__init__(dataset)
+        self._worker_init_fn, self._epochs = worker_init_fn, EpochSetter(dataset, has_one_epoch)
+
+    def open(self, info: LaneInfo, epoch: int) -> Iterable[Any]:
+        dataset: Iterable[Any] = own_copy(self._source, info.lane > 0)
+        info.dataset = dataset
+        self._epochs.set(dataset, epoch)
+        if self._worker_init_fn is not None:
+            self._worker_init_fn(info.lane)
+            # Many look at the id only for a seed.
+            info.has_asked = info.has_asked_for_count
+        return dataset
+
+
+def _has_shuffle_buffer(examples: Any) -> bool:
+    inner = getattr(examples, "ex_iterables", None) or filter(None, [getattr(examples, "ex_iterable", None)])
+    return "BufferShuffled" in type(examples).__name__ or any(map(_has_shuffle_buffer, inner))
+
+
+class _HuggingFaceOpener(_TorchOpener):
+    """It shares its shards out by itself if it is a torch data set too, as it is wherever torch is installed."""
+
+    may_be_whole = False
+
+    def __init__(self, dataset: Any, worker_init_fn: InitFunction, has_one_epoch: bool) -> None:
+        super().__init__(dataset, worker_init_fn, has_one_epoch)
+        self.most_lanes, self.has_info = max(dataset.num_shards, 1), _is_of("torch", dataset)
+        self.can_seek = not _has_shuffle_buffer(dataset._ex_iterable)
+
+    def open(self, info: LaneInfo, epoch: int) -> Iterable[Any]:
+        dataset: Any = super().open(info, epoch)
+        if not self.has_info and info.lane >= self.most_lanes:
+            return ()
+        own: Any = dataset if self.has_info else dataset.shard(info.lanes, info.lane, contiguous=False)
+        own.set_epoch(dataset.epoch)
+        return own  # type: ignore[no-any-return]
+
+
+def opener_of(source: Any, worker_init_fn: InitFunction, has_one_epoch: bool) -> Opener:
+    if not is_iterable_dataset(source):
+        return Opener(source)
+    return (_HuggingFaceOpener if _is_of("datasets", source) else _TorchOpener)(source, worker_init_fn, has_one_epoch)

@@ -1,0 +1,93 @@
+"""The program's code for one lane in one epoch, as a window's reader."""
+
+import sys
+from collections.abc import Iterator, MutableSequence
+from contextlib import contextmanager
+from itertools import chain, islice
+from typing import Any
+
+from reknit._data.seeds import OwnStreams, host_streams, seed_all, set_host_streams
+from reknit._data.streams.encoding import decode, encode
+from reknit._data.streams.kinds import LaneInfo, Opener
+from reknit._state.plain import is_stateful
+
+#: In a loader process: memory that its worker can read, with the lane and the position that it is at.
+Marker = MutableSequence[int] | None
+
+
+def _marking(samples: Iterator[Any], first: int, marker: MutableSequence[int]) -> Iterator[Any]:
+    marker[1] = first
+    for marker[1], sample in enumerate(samples, first + 1):
+        yield sample
+
+
+class Reader:
+    """Its methods run inside `entered`."""
+
+    def __init__(self, opener: Opener, lane: int, lanes: int, epoch: int, seed: int, marker: Marker) -> None:
+        self._opener, self._epoch, self._seed, self._marker = opener, epoch, seed, marker
+        self._lanes, self._info, self._streams = lanes, LaneInfo(lane, lanes, seed), OwnStreams(seed)
+        #: The iterable and its iterator, where they have a state.
+        self._stateful: list[Any] = []
+        self._first_streams: list[Any] = []
+        self._position = 0
+        #: Whether it has given a sample without asking for its lane.
+        self.is_whole = False
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """Gives it its own random streams, and its lane."""
+        module: Any = sys.modules.get("torch.utils.data._utils.worker") if self._opener.has_info else None
+        before = module and module._worker_info
+        if self._marker is not None:
+            self._marker[0], self._marker[1] = self._info.lane, self._position
+        try:
+            if module is not None:
+                module._worker_info = self._info
+            with self._streams:
+                yield
+        finally:
+            if module is not None:
+                module._worker_info = before
+            self._position = 0 if self._marker is None else self._marker[1]
+
+    def open(self, anchor: tuple[int, bytes] | None) -> Iterator[Any]:
+        seed_all(self._seed)
+        self._first_streams, info = host_streams(), self._info
+        info.lanes, info.has_asked, info.has_asked_for_count = self._lanes, False, False
+        iterable = self._opener.open(info, self._epoch)
+        saved, streams = ([], []) if anchor is None else decode(anchor[1])
+        if anchor is not None and is_stateful(iterable):
+            iterable.load_state_dict(saved.pop(0))  # type: ignore[attr-defined]
+        samples = iter(iterable)
+        self._stateful = list(filter(is_stateful, [iterable] if samples is iterable else [iterable, samples]))
+        if saved:
+            self._stateful[-1].load_state_dict(saved[0])
+        if anchor is not None:
+            set_host_streams(streams)
+        elif self._opener.may_be_whole and info.lane == 0:
+            samples = chain(self._first_look(samples), samples)
+        return samples if self._marker is None else _marking(samples, 0 if anchor is None else anchor[0], self._marker)
+
+    def _first_look(self, samples: Iterator[Any]) -> Iterator[Any]:
+        first = list(islice(samples, 1))
+        self.is_whole = not self._info.has_asked
+        if self.is_whole:
+            # A later part of it may still ask.
+            self._info.lanes = 1
+        yield from first
+
+    def state(self) -> bytes | None:
+        if not self._stateful or not self._opener.can_seek:
+            return None
+        each = zip(host_streams(), self._first_streams, strict=False)
+        drawn_from = [None if now == first else now for now, first in each]
+        try:
+            return encode([[one.state_dict() for one in self._stateful], drawn_from], "its state_dict()")
+        except Exception as error:
+            if self._info.lane == 0:
+                self.warn(f"the stream's state cannot be saved, so a lane's next reader starts over: {error!r}")
+            return None
+
+    def warn(self, text: str) -> None:
+        print(f"reknit: {text}", file=sys.stderr, flush=True)
