@@ -8,7 +8,20 @@ from pathlib import Path
 
 from figures import WORKERS, Section, number, spread, table
 
-SECTIONS = ["faults", "large", "shapes", "small", "detection", "ddp", "shards", "replicas", "scale", "churn", "coco"]
+SECTIONS = [
+    "faults",
+    "large",
+    "shapes",
+    "small",
+    "detection",
+    "ddp",
+    "shards",
+    "replicas",
+    "data",
+    "scale",
+    "churn",
+    "coco",
+]
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 SUMMARY = ["work", "measure", "target", *(f"{workers} workers" for workers in WORKERS), ""]
 

@@ -26,4 +26,5 @@ def patch(name, is_due):
 
 patch("__next__", lambda when: (moment, when) == ("forward", "after"))
 patch("commit", lambda when: (moment, when) in [("backward", "before"), ("commit", "after")])
+sys.path[0] = os.path.dirname(sys.argv[0])
 runpy.run_path(sys.argv[0], run_name="__main__")

@@ -1,7 +1,9 @@
 """The examples, as users run them."""
 
+import runpy
 import signal
 import sys
+from itertools import islice, product
 from pathlib import Path
 
 import pytest
@@ -12,11 +14,14 @@ from safetensors.torch import load_file
 EXAMPLES = {
     "digits": [ROOT / "examples/digits.py", "--epochs=4"],
     "transformer": [ROOT / "examples/transformer.py", ROOT / "LICENSE", "--steps=41"],
+    "pretrain": [ROOT / "examples/pretrain.py", ROOT / "examples", "--pattern=*.py", "--steps=41", "--loaders=1"],
+    "contrastive": [ROOT / "examples/contrastive.py", "--epochs=8"],
 }
 
 
-@pytest.mark.parametrize("exact", [True, False])
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize(
+    ("name", "exact"), [*product(["digits", "transformer"], [True, False]), ("pretrain", True), ("contrastive", False)]
+)
 def test_kills_and_joins_leave_no_trace(name, exact, tmp_path):
     def command(file):
         return [*EXAMPLES[name], f"--save={tmp_path / file}", *(["--exact"] if exact else [])]
@@ -39,6 +44,25 @@ def test_kills_and_joins_leave_no_trace(name, exact, tmp_path):
     losses = [float(line.split()[3]) for line in reference.splitlines() if " loss " in line]
     assert losses[-1] < 0.7 * losses[0]
     assert name != "digits" or output.count("accuracy") == 1
+
+
+def test_the_packer_gives_each_token_once_seeks_exactly_and_names_a_file_that_is_no_utf_8(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    packed, text = runpy.run_path(ROOT / "examples/pretrain.py")["Packed"], "é" + (ROOT / "LICENSE").read_text()
+
+    def lane(data):
+        (tmp_path / "a.txt").write_bytes(data)
+        return packed([tmp_path / "a.txt"], 0, 1, 0)
+
+    clean = [one.tolist() for one in lane(text.encode())]
+    assert sorted(token for one in clean for token in one[1:]) == sorted(text.encode()[1:] + b"\0")
+    first, second = (lane(text.replace("\n", "\r\n").encode("utf-8-sig")) for _ in range(2))
+    start = [one.tolist() for one in islice(first, 100)]
+    second.load_state_dict(first.state_dict())
+    assert start + [one.tolist() for one in second] == clean
+    for encoding in "utf-16", "utf-16-le", "cp1252":
+        with pytest.raises(ValueError, match=r"a\.txt .* UTF-8"):
+            list(lane(text.encode(encoding)))
 
 
 def save_a_small_model(folder):

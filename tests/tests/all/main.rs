@@ -20,6 +20,7 @@ mod security;
 mod sick_workers;
 mod simulation;
 mod steps;
+mod streams;
 mod toolchain;
 mod training;
 

@@ -45,9 +45,10 @@ impl LaneBook {
         self.lanes.get(lane as usize).is_some_and(|entry| key < self::key(lane, entry.cursor.at.position))
     }
 
-    /// How many lanes are done, and how many there are.
+    /// How many lanes are done, and how many there are, without the empty ones.
     pub fn done(&self) -> (u64, u64) {
-        (self.lanes.iter().filter(|entry| entry.cursor.is_dry()).count() as u64, self.lanes.len() as u64)
+        let cursors = self.lanes.iter().map(|entry| &entry.cursor).filter(|cursor| cursor.end != Some(0));
+(cursors.clone().filter(|cursor| cursor.is_dry()).count() as u64, cursors.count() as u64)
     }
 
     /// Each member's lanes for one round. `members` has the name of each that works, and how many it reads at a time. A

@@ -1,0 +1,470 @@
+"""What streams read, how they fail, and what they say."""
+
+import dataclasses
+import json
+import os
+import random
+import signal
+import threading
+import warnings
+from collections import Counter
+from itertools import count, islice
+
+import numpy as np
+import pytest
+import torch
+from data_job import Seeking, epochs_of, sample, train
+from harness import Cluster, alone, assert_same, die, eventually, outcomes, run
+from torch.utils.data import ChainDataset, DataLoader, IterableDataset, get_worker_info
+
+import reknit
+from reknit import _native
+from reknit._data.streams.encoding import decode, encode
+
+
+class Log:
+    """Lines that any process may add to."""
+
+    def __init__(self, path):
+        self.path = path
+        path.touch()
+
+    def add(self, *values):
+        with self.path.open("a") as file:
+            file.write(json.dumps(values) + "\n")
+
+    def lines(self):
+        return [tuple(json.loads(line)) for line in self.path.read_text().splitlines()]
+
+
+@pytest.fixture
+def log(tmp_path):
+    return Log(tmp_path / "log")
+
+
+def own_batches(data, global_batch=12, micro_batch=3, hook=lambda job, step: None, join=None, **options):
+    """This worker's micro-batches in each step that has committed."""
+    job, steps = reknit.join(**join or {}), {}
+    options = {"collate_fn": list} | ({} if "steps" in options else {"epochs": 1}) | options
+    for step in job.steps(data, global_batch, micro_batch, **options):
+        batches = list(step)
+        hook(job, step)
+        if step.commit():
+            steps[step.index] = batches
+    return steps
+
+
+def flat(*workers):
+    return [one for steps in workers for batches in steps.values() for batch in batches for one in batch]
+
+
+@pytest.mark.parametrize("num_workers", [0, 2])
+@pytest.mark.parametrize("lengths", [[24] * 8, [50, 0, 7, 1, 0, 30, 2, 19], [70]])
+def test_each_sample_is_read_once_and_each_lane_by_one_worker(lengths, num_workers, log):
+    def open_lane(lane, lanes, epoch):
+        for position in range(lengths[lane]):
+            log.add(os.environ["REKNIT_NAME"], lane, position)
+            yield lane, position
+
+    workers = run(3, lambda _: own_batches(reknit.Stream(open_lane, len(lengths)), num_workers=num_workers))
+    every = [(lane, position) for lane, length in enumerate(lengths) for position in range(length)]
+    assert sorted(flat(*workers)) == sorted(line[1:] for line in log.lines()) == every
+    assert max(Counter(lane for _, lane in {line[:2] for line in log.lines()}).values()) == 1
+    # The work is shared out as evenly as with indexed data, wherever it was read.
+    assert [len(steps[1]) for steps in workers] == [2, 1, 1]
+    if len(set(lengths)) == 1 < len(lengths):
+        readers = {lane: name for name, lane, _ in log.lines()}
+        assert all(readers[lane] == f"w{rank}" for rank, steps in enumerate(workers) for lane, _ in flat(steps))
+
+
+class Counted:
+    """An endless lane that logs each read. It seeks by its state, unless that is hidden."""
+
+    def __init__(self, lane, log):
+        self.lane, self.position, self.log = lane, 0, log
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        self.log.add(self.lane, self.position)
+        self.position += 1
+        return self.lane, self.position - 1
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+@pytest.mark.parametrize("seeks", [True, False])
+def test_a_resumed_job_seeks_or_reads_forward(seeks, log, tmp_path):
+    def open_lane(lane, lanes, epoch):
+        return Counted(lane, log) if seeks else (one for one in Counted(lane, log))
+
+    def until(steps):
+        return alone(
+            lambda: own_batches(
+                reknit.Stream(open_lane), 400, 200, join={"checkpoint_dir": tmp_path / "saved"}, steps=steps
+            )
+        )
+
+    until(20)
+    before = len(log.lines())
+    assert flat(until(21)) == [(lane, position) for lane in (0, 1) for position in range(4000, 4200)]
+    first = min(position for _, position in log.lines()[before:])
+    assert 3700 < first < 4000 if seeks else first == 0
+
+
+def test_reading_forward_says_when_it_is_slow(tmp_path, capfd):
+    def until(steps, pause):
+        def open_lane(lane, lanes, epoch):
+            threading.Event().wait(pause)
+            yield from count()
+
+        return alone(lambda: own_batches(reknit.Stream(open_lane, 1), join={"checkpoint_dir": tmp_path}, steps=steps))
+
+    until(2, 0)
+    assert flat(until(3, 2.1)) == list(range(24, 36))
+    assert "lane 0 of 1 in epoch 0 is read forward to position 24" in capfd.readouterr().err
+
+
+def failing(how):
+    def open_lane(lane, lanes, epoch):
+        for position in range(40):
+            if (lane, position) == (2, 17):
+                how()
+            yield position
+
+    return reknit.Stream(open_lane)
+
+
+def raises():
+    raise OSError("no such shard")
+
+
+@pytest.mark.parametrize(
+    ("how", "options", "message"),
+    [
+        (raises, {}, "the reader of lane 2 of 4 in epoch 0 has failed at position 17: OSError: no such shard"),
+        (raises, {"num_workers": 2}, "lane 2 of 4 in epoch 0 has failed at position 17: OSError: no such shard"),
+        (die, {"num_workers": 1}, "has died of 'Killed', while it read lane 2 at position 17"),
+        (lambda: os._exit(3), {"num_workers": 2}, "has exited with status 3, while it read lane 2 at position 17"),
+        (
+            signal.pause,
+            {"num_workers": 2, "timeout": 3},
+            "has not answered for 3 s, while it read lane 2 at position 17",
+        ),
+    ],
+)
+def test_a_reader_that_fails_is_named_when_its_sample_is_due(how, options, message):
+    def program():
+        done = []
+        with pytest.raises(reknit.Error, match=message) as caught:
+            own_batches(failing(how), hook=lambda _, step: done.append(step.index), **options)
+        assert how is not raises or "no such shard" in str(caught.value.__cause__)
+        return done
+
+    assert alone(program) == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(("how", "num_workers"), [(raises, 0), (die, 0), (die, 1)])
+def test_a_lane_that_ends_each_of_its_readers_stops_the_job_with_a_checkpoint(how, num_workers, cluster, tmp_path):
+    join = {"state": {"x": torch.zeros(1)}, "checkpoint_dir": tmp_path}
+    workers = cluster.founders(5, lambda _: own_batches(failing(how), join=join, num_workers=num_workers))
+    cluster.wait_for("failed")
+    eventually(lambda: all(worker.poll() for worker in workers))
+    told = [text for worker in workers if "one after another" in (text := worker.outcome(worker.status) or "")]
+    assert len(told) == 2 and all("with lane 2 of step 5" in text and "position 15 in epoch 0" in text for text in told)
+    assert max(tmp_path.glob("loop*")).name.endswith("5")
+
+
+def test_the_others_go_on_without_a_worker_whose_reader_fails(cluster):
+    def program(rank):
+        return own_batches(failing(raises if rank == 1 else lambda: None))
+
+    first, second = cluster.founders(2, program)
+    assert "lane 2 of 4" in second.outcome(1)
+    assert flat({0: first.outcome()[5]}) == [15, 16, 17] * 4
+
+
+@pytest.mark.parametrize("step", [0, 4])
+@pytest.mark.parametrize("seeks", [True, False])
+def test_a_lane_that_gives_other_data_to_its_next_reader_is_detected(seeks, step, cluster, log):
+    class Salted(Counted):
+        def __next__(self):
+            return super().__next__(), os.getpid()
+
+    def program(rank):
+        stream = reknit.Stream(lambda lane, *_: Salted(lane, log) if seeks else (x for x in Salted(lane, log)))
+        return own_batches(stream, hook=lambda _, own: rank and own.index == step and die(), steps=9)
+
+    survivor, victim = cluster.founders(2, program)
+    victim.killed()
+    assert (
+        f"lane 2 of 4 in epoch 0 gives other data than when it was read before, at or before position {step * 3 or 3}"
+        in survivor.outcome(1)
+    )
+
+
+def test_a_resumed_job_detects_a_file_that_has_changed(tmp_path):
+    def until(steps, lines):
+        stream = reknit.Stream(lambda *_: lines, 1)
+        return own_batches(stream, join={"checkpoint_dir": tmp_path}, steps=steps)
+
+    alone(lambda: until(2, list(range(50))))
+    for lines in [*range(10), -1, *range(11, 50)], range(20), range(24):
+        with pytest.raises(reknit.Error, match="gives other data"):
+            until(3, lines)
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_an_aborted_step_gets_the_same_batches_though_the_program_has_changed_them(num_workers, cluster):
+    def program(rank):
+        job, seen = reknit.join(), []
+        stream = reknit.Stream(lambda lane, *_: (np.full(2, 10 * lane + at) for at in range(6)))
+        for step in job.steps(stream, 4, 2, epochs=1, collate_fn=list, num_workers=num_workers):
+            for batch in step:
+                seen.append([int(one[0]) for one in batch])
+                for one in batch:
+                    one *= -1
+            if rank and step.index == 1:
+                die()
+            step.commit()
+        return seen
+
+    assert cluster.founders(2, program)[0].outcome()[-4:] == [[2, 3], [12, 13], [4, 5], [14, 15]]
+
+
+class Split(IterableDataset):
+    """Torch's own example of sharing out in a `worker_init_fn`."""
+
+    def __init__(self, start, end):
+        self.start, self.end, self.lock = start, end, threading.Lock()
+
+    def __iter__(self):
+        return iter(range(self.start, self.end))
+
+
+def split(number):
+    info = get_worker_info()
+    size = -(-(info.dataset.end - info.dataset.start) // info.num_workers)
+    info.dataset.start += number * size
+    info.dataset.end = min(info.dataset.end, info.dataset.start + size)
+
+
+class Strided(IterableDataset):
+    def __init__(self, start, end):
+        self.numbers = range(start, end)
+
+    def __iter__(self):
+        return islice(self.numbers, get_worker_info().id, None, get_worker_info().num_workers)
+
+
+@pytest.mark.parametrize("num_workers", [0, 2])
+@pytest.mark.parametrize(
+    ("data", "init", "second"),
+    [
+        (Split(0, 50), split, [13, 14, 15]),
+        (Split(0, 50), lambda _: random.seed(get_worker_info().id), [3, 4, 5]),
+        (Strided(0, 50), None, [1, 5, 9]),
+        (ChainDataset([Split(0, 20), Strided(20, 50)]), None, [3, 4, 5]),
+    ],
+)
+def test_a_torch_data_set_has_lanes_only_if_it_asks(data, init, second, num_workers):
+    steps = alone(lambda: (own_batches(data, num_workers=num_workers, worker_init_fn=init), get_worker_info()))
+    assert sorted(flat(steps[0])) == list(range(50)) and steps[0][0][1] == second and steps[1] is None
+
+
+def test_one_that_never_asks_is_opened_once_an_epoch(log):
+    class Plain(IterableDataset):
+        def __iter__(self):
+            log.add("opened")
+            return iter(range(30))
+
+    assert sorted(flat(*run(3, lambda _: own_batches(Plain(), epochs=2)))) == sorted([*range(30)] * 2)
+    assert len(log.lines()) == 2
+
+
+def test_lanes_are_a_data_loaders_workers():
+    class Seeded(IterableDataset):
+        def __iter__(self):
+            torch.manual_seed(get_worker_info().id), np.random.seed(get_worker_info().id)
+            return ({"x": torch.randn(2), "y": np.random.randn()} for _ in range(9))
+
+    def plainly():
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return list(DataLoader(Seeded(), 3, num_workers=4))
+
+    steps = alone(lambda: own_batches(Seeded(), collate_fn=None))
+    assert_same([batch for batches in steps.values() for batch in batches], alone(plainly))
+
+
+@dataclasses.dataclass
+class Record:
+    number: int
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_samples_that_cannot_be_sent_are_read_where_they_are_needed(num_workers):
+    def program(_):
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            steps = own_batches(reknit.Stream(lambda *_: map(Record, range(40)), 1), num_workers=num_workers)
+        return steps, [str(one.message) for one in said if "read it themselves" in str(one.message)]
+
+    steps, said = zip(*run(2, program), strict=True)
+    assert sorted(one.number for one in flat(*steps)) == list(range(40)) and len(flat(steps[1])) == 20
+    assert len(said[0]) == 1 and "is a Record" in said[0][0] and not said[1]
+
+
+def test_samples_keep_their_types_on_their_way_to_another_worker():
+    base = torch.arange(12).reshape(3, 4)
+    tensors = [base.T, base[1], torch.tensor(1.5).bfloat16(), torch.empty(0, 3), torch.tensor([True]), base.to_sparse()]
+    value = [{"a": (1, 2.0, None), 3: b"x"}, np.float32(2), np.array(["ab"]), 2**80, {"é"}, *tensors]
+    assert_same(decode(encode(value, "it")), value)
+
+
+def test_digests_never_change_and_tell_samples_apart():
+    plain = [None, 1, -(2**70), 1.0, "1", b"1", [1], [[1]], {"a": 1}, {"a": 2}, {1}, Record(1), Record(2)]
+    arrays = [np.ones(2), np.ones((2, 1)), np.ones(4)[::2] * 2, torch.ones(2), torch.ones(2).bfloat16(), np.array([{}])]
+    digests = [_native.digest(0, one) for one in plain + arrays]
+    assert len(set(digests)) == len(digests)
+    assert _native.digest(0, {"a": 1, "b": 2}) == _native.digest(0, {"b": 2, "a": 1})
+    assert _native.digest(0, plain + arrays) == 16102791868798528112
+
+
+def test_lanes_that_are_copies_get_a_warning(capfd):
+    alone(lambda: own_batches(reknit.Stream(lambda *_: range(30))))
+    assert capfd.readouterr().err.count("lanes 0 and 1 of the stream have given the same samples") == 1
+
+
+class ByRank(Strided):
+    world_size = 2
+
+
+def overwriting(*_):
+    buffer = [0]
+    for buffer[0] in range(20):
+        yield buffer
+
+
+ONCE = iter(range(20))
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "message"),
+    [
+        (lambda: reknit.Stream(iter([1])), {}, "takes a function"),
+        (lambda: reknit.Stream(overwriting, lanes=0), {}, "from 1 to 65536 lanes"),
+        (lambda: reknit.Stream(lambda *_: []), {}, "the stream is empty"),
+        (lambda: reknit.Stream(lambda *_: ONCE, 1), {"epochs": 2}, "empty in epoch 1"),
+        (lambda: reknit.Stream(lambda *_: None), {}, "lane 0 of 4 in epoch 0 has failed at position 0: TypeError"),
+        (lambda: reknit.Stream(overwriting), {}, "yield a copy"),
+        (lambda: reknit.Stream(lambda *_: [1]), {"drop_last": True}, "drop_last leaves nothing of 4 samples"),
+        (lambda: Strided(0, 9), {"sampler": [1]}, "a stream has no indices"),
+        (lambda: ByRank(0, 9), {}, "gives each rank a part"),
+        (lambda: ChainDataset(x for x in [Strided(0, 9)]), {}, "open generator"),
+    ],
+)
+def test_misuse_is_named(make, options, message):
+    def program():
+        with pytest.raises(reknit.Error, match=message):
+            own_batches(make(), **options)
+
+    alone(program)
+
+
+def test_a_loops_length_is_known_from_its_steps_or_the_data_sets_length():
+    class Sized(Strided):
+        def __len__(self):
+            return 50
+
+    job = reknit.join()
+    assert (len(job.steps(Strided(0, 9), 4, steps=7)), len(job.steps(Sized(0, 50), 12, epochs=2))) == (7, 10)
+    with pytest.raises(TypeError, match="pass steps="):
+        len(job.steps(Strided(0, 9), 4, epochs=1))
+
+
+def test_a_finished_job_resumes_for_more_epochs_and_refuses_fewer_or_other_lanes(tmp_path):
+    def until(epochs, lanes=3, folder=tmp_path):
+        return train(reknit.Stream(Seeking, lanes), checkpoints=folder, epochs=epochs)
+
+    alone(lambda: until(2))
+    assert_same(alone(lambda: until(2)), alone(lambda: until(2, folder=None)))
+    assert_same(alone(lambda: until(3)), alone(lambda: until(3, folder=None)))
+    assert set(reknit.load(tmp_path)) == {"model", "optimizer", "history"}
+    for arguments, message in ((2,), "come into 3 epochs"), ((4, 5), "its number of lanes is 3"):
+        with pytest.raises(reknit.Error, match=message):
+            until(*arguments)
+
+
+@pytest.mark.parametrize("crash", ["in the loop", "after a break", "in a later loop"])
+def test_saves_maps_sharded_optimizers_and_several_loops(crash, tmp_path):
+    def program(folder, crash):
+        torch.manual_seed(0)
+        model, history = torch.nn.Linear(4, 1), []
+        optimizer = reknit.shard(torch.optim.Adam(model.parameters(), 0.01))
+        job = reknit.join({"model": model, "optimizer": optimizer, "history": history}, checkpoint_dir=folder)
+        for part in range(2):
+            for step in job.steps(reknit.Stream(Seeking), 12, 3, epochs=2, exact=True):
+                for batch in step:
+                    model(batch["x"].float()).square().mean().backward()
+                if not step.commit():
+                    continue
+                optimizer.step(), optimizer.zero_grad()
+                if step.ends_epoch:
+                    history.append(job.map(reknit.Stream(Seeking), lambda b: model(b["x"].float()).sum().item(), 8))
+                if step.index == 4:
+                    job.save()
+                if (crash, part, step.index) in (("in the loop", 0, 6), ("in a later loop", 1, 6)):
+                    die()
+                if step.index == 11:
+                    break
+            job.save()
+            if crash == "after a break":
+                die()
+        return model.state_dict(), history
+
+    with Cluster() as cluster:
+        for worker in cluster.founders(2, lambda _: program(tmp_path, crash)):
+            worker.killed()
+    expected = alone(lambda: program(tmp_path / "alone", None))
+    for outcome in run(3, lambda _: program(tmp_path, None)):
+        assert_same(outcome, expected)
+
+
+def test_a_worker_that_is_dropped_and_comes_back_takes_its_lanes_up_where_they_are():
+    stops = []
+
+    def hook(job, step):
+        if job.worker == "w1" and step.index == 2 and not stops:
+            stops.append(os.kill(os.getpid(), signal.SIGSTOP))
+        if job.worker == "w2" and step.index == 6:
+            die()
+
+    with Cluster("--timeout=2s") as cluster:
+        workers = cluster.founders(3, lambda _: train(reknit.Stream(Seeking), hook, num_workers=1), least=2)
+        workers.pop().killed()
+        os.kill(workers[1].pid, signal.SIGCONT)
+        got = outcomes(workers)
+    assert_same(got, [alone(lambda: train(reknit.Stream(Seeking)))] * 2)
+
+
+def test_loader_processes_that_are_spawned():
+    options = {"num_workers": 1, "multiprocessing_context": "spawn", "epochs": 1}
+    assert_same(
+        alone(lambda: train(reknit.Stream(Seeking), **options)), alone(lambda: train(reknit.Stream(Seeking), epochs=1))
+    )
+
+
+def test_a_stream_on_a_gpu(double):
+    def program(rank):
+        double.install(rank)
+        return train(reknit.Stream(lambda lane, *_: map(sample, range(lane * 40, lane * 40 + 20)), 3))
+
+    first, second = run(2, program)
+    assert_same(first, second)
+    assert [len(set(ids)) for ids in epochs_of(first[1])] == [60, 60]
