@@ -2,6 +2,7 @@
 
 use pyo3::prelude::*;
 use pyo3::types::PyType;
+use reknit_worker::Result;
 use reknit_worker::data::{self, Demand, Mark, Piece, Reading};
 
 /// A reader's saved state. It can be pickled, for the worker's own loader processes.
@@ -51,8 +52,8 @@ pub fn to_piece((lane, start, end): Run) -> Piece {
     Piece { lane, start, end }
 }
 
-pub fn to_demand((samples, micro_batch, next): (u64, u64, Option<u64>)) -> Demand {
-    Demand { samples, micro_batch, next }
+pub fn to_demand((samples, micro_batch, next): (u64, u64, Option<u64>)) -> Result<Demand> {
+    Demand::new(samples, micro_batch, next)
 }
 
 #[pyclass(module = "reknit._native")]
@@ -99,7 +100,7 @@ impl Draft {
     }
 
     fn forecast(&self, demand: (u64, u64, Option<u64>)) -> Option<Draft> {
-        self.0.forecast(to_demand(demand)).map(Draft)
+        self.0.forecast(to_demand(demand).ok()?).map(Draft)
     }
 }
 

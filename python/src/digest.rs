@@ -17,6 +17,8 @@ pub struct Digest {
     pub value: u64,
     /// How many it has taken in.
     pub bytes: u64,
+    /// The addresses of the values that it is inside.
+    path: Vec<usize>,
 }
 
 impl Digest {
@@ -45,12 +47,13 @@ impl Digest {
         entries: impl Iterator<Item = [Bound<'py, PyAny>; N]>,
         depth: u32,
     ) -> PyResult<()> {
-        let mut sum = 0_u64;
+        let (mut sum, before) = (0_u64, self.value);
         for entry in entries {
-            let mut own = Digest::default();
-            own.add_all(entry.into_iter(), depth)?;
-            (sum, self.bytes) = (sum.wrapping_add(own.value), self.bytes + own.bytes);
+            self.value = 0;
+            self.add_all(entry.into_iter(), depth)?;
+            sum = sum.wrapping_add(self.value);
         }
+        self.value = before;
         self.add_bytes(b'{', &sum.to_le_bytes());
         Ok(())
     }
@@ -63,44 +66,51 @@ impl Digest {
     }
 
     fn add(&mut self, value: &Bound<'_, PyAny>, depth: u32) -> PyResult<()> {
-        static CONTENTS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        let Some(inner) = depth.checked_sub(1) else { return Ok(()) };
         if value.is_instance_of::<PyInt>() {
             match value.extract::<i64>() {
                 Ok(number) => self.add_bytes(b'i', &number.to_le_bytes()),
                 Err(_) => self.add_bytes(b'I', value.call_method1("__format__", ("x",))?.to_string().as_bytes()),
             }
-        } else if let Ok(list) = value.cast::<PyList>() {
-            self.add_all(list.iter(), inner)?;
-        } else if let Ok(tuple) = value.cast::<PyTuple>() {
-            self.add_all(tuple.iter(), inner)?;
-        } else if let Ok(dict) = value.cast::<PyDict>() {
-            self.add_unordered(dict.iter().map(Into::into), inner)?;
         } else if let Ok(text) = value.cast::<PyString>() {
             self.add_bytes(b's', text.to_string_lossy().as_bytes());
         } else if let Ok(bytes) = value.cast::<PyBytes>() {
             self.add_bytes(b'b', bytes.as_bytes());
         } else if let Ok(number) = value.cast::<PyFloat>() {
             self.add_bytes(b'f', &number.value().to_le_bytes());
-        } else if value.is_none() {
+        } else if value.is_none() || depth == 0 || self.path.contains(&(value.as_ptr() as usize)) {
             self.add_bytes(b'n', &[]);
-        } else if let Some(array) = Array::from_numpy(value)? {
-            self.add_array(&array)?;
-        } else if value.is_instance_of::<PySet>() || value.is_instance_of::<PyFrozenSet>() {
-            let items = value.try_iter()?.collect::<PyResult<Vec<_>>>()?;
-            self.add_unordered(items.into_iter().map(|item| [item]), inner)?;
         } else {
-            let contents = CONTENTS.import(value.py(), "reknit._data.contents", "contents_of")?.call1((value,))?;
-            let is_object = contents.is_instance_of::<PyTuple>();
-            self.add(&contents, if is_object { depth.saturating_sub(OBJECT) } else { inner })?;
+            value.py().check_signals()?;
+            self.path.push(value.as_ptr() as usize);
+            self.add_contents(value, depth - 1)?;
+            self.path.pop();
         }
         Ok(())
+    }
+
+    fn add_contents(&mut self, value: &Bound<'_, PyAny>, depth: u32) -> PyResult<()> {
+        static CONTENTS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        if let Ok(list) = value.cast::<PyList>() {
+            self.add_all(list.iter(), depth)
+        } else if let Ok(tuple) = value.cast::<PyTuple>() {
+            self.add_all(tuple.iter(), depth)
+        } else if let Ok(dict) = value.cast::<PyDict>() {
+            self.add_unordered(dict.iter().map(Into::into), depth)
+        } else if let Some(array) = Array::from_numpy(value)? {
+            self.add_array(&array)
+        } else if value.is_instance_of::<PySet>() || value.is_instance_of::<PyFrozenSet>() {
+            let items = value.try_iter()?.collect::<PyResult<Vec<_>>>()?;
+            self.add_unordered(items.into_iter().map(|item| [item]), depth)
+        } else {
+            let contents = CONTENTS.import(value.py(), "reknit._data.contents", "contents_of")?.call1((value,))?;
+            self.add(&contents, depth.saturating_sub(if contents.is_instance_of::<PyTuple>() { OBJECT } else { 0 }))
+        }
     }
 }
 
 /// `value` as one more item after those whose digest is `before`.
 #[pyfunction]
 pub fn digest(before: u64, value: &Bound<'_, PyAny>) -> PyResult<u64> {
-    let mut digest = Digest { value: before, bytes: 0 };
+    let mut digest = Digest { value: before, ..Digest::default() };
     digest.add(value, DEPTH).map(|()| digest.value)
 }

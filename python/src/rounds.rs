@@ -50,6 +50,17 @@ impl Rounds {
         }))
     }
 
+    fn audit_if_last(&self, py: Python<'_>, round: &Round, state: Py<PyAny>) -> PyResult<()> {
+        let slot = self.0.get()?;
+        let Some((steps, world)) = slot.lock().take() else { return Ok(()) };
+        let state = State::new(py, world.clone(), state, String::new())?;
+        round.waiting(py, |round| {
+            let outcome = steps.rounds().audit_if_last(round, &state);
+            *slot.lock() = Some((steps, world));
+            outcome
+        })
+    }
+
     /// Saves if the program is leaving the loop because its coordinators are gone.
     fn rescue(&self, py: Python<'_>, state: Py<PyAny>, is_whole: bool, breaks: bool) -> PyResult<()> {
         let Some(slot) = self.0.here() else { return Ok(()) };
@@ -168,6 +179,13 @@ impl Round {
         })
     }
 
+    fn allow_collectives(&self) -> PyResult<()> {
+        self.with(|round| {
+            round.allow_collectives();
+            Ok(())
+        })
+    }
+
     fn is_doomed(&self) -> PyResult<bool> {
         self.with(|round| Ok(round.is_doomed()))
     }
@@ -193,7 +211,7 @@ impl Round {
     }
 
     fn draft(&self, demand: (u64, u64, Option<u64>), may_be_whole: bool) -> PyResult<Draft> {
-        self.with(|round| round.feed()?.draft(to_demand(demand), may_be_whole)).map(Draft)
+        self.with(|round| round.feed()?.draft(to_demand(demand)?, may_be_whole)).map(Draft)
     }
 
     fn report_reading(&self, lane: u64, lanes: u64) -> PyResult<()> {

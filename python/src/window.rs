@@ -39,7 +39,7 @@ impl data::Reader for Reader {
     }
 
     fn digest(&mut self, sample: &Py<PyAny>) -> PyResult<(u64, u64)> {
-        let Digest { value, bytes } = Python::attach(|py| Digest::of(sample.bind(py)))?;
+        let Digest { value, bytes, .. } = Python::attach(|py| Digest::of(sample.bind(py)))?;
         if let Some((_, digest @ None)) = &mut self.latest {
             *digest = Some(value);
             if self.previous.as_ref().is_some_and(|(previous, then)| previous.is(sample) && *then != Some(value)) {

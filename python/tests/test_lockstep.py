@@ -148,6 +148,19 @@ def test_a_member_without_a_sample_sees_what_the_first_sees_and_counts_for_nothi
     assert run(3, program) == [[*first, None], [1, *first[1:6], None, [0, 1], 8, 2], [*first, 2]]
 
 
+def test_gathered_labels_need_no_gradient():
+    def program(rank):
+        x = torch.ones(1, requires_grad=True)
+        job = reknit.join({"x": x})
+        for step in job.steps(steps=1, lockstep=True):
+            gathered = job.world.all_gather({"labels": torch.tensor([1.0 + rank]), "x": x}, concat=0)
+            (gathered["x"] @ gathered["labels"]).backward()
+            assert step.commit()
+        return gathered["labels"].numpy().tolist(), x.grad.item()
+
+    assert run(2, program) == [([1, 2], 3)] * 2
+
+
 def test_a_loop_without_data():
     def program(rank):
         model, (images, texts) = Towers(), make_data()[:9]

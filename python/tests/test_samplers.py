@@ -1,5 +1,6 @@
 """Samplers, ramps and Reknit's own orders."""
 
+import multiprocessing
 import random
 import resource
 from collections import Counter
@@ -12,6 +13,7 @@ from harness import alone, assert_same, die, outcomes, run
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler, SubsetRandomSampler
 
 import reknit
+from reknit._data.loader import AheadLoader, Batches, Loading
 
 
 def steps_of(data, *sizes, **options):
@@ -146,6 +148,26 @@ def test_a_joiner_with_another_order_fails_alone(cluster):
         1
     )
     assert outcomes([first, cluster.fork(3, program, 2, 2)]) == [4, 4]
+
+
+def test_loader_processes_stop_loading_a_share_that_has_shrunk():
+    class Counting:
+        loads = multiprocessing.Value("i")
+
+        def __getitem__(self, index):
+            with self.loads.get_lock():
+                self.loads.value += 1
+            return index
+
+    def program():
+        loader = AheadLoader(Batches(Counting(), list), Loading(None, False, 2, None, None, None, 0))
+        for index in [0, *range(2, 200, 2)]:
+            stride = 2 if index else 1
+            later = [([one], one) for one in range(index + stride, 200, stride)]
+            assert loader.load(([index], index), later.__iter__) == [index]
+        return Counting.loads.value
+
+    assert alone(program) < 110
 
 
 def test_a_shuffle_by_shard_has_one_worker_read_each_shard_in_one_stretch():

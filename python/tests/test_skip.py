@@ -118,6 +118,25 @@ def test_rounds_with_and_without_micro_batches(split, state, cluster):
     assert cluster.aborts() == (state is None and not split)
 
 
+def test_after_a_break_the_rest_of_the_step_is_as_on_the_other_members():
+    def program(rank):
+        weight = torch.ones(2, requires_grad=True)
+        job = reknit.join({"weight": weight})
+        for step in job.steps(8, 8, 2, epochs=1):
+            for _ in step:
+                if rank == 1:
+                    step.skip()
+                    break
+                weight.sum().backward()
+            weight.square().sum().backward()
+            members = job.world.all_reduce(1)
+            assert not step.commit() and step.skipped
+        return members, torch.rand(()).item()
+
+    first, second = run(2, program)
+    assert first == second and first[0] == 2
+
+
 def test_it_is_too_late_after_the_commit():
     for step in reknit.join().steps(steps=1):
         step.commit()

@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import threading
+import time
 import warnings
 from collections import Counter
 from itertools import count, islice
@@ -19,7 +20,11 @@ from torch.utils.data import ChainDataset, DataLoader, IterableDataset, get_work
 
 import reknit
 from reknit import _native
+from reknit._data.loader import Loading
 from reknit._data.streams.encoding import decode, encode
+from reknit._data.streams.kinds import Opener
+from reknit._data.streams.pool import LaneProcesses
+from reknit._data.streams.readers import Opening, Request
 
 
 class Log:
@@ -120,7 +125,7 @@ def test_a_resumed_job_seeks_or_reads_forward(seeks, log, tmp_path):
 def test_reading_forward_says_when_it_is_slow(tmp_path, capfd):
     def until(steps, pause):
         def open_lane(lane, lanes, epoch):
-            threading.Event().wait(pause)
+            time.sleep(pause)
             yield from count()
 
         return alone(lambda: own_batches(reknit.Stream(open_lane, 1), join={"checkpoint_dir": tmp_path}, steps=steps))
@@ -178,6 +183,80 @@ def test_a_lane_that_ends_each_of_its_readers_stops_the_job_with_a_checkpoint(ho
     told = [text for worker in workers if "one after another" in (text := worker.outcome(worker.status) or "")]
     assert len(told) == 2 and all("with lane 2 of step 5" in text and "position 15 in epoch 0" in text for text in told)
     assert max(tmp_path.glob("loop*")).name.endswith("5")
+
+
+def test_so_does_one_that_fails_only_when_it_fills_in_for_a_dry_lane(cluster, tmp_path):
+    def open_lane(lane, lanes, epoch):
+        yield from range(4 if lane == 1 else 7)
+        if lane == 2:
+            die()
+
+    join = {"state": {"x": torch.zeros(1)}, "checkpoint_dir": tmp_path}
+    cluster.founders(4, lambda _: own_batches(reknit.Stream(open_lane), join=join))
+    cluster.wait_for("failed")
+    assert max(tmp_path.glob("loop*")).name.endswith("1")
+
+
+def test_the_last_step_of_the_last_epoch_is_audited(cluster):
+    def program(rank):
+        state = {"count": 0}
+        for step in reknit.join({"state": state}).steps(reknit.Stream(lambda lane, *_: [lane] * 9), 3, 1, epochs=1):
+            list(step)
+            # An audit is due only if it costs little beside the time since the last.
+            time.sleep(0.2 * (step.index == 7))
+            if step.commit():
+                state["count"] += 100 if (rank, step.index) == (1, 7) else 1
+        return state["count"]
+
+    assert outcomes(cluster.founders(3, program)) == [9] * 3
+
+
+def test_a_save_after_a_break_and_an_empty_loop_resumes(tmp_path):
+    def program():
+        job = reknit.join({"state": (state := {"count": 0})}, checkpoint_dir=tmp_path)
+        for steps in 9, 0:
+            for step in job.steps(reknit.Stream(Seeking, 1 + steps), 4, steps=steps):
+                state["count"] += len(list(step)) * step.commit()
+                if step.index == 2:
+                    break
+        job.save()
+        return state["count"]
+
+    assert alone(program) == alone(program) == 3
+
+
+def test_a_lane_that_leaves_a_loader_process_and_comes_back_is_opened_again():
+    def program():
+        readers = LaneProcesses(Opener(lambda *_: range(9)), Loading(list, False, 1, None, None, None, 0))
+        both, request = {lane: (Opening(0, 2, 0), lane) for lane in (0, 1)}, Request(((1, 2, 2),), ())
+        readers.keep(both), readers.expect([request], lambda _: (0, 0, None, None))
+        readers.keep({0: both[0]}), readers.keep(both)
+        readers.read(request, lambda _: (0, 0, None, None), print)
+        return readers.samples((1, 0, 2))
+
+    assert alone(program) == [0, 1]
+
+
+def test_hugging_faces_take_and_skip_choose_what_they_do_in_one_process():
+    def program():
+        import datasets
+
+        data = datasets.Dataset.from_dict({"id": range(64)}).to_iterable_dataset(num_shards=8)
+        held_out = reknit.join().map(data.take(10), lambda batch: batch["id"].tolist(), 16)
+        with pytest.warns(UserWarning, match="choose other samples"):
+            reknit.join().steps(reknit.Stream(data.skip(10), lanes=2), 4, epochs=1)
+        return held_out, [row["id"] for row in flat(own_batches(data.skip(10)))]
+
+    assert alone(program) == ([list(range(10))], list(range(10, 64)))
+
+
+def test_a_data_set_that_asks_only_for_its_id_gets_a_warning(capfd):
+    class Seeded(IterableDataset):
+        def __iter__(self):
+            return iter(np.random.default_rng(get_worker_info().id).permutation(9))
+
+    alone(lambda: own_batches(Seeded()))
+    assert capfd.readouterr().err.count("reads get_worker_info().id and not num_workers") == 1
 
 
 def test_the_others_go_on_without_a_worker_whose_reader_fails(cluster):
@@ -323,6 +402,7 @@ def test_samples_that_cannot_be_sent_are_read_where_they_are_needed(num_workers)
 def test_samples_keep_their_types_on_their_way_to_another_worker():
     base = torch.arange(12).reshape(3, 4)
     tensors = [base.T, base[1], torch.tensor(1.5).bfloat16(), torch.empty(0, 3), torch.tensor([True]), base.to_sparse()]
+    tensors += [base[:1, 2], base[:0, 2], torch.from_numpy(np.array([], np.int64))]
     value = [{"a": (1, 2.0, None), 3: b"x"}, np.float32(2), np.array(["ab"]), 2**80, {"é"}, *tensors]
     assert_same(decode(encode(value, "it")), value)
 
@@ -330,10 +410,13 @@ def test_samples_keep_their_types_on_their_way_to_another_worker():
 def test_digests_never_change_and_tell_samples_apart():
     plain = [None, 1, -(2**70), 1.0, "1", b"1", [1], [[1]], {"a": 1}, {"a": 2}, {1}, Record(1), Record(2)]
     arrays = [np.ones(2), np.ones((2, 1)), np.ones(4)[::2] * 2, torch.ones(2), torch.ones(2).bfloat16(), np.array([{}])]
+    tree = {"children": []}
+    tree["children"] += [{"parent": tree}, {"parent": tree}]
+    plain.append(tree)
     digests = [_native.digest(0, one) for one in plain + arrays]
     assert len(set(digests)) == len(digests)
     assert _native.digest(0, {"a": 1, "b": 2}) == _native.digest(0, {"b": 2, "a": 1})
-    assert _native.digest(0, plain + arrays) == 16102791868798528112
+    assert _native.digest(0, plain + arrays) == 5701625357758159227
 
 
 def test_lanes_that_are_copies_get_a_warning(capfd):
@@ -364,6 +447,7 @@ ONCE = iter(range(20))
         (lambda: reknit.Stream(lambda *_: None), {}, "lane 0 of 4 in epoch 0 has failed at position 0: TypeError"),
         (lambda: reknit.Stream(overwriting), {}, "yield a copy"),
         (lambda: reknit.Stream(lambda *_: [1]), {"drop_last": True}, "drop_last leaves nothing of 4 samples"),
+        (lambda: reknit.Stream(overwriting, 2), {"global_batch": 10**12}, "more than 1048576 micro-batches"),
         (lambda: Strided(0, 9), {"sampler": [1]}, "a stream has no indices"),
         (lambda: ByRank(0, 9), {}, "gives each rank a part"),
         (lambda: ChainDataset(x for x in [Strided(0, 9)]), {}, "open generator"),

@@ -36,5 +36,10 @@ def contents_of(value: Any) -> Any:
 def _tensor_contents(x: Any) -> Any:
     if x.is_nested:
         return list(x.unbind())
-    dense = _device.to_host(x.detach().to_dense()).resolve_conj().resolve_neg().contiguous()
-    return [list(x.shape), dense.reshape(-1).view(sys.modules["torch"].uint8).numpy()]
+    return [list(x.shape), raw_bytes(_device.to_host(x.detach().to_dense()))]
+
+
+def raw_bytes(x: Any) -> Any:
+    """A copy of a tensor on the host, as a flat array of bytes."""
+    torch = sys.modules["torch"]
+    return torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x).reshape(-1).view(torch.uint8).numpy()

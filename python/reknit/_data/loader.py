@@ -163,8 +163,12 @@ class AheadLoader(Loader):
 
     def load(self, key: Key, following: Callable[[], Iterator[Key]]) -> Any:
         forecast = self._forecast
-        if not any(_is_same(key, other) for other in forecast.ordered):
-            forecast.keys = chain([key], following())
+        if not _is_same(key, forecast.ordered[0]):
+            ordered = list(forecast.ordered)
+            kept = ordered[next((at for at, other in enumerate(ordered) if _is_same(key, other)), len(ordered)) :]
+            forecast.keys = (
+                one for one in chain([key], following()) if not any(_is_same(one, other) for other in kept)
+            )
         while not _is_same(key, forecast.ordered.popleft()):
             # This batch is discarded. If it has a bad sample, the worker that now has the batch raises the error.
             waiting = len(forecast.ordered)

@@ -106,6 +106,7 @@ class Streamed:
     def __init__(self, stream: Stream) -> None:
         self._open, self._lanes = stream._open, stream._lanes
         opener = opener_of(self._open, None, has_one_epoch=True)
+        opener.check_lanes(self._lanes or 1)
         self._most_lanes, self.may_be_whole = opener.most_lanes, opener.may_be_whole
 
     def lanes(self, by_default: int) -> int:

@@ -128,6 +128,7 @@ class Reduction:
         self._extras: list[Any] = []
         #: Set if this attempt must not commit, though no member was lost.
         self._must_retry = False
+        self._skips = False
         self._number = 0
         self._weight: Callable[[], Number] = float
         self._last_factor: Factor | None = None
@@ -301,10 +302,11 @@ class Reduction:
         if self._failure is not None:
             raise self._failure
 
-    def reduce(self, terms: Terms) -> dict[str, Any] | None:
+    def reduce(self, terms: Terms, skips: bool) -> dict[str, Any] | None:
         """Makes the rest of this attempt's calls. Raises `StepAborted` if a member is lost."""
         if self._must_retry:
             return None
+        self._skips = skips
         try:
             summary = self._reduce_without_data(terms) if self._run is None else self._reduce_batches(self._run, terms)
             self._wait()
@@ -372,15 +374,15 @@ class Reduction:
         carried, buffers = self._forecast.buffers.split(confirmed)
         changed = set() if writes is None else writes.to_warn_of(reducer.before_batches.comparable(confirmed))
         extras = {kind: part for kind, part in extras.items() if part}
-        has_batches = self._run is not None and bool(self._batches)
-        late_norm = self._loose.late_norm() if has_batches else math.nan
+        is_comparable = self._run is not None and bool(self._batches) and not self._skips
+        late_norm = self._loose.late_norm() if is_comparable else math.nan
         written = reducer.parameter_writes.first_written()
         own = Note(
             self._parameters.trainable_digest,
             self._parameters.strides_digest,
             has_gradients=bool(extras),
             has_buffers=bool(buffers or changes.parted),
-            gradients_are_late=self._gradients_are_late(late_norm),
+            gradients_are_late=not self._skips and self._gradients_are_late(late_norm),
             late_norm=late_norm,
             weight=sum(float(factor.weight) for factor, _ in self._batches),
             first_batch=self._first_batch(),

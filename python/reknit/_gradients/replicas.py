@@ -141,7 +141,7 @@ class ReplicaReduction:
     def end_batches(self) -> None:
         self._inner.end_batches()
 
-    def reduce(self, terms: Terms) -> dict[str, Any] | None:
+    def reduce(self, terms: Terms, skips: bool) -> dict[str, Any] | None:
         if changed := [name for name, mark in self._mark_sharded_slots().items() if mark != self._marks[name]]:
             raise UsageError(f"the DTensor {changed[0]} was changed before the commit; change it afterwards")
         sums = self._sums if not self._is_split and self._sums is not None and self._sums.has_others else None
@@ -154,7 +154,7 @@ class ReplicaReduction:
         if sums is not None:
             sums.sum_others()
         with self._mirroring():
-            return self._inner.reduce(terms)
+            return self._inner.reduce(terms, skips)
 
     def apply(self, total_weight: float) -> None:
         with self._mirroring():

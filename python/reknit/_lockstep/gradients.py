@@ -4,6 +4,7 @@ A step's loss is the weighted mean of the members' losses, and each member's gra
 afterwards. So what one member's loss contributes to another's tensor is multiplied by the ratio of their weights.
 """
 
+import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -33,13 +34,13 @@ class _Collective(torch.autograd.Function):
 
 
 def _factor(together: Pass, group: Group, number: int) -> float:
-    """This member's weight over the greatest."""
+    """This member's weight over the greatest. `number` tells the call from others."""
     weight = together.use_weight()
     notes = together.call(group.all_gather, np.array([number, weight]))
     if odd := [name for name, note in zip(notes.members, notes, strict=True) if note[0] != number]:
         raise MismatchError(
             f"backward() has come to another collective on {', '.join(odd)} than on this worker. In lockstep, all "
-            "members must use their results in the same way"
+            "members must pass tensors that need gradients alike, and use the results alike"
         )
     weights = {name: float(note[1]) for name, note in zip(notes.members, notes, strict=True)}
     if not any(weights.values()):
@@ -68,10 +69,16 @@ def _weighted(
 
 
 def attached(
-    together: Pass, group: Group, inputs: list[torch.Tensor], results: list[torch.Tensor], pull_back: PullBack
+    together: Pass,
+    group: Group,
+    inputs: list[torch.Tensor],
+    results: list[torch.Tensor],
+    pull_back: PullBack,
+    detail: object = None,
 ) -> Sequence[torch.Tensor]:
-    """The `results` of a call on `group`, as functions of its `inputs`."""
+    """The `results` of a call on `group`, as functions of its `inputs`. All members must have the same `detail`."""
     forms = [(x.shape, x.dtype, x.device) for x in inputs]
-    weighted = partial(_weighted, together, group, together.number_call(group.name), pull_back, forms)
+    number = zlib.crc32(repr((together.number_call(group.name), detail)).encode())
+    weighted = partial(_weighted, together, group, number, pull_back, forms)
     outputs: Sequence[torch.Tensor] = _Collective.apply(results, weighted, *inputs)
     return outputs

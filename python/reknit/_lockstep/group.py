@@ -7,7 +7,7 @@ import operator
 import sys
 from collections.abc import Callable
 from functools import reduce
-from itertools import islice
+from itertools import compress, islice
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from reknit._arrays.kinds import is_array, is_tensor, uses_torch
 from reknit._errors import UsageError
 from reknit._group.group import Gathered, Group, Handle, joinable, needs_gradient, parts_of, refuse
 from reknit._lockstep.passes import Pass
-from reknit._lockstep.trees import can_have_gradient, differentiable_leaves, joined, mapped
+from reknit._lockstep.trees import differentiable_leaves, joined, mapped
 
 
 def _is_tracked(x: Any) -> bool:
@@ -86,7 +86,12 @@ class PassGroup:
             return Gathered(received, self._members)
         from reknit._lockstep.gradients import attached
 
-        each = list(map(differentiable_leaves, received))
+        own, each = differentiable_leaves(parts), list(map(differentiable_leaves, received))
+        # Where all have gathered the same structure, leaves such as labels stay without a gradient.
+        is_uniform = verb == "all_gather" and all(len(leaves) == len(own) for leaves in each)
+        needed = [leaf.requires_grad for leaf in own] if is_uniform else []
+        if is_uniform:
+            own, *each = (list(compress(leaves, needed)) for leaves in (own, *each))
         counts = [len(leaves) for leaves in each] + [0] * (group.size - self.size())
 
         def pull_back(gradients: list[Any]) -> list[Any]:
@@ -97,8 +102,8 @@ class PassGroup:
             return [_reduced("sum", list(terms)) for terms in zip(*back, strict=True)]
 
         results = [leaf for leaves in each for leaf in leaves]
-        outputs = iter(attached(together, group, differentiable_leaves(parts), results, pull_back))
-        return Gathered(mapped(lambda x: next(outputs) if can_have_gradient(x) else x, received), self._members)
+        outputs = dict(zip(map(id, results), attached(together, group, own, results, pull_back, needed), strict=True))
+        return Gathered(mapped(lambda x: outputs.get(id(x), x), received), self._members)
 
     def _gathered(self, x: Any) -> Gathered:
         return self._moved("all_gather", [x])

@@ -18,14 +18,14 @@ def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
     return function(tree)
 
 
-def can_have_gradient(x: Any) -> bool:
+def _can_have_gradient(x: Any) -> bool:
     return is_tensor(x) and (x.is_floating_point() or x.is_complex())
 
 
 def differentiable_leaves(tree: Any) -> list[Any]:
     leaves: list[Any] = []
     mapped(leaves.append, tree)
-    return list(filter(can_have_gradient, leaves))
+    return list(filter(_can_have_gradient, leaves))
 
 
 def _outline(tree: Any) -> object:

@@ -49,8 +49,11 @@ class Participant(Protocol):
 
     def end_batches(self) -> None: ...
 
-    def reduce(self, terms: Terms) -> dict[str, Any] | None:
-        """Makes its calls, in which `terms` travel too. Gives their totals, or None if the attempt must not commit."""
+    def reduce(self, terms: Terms, skips: bool) -> dict[str, Any] | None:
+        """Makes its calls, in which `terms` travel too. Gives their totals, or None if the attempt must not commit.
+
+        If this worker `skips` the update, it may have left its micro-batches early.
+        """
 
     def apply(self, total_weight: float) -> None: ...
 
@@ -104,10 +107,6 @@ class Attempt:
     @property
     def batches_taken(self) -> int:
         return len(self._weights)
-
-    @property
-    def batches_left(self) -> int:
-        return self._left
 
     @property
     def feed(self) -> _native.Round:
@@ -226,6 +225,8 @@ class Attempt:
                 "metrics, so each can leave out optimizer.step() by itself"
             )
         self._skips = True
+        # The program may break out of its micro-batches now.
+        self._native.allow_collectives()
 
     def record(self, means: Mapping[str, Any]) -> None:
         self._check_in_batch("record")
@@ -281,7 +282,7 @@ class Attempt:
         if self._left:
             return None
         self.next_batch()
-        return {} if self._participant is None else self._participant.reduce(self._terms)
+        return {} if self._participant is None else self._participant.reduce(self._terms, self._skips)
 
     def _vote(self) -> tuple[float, dict[str, float], bool] | None:
         # Telling of skips takes a call of its own in a round without micro-batches. One without a state makes that call

@@ -52,6 +52,10 @@ class RoundLoop:
         position.move(f"step {native.index} of loop {self._number}")
         return self._latest
 
+    def audit_if_last(self, attempt: Attempt) -> None:
+        """For a loop whose last round is known only when the members have agreed on its data."""
+        self._native.audit_if_last(attempt.feed, self._state)
+
     def end_attempt(self) -> None:
         """The program has finished with the latest attempt. It must have committed, unless something has aborted it."""
         if self._latest is not None and self._latest.is_open:

@@ -121,8 +121,7 @@ class Step:
         False means that a member was lost, and the step comes round again; or else that it was `skipped`.
         """
         self._end_pass()
-        if self._serving is not None and not self._attempt.batches_left:
-            self._end_batches()
+        self._end_batches()
         if (commit := self._attempt.commit()) is not None:
             self.metrics, self.totals, self.skipped = commit
         return commit is not None and not self.skipped
@@ -176,7 +175,7 @@ class Loop:
             schedule_of = cache(self._options.settings.schedule)
             while (attempt := training.begin()) is not None:
                 schedule = schedule_of(training.number)
-                if feeder is None or (serving := _serve(feeder, attempt, schedule)) is not None:
+                if feeder is None or (serving := _serve(feeder, training, attempt, schedule)) is not None:
                     step = Step(attempt, schedule, None if feeder is None else serving, lockstep)
                     iteration.note_caller()
                     yield step
@@ -193,18 +192,22 @@ class Loop:
                     feeder.close()
 
 
-def _serve(feeder: Feeder, attempt: Attempt, schedule: Schedule) -> Serving | None:
+def _serve(feeder: Feeder, training: Training, attempt: Attempt, schedule: Schedule) -> Serving | None:
     """None if a member is lost before the members have agreed on the data. The attempt is then over."""
     sharing = Sharing(attempt.share(), attempt.abreast, attempt.passes, attempt.members)
     try:
         serving = feeder.serve(attempt.index, schedule, sharing, attempt.feed)
     except StepAborted:
         serving = None
-    # All ranks of a replica run the step's body, or none.
-    if not schedule.has_cursors or (attempt.goes_on() and serving is not None):
+    if not schedule.has_cursors:
         return serving
-    attempt.abandon()
-    return None
+    # All ranks of a replica run the step's body, or none.
+    if not attempt.goes_on() or serving is None:
+        attempt.abandon()
+        return None
+    if serving.ends_epoch:
+        training.audit_if_last(attempt)
+    return serving
 
 
 def _unless_closed(steps: Iterator[Step], iteration: Iteration) -> Iterator[Step]:

@@ -88,6 +88,9 @@ class Training:
             attempt.include(self._reducer.begin(model, attempt))
         return attempt
 
+    def audit_if_last(self, attempt: Attempt) -> None:
+        self._loop.audit_if_last(attempt)
+
     def _check_sharding(self) -> None:
         if self._membership.replica.size == 1 and (self._model is None or not self._model.has_dtensors):
             return

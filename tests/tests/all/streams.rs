@@ -94,7 +94,7 @@ fn each_sample_once_and_one_workers_bits_through_a_loss_a_join_and_a_resume() {
     let (threads, (lost, has_lost)) = (Threads::default(), mpsc::channel());
     let worker = |number, stop| {
         let mut config = saving(threads.config(number, 2), directory.path());
-        config.min_workers = Some(2);
+        config.min_workers = 2;
         train(&Job::join_with(config).unwrap(), stop, drop).unwrap()
     };
     thread::scope(|scope| {

@@ -9,6 +9,10 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::indexed::even_part;
+use crate::error::{Error, Result};
+
+/// A layout lists every micro-batch that the step wants, however short the stream is.
+const MOST_MICRO_BATCHES: u64 = 1 << 20;
 
 /// What a step wants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,6 +21,18 @@ pub struct Demand {
     pub micro_batch: u64,
     /// If a short step is dropped: the samples that the next one wants.
     pub next: Option<u64>,
+}
+
+impl Demand {
+    pub fn new(samples: u64, micro_batch: u64, next: Option<u64>) -> Result<Demand> {
+        let most = samples.max(next.unwrap_or(0));
+        if most.div_ceil(micro_batch.max(1)) > MOST_MICRO_BATCHES {
+            let text =
+                format!("a global batch of {most} has more than {MOST_MICRO_BATCHES} micro-batches; make it smaller");
+            return Err(Error::Invalid(text));
+        }
+        Ok(Demand { samples, micro_batch, next })
+    }
 }
 
 /// A run of one lane's samples.

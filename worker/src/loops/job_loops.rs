@@ -25,7 +25,7 @@ struct Shared {
     keeper: Keeper,
     saves: Mutex<Saves>,
     in_loop: AtomicBool,
-    /// That of the latest loop. It outlasts the loop, because a `save` after that resumes at its end.
+    /// That of the latest loop that has had a round. It outlasts the loop, because a `save` after that resumes at its end.
     progress: Mutex<Option<Arc<dyn Progress>>>,
 }
 
@@ -77,15 +77,6 @@ impl Loops {
         *self.0.progress.lock() = progress;
     }
 
-    pub(super) fn progress(&self) -> Option<Arc<dyn Progress>> {
-        self.0.progress.lock().clone()
-    }
-
-    /// All that is transferred, audited and saved.
-    pub(super) fn whole<'a>(&self, state: Lent<'a>) -> WithProgress<'a> {
-        WithProgress { state, progress: self.progress() }
-    }
-
     /// [`Job::save`](crate::Job::save), called from `site`.
     ///
     /// A job that has resumed from a `save` between loops runs the code before it again, on a state that has been through
@@ -96,7 +87,7 @@ impl Loops {
                 "save() was called inside a step; call it after the commit and the optimizer".into(),
             ));
         }
-        let state = &self.whole(Lent::Shared(state));
+        let state = &WithProgress { state: Lent::Shared(state), progress: self.0.progress.lock().clone() };
         let save = self.saves().call(site, self.in_loop());
         let origin = match save {
             Save::Skip => return Ok(None),

@@ -43,12 +43,11 @@ impl OpenLoop {
         let site = site.unwrap_or_else(|| runtime.with(|core| core.itinerary_mut().site_of(verb, caller)));
         let rounds = Rounds::open(runtime.clone(), runtime.own(), site, length)?;
         loops.set_in_loop(true);
-        loops.set_progress(progress);
         let has_saved = loops.saves().enter_loop();
         let follows_map =
             rounds.bookmark().trail.is_some_and(|trail| trail.before.last().is_some_and(|stop| stop.is_map));
         let is_entry_point = is_unconditional && (has_saved || !follows_map);
-        let policy = StatePolicy::new(loops.clone(), length, settings, is_entry_point);
+        let policy = StatePolicy::new(loops.clone(), length, settings, is_entry_point, progress);
         Ok(OpenLoop { loops: loops.clone(), rounds, policy, length, is_open: true })
     }
 
@@ -64,7 +63,7 @@ impl OpenLoop {
 
     /// Begins the next round, or the same one again if it was aborted. `None` ends the loop.
     pub fn begin(&mut self, state: &mut dyn State) -> Result<Option<OpenRound>> {
-        self.begin_holding(&mut self.loops.whole(Lent::Exclusive(state)))
+        self.begin_holding(&mut self.policy.whole(Lent::Exclusive(state)))
     }
 
     fn begin_holding(&mut self, state: &mut dyn State) -> Result<Option<OpenRound>> {
@@ -93,16 +92,24 @@ impl OpenLoop {
         Ok(None)
     }
 
+    /// Audits the state in `round`, which has turned out to be the last. The program must not have begun its work on it.
+    pub fn audit_last(&self, round: &mut OpenRound, state: &dyn State) -> Result<()> {
+        if !round.is_audited() && self.policy.is_audit_due(round.plan(), round.position().index, false, true) {
+            round.set_audit(self.loops.keeper().audit(&self.policy.whole(Lent::Shared(state)))?);
+        }
+        Ok(())
+    }
+
     /// The program leaves the loop after a commit and its update. This saves if it has lost its coordinators.
     pub fn break_off(&self, state: &dyn State) {
-        self.policy.break_off(&self.rounds.bookmark(), &self.loops.whole(Lent::Shared(state)));
+        self.policy.break_off(&self.rounds.bookmark(), &self.policy.whole(Lent::Shared(state)));
     }
 
     /// Saves if this worker has lost its coordinators, and the program will not come to its next round. `is_whole` says
     /// that it has not been given a commit since the last round began.
     pub fn rescue(&self, state: &dyn State, is_whole: bool) {
         if is_whole || self.loops.runtime().with(|core| core.end().is_some()) {
-            self.policy.save_as_orphan(&self.rounds.bookmark(), &self.loops.whole(Lent::Shared(state)), is_whole);
+            self.policy.save_as_orphan(&self.rounds.bookmark(), &self.policy.whole(Lent::Shared(state)), is_whole);
         }
     }
 

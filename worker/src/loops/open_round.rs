@@ -111,6 +111,14 @@ impl OpenRound {
         self.attempt.is_doomed()
     }
 
+    pub(super) fn is_audited(&self) -> bool {
+        self.attempt.is_audited()
+    }
+
+    pub(super) fn set_audit(&mut self, audit: (u64, Duration)) {
+        self.attempt.set_audit(Some(audit));
+    }
+
     pub fn loops(&self) -> &Loops {
         &self.loops
     }

@@ -8,6 +8,7 @@ use reknit_protocol::{Bookmark, Entry, LoopSettings, Plan, Position, SaveOrder, 
 
 use super::job_loops::Loops;
 use super::open_round::Pending;
+use super::progress::{Lent, Progress, WithProgress};
 use crate::core::missed_save;
 use crate::digest::digest;
 use crate::error::{Error, Result};
@@ -29,12 +30,33 @@ pub(super) struct StatePolicy {
     first_index: u64,
     /// Whether the last plan says that the job has checkpoints; `None` before the first.
     is_durable: Option<bool>,
+    progress: Option<Arc<dyn Progress>>,
 }
 
 impl StatePolicy {
-    pub fn new(loops: Loops, length: Length, settings: LoopSettings, is_entry_point: bool) -> StatePolicy {
+    pub fn new(
+        loops: Loops,
+        length: Length,
+        settings: LoopSettings,
+        is_entry_point: bool,
+        progress: Option<Arc<dyn Progress>>,
+    ) -> StatePolicy {
         let settings = Arc::new(settings);
-        StatePolicy { loops, length, settings, digest: None, is_entry_point, first_index: 0, is_durable: None }
+        StatePolicy {
+            loops,
+            length,
+            settings,
+            digest: None,
+            is_entry_point,
+            first_index: 0,
+            is_durable: None,
+            progress,
+        }
+    }
+
+    /// All that is transferred, audited and saved.
+    pub fn whole<'a>(&self, state: Lent<'a>) -> WithProgress<'a> {
+        WithProgress { state, progress: self.progress.clone() }
     }
 
     /// What a round begins with.
@@ -146,11 +168,10 @@ impl StatePolicy {
         Ok(has_changed)
     }
 
-    fn is_audit_due(&self, plan: &Plan, index: u64, precedes_checkpoint: bool) -> bool {
+    pub fn is_audit_due(&self, plan: &Plan, index: u64, precedes_checkpoint: bool, is_last: bool) -> bool {
         let keeper = self.loops.keeper();
         // A newcomer has missed the results of earlier maps, and the code between loops may have needed them.
         let is_owed = keeper.owes_audit() || index == 0 && plan.newcomers_since.is_some();
-        let is_last = self.length == Length::Fixed(index + 1);
         let is_wanted = plan.audit || precedes_checkpoint || is_owed || is_last && keeper.is_audit_cheap();
         let (members, size) = (|| self.loops.world().size(), self.loops.runtime().config().replica_size());
         is_wanted
@@ -202,7 +223,7 @@ impl Holder for Holding<'_> {
 
     fn has_run_out(&self, index: u64) -> bool {
         matches!(self.policy.length, Length::Epochs(_))
-            && self.policy.loops.progress().is_some_and(|progress| progress.has_run_out(index))
+            && self.policy.progress.as_ref().is_some_and(|progress| progress.has_run_out(index))
     }
 
     fn digest(&mut self) -> Result<u64> {
@@ -247,6 +268,7 @@ impl Holder for Holding<'_> {
         self.pending.apply(&self.policy.loops)?;
         self.policy.first_index = at.position.index;
         self.policy.loops.saves().commit_round(self.policy.mark(at));
+        self.policy.loops.set_progress(self.policy.progress.clone());
         self.state.on_restore()?;
         self.policy.keep_restored_save(at, self.state)
     }
@@ -258,8 +280,11 @@ impl Holder for Holding<'_> {
             policy.keep_restored_save(at, state)?;
         }
         loops.saves().begin_round(policy.mark(at));
+        loops.set_progress(policy.progress.clone());
         let is_due = policy.is_checkpoint_due(plan, at, state)?;
-        let audit = policy.is_audit_due(plan, at.position.index, is_due).then(|| keeper.audit(state)).transpose()?;
+        let is_last = policy.length == Length::Fixed(at.position.index + 1);
+        let audit =
+            policy.is_audit_due(plan, at.position.index, is_due, is_last).then(|| keeper.audit(state)).transpose()?;
         if is_due {
             self.pending.set_snapshot(keeper.periodic_snapshot(plan, policy.mark(at), state)?);
         }

@@ -48,12 +48,12 @@ impl LaneBook {
     /// How many lanes are done, and how many there are, without the empty ones.
     pub fn done(&self) -> (u64, u64) {
         let cursors = self.lanes.iter().map(|entry| &entry.cursor).filter(|cursor| cursor.end != Some(0));
-(cursors.clone().filter(|cursor| cursor.is_dry()).count() as u64, cursors.count() as u64)
+        (cursors.clone().filter(|cursor| cursor.is_dry()).count() as u64, cursors.count() as u64)
     }
 
     /// Each member's lanes for one round. `members` has the name of each that works, and how many it reads at a time. A
-    /// lane stays with its holder.
-    pub fn deal(&mut self, members: &[Option<(&str, u64)>]) -> Vec<Vec<u64>> {
+    /// lane stays with its holder. `chosen` gives the rank that must get a free one, if any.
+    pub fn deal(&mut self, members: &[Option<(&str, u64)>], chosen: impl Fn(u64) -> Option<usize>) -> Vec<Vec<u64>> {
         let known = if self.is_whole.is_some() { self.lanes.len() } else { 1 };
         let (mut hands, mut free) = (vec![Vec::new(); members.len()], Vec::new());
         for (lane, entry) in (0..).zip(&mut self.lanes[..known]).filter(|(_, entry)| !entry.cursor.is_dry()) {
@@ -66,7 +66,8 @@ impl LaneBook {
         }
         for (lane, entry) in free {
             let has_room = |&rank: &usize| members[rank].is_some_and(|(_, most)| (hands[rank].len() as u64) < most);
-            let rank = (0..members.len()).filter(has_room).min_by_key(|&rank| hands[rank].len());
+            let rank =
+                chosen(lane).or_else(|| (0..members.len()).filter(has_room).min_by_key(|&rank| hands[rank].len()));
             entry.holder = rank.and_then(|rank| members[rank]).map(|(name, _)| name.into());
             rank.into_iter().for_each(|rank| hands[rank].push(lane));
         }
@@ -93,9 +94,9 @@ mod tests {
     fn lanes_stay_with_their_holders_and_wait_for_the_first_look() {
         let mut book = LaneBook::new(5, true);
         let [a, b, c] = [Some(("a", 2)), Some(("b", 2)), Some(("c", 1))];
-        assert_eq!(book.deal(&[a, b]), [vec![0], vec![]]);
+        assert_eq!(book.deal(&[a, b], |_| None), [vec![0], vec![]]);
         book.follow(&Reading { lane: 0, cursor: Cursor::default(), is_whole: false });
-        assert_eq!(book.deal(&[a, b]), [[0, 2], [1, 3]]);
-        assert_eq!(book.deal(&[None, b, c]), [vec![], vec![1, 3], vec![0]]);
+        assert_eq!(book.deal(&[a, b], |_| None), [[0, 2], [1, 3]]);
+        assert_eq!(book.deal(&[None, b, c], |_| None), [vec![], vec![1, 3], vec![0]]);
     }
 }

@@ -106,25 +106,26 @@ impl Ledger {
 
     /// Each member's batches for one round. The next batch goes to whoever would finish it first.
     pub fn deal(&mut self, total: u64, members: &[Progress], names: &[&str]) -> Vec<Vec<u64>> {
+        let working = (0..members.len()).filter(|&rank| members[rank].works);
+        // Work passes to the next rank, and so does a rolling shutdown. So a last try is at the other end.
+        let farthest = working.clone().max_by_key(|rank| (2 * rank + 1).abs_diff(2 * self.last_lost));
         if let Some(lanes) = &mut self.lanes {
             let each = members.iter().zip(names).map(|(member, &name)| member.works.then_some((name, member.lanes)));
-            return lanes.deal(&Vec::from_iter(each));
+            return lanes.deal(&Vec::from_iter(each), |lane| {
+                farthest.filter(|_| self.deaths.get(&lane) == Some(&(DEATHS - 1)))
+            });
         }
         let slice = slice(members);
         // One that has not been timed is taken to be as fast as the fastest. The round's end stops it if it is not.
         let usual = members.iter().filter_map(|member| member.pace).min().unwrap_or(slice / 8);
         let pace = |rank: usize| members[rank].pace.unwrap_or(usual).max(Duration::from_micros(1));
-        let working = (0..members.len()).filter(|&rank| members[rank].works);
         let mut free: BinaryHeap<_> = working.map(|rank| Reverse((pace(rank), rank))).collect();
         let mut hands = vec![Vec::new(); members.len()];
-        // Work passes to the next rank, and so does a rolling shutdown. So a batch's last try is at the other end.
-        if let Some(batch) = self.returned.iter().copied().find(|&batch| self.deaths_with(batch) == DEATHS - 1) {
-            let ranks = free.iter().map(|Reverse((_, rank))| *rank);
-            if let Some(rank) = ranks.max_by_key(|rank| (2 * rank + 1).abs_diff(2 * self.last_lost)) {
-                self.returned.remove(&batch);
-                hands[rank].push(batch);
-                free.retain(|Reverse((_, other))| *other != rank);
-            }
+        let last_try = self.returned.iter().copied().find(|&batch| self.deaths_with(batch) == DEATHS - 1);
+        if let Some((batch, rank)) = last_try.zip(farthest) {
+            self.returned.remove(&batch);
+            hands[rank].push(batch);
+            free.retain(|Reverse((_, other))| *other != rank);
         }
         while let Some(Reverse((end, rank))) = free.pop() {
             let Some(batch) = self.returned.first().copied().or((self.fresh < total).then_some(self.fresh)) else {
@@ -200,6 +201,16 @@ mod tests {
             ledger.settle((0, "first"), &[0], None);
         }
         assert_eq!(ledger.deal(1, &vec![member(1); 4], &[]), [vec![], vec![], vec![], vec![0]]);
+    }
+
+    #[test]
+    fn nor_does_it_follow_a_lane() {
+        let (mut ledger, names) = (Ledger::new(Some(LaneBook::new(1, false))), ["a", "b", "c", "d", "e"]);
+        for lost in 0..2 {
+            assert_eq!(ledger.deal(0, &vec![member(1); 5 - lost], &names[lost..])[0], [0]);
+            ledger.settle((0, names[lost]), &[0], None);
+        }
+        assert_eq!(ledger.deal(0, &vec![member(1); 3], &names[2..]), [vec![], vec![], vec![0]]);
     }
 
     #[test]

@@ -74,7 +74,11 @@ impl<H: Deref<Target: Host>> Attempt<H> {
         self.host.with(|core| core.is_doomed())
     }
 
-    pub(super) fn set_audit(&mut self, audit: Option<(u64, Duration)>) {
+    pub fn is_audited(&self) -> bool {
+        self.effort.audit.is_some()
+    }
+
+    pub fn set_audit(&mut self, audit: Option<(u64, Duration)>) {
         self.effort.audit = audit;
     }
 

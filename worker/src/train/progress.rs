@@ -34,6 +34,11 @@ impl Committed {
         self.inner.lock().cursors.clone()
     }
 
+    /// Whether the loop ends with these.
+    pub fn is_end(&self, cursors: &Cursors) -> bool {
+        self.epochs.is_some_and(|epochs| cursors.epoch >= epochs)
+    }
+
     pub fn set(&self, cursors: Cursors) {
         let mut inner = self.inner.lock();
         (inner.cursors, inner.seen) = (cursors, BTreeMap::new());
@@ -80,6 +85,6 @@ impl Progress for Committed {
 
     fn has_run_out(&self, index: u64) -> bool {
         let cursors = &self.inner.lock().cursors;
-        cursors.step == index && self.epochs.is_some_and(|epochs| cursors.epoch >= epochs)
+        cursors.step == index && self.is_end(cursors)
     }
 }

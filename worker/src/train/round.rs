@@ -126,6 +126,12 @@ impl Round {
         index.inspect(|_| self.accumulator.begin_batch(1.0))
     }
 
+    /// Its attempt, if the members have agreed on its data and that ends the loop's last epoch.
+    pub(super) fn if_last(&mut self) -> Option<&mut OpenRound> {
+        let (committed, after) = self.cursors.as_ref()?;
+        committed.is_end(after.as_ref()?).then_some(&mut self.open)
+    }
+
     /// The position of the current micro-batch among this worker's.
     fn current(&self, verb: &str) -> Result<usize> {
         let position = self.in_batch_since.map(|_| self.accumulator.len() - 1);
@@ -210,6 +216,11 @@ impl Round {
     /// a call, so all members must say, or none.
     pub fn set_skips(&mut self, skips: bool) {
         self.skips = Some(skips);
+    }
+
+    /// The program may be leaving the micro-batch for good, so it may call collectives.
+    pub fn allow_collectives(&self) {
+        self.open.loops().groups().set_in_batches(false);
     }
 
     pub fn feed(&mut self) -> Result<Feed<'_>> {

@@ -97,6 +97,11 @@ impl Rounds {
         self.open.position().loop_number
     }
 
+    /// A loop's last round has an audit. Call this when the members have agreed on the data of one that has cursors.
+    pub fn audit_if_last(&self, round: &mut Round, state: &dyn State) -> Result<()> {
+        round.if_last().map_or(Ok(()), |open| self.open.audit_last(open, state))
+    }
+
     /// The program leaves the loop after a commit and its update. This saves if it has lost its coordinators.
     pub fn break_off(&self, state: &dyn State) {
         self.open.break_off(state);

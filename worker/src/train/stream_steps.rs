@@ -36,10 +36,11 @@ impl<'a, L: Lane> StreamSteps<'a, L> {
         let stream = stream.ok_or_else(|| Error::Invalid("stream() needs the settings of Loop::streamed".into()))?;
         let samples =
             stream.global_batch.ok_or_else(|| Error::Invalid("a loop over data needs a global batch".into()))?;
+        let demand = Demand::new(samples, stream.micro_batch, stream.drop_last.then_some(samples))?;
         Ok(StreamSteps {
             steps: Steps::new(loops, settings, caller)?,
             lanes: OpenLanes::new(open, stream.lanes),
-            demand: Demand { samples, micro_batch: stream.micro_batch, next: stream.drop_last.then_some(samples) },
+            demand,
             reads: loops.runtime().config().replica_rank() == 0,
         })
     }
@@ -50,6 +51,7 @@ impl<'a, L: Lane> StreamSteps<'a, L> {
             // All ranks of a replica are given the step, or none.
             match self.read(&mut round) {
                 Ok((outline, mut batches)) if round.goes_on() => {
+                    self.steps.rounds().audit_if_last(&mut round, state)?;
                     let batch = move |number| batches.remove(&number).expect("each is taken once");
                     return Step::new(round, outline, batch).map(Some);
                 }

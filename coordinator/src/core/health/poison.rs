@@ -106,7 +106,10 @@ impl Poison {
         let Some(Task::Watched(current)) = self.tasks.get_mut(&id) else { return };
         let last = std::mem::replace(current, next);
         let is_in_it = |other| matches!(self.tasks.get(&other), Some(Task::Watched(own)) if *own == last);
-        if let Some((done, _)) = last.filter(|_| !roster.replica_of(id).any(is_in_it)) {
+        // A lane may be read further in the same step.
+        if let Some((done, _)) =
+            last.filter(|&(done, _)| Chore(done).lane().is_none() && !roster.replica_of(id).any(is_in_it))
+        {
             self.deaths.by_batch.remove(&done);
             self.deaths.harmless.insert(done);
         }

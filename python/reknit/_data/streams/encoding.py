@@ -10,6 +10,7 @@ import numpy as np
 
 from reknit import _device
 from reknit._arrays.kinds import is_tensor
+from reknit._data.contents import raw_bytes
 from reknit._errors import UsageError
 from reknit._state.plain import Writer, read
 
@@ -21,7 +22,7 @@ def _as_bytes(x: Any) -> Any:
         return x
     if _device.is_on_gpu(x) or x.requires_grad or type(x) is not sys.modules["torch"].Tensor:
         raise UsageError("it holds a tensor that is on a GPU, needs a gradient or is of a subclass")
-    return x.resolve_conj().resolve_neg().contiguous().reshape(-1).view(sys.modules["torch"].uint8).numpy()
+    return raw_bytes(x)
 
 
 def encode(value: Any, name: str) -> bytes:
@@ -44,7 +45,7 @@ def decode(data: bytes) -> Any:
         array: Any = np.frombuffer(data, np.uint8, size, at).copy()
         if form is not None:
             torch = importlib.import_module("torch")
-            tensor = torch.empty(form[1], dtype=getattr(torch, form[0]))
+            tensor = torch.empty(form[1], dtype=getattr(torch, form[0]), device="cpu")
             tensor.reshape(-1).view(torch.uint8).copy_(torch.from_numpy(array))
         arrays.append(array if form is None else tensor)
         at += size

@@ -6,7 +6,7 @@ from typing import Any
 
 from reknit._data.batching import EpochSetter, is_split_by_rank
 from reknit._data.streams.copies import own_copy
-from reknit._errors import UsageError, optional_count
+from reknit._errors import UsageError, optional_count, warn_caller
 
 InitFunction = Callable[[int], None] | None
 
@@ -72,6 +72,9 @@ class Opener:
     def __init__(self, source: Any) -> None:
         self._source = source
 
+    def check_lanes(self, lanes: int) -> None:
+        """The program has chosen this many."""
+
     def open(self, info: LaneInfo, epoch: int) -> Iterable[Any]:
         opened: Iterable[Any] = self._source(info.lane, info.lanes, epoch)
         return opened
@@ -100,9 +103,10 @@ class _TorchOpener(Opener):
         return dataset
 
 
-def _has_shuffle_buffer(examples: Any) -> bool:
+def _has_stage(examples: Any, *kinds: str) -> bool:
+    """Whether Hugging Face's chain of iterables has one whose class begins like that."""
     inner = getattr(examples, "ex_iterables", None) or filter(None, [getattr(examples, "ex_iterable", None)])
-    return "BufferShuffled" in type(examples).__name__ or any(map(_has_shuffle_buffer, inner))
+    return type(examples).__name__.startswith(kinds) or any(_has_stage(one, *kinds) for one in inner)
 
 
 class _HuggingFaceOpener(_TorchOpener):
@@ -112,12 +116,20 @@ class _HuggingFaceOpener(_TorchOpener):
 
     def __init__(self, dataset: Any, worker_init_fn: InitFunction, has_one_epoch: bool) -> None:
         super().__init__(dataset, worker_init_fn, has_one_epoch)
-        self.most_lanes, self.has_info = max(dataset.num_shards, 1), _is_of("torch", dataset)
-        self.can_seek = not _has_shuffle_buffer(dataset._ex_iterable)
+        self.has_info, self.can_seek = _is_of("torch", dataset), not _has_stage(dataset._ex_iterable, "BufferShuffled")
+        self._selects = _has_stage(dataset._ex_iterable, "Take", "Skip")
+        self.most_lanes = 1 if self._selects else max(dataset.num_shards, 1)
+
+    def check_lanes(self, lanes: int) -> None:
+        if self._selects and lanes > 1:
+            warn_caller(
+                f"Hugging Face divides the count of take() and skip() among the {lanes} lanes, so they choose other "
+                "samples than in one process. Keep a held-out set apart by its files, or give both parts the same lanes"
+            )
 
     def open(self, info: LaneInfo, epoch: int) -> Iterable[Any]:
         dataset: Any = super().open(info, epoch)
-        if not self.has_info and info.lane >= self.most_lanes:
+        if not self.has_info and info.lane >= dataset.num_shards:
             return ()
         own: Any = dataset if self.has_info else dataset.shard(info.lanes, info.lane, contiguous=False)
         own.set_epoch(dataset.epoch)

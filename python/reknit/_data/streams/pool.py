@@ -1,6 +1,7 @@
 """Reading this worker's lanes ahead, in loader processes. Each lane has one of them."""
 
 import multiprocessing
+import multiprocessing.util
 import os
 import signal
 from collections import deque
@@ -101,6 +102,8 @@ class _Process:
 class LaneProcesses(Readers):
     def __init__(self, opener: Opener, loading: Loading) -> None:
         super().__init__(loading)
+        # Each process would make a folder of its own for sharing tensors, and leave it behind.
+        multiprocessing.util.get_temp_dir()
         self._processes = [_Process(opener, loading, number) for number in range(loading.num_workers)]
         self._lanes: Mapping[int, tuple[Opening, int]] = {}
         #: The anchor that each lane's process has been sent, by its position. It need not be sent again.
@@ -113,14 +116,12 @@ class LaneProcesses(Readers):
     def keep(self, lanes: Mapping[int, tuple[Opening, int]]) -> None:
         if lanes == self._lanes:
             return
-        # What was read ahead is still right, unless the epoch has changed.
-        is_same_epoch = {opening.epoch for opening, _ in lanes.values()} == {
-            one.epoch for one, _ in self._lanes.values()
-        }
         staying = [lane for lane in lanes if lanes[lane] == self._lanes.get(lane)]
+        # What was read ahead is of no use once its lane has been closed.
+        closes_any = len(staying) < len(self._lanes)
         self._lanes, self._anchors = dict(lanes), {lane: at for lane, at in self._anchors.items() if lane in staying}
         for process in self._processes:
-            if not is_same_epoch:
+            if closes_any:
                 process.forget_all_but([])
             process.order(None, "keep", {lane: one for lane, one in lanes.items() if self._process_of(lane) is process})
 

@@ -75,6 +75,11 @@ class Reader:
         if self.is_whole:
             # A later part of it may still ask.
             self._info.lanes = 1
+        elif self._lanes > 1 and self._epoch == 0 and not self._info.has_asked_for_count:
+            self.warn(
+                "the data set reads get_worker_info().id and not num_workers. If that is only for a seed, each of its "
+                f"{self._lanes} lanes gives all of its samples; pass reknit.Stream(dataset, lanes=1)"
+            )
         yield from first
 
     def state(self) -> bytes | None:
