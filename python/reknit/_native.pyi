@@ -187,7 +187,7 @@ class Job:
     def map(
         self,
         settings: tuple[int, int, bool, tuple[int, int, bool]],
-        reading: tuple[int, bool] | None,
+        reading: tuple[int, bool, dict[str, str]] | None,
         site: _Site,
         state: tuple[object, str],
         work: object,

@@ -115,21 +115,25 @@ impl Job {
     }
 
     /// `settings` are the number of samples or lanes, the batch, whether to show progress, and this rank's place in a pass.
-    /// A stream has a `reading`: how many lanes to read at a time, and whether it may know nothing of lanes.
+    /// A stream has a `reading`: how many lanes to read at a time, whether it may know nothing of lanes, and what workers
+    /// must agree on.
     fn map<'py>(
         &self,
         py: Python<'py>,
         settings: (u64, u64, bool, (u64, u64, bool)),
-        reading: Option<(u64, bool)>,
+        reading: Option<(u64, bool, BTreeMap<String, String>)>,
         site: Site,
         state: (Py<PyAny>, String),
         work: Py<PyAny>,
     ) -> PyResult<Option<Vec<Bound<'py, PyAny>>>> {
         let loops = self.with(|job| Ok(job.loops().clone()))?;
         let (count, batch, progress, (width, index, reports)) = settings;
-        let streamed = |(at_a_time, may_be_whole)| worker::Map::streamed(count).reading(at_a_time, may_be_whole);
-        let map = reading.map_or(worker::Map::over(count), streamed).batch(batch).progress(progress);
-        let map = (map.abreast(width, index, reports).at(site.into()), reading.is_some());
+        let map = reading.as_ref().map_or(worker::Map::over(count), |(at_a_time, may_be_whole, required)| {
+            let map = worker::Map::streamed(count).reading(*at_a_time, *may_be_whole);
+            required.iter().fold(map, |map, (name, value)| map.require(name, value))
+        });
+        let map =
+            (map.batch(batch).progress(progress).abreast(width, index, reports).at(site.into()), reading.is_some());
         crate::map::run(py, &loops, map, State::new(py, loops.world().clone(), state.0, state.1)?, &work)
     }
 

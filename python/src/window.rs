@@ -1,6 +1,6 @@
 //! A lane's window, over a reader that is Python's.
 
-use pyo3::exceptions::{PyException, PyValueError};
+use pyo3::exceptions::{PyKeyboardInterrupt, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyIterator;
 use reknit_worker::Error;
@@ -58,13 +58,13 @@ impl data::Reader for Reader {
     }
 
     fn is_interrupt(&self, error: &PyErr) -> bool {
-        Python::attach(|py| !error.is_instance_of::<PyException>(py))
+        Python::attach(|py| error.is_instance_of::<PyKeyboardInterrupt>(py))
     }
 }
 
 fn raise(py: Python<'_>, Fault { text, cause }: Fault<PyErr>) -> PyErr {
     match cause {
-        Some(interrupt) if !interrupt.is_instance_of::<PyException>(py) => interrupt,
+        Some(interrupt) if interrupt.is_instance_of::<PyKeyboardInterrupt>(py) => interrupt,
         cause => {
             let error = to_python(Error::Failed(text));
             error.set_cause(py, cause);

@@ -148,6 +148,16 @@ def test_a_member_without_a_sample_sees_what_the_first_sees_and_counts_for_nothi
     assert run(3, program) == [[*first, None], [1, *first[1:6], None, [0, 1], 8, 2], [*first, 2]]
 
 
+def test_a_compiled_model_and_loss():
+    def program(_):
+        warnings.filterwarnings("error", ".*Dynamo")
+        model = Towers()
+        model.compile(backend="aot_eager")
+        return train(torch.compile(all_rows, backend="aot_eager"), model=model)
+
+    assert_close(run(2, program), [alone(train_plainly)] * 2)
+
+
 def test_gathered_labels_need_no_gradient():
     def program(rank):
         x = torch.ones(1, requires_grad=True)

@@ -206,7 +206,7 @@ def test_ten_billion_samples_need_no_list(order):
         ({"sampler": [1], "global_batch": None}, "needs a global batch"),
         ({"batch_sampler": [1, 2]}, "must give lists of indices"),
         ({"shuffle": reknit.ShardShuffle([4, 3])}, "the shards have 7 samples together, and the data set has 8"),
-        ({"global_batch": lambda step: 2 - step * 2}, r"global_batch\(1\) must be at least 1"),
+        ({"global_batch": lambda step: 2 - step * 2}, r"global_batch\(1\) must be a whole number of 1 or more"),
         ({"global_batch": lambda step: 2.5}, r"global_batch\(0\) must be a whole number"),
     ],
 )

@@ -5,17 +5,19 @@ import json
 import os
 import random
 import signal
+import sys
 import threading
 import time
 import warnings
 from collections import Counter
+from functools import partial
 from itertools import count, islice
 
 import numpy as np
 import pytest
 import torch
 from data_job import Seeking, epochs_of, sample, train
-from harness import Cluster, alone, assert_same, die, eventually, outcomes, run
+from harness import Cluster, Fork, alone, assert_same, die, eventually, outcomes, run
 from torch.utils.data import ChainDataset, DataLoader, IterableDataset, get_worker_info
 
 import reknit
@@ -154,6 +156,7 @@ def raises():
     [
         (raises, {}, "the reader of lane 2 of 4 in epoch 0 has failed at position 17: OSError: no such shard"),
         (raises, {"num_workers": 2}, "lane 2 of 4 in epoch 0 has failed at position 17: OSError: no such shard"),
+        (sys.exit, {}, "lane 2 of 4 in epoch 0 has failed at position 17: SystemExit"),
         (die, {"num_workers": 1}, "has died of 'Killed', while it read lane 2 at position 17"),
         (lambda: os._exit(3), {"num_workers": 2}, "has exited with status 3, while it read lane 2 at position 17"),
         (
@@ -237,19 +240,6 @@ def test_a_lane_that_leaves_a_loader_process_and_comes_back_is_opened_again():
     assert alone(program) == [0, 1]
 
 
-def test_hugging_faces_take_and_skip_choose_what_they_do_in_one_process():
-    def program():
-        import datasets
-
-        data = datasets.Dataset.from_dict({"id": range(64)}).to_iterable_dataset(num_shards=8)
-        held_out = reknit.join().map(data.take(10), lambda batch: batch["id"].tolist(), 16)
-        with pytest.warns(UserWarning, match="choose other samples"):
-            reknit.join().steps(reknit.Stream(data.skip(10), lanes=2), 4, epochs=1)
-        return held_out, [row["id"] for row in flat(own_batches(data.skip(10)))]
-
-    assert alone(program) == ([list(range(10))], list(range(10, 64)))
-
-
 def test_a_data_set_that_asks_only_for_its_id_gets_a_warning(capfd):
     class Seeded(IterableDataset):
         def __iter__(self):
@@ -294,8 +284,7 @@ def test_a_resumed_job_detects_a_file_that_has_changed(tmp_path):
 
     alone(lambda: until(2, list(range(50))))
     for lines in [*range(10), -1, *range(11, 50)], range(20), range(24):
-        with pytest.raises(reknit.Error, match="gives other data"):
-            until(3, lines)
+        assert "gives other data" in Fork(partial(until, 3, lines)).outcome(1)
 
 
 @pytest.mark.parametrize("num_workers", [0, 1])
@@ -354,6 +343,15 @@ class Strided(IterableDataset):
 def test_a_torch_data_set_has_lanes_only_if_it_asks(data, init, second, num_workers):
     steps = alone(lambda: (own_batches(data, num_workers=num_workers, worker_init_fn=init), get_worker_info()))
     assert sorted(flat(steps[0])) == list(range(50)) and steps[0][0][1] == second and steps[1] is None
+
+
+def test_the_seed_less_the_id_is_the_same_in_all_lanes():
+    class Shuffled(IterableDataset):
+        def __iter__(self):
+            info = get_worker_info()
+            return iter(random.Random(info.seed - info.id).sample(range(50), 50)[info.id :: info.num_workers])
+
+    assert sorted(flat(alone(lambda: own_batches(Shuffled())))) == list(range(50))
 
 
 def test_one_that_never_asks_is_opened_once_an_epoch(log):
@@ -481,8 +479,7 @@ def test_a_finished_job_resumes_for_more_epochs_and_refuses_fewer_or_other_lanes
     assert_same(alone(lambda: until(3)), alone(lambda: until(3, folder=None)))
     assert set(reknit.load(tmp_path)) == {"model", "optimizer", "history"}
     for arguments, message in ((2,), "come into 3 epochs"), ((4, 5), "its number of lanes is 3"):
-        with pytest.raises(reknit.Error, match=message):
-            until(*arguments)
+        assert message in Fork(partial(until, *arguments)).outcome(1)
 
 
 @pytest.mark.parametrize("crash", ["in the loop", "after a break", "in a later loop"])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from itertools import count
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from reknit._errors import UsageError, checked_count, optional_count
@@ -64,9 +65,10 @@ class Batching(NamedTuple):
         """How many samples the step takes, unless its epoch ends first."""
         if not callable(self.global_batch):
             return self.global_batch or 1
-        if (samples := checked_count(f"global_batch({step})", self.global_batch(step))) == 0:
-            raise UsageError(f"global_batch({step}) must be at least 1")
-        return samples
+        samples: object = self.global_batch(step)
+        if not isinstance(samples, Integral) or not 1 <= int(samples) < 2**64:
+            raise UsageError(f"global_batch({step}) must be a whole number of 1 or more, not {samples!r}")
+        return int(samples)
 
     def wanted_next(self, step: int) -> int | None:
         """With `drop_last`, what must be left after the step for its epoch to go on."""

@@ -27,10 +27,15 @@ def contents_of(value: Any) -> Any:
     if isinstance(value, bytearray | memoryview):
         return bytes(value)
     try:
-        _, *parts = value.__reduce_ex__(4)
-        return *parts[:2], *(list(items or ()) for items in parts[2:4])
+        return reduced(value)
     except Exception:
         return type(value).__name__
+
+
+def reduced(value: Any) -> tuple[Any, ...]:
+    """The arguments, the state and the items of which a copy of an object is made."""
+    _, *parts = value.__reduce_ex__(4)
+    return *parts[:2], *(list(items or ()) for items in parts[2:4])
 
 
 def _tensor_contents(x: Any) -> Any:

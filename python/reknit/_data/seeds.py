@@ -17,7 +17,7 @@ _ODD = 0x9E3779B97F4A7C15
 
 
 def seed_of_batch(seed: int, start: int) -> int:
-    """The seed of the batch of a map that begins at the sample `start`."""
+    """The seed of the batch of a map that begins at the sample `start`, or of the lane with that number."""
     return ((seed + 1) * _ODD + start) * _ODD % 2**64
 
 

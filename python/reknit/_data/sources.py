@@ -107,7 +107,7 @@ class Streamed:
         self._open, self._lanes = stream._open, stream._lanes
         opener = opener_of(self._open, None, has_one_epoch=True)
         opener.check_lanes(self._lanes or 1)
-        self._most_lanes, self.may_be_whole = opener.most_lanes, opener.may_be_whole
+        self._most_lanes, self.may_be_whole, self.required = opener.most_lanes, opener.may_be_whole, opener.required
 
     def lanes(self, by_default: int) -> int:
         return min(by_default, self._most_lanes) if self._lanes is None else self._lanes
@@ -123,9 +123,8 @@ class Streamed:
         if batching.global_batch is None:
             raise UsageError("a loop over data needs a global batch")
         numbers = {"streamed": True, "micro_batch": batching.most, "lanes": self.lanes(batching.first_slots())}
-        return Settings(
-            batching.numbers() | numbers, {"global batch": _FUNCTION} if callable(batching.global_batch) else {}
-        )
+        ramp = {"global batch": _FUNCTION} if callable(batching.global_batch) else {}
+        return Settings(batching.numbers() | numbers, self.required | ramp)
 
     def count_steps(self, batching: Batching) -> int | None:
         return batching.count_steps(len(self._open)) if isinstance(self._open, Sized) else None

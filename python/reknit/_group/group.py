@@ -18,6 +18,8 @@ from reknit._native import Call, Operation
 #: Makes a collective's return value from its results and its contributors.
 _Finish = Callable[[list[Any], list[str]], Any]
 _Prepared = tuple[Call, _Finish]
+#: Takes a plain copy of a group, the name of a method, and its arguments.
+_StandIn = Callable[["Group", str, tuple[Any, ...], dict[str, Any]], Any]
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
@@ -136,22 +138,24 @@ class _Calls:
     count = 0
     #: The verbs that have warned of a tensor that needs a gradient.
     warned: ClassVar[set[str]] = set()
-    #: During a pass in lockstep: gives what stands in for one of the program's groups, from a plain copy of it.
-    in_pass: ClassVar[Callable[["Group"], Any] | None] = None
+    #: During a pass in lockstep: what is called in place of a method of the program's groups.
+    in_pass: ClassVar[_StandIn | None] = None
 
 
-def set_pass(stand_in: Callable[["Group"], Any] | None) -> None:
+def set_pass(stand_in: _StandIn | None) -> None:
     _Calls.in_pass = stand_in
 
 
 def _follows_passes(method: _Method) -> _Method:
     """Leaves a method of the program's groups to their stand-ins, during a pass in lockstep."""
 
+    name = method.__name__
+
     @wraps(method)
     def call(self: "Group", *arguments: Any, **keywords: Any) -> Any:
-        if _Calls.in_pass is None or self._plain is None or not self._plain.is_member:
+        if _Calls.in_pass is None or self._plain is None:
             return method(self, *arguments, **keywords)
-        return getattr(_Calls.in_pass(self._plain), method.__name__)(*arguments, **keywords)
+        return _Calls.in_pass(self._plain, name, arguments, keywords)
 
     return cast(_Method, call)
 

@@ -1,7 +1,7 @@
 """The passes of one loop in lockstep."""
 
+import sys
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from reknit import _device
@@ -39,16 +39,25 @@ class Lockstep:
         #: Torch's random streams as the loop's first pass began, until it ends.
         self._streams: list[bytes] | None = None
         self._undo: Callable[[], None] = lambda: None
+        self._stand_in = self._call
         if uses_torch():
             from reknit._lockstep.sync_norm import take_over
 
             self._undo = take_over(world, lambda: self._pass is not None)
+            self._stand_in = sys.modules["torch"].compiler.disable(self._call)
+
+    def _call(self, plain: Group, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        assert self._pass is not None
+        if plain.is_member:
+            return getattr(PassGroup(self._pass, plain), name)(*arguments, **keywords)
+        attribute = getattr(plain, name)
+        return attribute(*arguments, **keywords) if callable(attribute) else attribute
 
     def begin_pass(self, attempt: Attempt, samples: int | None, busy_members: int | None) -> None:
         """This worker has so many `samples`, or None in a loop without data."""
         shadows = frozenset(() if busy_members is None else self._world.members[busy_members:])
         self._pass = Pass(attempt, shadows, self._has_siblings)
-        set_pass(partial(PassGroup, self._pass))
+        set_pass(self._stand_in)
         if samples is None:
             return
         if self._micro_batch is not None and samples > self._micro_batch:

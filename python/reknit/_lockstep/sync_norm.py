@@ -54,5 +54,5 @@ def take_over(world: Group, is_in_pass: Callable[[], bool]) -> Callable[[], None
     def forward(norm: Any, input: torch.Tensor) -> Any:
         return _normalised(norm, input, world) if norm.training and is_in_pass() else original(norm, input)
 
-    kind.forward = torch.compiler.disable(forward)
+    kind.forward = torch.compiler.disable(forward, reason="in Reknit's lockstep, SyncBatchNorm calls a collective")
     return lambda: setattr(kind, "forward", original)

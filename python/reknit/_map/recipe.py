@@ -75,7 +75,7 @@ def run_map(
         if isinstance(source, Indexed):
             count, reading, work = source.samples, None, BatchWork(source.loader(loading), compute, seed)
         else:
-            count, reading = source.lanes(_LANES), (loading.num_workers, source.may_be_whole)
+            count, reading = source.lanes(_LANES), (loading.num_workers, source.may_be_whole, source.required)
             work = LaneWork(source.readers(loading, has_one_epoch=True), compute, seed, count, batch, abreast)
         with closing(work):
             pairs = membership.map((count, batch, progress), reading, abreast, site, (state, fingerprint), work)

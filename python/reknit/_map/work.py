@@ -45,11 +45,8 @@ class LaneWork:
         self._cursors: dict[int, Cursor] = {}
         self.close = readers.close
 
-    def _lane_seed(self, lane: int) -> int:
-        return seed_of_batch(seed_of_batch(self._seed, lane), 0)
-
     def _recipe(self, piece: Piece) -> Recipe:
-        return (piece,), seed_of_batch(self._lane_seed(piece[0]), piece[1])
+        return (piece,), seed_of_batch(seed_of_batch(~self._seed, piece[0]), piece[1])
 
     def _request(self, lane: int, passes: int) -> Request:
         """That of a pass which comes this many after the lane's latest."""
@@ -64,7 +61,7 @@ class LaneWork:
         for lane in lanes:
             self._numbers.setdefault(lane, next(number for number in count() if number not in self._numbers.values()))
         seen = 1 if is_whole else self._lanes
-        self._readers.keep({lane: (Opening(0, seen, self._lane_seed(lane)), at) for lane, at in self._numbers.items()})
+        self._readers.keep({lane: (Opening(0, seen, self._seed), at) for lane, at in self._numbers.items()})
 
     def read(self, lane: int, cursor: Cursor, upto: int) -> Reading:
         self._cursors[lane] = cursor

@@ -105,7 +105,7 @@ class Membership:
     def map(
         self,
         settings: tuple[int, int, bool],
-        reading: tuple[int, bool] | None,
+        reading: tuple[int, bool, dict[str, str]] | None,
         abreast: Abreast,
         site: Site,
         state: tuple[object, str],
@@ -113,7 +113,8 @@ class Membership:
     ) -> list[Any] | None:
         """`settings` are the samples or lanes, the batch and whether to show progress. `state` has its fingerprint.
 
-        A stream has a `reading`: how many lanes to read at a time, and whether it may know nothing of lanes.
+        A stream has a `reading`: how many lanes to read at a time, whether it may know nothing of lanes, and what
+        workers must agree on.
         """
         place = abreast.width, abreast.position, abreast.reports
         try:

@@ -5,10 +5,11 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use actix::ArbiterHandle;
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::error::Error;
 
@@ -33,7 +34,6 @@ pub(crate) struct Supervisor {
     clock: Option<ArbiterHandle>,
     on_failure: Box<dyn Fn(Error) + Send + Sync>,
     pool: Mutex<Pool>,
-    work_has_come: Condvar,
 }
 
 #[derive(Default)]
@@ -42,6 +42,9 @@ struct Pool {
     threads: usize,
     /// The threads that run no actor.
     free: usize,
+    /// Those of them that sleep. A condition variable of parking_lot's would list them in a table of the whole process,
+    /// which is then corrupt in a forked child that starts a job of its own.
+    sleeping: Vec<Thread>,
     doublings: u32,
     /// When a waiting actor last got a thread.
     last_served: Option<Instant>,
@@ -62,14 +65,13 @@ impl Supervisor {
         clock: Option<ArbiterHandle>,
         on_failure: impl Fn(Error) + Send + Sync + 'static,
     ) -> Arc<Supervisor> {
-        let (pool, work_has_come) = Default::default();
-        Arc::new(Supervisor { thread_name, purpose, clock, on_failure: Box::new(on_failure), pool, work_has_come })
+        Arc::new(Supervisor { thread_name, purpose, clock, on_failure: Box::new(on_failure), pool: Mutex::default() })
     }
 
     pub(super) fn schedule(self: &Arc<Self>, actor: Arc<dyn Supervised>) {
         let mut pool = self.pool.lock();
         pool.waiting.push_back(actor);
-        self.work_has_come.notify_one();
+        pool.sleeping.pop().iter().for_each(Thread::unpark);
         if pool.threads == 0 {
             pool.doublings = 0;
         }
@@ -80,7 +82,7 @@ impl Supervisor {
     fn add_threads(self: &Arc<Self>, mut pool: MutexGuard<'_, Pool>, needed: bool) {
         while pool.lacks_threads() && pool.threads < FIRST_LIMIT << pool.doublings {
             let supervisor = self.clone();
-            match std::thread::Builder::new().name(self.thread_name.into()).spawn(move || supervisor.serve()) {
+            match thread::Builder::new().name(self.thread_name.into()).spawn(move || supervisor.serve()) {
                 Ok(_) => (pool.threads, pool.free) = (pool.threads + 1, pool.free + 1),
                 Err(error) if needed || pool.threads == 0 => return self.report_no_thread(pool, &error),
                 Err(_) => break,
@@ -124,7 +126,14 @@ impl Supervisor {
     fn serve(&self) {
         let mut pool = self.pool.lock();
         loop {
-            self.work_has_come.wait_while_for(&mut pool, |pool| pool.waiting.is_empty(), LINGER);
+            let since = Instant::now();
+            while pool.waiting.is_empty()
+                && let Some(left) = LINGER.checked_sub(since.elapsed())
+            {
+                pool.sleeping.push(thread::current());
+                MutexGuard::unlocked(&mut pool, || thread::park_timeout(left));
+                pool.sleeping.retain(|other| other.id() != thread::current().id());
+            }
             pool.free -= 1;
             let Some(actor) = pool.waiting.pop_front() else { break };
             pool.last_served = Some(Instant::now());

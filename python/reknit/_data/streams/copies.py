@@ -8,34 +8,38 @@ from typing import Any
 
 import numpy as np
 
+from reknit._data.contents import reduced
 from reknit._errors import UsageError
 
 _ATOMS = (str, bytes, int, float, type(None), type, types.FunctionType, types.BuiltinFunctionType)
 
 
-def _shared_parts(root: Any) -> dict[int, Any]:
-    """What cannot be copied, such as a lock, and arrays that need not be. They are given by their ids."""
-    shared, seen, pending = {}, {}, [root]
+def _walk(root: Any) -> Iterator[tuple[Any, bool]]:
+    """All that a deep copy would come to, and whether each is shared instead: a lock, say, or a memory map."""
+    seen, pending = {}, [root]
     while pending:
-        value = pending.pop()
+        value, is_shared = pending.pop(), False
         if isinstance(value, _ATOMS) or id(value) in seen:
             continue
         seen[id(value)] = value
-        if isinstance(value, np.memmap) or (isinstance(value, np.ndarray) and not value.flags.writeable):
-            shared[id(value)] = value
+        if isinstance(value, np.ndarray):
+            is_shared = isinstance(value, np.memmap) or not value.flags.writeable
         elif type(value) in (list, tuple, set, frozenset, dict):
             pending += value.values() if isinstance(value, dict) else value
         elif not hasattr(type(value), "__deepcopy__"):
             try:
-                _, *parts = value.__reduce_ex__(4)
-                pending += [*parts[:2], *(list(items or ()) for items in parts[2:4])]
+                pending += reduced(value)
             except Exception:
-                shared[id(value)] = value
-    return shared
+                is_shared = True
+        yield value, is_shared
+
+
+def parts_of(root: Any) -> Iterator[Any]:
+    return (value for value, _ in _walk(root))
 
 
 def own_copy(dataset: Any, is_one_of_several: bool) -> Any:
-    shared = _shared_parts(dataset)
+    shared = {id(value): value for value, is_shared in _walk(dataset) if is_shared}
     readers = (
         x for x in shared.values() if isinstance(x, Iterator) and not (isinstance(x, io.IOBase) and x.writable())
     )

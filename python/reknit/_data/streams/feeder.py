@@ -42,7 +42,7 @@ class StreamFeeder:
         turns, count = max(self._lanes // self._slots, 1), 1 if draft.is_whole else self._lanes
         self._readers.keep(
             {
-                lane: (Opening(draft.epoch, count, schedule.lane_seed(draft.epoch, lane)), sum(divmod(lane, turns)))
+                lane: (Opening(draft.epoch, count, schedule.lane_seed(draft.epoch, 0)), sum(divmod(lane, turns)))
                 for lane in self._own | self._borrowed
             }
         )

@@ -6,6 +6,7 @@ from typing import Any
 
 from reknit._data.batching import EpochSetter, is_split_by_rank
 from reknit._data.streams.copies import own_copy
+from reknit._data.streams.hugging_face import Pipelines
 from reknit._errors import UsageError, optional_count, warn_caller
 
 InitFunction = Callable[[int], None] | None
@@ -45,7 +46,8 @@ class LaneInfo:
     rng, worker_method = None, "multiprocessing"
 
     def __init__(self, lane: int, lanes: int, seed: int) -> None:
-        self.lane, self.lanes, self.seed = lane, lanes, seed >> 1
+        # As in torch, the seed less the id is the same in all.
+        self.lane, self.lanes, self.seed = lane, lanes, (seed >> 2) + lane
         self.dataset: Any = None
         self.has_asked = self.has_asked_for_count = False
 
@@ -63,17 +65,31 @@ class LaneInfo:
 class Opener:
     """Opens the lanes of a function."""
 
-    most_lanes = sys.maxsize
     #: Whether it is told of its lane through `get_worker_info()`, and whether it may never ask.
     has_info = may_be_whole = False
-    #: False if its `state_dict` is known to lose samples.
-    can_seek = True
 
     def __init__(self, source: Any) -> None:
-        self._source = source
+        self._source, pipelines = source, Pipelines(source)
+        if any(map(is_split_by_rank, [source, *(one._distributed for one in pipelines.datasets)])):
+            raise UsageError(
+                "the data set gives each rank a part of the data, and Reknit shares the whole of it out itself. Leave "
+                "out split_dataset_by_node, or give it a world size of 1"
+            )
+        #: What all workers must agree on.
+        self.required = pipelines.required()
+        self.maps_in_threads, self._selects = pipelines.maps_in_threads, pipelines.selects
+        #: False if its `state_dict` is known to lose samples.
+        self.can_seek = not pipelines.has_shuffle_buffer
+        #: How many lanes it has at most, unless the program chooses.
+        self.most_lanes = 1 if self._selects else sys.maxsize
 
     def check_lanes(self, lanes: int) -> None:
         """The program has chosen this many."""
+        if self._selects and lanes > 1:
+            warn_caller(
+                f"Hugging Face divides the count of take() and skip() among the {lanes} lanes, so they choose other "
+                "samples than in one process. Keep a held-out set apart by its files, or give both parts the same lanes"
+            )
 
     def open(self, info: LaneInfo, epoch: int) -> Iterable[Any]:
         opened: Iterable[Any] = self._source(info.lane, info.lanes, epoch)
@@ -84,29 +100,19 @@ class _TorchOpener(Opener):
     has_info = may_be_whole = True
 
     def __init__(self, dataset: Any, worker_init_fn: InitFunction, has_one_epoch: bool) -> None:
-        if is_split_by_rank(dataset) or is_split_by_rank(getattr(dataset, "_distributed", None)):
-            raise UsageError(
-                "the data set gives each rank a part of the data, and Reknit shares the whole of it out itself. Leave "
-                "out split_dataset_by_node, or give it a world size of 1"
-            )
         super().__init__(dataset)
         self._worker_init_fn, self._epochs = worker_init_fn, EpochSetter(dataset, has_one_epoch)
 
     def open(self, info: LaneInfo, epoch: int) -> Iterable[Any]:
         dataset: Iterable[Any] = own_copy(self._source, info.lane > 0)
         info.dataset = dataset
+        Pipelines(dataset).pause_only_at_exit()
         self._epochs.set(dataset, epoch)
         if self._worker_init_fn is not None:
             self._worker_init_fn(info.lane)
             # Many look at the id only for a seed.
             info.has_asked = info.has_asked_for_count
         return dataset
-
-
-def _has_stage(examples: Any, *kinds: str) -> bool:
-    """Whether Hugging Face's chain of iterables has one whose class begins like that."""
-    inner = getattr(examples, "ex_iterables", None) or filter(None, [getattr(examples, "ex_iterable", None)])
-    return type(examples).__name__.startswith(kinds) or any(_has_stage(one, *kinds) for one in inner)
 
 
 class _HuggingFaceOpener(_TorchOpener):
@@ -116,16 +122,7 @@ class _HuggingFaceOpener(_TorchOpener):
 
     def __init__(self, dataset: Any, worker_init_fn: InitFunction, has_one_epoch: bool) -> None:
         super().__init__(dataset, worker_init_fn, has_one_epoch)
-        self.has_info, self.can_seek = _is_of("torch", dataset), not _has_stage(dataset._ex_iterable, "BufferShuffled")
-        self._selects = _has_stage(dataset._ex_iterable, "Take", "Skip")
-        self.most_lanes = 1 if self._selects else max(dataset.num_shards, 1)
-
-    def check_lanes(self, lanes: int) -> None:
-        if self._selects and lanes > 1:
-            warn_caller(
-                f"Hugging Face divides the count of take() and skip() among the {lanes} lanes, so they choose other "
-                "samples than in one process. Keep a held-out set apart by its files, or give both parts the same lanes"
-            )
+        self.has_info, self.most_lanes = _is_of("torch", dataset), min(self.most_lanes, max(dataset.num_shards, 1))
 
     def open(self, info: LaneInfo, epoch: int) -> Iterable[Any]:
         dataset: Any = super().open(info, epoch)

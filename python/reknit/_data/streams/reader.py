@@ -6,13 +6,18 @@ from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any
 
-from reknit._data.seeds import OwnStreams, host_streams, seed_all, set_host_streams
+from reknit._data.seeds import OwnStreams, host_streams, seed_all, seed_of_batch, set_host_streams
 from reknit._data.streams.encoding import decode, encode
 from reknit._data.streams.kinds import LaneInfo, Opener
 from reknit._state.plain import is_stateful
 
 #: In a loader process: memory that its worker can read, with the lane and the position that it is at.
 Marker = MutableSequence[int] | None
+_THREADS = (
+    "the data set draws random numbers, and Hugging Face runs a map or a filter that comes before shuffle or "
+    "interleave_datasets in threads. If that is what draws, the samples differ from run to run, and the job cannot "
+    "recover from a loss. Move it after those"
+)
 
 
 def _marking(samples: Iterator[Any], first: int, marker: MutableSequence[int]) -> Iterator[Any]:
@@ -25,8 +30,10 @@ class Reader:
     """Its methods run inside `entered`."""
 
     def __init__(self, opener: Opener, lane: int, lanes: int, epoch: int, seed: int, marker: Marker) -> None:
-        self._opener, self._epoch, self._seed, self._marker = opener, epoch, seed, marker
-        self._lanes, self._info, self._streams = lanes, LaneInfo(lane, lanes, seed), OwnStreams(seed)
+        """All lanes of an epoch have the same `seed`."""
+        self._opener, self._epoch, self._seed, self._marker = opener, epoch, seed_of_batch(seed, lane), marker
+        self._lanes, self._info, self._streams = lanes, LaneInfo(lane, lanes, seed), OwnStreams(self._seed)
+        self._watches_threads = opener.maps_in_threads and lane == epoch == 0
         #: The iterable and its iterator, where they have a state.
         self._stateful: list[Any] = []
         self._first_streams: list[Any] = []
@@ -46,6 +53,9 @@ class Reader:
                 module._worker_info = self._info
             with self._streams:
                 yield
+                if self._watches_threads and host_streams() != self._first_streams:
+                    self._watches_threads = False
+                    self.warn(_THREADS)
         finally:
             if module is not None:
                 module._worker_info = before

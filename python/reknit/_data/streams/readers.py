@@ -30,6 +30,7 @@ class Opening(NamedTuple):
 
     epoch: int
     lanes: int
+    #: It is the same for all lanes.
     seed: int
 
 
@@ -116,7 +117,7 @@ class LocalReaders(Readers):
         try:
             return encode(samples, "samples")
         except UsageError as error:
-            return str(error)
+            return str(error).partition(", which cannot")[0]
 
     def close(self) -> None:
         self._open = {}
