@@ -1,5 +1,6 @@
 //! Digests of a stream's samples, which are the same in every process. Checkpoints keep them, so they must never change.
 
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBytes, PyDict, PyFloat, PyFrozenSet, PyInt, PyList, PySet, PyString, PyTuple};
@@ -19,6 +20,13 @@ pub struct Digest {
     pub bytes: u64,
     /// The addresses of the values that it is inside.
     path: Vec<usize>,
+}
+
+/// A plain tensor's memory as an array, which saves most samples a call of `contents_of`. Any other value as it is.
+fn as_array<'py>(value: &Bound<'py, PyAny>) -> Bound<'py, PyAny> {
+    let is_tensor = value.get_type().name().is_ok_and(|name| name == "Tensor");
+    let array = is_tensor.then(|| value.call_method0(intern!(value.py(), "numpy")).ok()).flatten();
+    array.unwrap_or_else(|| value.clone())
 }
 
 impl Digest {
@@ -96,7 +104,7 @@ impl Digest {
             self.add_all(tuple.iter(), depth)
         } else if let Ok(dict) = value.cast::<PyDict>() {
             self.add_unordered(dict.iter().map(Into::into), depth)
-        } else if let Some(array) = Array::from_numpy(value)? {
+        } else if let Some(array) = Array::from_numpy(&as_array(value))? {
             self.add_array(&array)
         } else if value.is_instance_of::<PySet>() || value.is_instance_of::<PyFrozenSet>() {
             let items = value.try_iter()?.collect::<PyResult<Vec<_>>>()?;

@@ -23,6 +23,8 @@ from torch.utils.data import ChainDataset, DataLoader, IterableDataset, get_work
 import reknit
 from reknit import _native
 from reknit._data.loader import Loading
+from reknit._data.own_streams import OwnStreams
+from reknit._data.seeds import seed_all
 from reknit._data.streams.encoding import decode, encode
 from reknit._data.streams.kinds import Opener
 from reknit._data.streams.pool import LaneProcesses
@@ -362,6 +364,25 @@ def test_one_that_never_asks_is_opened_once_an_epoch(log):
 
     assert sorted(flat(*run(3, lambda _: own_batches(Plain(), epochs=2)))) == sorted([*range(30)] * 2)
     assert len(log.lines()) == 2
+
+
+def test_a_lane_that_begins_to_draw_late_has_the_numbers_of_a_process_of_its_own():
+    def draw():
+        return random.gauss(0, 1), random.random(), np.random.randn(), torch.rand(()).item()
+
+    def drawn(gap):
+        streams, numbers = OwnStreams(5), []
+        for count in 0, 0, 155, 1, 0, 1, 400:
+            with streams:
+                numbers += [draw() for _ in range(count)]
+            gap()
+        return numbers
+
+    def plainly():
+        seed_all(5)
+        return [draw() for _ in range(557)]
+
+    assert alone(lambda: drawn(draw)) == alone(plainly)
 
 
 def test_lanes_are_a_data_loaders_workers():

@@ -3,6 +3,7 @@
 import random
 from collections import deque
 from collections.abc import Iterable, Iterator, Sized
+from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 from typing import Any
 
@@ -11,8 +12,8 @@ import numpy as np
 from reknit import _native
 from reknit._data.batching import MICRO_BATCH, Batching, EpochSetter, is_split_by_rank
 from reknit._data.orders import GlobalBatch
+from reknit._data.own_streams import OwnStreams
 from reknit._data.schedule import Schedule
-from reknit._data.seeds import OwnStreams
 from reknit._errors import Error, UsageError
 
 #: How many items are read ahead, since each reading has to swap the random streams.
@@ -80,7 +81,7 @@ class SamplerEpochs:
         self._most = batching.micro_batch or (MICRO_BATCH if batching.global_batch is None else None)
         self._epoch = -1
         self._items: Iterator[Any] = iter(())
-        self._streams = OwnStreams(0)
+        self._streams: AbstractContextManager[None] = nullcontext()
         #: The items from the committed position on, and the digest before each and after the last.
         self._position = 0
         self._held: list[Any] = []

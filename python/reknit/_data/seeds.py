@@ -1,10 +1,8 @@
 """Seeding the global random streams: Python's, NumPy's and torch's."""
 
 import random
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 
@@ -27,45 +25,6 @@ def seed_all(seed: int) -> None:
     # Directly, because `torch.manual_seed` takes fifty times as long.
     for generator in _device.generators():
         generator.manual_seed(seed)
-
-
-def host_streams() -> list[Any]:
-    """The states of the global streams on the host."""
-    name, key, *rest = np.random.get_state()
-    # NumPy loads a list four times as fast as an array.
-    numpys = name, key.tolist(), *rest
-    return [random.getstate(), numpys, *(one.get_state().numpy().tobytes() for one in _device.generators()[:1])]
-
-
-def set_host_streams(states: list[Any]) -> None:
-    """Those that are None are left alone."""
-    pythons, numpys, *torchs = states
-    if pythons is not None:
-        random.setstate(pythons)
-    if numpys is not None:
-        np.random.set_state(numpys)
-    for generator, state in zip(_device.generators(), filter(None, torchs), strict=False):
-        generator.set_state(sys.modules["torch"].from_numpy(np.frombuffer(state, np.uint8).copy()))
-
-
-class OwnStreams:
-    """Global streams for a reader or a sampler that draws now and then, as if it had a process to itself.
-
-    The streams are not put back after `with`, since whatever runs next is seeded.
-    """
-
-    def __init__(self, seed: int) -> None:
-        self._seed = seed
-        self._states: list[Any] | None = None
-
-    def __enter__(self) -> None:
-        if self._states is None:
-            seed_all(self._seed)
-        else:
-            set_host_streams(self._states)
-
-    def __exit__(self, *_: object) -> None:
-        self._states = host_streams()
 
 
 @contextmanager

@@ -4,16 +4,16 @@ import io
 import multiprocessing
 import os
 import pickle
+import select
 import signal
 import sys
 import threading
 import traceback
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
-from queue import SimpleQueue
+from queue import Queue
 from typing import Any, NamedTuple
 
 from reknit._data.loader import Loading, obey_parents_sigterm
@@ -22,6 +22,8 @@ from reknit._data.streams.readers import Cursor, LocalReaders, Reading, Recipe, 
 
 #: A smaller tensor is quicker through the pipe than through shared memory.
 _SHARED_BYTES = 1 << 18
+#: A socket that is ready for writing takes at least this much.
+_ROOM = 1 << 16
 
 
 class Failure(NamedTuple):
@@ -73,13 +75,33 @@ def _in_background(work: Callable[[], object]) -> None:
     threading.Thread(target=run, daemon=True).start()
 
 
+class _Outbox:
+    """Sends an answer at once if that cannot block, so that a crash does not lose it. A thread sends the others."""
+
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe, self._queue, self._poll = pipe, Queue[bytes](), select.poll()
+        self._poll.register(pipe, select.POLLOUT)
+        _in_background(self._send_queued)
+
+    def _send_queued(self) -> None:
+        while True:
+            self._pipe.send_bytes(self._queue.get())
+            self._queue.task_done()
+
+    def send(self, answer: bytes) -> None:
+        if len(answer) < _ROOM and not self._queue.unfinished_tasks and self._poll.poll(0):
+            # The next order's read shows that the worker has gone.
+            with suppress(OSError):
+                self._pipe.send_bytes(answer)
+        else:
+            self._queue.put(answer)
+
+
 def serve(pipe: Connection, shared: Any, opener: Opener, loading: Loading, number: int, parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     obey_parents_sigterm(parent)
     _in_background(multiprocessing.parent_process().join)  # type: ignore[union-attr]
-    # It reads on while the worker has no time for the answers.
-    answers: SimpleQueue[bytes] = SimpleQueue()
-    _in_background(lambda: deque(map(pipe.send_bytes, iter(answers.get, None)), maxlen=0))
+    outbox = _Outbox(pipe)
     if (torch := sys.modules.get("torch")) is not None:
         torch.set_num_threads(1)
     if loading.worker_init_fn is not None and not opener.has_info:
@@ -97,4 +119,4 @@ def serve(pipe: Connection, shared: Any, opener: Opener, loading: Loading, numbe
             )
         except Exception as error:
             answer = _pickled(Failure(str(error), traceback.format_exc(), marker[0]))
-        answers.put(answer)
+        outbox.send(answer)

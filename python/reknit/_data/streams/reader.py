@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any
 
-from reknit._data.seeds import OwnStreams, host_streams, seed_all, seed_of_batch, set_host_streams
+from reknit._data.own_streams import OwnStreams
+from reknit._data.seeds import seed_of_batch
 from reknit._data.streams.encoding import decode, encode
 from reknit._data.streams.kinds import LaneInfo, Opener
 from reknit._state.plain import is_stateful
@@ -31,12 +32,15 @@ class Reader:
 
     def __init__(self, opener: Opener, lane: int, lanes: int, epoch: int, seed: int, marker: Marker) -> None:
         """All lanes of an epoch have the same `seed`."""
-        self._opener, self._epoch, self._seed, self._marker = opener, epoch, seed_of_batch(seed, lane), marker
-        self._lanes, self._info, self._streams = lanes, LaneInfo(lane, lanes, seed), OwnStreams(self._seed)
+        self._opener, self._epoch, self._marker = opener, epoch, marker
+        self._lanes, self._info, self._streams = (
+            lanes,
+            LaneInfo(lane, lanes, seed),
+            OwnStreams(seed_of_batch(seed, lane)),
+        )
         self._watches_threads = opener.maps_in_threads and lane == epoch == 0
         #: The iterable and its iterator, where they have a state.
         self._stateful: list[Any] = []
-        self._first_streams: list[Any] = []
         self._position = 0
         #: Whether it has given a sample without asking for its lane.
         self.is_whole = False
@@ -53,17 +57,17 @@ class Reader:
                 module._worker_info = self._info
             with self._streams:
                 yield
-                if self._watches_threads and host_streams() != self._first_streams:
-                    self._watches_threads = False
-                    self.warn(_THREADS)
+            if self._watches_threads and self._streams.has_drawn:
+                self._watches_threads = False
+                self.warn(_THREADS)
         finally:
             if module is not None:
                 module._worker_info = before
             self._position = 0 if self._marker is None else self._marker[1]
 
     def open(self, anchor: tuple[int, bytes] | None) -> Iterator[Any]:
-        seed_all(self._seed)
-        self._first_streams, info = host_streams(), self._info
+        self._streams.load(None)
+        info = self._info
         info.lanes, info.has_asked, info.has_asked_for_count = self._lanes, False, False
         iterable = self._opener.open(info, self._epoch)
         saved, streams = ([], []) if anchor is None else decode(anchor[1])
@@ -74,7 +78,7 @@ class Reader:
         if saved:
             self._stateful[-1].load_state_dict(saved[0])
         if anchor is not None:
-            set_host_streams(streams)
+            self._streams.load(streams)
         elif self._opener.may_be_whole and info.lane == 0:
             samples = chain(self._first_look(samples), samples)
         return samples if self._marker is None else _marking(samples, 0 if anchor is None else anchor[0], self._marker)
@@ -95,10 +99,8 @@ class Reader:
     def state(self) -> bytes | None:
         if not self._stateful or not self._opener.can_seek:
             return None
-        each = zip(host_streams(), self._first_streams, strict=False)
-        drawn_from = [None if now == first else now for now, first in each]
         try:
-            return encode([[one.state_dict() for one in self._stateful], drawn_from], "its state_dict()")
+            return encode([[one.state_dict() for one in self._stateful], self._streams.save()], "its state_dict()")
         except Exception as error:
             if self._info.lane == 0:
                 self.warn(f"the stream's state cannot be saved, so a lane's next reader starts over: {error!r}")

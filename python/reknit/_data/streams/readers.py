@@ -72,7 +72,8 @@ class Readers(ABC):
         """A micro-batch of the latest request. The pieces of other workers' lanes have been `received`."""
         pieces, seed = recipe
         samples = [sample for piece in pieces for sample in received.get(piece) or self.samples(piece)]
-        seed_all(seed ^ LOADING)
+        if self._loading.collate_fn is not None:
+            seed_all(seed ^ LOADING)
         # Many functions replace the items of their dicts, and an aborted step needs the samples again.
         return self._loading.placed(self._collate([one.copy() if type(one) is dict else one for one in samples]))
 
