@@ -372,9 +372,9 @@ def test_a_lane_that_begins_to_draw_late_has_the_numbers_of_a_process_of_its_own
 
     def drawn(gap):
         streams, numbers = OwnStreams(5), []
-        for count in 0, 0, 155, 1, 0, 1, 400:
+        for draws in 0, 0, 155, 1, 0, 1, 400:
             with streams:
-                numbers += [draw() for _ in range(count)]
+                numbers += [draw() for _ in range(draws)]
             gap()
         return numbers
 
