@@ -73,10 +73,12 @@ def test_state_that_cannot_be_sent_is_refused_at_once(state, message):
         reknit.join(state=state)
 
 
-def test_nothing_in_the_package_uses_pickle():
+def test_only_the_pipe_to_a_workers_own_loader_processes_uses_pickle():
     sources = [path.read_text() for path in (ROOT / "python/reknit").rglob("*.py")]
     assert len(sources) > 10
     assert not [word for word in ("import pickle", "torch.load", "np.load", "eval(") if word in "".join(sources)]
+    users = [path.name for path in (ROOT / "python/reknit").rglob("*.py") if "Pickler" in path.read_text()]
+    assert users == ["process.py"]
 
 
 def test_a_joiner_enters_the_second_of_two_loops_and_a_late_one_saves_nothing(cluster, tmp_path):

@@ -3,7 +3,6 @@
 import io
 import multiprocessing
 import os
-import pickle
 import select
 import signal
 import sys
@@ -24,6 +23,8 @@ from reknit._data.streams.readers import Cursor, LocalReaders, Reading, Recipe, 
 _SHARED_BYTES = 1 << 18
 #: A socket that is ready for writing takes at least this much.
 _ROOM = 1 << 16
+#: The first in which an array is written without a copy.
+_PROTOCOL = 5
 
 
 class Failure(NamedTuple):
@@ -47,7 +48,7 @@ class _Pickler(ForkingPickler):
 
 def _pickled(answer: Any) -> bytes:
     file = io.BytesIO()
-    _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(answer)
+    _Pickler(file, _PROTOCOL).dump(answer)
     return file.getvalue()
 
 
