@@ -30,3 +30,8 @@ def is_tensor(x: object) -> bool:
 
 def is_array(x: object) -> bool:
     return isinstance(x, np.ndarray) or is_tensor(x)
+
+
+def derives_from(x: object, package: str, name: str) -> bool:
+    """Whether `x` is an instance of a package's class. This imports nothing."""
+    return any(kind.__name__ == name and kind.__module__.startswith(f"{package}.") for kind in type(x).__mro__)

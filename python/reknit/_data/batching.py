@@ -57,6 +57,10 @@ class Batching(NamedTuple):
         return self
 
     @property
+    def has_sampler(self) -> bool:
+        return self.sampler is not None or self.batch_sampler is not None
+
+    @property
     def most(self) -> int:
         """The most samples of a micro-batch."""
         return MICRO_BATCH if self.micro_batch is None else self.micro_batch

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from reknit import _native
+from reknit._arrays.kinds import derives_from
 from reknit._data.batching import MICRO_BATCH, Batching, EpochSetter, is_split_by_rank
 from reknit._data.orders import GlobalBatch
 from reknit._data.own_streams import OwnStreams
@@ -20,9 +21,9 @@ from reknit._errors import Error, UsageError
 _AHEAD = 256
 
 
-def _is_torchs(x: Any, name: str = "") -> bool:
-    kinds = type(x).__mro__ if name else [type(x)]
-    return any(kind.__module__.startswith("torch.") and name in ("", kind.__name__) for kind in kinds)
+def _is_torchs(x: Any) -> bool:
+    """Whether it is of torch's own class, and not of one that derives from that."""
+    return type(x).__module__.startswith("torch.")
 
 
 def _with_inner(sampler: Any) -> list[Any]:
@@ -30,7 +31,9 @@ def _with_inner(sampler: Any) -> list[Any]:
     found = [sampler]
     for outer in found:
         each = getattr(outer, "__dict__", {}).items()
-        inner = (x for name, x in each if _is_torchs(x, "Sampler") or (name.endswith("sampler") and x is not None))
+        inner = (
+            x for name, x in each if derives_from(x, "torch", "Sampler") or (name.endswith("sampler") and x is not None)
+        )
         found += [x for x in inner if not any(x is known for known in found)]
     return found
 
@@ -39,7 +42,7 @@ def check_sampler(argument: str, sampler: Any) -> None:
     if not isinstance(sampler, Iterable) or isinstance(sampler, Iterator):
         raise UsageError(f"{argument} must be iterable again in each epoch, which {type(sampler).__name__} is not")
     for one in _with_inner(sampler):
-        if _is_torchs(one, "DistributedSampler") or is_split_by_rank(one):
+        if derives_from(one, "torch", "DistributedSampler") or is_split_by_rank(one):
             raise UsageError(
                 f"a {type(one).__name__} gives each rank a part of the data, and Reknit shares the whole of it out "
                 "itself. Leave the DistributedSampler out, since steps() shuffles; or pass a sampler over the whole "
@@ -54,14 +57,16 @@ def count_steps(batching: Batching) -> int | None:
         return batching.count_steps(len(batching.sampler)) if isinstance(batching.sampler, Sized) else None
     if batching.global_batch is None:
         return batching.epochs * len(batches) if isinstance(batches, Sized) else None
-    if not (_is_torchs(batches) and _is_torchs(batches, "BatchSampler") and isinstance(batches.sampler, Sized)):
+    if not (
+        _is_torchs(batches) and derives_from(batches, "torch", "BatchSampler") and isinstance(batches.sampler, Sized)
+    ):
         return None
     samples = len(batches) * batches.batch_size if batches.drop_last else len(batches.sampler)
     return batching.count_steps(samples, batches.batch_size)
 
 
 def _reseed(generator: Any, seed: int) -> None:
-    if _is_torchs(generator, "Generator"):
+    if derives_from(generator, "torch", "Generator"):
         generator.manual_seed(seed)
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(seed).state

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from reknit import _native
+from reknit._arrays.kinds import derives_from
 from reknit._data import samplers
 from reknit._data.batching import Batching, Settings, ShardShuffle
 from reknit._data.indexed import IndexedFeeder
@@ -34,7 +35,7 @@ class Source(Protocol):
         """The data of one loop."""
 
 
-class Indexed:
+class Indexed(Source):
     """A map-style data set, or only a number of samples. Then a batch is a list of indices."""
 
     def __init__(self, dataset: Any, samples: int) -> None:
@@ -83,13 +84,13 @@ class Indexed:
         return Settings(batching.numbers() | {"streamed": True, "lanes": 1}, required)
 
     def count_steps(self, batching: Batching) -> int | None:
-        if batching.sampler is not None or batching.batch_sampler is not None:
+        if batching.has_sampler:
             return samplers.count_steps(batching)
         return batching._replace(drop_last=batching.drop_last and not batching.replacement).count_steps(self.samples)
 
     def feeder(self, batching: Batching, loading: Loading, settings: _native.Loop, seed: int) -> Feeder:
         order: Order
-        if batching.sampler is not None or batching.batch_sampler is not None:
+        if batching.has_sampler:
             order = CursorOrder(samplers.SamplerEpochs(batching), batching)
         elif callable(batching.global_batch):
             order = CursorOrder(
@@ -100,7 +101,7 @@ class Indexed:
         return IndexedFeeder(order, self.loader(loading), batching.most)
 
 
-class Streamed:
+class Streamed(Source):
     """A `Stream`, or an iterable data set."""
 
     def __init__(self, stream: Stream) -> None:
@@ -117,7 +118,7 @@ class Streamed:
         return LaneProcesses(opener, loading) if loading.num_workers else LocalReaders(opener, loading)
 
     def settings(self, batching: Batching) -> Settings:
-        chooses = batching.sampler is not None or batching.batch_sampler is not None or batching.replacement
+        chooses = batching.has_sampler or batching.replacement
         if chooses or isinstance(batching.shuffle, ShardShuffle):
             raise UsageError("a stream has no indices to sample or to shuffle; do that where it is read")
         if batching.global_batch is None:
@@ -138,7 +139,7 @@ def source_of(verb: str, data: Any) -> Indexed | Streamed:
     """What the program has passed to `verb` as its data."""
     if isinstance(data, int | np.integer):
         return Indexed(None, checked_count("samples", data))
-    if any(kind.__name__ == "DataLoader" and kind.__module__.startswith("torch.") for kind in type(data).__mro__):
+    if derives_from(data, "torch", "DataLoader"):
         raise UsageError(f"{verb}() takes the data set itself and not a DataLoader; it makes the batches")
     if isinstance(data, Stream) or is_iterable_dataset(data):
         return Streamed(data if isinstance(data, Stream) else Stream(data))

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from reknit._arrays.kinds import derives_from
 from reknit._data.batching import EpochSetter, is_split_by_rank
 from reknit._data.streams.copies import own_copy
 from reknit._data.streams.hugging_face import Pipelines
@@ -12,13 +13,8 @@ from reknit._errors import UsageError, optional_count, warn_caller
 InitFunction = Callable[[int], None] | None
 
 
-def _is_of(package: str, data: Any) -> bool:
-    kinds = type(data).__mro__
-    return any(kind.__name__ == "IterableDataset" and kind.__module__.startswith(f"{package}.") for kind in kinds)
-
-
 def is_iterable_dataset(data: Any) -> bool:
-    return _is_of("torch", data) or _is_of("datasets", data)
+    return derives_from(data, "torch", "IterableDataset") or derives_from(data, "datasets", "IterableDataset")
 
 
 class Stream:
@@ -122,7 +118,8 @@ class _HuggingFaceOpener(_TorchOpener):
 
     def __init__(self, dataset: Any, worker_init_fn: InitFunction, has_one_epoch: bool) -> None:
         super().__init__(dataset, worker_init_fn, has_one_epoch)
-        self.has_info, self.most_lanes = _is_of("torch", dataset), min(self.most_lanes, max(dataset.num_shards, 1))
+        self.has_info = derives_from(dataset, "torch", "IterableDataset")
+        self.most_lanes = min(self.most_lanes, max(dataset.num_shards, 1))
 
     def open(self, info: LaneInfo, epoch: int) -> Iterable[Any]:
         dataset: Any = super().open(info, epoch)
@@ -136,4 +133,5 @@ class _HuggingFaceOpener(_TorchOpener):
 def opener_of(source: Any, worker_init_fn: InitFunction, has_one_epoch: bool) -> Opener:
     if not is_iterable_dataset(source):
         return Opener(source)
-    return (_HuggingFaceOpener if _is_of("datasets", source) else _TorchOpener)(source, worker_init_fn, has_one_epoch)
+    kind = _HuggingFaceOpener if derives_from(source, "datasets", "IterableDataset") else _TorchOpener
+    return kind(source, worker_init_fn, has_one_epoch)
