@@ -132,6 +132,15 @@ def test_members_that_differ_are_told(options, message):
     run(2, program)
 
 
+def test_a_samplers_other_attributes_do_not_change_its_generators_seed():
+    def order(**others):
+        sampler = RandomSampler(range(30), generator=torch.Generator())
+        sampler.__dict__ = others | sampler.__dict__
+        return steps_of(30, 30, sampler=sampler, epochs=1)
+
+    assert order() == order(added_by_a_later_version=1)
+
+
 def test_a_joiner_with_another_order_fails_alone(cluster):
     def program(rank):
         job, order = reknit.join(), list(range(20))[:: -1 if rank == 2 else 1]

@@ -1,5 +1,6 @@
 """Telling arrays and tensors apart without importing torch, and the numbers of their kinds and dtypes."""
 
+import random
 import sys
 
 import numpy as np
@@ -35,3 +36,8 @@ def is_array(x: object) -> bool:
 def derives_from(x: object, package: str, name: str) -> bool:
     """Whether `x` is an instance of a package's class. This imports nothing."""
     return any(kind.__name__ == name and kind.__module__.startswith(f"{package}.") for kind in type(x).__mro__)
+
+
+def is_generator(value: object) -> bool:
+    is_torchs = (type(value).__module__, type(value).__name__) == ("torch._C", "Generator")
+    return is_torchs or isinstance(value, np.random.Generator | np.random.RandomState | random.Random)

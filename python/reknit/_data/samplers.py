@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from reknit import _native
-from reknit._arrays.kinds import derives_from
+from reknit._arrays.kinds import derives_from, is_generator
 from reknit._data.batching import MICRO_BATCH, Batching, EpochSetter, is_split_by_rank
 from reknit._data.orders import GlobalBatch
 from reknit._data.own_streams import OwnStreams
@@ -66,12 +66,12 @@ def count_steps(batching: Batching) -> int | None:
 
 
 def _reseed(generator: Any, seed: int) -> None:
-    if derives_from(generator, "torch", "Generator"):
-        generator.manual_seed(seed)
-    elif isinstance(generator, np.random.Generator):
+    if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
     elif isinstance(generator, random.Random | np.random.RandomState):
         generator.seed(seed >> 32)
+    else:
+        generator.manual_seed(seed)
 
 
 class SamplerEpochs:
@@ -99,8 +99,8 @@ class SamplerEpochs:
             setter.set(one, epoch)
         # One that has nothing but generators of its own, seeded by rank or not at all, then agrees too.
         values = (x for one in self._samplers for x in getattr(one, "__dict__", {}).values())
-        for number, value in enumerate(values, 1):
-            _reseed(value, schedule.lane_seed(epoch, number))
+        for number, generator in enumerate(filter(is_generator, values), 1):
+            _reseed(generator, schedule.lane_seed(epoch, number))
         self._epoch, self._streams = epoch, OwnStreams(schedule.lane_seed(epoch, 0))
         self._position, self._held, self._digests, self._has_ended, self._failure = 0, [], [0], False, None
         with self._streams:

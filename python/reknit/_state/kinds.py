@@ -9,7 +9,7 @@ import numpy as np
 
 from reknit import _device
 from reknit._arrays.exchange import assign
-from reknit._arrays.kinds import is_array, is_tensor
+from reknit._arrays.kinds import is_array, is_generator, is_tensor
 from reknit._errors import UsageError
 from reknit._state.plain import Inner, is_stateful
 from reknit._state.sharded import ShardedState
@@ -78,11 +78,6 @@ def _load_sharded(own: ShardedState, saved: Any, *_: object) -> None:
     own._load_saved(_copied(saved))
 
 
-def _is_generator(value: object) -> bool:
-    is_torchs = (type(value).__module__, type(value).__name__) == ("torch._C", "Generator")
-    return is_torchs or isinstance(value, np.random.Generator | np.random.RandomState | random.Random)
-
-
 def _generator_state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
@@ -132,7 +127,7 @@ def _itself(value: Any) -> Any:
 _KINDS = (
     Kind(lambda x: isinstance(x, ShardedState), lambda x: x._save_replicated(), _load_sharded, suffix=".state_dict()"),
     Kind(is_stateful, lambda part: part.state_dict(), _load_stateful, suffix=".state_dict()"),
-    Kind(_is_generator, _generator_state, _load_generator),
+    Kind(is_generator, _generator_state, _load_generator),
     Kind(lambda x: is_tensor(x) and x.requires_grad, _itself, _load_in_place),
     Kind(lambda x: is_array(x) or isinstance(x, _CONTAINERS), _itself, _load_in_place, is_live=False),
 )
