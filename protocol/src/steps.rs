@@ -139,6 +139,9 @@ pub struct Plan {
     /// The members that hand their pieces of sharded state over, in order to leave.
     #[cbor(n(15), default, with = "wire::arc")]
     pub leaving: Arc<BTreeSet<Incarnation>>,
+    /// What `share` would be if all members were equally fast, unless it is that. The lanes of a stream follow this.
+    #[n(16)]
+    pub even_share: Option<Share>,
 }
 
 impl Plan {

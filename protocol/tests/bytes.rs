@@ -236,6 +236,7 @@ fn messages_to_a_worker() {
             ..Plan::default()
         }),
         To::Dismiss(Dismissal::ReplicaDropped("e".into())),
+        To::Plan(Plan { even_share: Some(Share { start: 1, end: 2, total: 3 }), ..Plan::default() }),
     ];
     check(include_str!("to-worker.hex"), &messages);
 }

@@ -45,6 +45,7 @@ impl Rounds {
             loop_number,
             is_retry: round.is_retry(),
             share: round.share(),
+            reading_share: round.reading_share(),
             has_siblings: round.has_siblings(),
             round: ProcessLocal::new(Mutex::new(Some(round))),
         }))
@@ -91,6 +92,7 @@ pub struct Round {
     #[pyo3(get)]
     is_retry: bool,
     share: reknit_protocol::Share,
+    reading_share: reknit_protocol::Share,
     #[pyo3(get)]
     has_siblings: bool,
     /// `None` once it has been committed or aborted.
@@ -138,6 +140,12 @@ impl Round {
     /// The start and the end of this worker's part of `count` micro-batches.
     fn part_of(&self, count: u64) -> (u64, u64) {
         let run = self.share.of(count);
+        (run.start, run.end)
+    }
+
+    /// The same of the micro-batches whose lanes it reads.
+    fn reading_part_of(&self, count: u64) -> (u64, u64) {
+        let run = self.reading_share.of(count);
         (run.start, run.end)
     }
 

@@ -677,9 +677,10 @@ impl JobCore {
         let shares = health.plan(&mut plan, &members, &fetchers, roster, custody);
         let rows = shapes.take_rows(&members, roster, actions);
         gate.clear_members(roster);
-        for (id, share) in members.into_iter().zip(shares) {
+        for (id, (share, even_share)) in members.into_iter().zip(shares) {
             let transfer = transfer_for(id, &plan.transfer, roster);
-            roster.tell(id, wrap(Plan { share, transfer, shapes: rows.for_member(id), ..plan.clone() }), actions);
+            let own = Plan { share, even_share, transfer, shapes: rows.for_member(id), ..plan.clone() };
+            roster.tell(id, wrap(own), actions);
         }
         actions.note(Note::Planned);
     }

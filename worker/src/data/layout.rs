@@ -59,7 +59,7 @@ pub struct Layout {
     pub ends_epoch: bool,
 }
 
-/// Which of `slots` micro-batches a lane mostly feeds. Whoever computes that one owns the lane.
+/// Which of `slots` micro-batches a lane mostly feeds. Whoever has that one in even shares owns the lane.
 pub fn slot_of(lane: u64, lanes: u64, slots: u64) -> u64 {
     (u128::from(lane) * u128::from(slots) / u128::from(lanes)) as u64
 }

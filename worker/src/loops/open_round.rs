@@ -158,6 +158,11 @@ impl OpenRound {
         own.unwrap_or_default()
     }
 
+    /// That by which its replica owns lanes. It leaves speeds out, since a lane that moves may have to be read again.
+    pub fn reading_share(&self) -> Share {
+        self.plan().even_share.filter(|_| !self.is_in_lockstep).unwrap_or_else(|| self.share())
+    }
+
     /// The round's work has `parts` parts, which the plan shares out. This gives those of this worker's replica.
     pub fn split(&self, parts: u64) -> Range<u64> {
         if !self.is_in_lockstep {

@@ -202,6 +202,11 @@ impl Round {
         self.open.share()
     }
 
+    /// Its part of a stream's lanes.
+    pub fn reading_share(&self) -> reknit_protocol::Share {
+        self.open.reading_share()
+    }
+
     /// Gives all replicas equal shares, and allows collectives in micro-batches. Call it before the split.
     pub fn keep_in_lockstep(&mut self) {
         self.open.keep_in_lockstep();

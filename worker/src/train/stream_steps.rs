@@ -67,10 +67,11 @@ impl<'a, L: Lane> StreamSteps<'a, L> {
 
     fn read(&mut self, round: &mut Round) -> Result<(Outline, Loaded<L::Sample>)> {
         let (index, share, Demand { samples, micro_batch, .. }) = (round.index(), round.share(), self.demand);
+        let reading_share = round.reading_share();
         let mut feed = round.feed()?;
         let mut draft = feed.draft(self.demand, false)?;
         let (lanes, slots, reads) = (draft.before().lanes.len() as u64, samples.div_ceil(micro_batch), self.reads);
-        let owns = |lane: u64| reads && share.of(slots).contains(&slot_of(lane, lanes, slots));
+        let owns = |lane: u64| reads && reading_share.of(slots).contains(&slot_of(lane, lanes, slots));
         self.lanes.keep(draft.before().epoch, owns);
 
         let (batches, wants) = loop {

@@ -18,7 +18,7 @@ use link_faults::LinkFaults;
 use poison::Poison;
 use reknit_protocol::{Blocked, Effort, Incarnation, Plan, Scope, Share, Spent, Timeouts};
 use silence::Silence;
-use speeds::{Speeds, shares};
+use speeds::{Speeds, even_parts, shares};
 use waits::Waits;
 
 use super::actions::Actions;
@@ -73,8 +73,8 @@ impl Health {
         self.link_faults.clear();
     }
 
-    /// Fills in what `plan` says about shares, and returns those of `members`. The `fetchers` of the state get no data,
-    /// so that the others compute meanwhile.
+    /// Fills in what `plan` says about shares, and returns those of `members`, each with its even share. The `fetchers`
+    /// of the state get no data, so that the others compute meanwhile.
     pub fn plan(
         &mut self,
         plan: &mut Plan,
@@ -82,15 +82,19 @@ impl Health {
         fetchers: &BTreeSet<Incarnation>,
         roster: &Roster,
         custody: &Custody,
-    ) -> Vec<Share> {
+    ) -> Vec<(Share, Option<Share>)> {
         let spared = self.poison.choose_spared(roster, custody);
         let size = roster.replica_size();
         let replicas = Vec::from_iter(members.iter().copied().step_by(size));
-        let parts = self.speeds.parts(&replicas, |id| fetchers.contains(id) || spared.contains(id));
-        let shares: Vec<_> = shares(&parts).flat_map(|share| std::iter::repeat_n(share, size)).collect();
+        let rests = |id: &Incarnation| fetchers.contains(id) || spared.contains(id);
+        let (parts, even_parts) = (self.speeds.parts(&replicas, rests), even_parts(&replicas, rests));
+        let shares: Vec<_> = shares(&parts)
+            .zip(shares(&even_parts))
+            .flat_map(|(share, even)| std::iter::repeat_n((share, (even != share).then_some(even)), size))
+            .collect();
         plan.uneven_parts = Arc::new((0..).zip(parts).filter(|&(_, parts)| parts != 1).collect());
         plan.watched = self.poison.must_watch(roster, custody);
-        self.poison.assign(members.iter().copied().zip(shares.iter().copied()), plan.watched, &spared);
+        self.poison.assign(members.iter().copied().zip(shares.iter().map(|&(share, _)| share)), plan.watched, &spared);
         self.waits.end_those_of_members(roster);
         shares
     }

@@ -55,6 +55,11 @@ pub fn shares(parts: &[u32]) -> impl Iterator<Item = Share> {
     Share::adjacent(parts.iter().copied(), parts.iter().sum())
 }
 
+/// One for each member, and none for those that `rest`.
+pub fn even_parts(members: &[Incarnation], rests: impl Fn(&Incarnation) -> bool) -> Vec<u32> {
+    members.iter().map(|id| u32::from(!rests(id))).collect()
+}
+
 /// The parts with which the last member is done soonest.
 fn balance(count: u64, paces: &[Duration]) -> Vec<u32> {
     let mut free: BinaryHeap<_> = paces.iter().enumerate().map(|(rank, &pace)| Reverse((pace, rank))).collect();
@@ -94,7 +99,7 @@ impl Speeds {
         let parts = |id| if rests(id) { Some(0) } else { self.parts.get(id).copied() };
         let measured: Option<Vec<_>> = members.iter().map(parts).collect();
         let measured = measured.filter(|parts| parts.iter().any(|&own| own > 0));
-        measured.unwrap_or_else(|| members.iter().map(|id| u32::from(!rests(id))).collect())
+        measured.unwrap_or_else(|| even_parts(members, rests))
     }
 
     /// A step of this many micro-batches has committed.

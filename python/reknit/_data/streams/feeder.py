@@ -1,7 +1,8 @@
 """Feeding a loop from a stream.
 
-A worker owns the lanes that mostly feed its own micro-batches. At a step's start it reads its part of them, and members
-exchange cursors until they agree on the step's layout. What a micro-batch needs of another's lanes is then sent to it.
+A worker owns the lanes that mostly feed its micro-batches while shares are even. At a step's start it reads its part of
+them, and members exchange cursors until they agree on the step's layout. What a micro-batch needs of another's lanes is
+then sent to it.
 """
 
 from functools import partial
@@ -29,9 +30,9 @@ class StreamFeeder:
     def _demand(self, step: int) -> tuple[int, int, int | None]:
         return self._batching.wanted(step), self._batching.most, self._batching.wanted_next(step)
 
-    def _follow_share(self, schedule: Schedule, sharing: Sharing, draft: _native.Draft) -> None:
+    def _follow_share(self, schedule: Schedule, sharing: Sharing, draft: _native.Draft, feed: Feed) -> None:
         abreast, slots = sharing.abreast, sharing.members if sharing.passes else self._slots
-        own = [slot for slot in map(abreast.own, sharing.part_of(abreast.passes(slots))) if abreast.reports]
+        own = [abreast.own(one) for one in range(*feed.reading_part_of(abreast.passes(slots))) if abreast.reports]
         if self._kept != (kept := (draft.epoch, draft.is_whole, [slots, *own])):
             self._kept, self._borrowed, is_own = kept, set(), set(own).__contains__
             self._own = {lane for lane in range(self._lanes) if is_own(_native.slot_of(lane, self._lanes, slots))}
@@ -59,7 +60,7 @@ class StreamFeeder:
     def serve(self, step: int, schedule: Schedule, sharing: Sharing, feed: Feed) -> Serving:
         draft, wants = feed.draft(self._demand(step), self._may_be_whole), None
         while wants is None:
-            self._follow_share(schedule, sharing, draft)
+            self._follow_share(schedule, sharing, draft, feed)
             cut, recipes, request = self._plan(step, schedule, sharing, draft)
             readings = self._readers.read(request, draft.committed, lambda lane: feed.report_reading(lane, self._lanes))
             foreign = [piece for pieces, _ in recipes.values() for piece in pieces if piece[0] not in self._own]
