@@ -21,10 +21,11 @@ from data_job import (
     train,
     undisturbed,
 )
-from harness import alone, assert_same
+from harness import alone, assert_same, die, outcomes
 from torch.utils.data import BatchSampler, RandomSampler, WeightedRandomSampler
 
 import reknit
+from reknit._data.streams.feeder import StreamFeeder
 
 
 class Buckets:
@@ -100,6 +101,19 @@ def test_each_sample_once(kind, tmp_path):
     assert kind == "buckets" or all(size == (ramp(step) if "ramp" in kind else 12) for step, size in sizes)
     # Only that one has no shuffle at all.
     assert kind == "Hugging Face's" or history[0][2] != next(ids for epoch, _, ids in history if epoch == 1)
+
+
+@pytest.mark.parametrize("method", ["serve", "_exchange", "_forecast"])
+def test_an_owner_dies_after_a_vote_before_it_sends_its_samples_or_after_that(method, cluster):
+    def program(rank):
+        usual, calls = getattr(StreamFeeder, method), iter(range(3))
+        if rank == 0:
+            setattr(StreamFeeder, method, lambda *all: die() if next(calls, None) is None else usual(*all))
+        return train(reknit.Stream(Seeking, lanes=2), num_workers=1)
+
+    victim, *others = cluster.founders(3, program)
+    victim.killed()
+    assert_same(outcomes(others), [alone(lambda: program(1))] * 2)
 
 
 def test_a_weighted_sampler(tmp_path):

@@ -66,7 +66,7 @@ def train(how, data=X, hook=lambda step: None, checkpoints=None, **options):
 
 
 LOG = [(index, index % 2 == 0, index % 2 == 1) for index in range(5)]
-pytestmark = pytest.mark.filterwarnings("ignore:the SyncBatchNorm", "ignore:this worker takes")
+pytestmark = pytest.mark.filterwarnings("ignore:the SyncBatchNorm", "ignore:this worker takes", "ignore:totals lack")
 
 
 @pytest.mark.parametrize("how", ["backward", "continue", "break", "after the loop"])
@@ -135,6 +135,17 @@ def test_after_a_break_the_rest_of_the_step_is_as_on_the_other_members():
 
     first, second = run(2, program)
     assert first == second and first[0] == 2
+
+
+def test_totals_that_a_break_has_cut_short_get_a_warning():
+    for step in reknit.join().steps(8, 8, 2, epochs=1):
+        for batch in step:
+            step.add(samples=len(batch))
+            step.skip()
+            break
+        with pytest.warns(UserWarning, match="totals lack the micro-batches"):
+            step.commit()
+        assert step.totals == {"samples": 2}
 
 
 def test_it_is_too_late_after_the_commit():

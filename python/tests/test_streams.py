@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import mmap
 import os
 import random
 import signal
@@ -84,6 +85,41 @@ def test_each_sample_is_read_once_and_each_lane_by_one_worker(lengths, num_worke
     if len(set(lengths)) == 1 < len(lengths):
         readers = {lane: name for name, lane, _ in log.lines()}
         assert all(readers[lane] == f"w{rank}" for rank, steps in enumerate(workers) for lane, _ in flat(steps))
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_a_slow_worker_gets_less_data_and_keeps_its_lanes(num_workers, log):
+    def open_lane(lane, lanes, epoch):
+        log.add(lane)
+        return ((lane, position) for position in count())
+
+    def program(rank):
+        job, seen, relieved = reknit.join(), [], 0
+        for step in job.steps(reknit.Stream(open_lane), 8, 1, steps=1000, collate_fn=list, num_workers=num_workers):
+            own = [time.sleep(0.03 * rank) or batch[0] for batch in step]
+            assert step.commit()
+            seen += own
+            if (relieved := relieved + (len(own) != 4)) == 3:
+                return seen
+
+    seen = sorted(one for own in run(2, program) for one in own)
+    assert seen == [(lane, position) for lane in range(8) for position in range(len(seen) // 8)]
+    assert sorted(log.lines()) == [(lane,) for lane in range(8)]
+
+
+def test_default_lanes_stay_as_they_were_when_a_ramp_reads_the_state():
+    def program():
+        size, epochs = [4], []
+        stream = reknit.Stream(lambda lane, lanes, _: range(lane, 40, lanes))
+        loop = reknit.join({"size": size}).steps(stream, lambda _: size[0], 2, epochs=1, collate_fn=list)
+        for size[0] in 4, 8:
+            epochs.append([])
+            for step in loop:
+                epochs[-1] += [one for batch in step for one in batch]
+                step.commit()
+        return list(map(sorted, epochs))
+
+    assert alone(program) == [list(range(40))] * 2
 
 
 class Counted:
@@ -347,6 +383,38 @@ def test_a_torch_data_set_has_lanes_only_if_it_asks(data, init, second, num_work
     assert sorted(flat(steps[0])) == list(range(50)) and steps[0][0][1] == second and steps[1] is None
 
 
+def test_a_worker_init_fn_that_would_lose_samples_is_refused():
+    data = Split(0, 50)
+
+    def by_own_count(number):
+        get_worker_info().dataset.start, get_worker_info().dataset.end = 25 * number, 25 * number + 25
+
+    def on_the_original(number):
+        data.end = 50 // get_worker_info().num_workers
+
+    for init, message in (by_own_count, "take the number of parts from there"), (on_the_original, "reads a copy"):
+        assert message in Fork(partial(own_batches, data, worker_init_fn=init)).outcome(1)
+    assert flat(alone(lambda: own_batches(reknit.Stream(data, 1), worker_init_fn=by_own_count))) == list(range(25))
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_each_lane_has_its_own_position_in_a_memory_map(num_workers):
+    class Mapped(IterableDataset):
+        def __init__(self):
+            self.bytes = mmap.mmap(-1, 48)
+            self.bytes[:] = bytes(range(48))
+
+        def __iter__(self):
+            size = 48 // get_worker_info().num_workers
+            end = size * (get_worker_info().id + 1)
+            self.bytes.seek(end - size, os.SEEK_CUR)
+            while self.bytes.tell() < end:
+                yield self.bytes.read_byte()
+
+    steps = alone(lambda: own_batches(Mapped(), epochs=2, num_workers=num_workers))
+    assert sorted(flat(steps)) == sorted([*range(48)] * 2)
+
+
 def test_the_seed_less_the_id_is_the_same_in_all_lanes():
     class Shuffled(IterableDataset):
         def __iter__(self):
@@ -426,6 +494,13 @@ def test_samples_keep_their_types_on_their_way_to_another_worker():
     assert_same(decode(encode(value, "it")), value)
 
 
+def test_samples_keep_the_order_of_their_axes_in_memory():
+    image = np.arange(60.0).reshape(4, 5, 3).transpose(2, 0, 1)
+    value = [image, image[:, 1:, ::-1], torch.from_numpy(image), torch.ones(3).expand(2, 3)]
+    assert_same(sent := decode(encode(value, "it")), value)
+    assert [one.strides for one in sent[:2]] == [(8, 120, 24)] * 2 and sent[2].stride() == (1, 15, 3)
+
+
 def test_digests_never_change_and_tell_samples_apart():
     plain = [None, 1, -(2**70), 1.0, "1", b"1", [1], [[1]], {"a": 1}, {"a": 2}, {1}, Record(1), Record(2)]
     arrays = [np.ones(2), np.ones((2, 1)), np.ones(4)[::2] * 2, torch.ones(2), torch.ones(2).bfloat16(), np.array([{}])]
@@ -489,6 +564,19 @@ def test_a_loops_length_is_known_from_its_steps_or_the_data_sets_length():
     assert (len(job.steps(Strided(0, 9), 4, steps=7)), len(job.steps(Sized(0, 50), 12, epochs=2))) == (7, 10)
     with pytest.raises(TypeError, match="pass steps="):
         len(job.steps(Strided(0, 9), 4, epochs=1))
+
+
+def test_drop_last_with_a_ramp_resumes_for_more_steps(tmp_path):
+    def until(steps, ramp, folder):
+        data = reknit.Stream(Seeking, 3)
+        return train(data, checkpoints=folder, global_batch=ramp, epochs=None, steps=steps, drop_last=True)
+
+    ramp = [40, 40, 50, 50].__getitem__
+    for folder, first in (tmp_path / "same", ramp), (tmp_path / "other", lambda _: 40 if _ < 2 else 20):
+        alone(partial(until, 2, first, folder))
+    assert_same(alone(lambda: until(4, ramp, tmp_path / "same")), alone(lambda: until(4, ramp, None)))
+    history = alone(lambda: until(4, ramp, tmp_path / "other"))[1]
+    assert [(epoch, len(ids)) for epoch, _, ids in history] == [(0, 40), (0, 40), (0, 23), (1, 50)]
 
 
 def test_a_finished_job_resumes_for_more_epochs_and_refuses_fewer_or_other_lanes(tmp_path):

@@ -50,11 +50,13 @@ class Batching(NamedTuple):
     drop_last: bool
     sampler: Any
     batch_sampler: Any
+    #: The first step's global batch, which default lanes follow from. A ramp is asked once, as it may read the state.
+    first: int = 1
 
     def checked(self) -> "Batching":
         if 0 in (self.global_batch, self.micro_batch):
             raise UsageError("the global batch and the micro-batch must be at least 1")
-        return self
+        return self._replace(first=self.wanted(0))
 
     @property
     def has_sampler(self) -> bool:
@@ -76,11 +78,19 @@ class Batching(NamedTuple):
 
     def wanted_next(self, step: int) -> int | None:
         """With `drop_last`, what must be left after the step for its epoch to go on."""
-        return self.wanted(step if step + 1 == self.steps else step + 1) if self.drop_last else None
+        if not self.drop_last:
+            return None
+        try:
+            return self.wanted(step + 1)
+        except Exception:
+            # A ramp need not go on after the loop's last step, though a job that resumes for more steps does.
+            if step + 1 != self.steps:
+                raise
+            return self.wanted(step)
 
     def first_slots(self) -> int:
         """How many micro-batches the first step has."""
-        return -(-self.wanted(0) // self.most)
+        return -(-self.first // self.most)
 
     def numbers(self) -> dict[str, int]:
         """The settings that the native module takes as they are."""

@@ -60,7 +60,7 @@ class Indexed(Source):
 
     def _ramps_order(self, batching: Batching, seed: int) -> _native.Loop:
         numbers, required, shards = self._of_order(batching)
-        return _native.Loop(numbers | {"global_batch": batching.wanted(0), "steps": 1, "seed": seed}, required, shards)
+        return _native.Loop(numbers | {"global_batch": batching.first, "steps": 1, "seed": seed}, required, shards)
 
     def settings(self, batching: Batching) -> Settings:
         given = {name: x for name in ("sampler", "batch_sampler") if (x := getattr(batching, name)) is not None}
@@ -115,6 +115,7 @@ class Streamed(Source):
 
     def readers(self, loading: Loading, has_one_epoch: bool) -> Readers:
         opener = opener_of(self._open, loading.worker_init_fn, has_one_epoch)
+        opener.was_given_one_lane = self._lanes == 1
         return LaneProcesses(opener, loading) if loading.num_workers else LocalReaders(opener, loading)
 
     def settings(self, batching: Batching) -> Settings:

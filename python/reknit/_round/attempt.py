@@ -9,7 +9,7 @@ from reknit import _native
 from reknit._arrays.dtensors import whole
 from reknit._arrays.readback import Number, Readback, Reading
 from reknit._device import is_on_gpu
-from reknit._errors import MismatchError, StepAborted, UsageError
+from reknit._errors import MismatchError, StepAborted, UsageError, warn_caller
 from reknit._replica import Abreast
 from reknit._round import totals
 from reknit._round.totals import Terms
@@ -244,6 +244,7 @@ class Attempt:
         """Votes. None means that the attempt was aborted on every member."""
         if not self._open:
             raise UsageError(f"commit() was called twice in one {self._wording.noun}")
+        has_broken_off = self._left > 0
         try:
             sums = self._reduce()
             outcome = None if sums is None else self._vote()
@@ -264,6 +265,11 @@ class Attempt:
             participant.undo()
         else:
             participant.apply(total_weight)
+        if has_broken_off and sums:
+            warn_caller(
+                "totals lack the micro-batches that this worker has left out after skip(), so they depend on the "
+                "number of workers; use continue instead of break"
+            )
         return Commit(metrics, sums, is_skipped)
 
     def _reduce(self) -> dict[str, Any] | None:

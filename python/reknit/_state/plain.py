@@ -172,6 +172,9 @@ def read(node: Any, arrays: list[Any]) -> Any:
     if kind in ("array", "scalar"):
         array = from_bytes(arrays[body], *rest)
         return array if kind == "array" else array[()]
+    if kind == "permuted":
+        array = read(body, arrays)
+        return array.permute(*rest) if is_tensor(array) else array.transpose(*rest)
     if kind in _SEQUENCES:
         return _SEQUENCES[kind](each())
     if kind in _MAPPINGS:

@@ -134,6 +134,14 @@ fn an_iterator_is_a_lane_and_its_error_is_named() {
 }
 
 #[test]
+fn samples_that_could_not_be_sent_are_refused_by_one_worker_too() {
+    let (job, open) = (alone(), |_, _, _| Ok((0..9).map(|at| Ok::<_, Infallible>(serde_json::json!({ "at": at })))));
+    let mut steps = job.stream(Loop::streamed().global_batch(4).epochs(1), open).unwrap();
+    let error = steps.next(&mut ()).err().unwrap().to_string();
+    assert!(error.contains("another worker could not decode its samples"), "{error}");
+}
+
+#[test]
 fn a_map_over_a_stream_goes_on_without_a_worker_that_fails() {
     let outcomes = Threads::default().run(3, |number, job| {
         let results = job.map_stream(Map::streamed(5).batch(7), open, &mut (), |(), samples| match number {

@@ -95,7 +95,8 @@ impl Draft {
             0 => {
                 Some(format!("the stream is empty in epoch {epoch}; it must start afresh each time that it is opened"))
             }
-            _ if samples < wanted && self.demand.next.is_some() => {
+            // Later in an epoch, the step wants more than it was expected to. It is then short, and nothing is lost.
+            _ if samples < wanted && self.demand.next.is_some() && self.before.is_at_start() => {
                 Some(format!("drop_last leaves nothing of {samples} samples at a global batch of {wanted}"))
             }
             _ => None,

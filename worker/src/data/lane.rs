@@ -16,7 +16,8 @@ use crate::error::{Error, Failure, Result};
 /// Any iterator of `Result`s is one. A worker that takes it over then reads forward from its beginning, so implement
 /// this for a reader that can seek.
 pub trait Lane {
-    /// Its serialised form is what is compared when it is read again, so it must not hold a `HashMap`.
+    /// Its serialised form is what is compared when it is read again, so it must not hold a `HashMap`. It is also
+    /// what other workers get, so it must have every field, and do without `deserialize_any`.
     type Sample: Clone + Serialize + DeserializeOwned + Send + Sync + 'static;
 
     /// `None` at the lane's end.
@@ -53,6 +54,8 @@ struct Opener<'a, L> {
     open: Open<'a, L>,
     name: LaneName,
     lane: Option<L>,
+    /// Whether a sample has been shown to survive being sent.
+    is_checked: bool,
 }
 
 impl<L: Lane> Reader for Opener<'_, L> {
@@ -70,6 +73,14 @@ impl<L: Lane> Reader for Opener<'_, L> {
 
     fn digest(&mut self, sample: &L::Sample) -> Result<(u64, u64), Failure> {
         let bytes = postcard::to_stdvec(sample)?;
+        if !std::mem::replace(&mut self.is_checked, true) {
+            postcard::from_bytes::<L::Sample>(&bytes).map_err(|error| {
+                format!(
+                    "another worker could not decode its samples ({error}). Use plain structs and enums, without \
+                     untagged, flatten or serde_json::Value"
+                )
+            })?;
+        }
         Ok((xxhash_rust::xxh3::xxh3_64(&bytes), bytes.len() as u64))
     }
 
@@ -107,9 +118,9 @@ impl<'a, L: Lane> OpenLanes<'a, L> {
 
     fn window(&mut self, lane: u64) -> &mut Window<Opener<'a, L>> {
         let name = LaneName { lane, lanes: self.lanes, epoch: self.epoch };
-        self.windows
-            .entry(lane)
-            .or_insert_with(|| Window::new(Opener { open: self.open.clone(), name, lane: None }, name))
+        self.windows.entry(lane).or_insert_with(|| {
+            Window::new(Opener { open: self.open.clone(), name, lane: None, is_checked: false }, name)
+        })
     }
 
     /// [`Window::read`] for a lane that is `committed` so far.

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import mmap
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -38,13 +39,30 @@ def parts_of(root: Any) -> Iterator[Any]:
     return (value for value, _ in _walk(root))
 
 
-def own_copy(dataset: Any, is_one_of_several: bool) -> Any:
+class Positions:
+    """One lane's positions in the `mmap` objects that it shares with others. A forked process has its own too."""
+
+    def __init__(self, maps: list[mmap.mmap]) -> None:
+        self._others = [(one, one.tell()) for one in maps if not one.closed]
+
+    def swap(self) -> None:
+        """Call it before and after the lane's turn. A new one is made in the middle of a turn."""
+        others, self._others = self._others, [(one, one.tell()) for one, _ in self._others if not one.closed]
+        for one, position in others:
+            if not one.closed:
+                one.seek(position)
+
+
+def _is_reader(x: Any) -> bool:
+    return not x.closed and x.readable() if isinstance(x, io.IOBase) else isinstance(x, Iterator)
+
+
+def own_copy(dataset: Any, is_one_of_several: bool) -> tuple[Any, Positions]:
     shared = {id(value): value for value, is_shared in _walk(dataset) if is_shared}
-    readers = (
-        x for x in shared.values() if isinstance(x, Iterator) and not (isinstance(x, io.IOBase) and x.writable())
-    )
+    readers = filter(_is_reader, shared.values())
     if is_one_of_several and (reader := next(readers, None)) is not None:
         raise UsageError(
             f"the data set holds an open {type(reader).__name__}, which its lanes cannot share; open that in __iter__"
         )
-    return copy.deepcopy(dataset, shared)
+    positions = Positions([x for x in shared.values() if isinstance(x, mmap.mmap)])
+    return copy.deepcopy(dataset, shared), positions

@@ -6,7 +6,7 @@ from typing import Any
 
 from reknit._arrays.kinds import derives_from
 from reknit._data.batching import EpochSetter, is_split_by_rank
-from reknit._data.streams.copies import own_copy
+from reknit._data.streams.copies import Positions, own_copy
 from reknit._data.streams.hugging_face import Pipelines
 from reknit._errors import UsageError, optional_count, warn_caller
 
@@ -44,8 +44,16 @@ class LaneInfo:
     def __init__(self, lane: int, lanes: int, seed: int) -> None:
         # As in torch, the seed less the id is the same in all.
         self.lane, self.lanes, self.seed = lane, lanes, (seed >> 2) + lane
-        self.dataset: Any = None
-        self.has_asked = self.has_asked_for_count = False
+        self.own_dataset: Any = None
+        self.has_asked = self.has_asked_for_count = self.has_asked_for_dataset = False
+        #: Whether a `worker_init_fn` has had the data set, and so may have cut it down.
+        self.may_be_cut = False
+        self.positions = Positions([])
+
+    @property
+    def dataset(self) -> Any:
+        self.has_asked_for_dataset = True
+        return self.own_dataset
 
     @property
     def id(self) -> int:
@@ -63,6 +71,7 @@ class Opener:
 
     #: Whether it is told of its lane through `get_worker_info()`, and whether it may never ask.
     has_info = may_be_whole = False
+    was_given_one_lane = False
 
     def __init__(self, source: Any) -> None:
         self._source, pipelines = source, Pipelines(source)
@@ -100,15 +109,26 @@ class _TorchOpener(Opener):
         self._worker_init_fn, self._epochs = worker_init_fn, EpochSetter(dataset, has_one_epoch)
 
     def open(self, info: LaneInfo, epoch: int) -> Iterable[Any]:
-        dataset: Iterable[Any] = own_copy(self._source, info.lane > 0)
-        info.dataset = dataset
+        info.positions.swap()
+        info.own_dataset, info.positions = own_copy(self._source, info.lane > 0)
+        dataset: Iterable[Any] = info.own_dataset
         Pipelines(dataset).pause_only_at_exit()
         self._epochs.set(dataset, epoch)
         if self._worker_init_fn is not None:
-            self._worker_init_fn(info.lane)
-            # Many look at the id only for a seed.
-            info.has_asked = info.has_asked_for_count
+            self._initialise(self._worker_init_fn, info)
         return dataset
+
+    def _initialise(self, worker_init_fn: Callable[[int], None], info: LaneInfo) -> None:
+        before, info.has_asked_for_dataset = dict(vars(self._source)), False
+        worker_init_fn(info.lane)
+        if any(name not in before or before[name] is not value for name, value in vars(self._source).items()):
+            raise UsageError(
+                "worker_init_fn has changed the data set that was passed, and each lane reads a copy of that; have it "
+                "change get_worker_info().dataset"
+            )
+        # Many look at the id only for a seed.
+        info.has_asked = info.has_asked_for_count
+        info.may_be_cut = info.has_asked_for_dataset and not self.was_given_one_lane
 
 
 class _HuggingFaceOpener(_TorchOpener):

@@ -10,6 +10,7 @@ from reknit._data.own_streams import OwnStreams
 from reknit._data.seeds import seed_of_batch
 from reknit._data.streams.encoding import decode, encode
 from reknit._data.streams.kinds import LaneInfo, Opener
+from reknit._errors import UsageError
 from reknit._state.plain import is_stateful
 
 #: In a loader process: memory that its worker can read, with the lane and the position that it is at.
@@ -18,6 +19,10 @@ _THREADS = (
     "the data set draws random numbers, and Hugging Face runs a map or a filter that comes before shuffle or "
     "interleave_datasets in threads. If that is what draws, the samples differ from run to run, and the job cannot "
     "recover from a loss. Move it after those"
+)
+_CUT = (
+    "worker_init_fn takes the data set, and neither of them reads get_worker_info().num_workers. If it splits the "
+    "data, take the number of parts from there; if not, pass reknit.Stream(dataset, lanes=1)"
 )
 
 
@@ -52,6 +57,7 @@ class Reader:
         before = module and module._worker_info
         if self._marker is not None:
             self._marker[0], self._marker[1] = self._info.lane, self._position
+        self._info.positions.swap()
         try:
             if module is not None:
                 module._worker_info = self._info
@@ -61,6 +67,7 @@ class Reader:
                 self._watches_threads = False
                 self.warn(_THREADS)
         finally:
+            self._info.positions.swap()
             if module is not None:
                 module._worker_info = before
             self._position = 0 if self._marker is None else self._marker[1]
@@ -86,6 +93,8 @@ class Reader:
     def _first_look(self, samples: Iterator[Any]) -> Iterator[Any]:
         first = list(islice(samples, 1))
         self.is_whole = not self._info.has_asked
+        if self.is_whole and self._info.may_be_cut:
+            raise UsageError(_CUT)
         if self.is_whole:
             # A later part of it may still ask.
             self._info.lanes = 1
