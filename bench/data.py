@@ -106,6 +106,14 @@ def throughput(folder: Path) -> None:
             assert step.commit()
             yield
 
+    def with_votes(kind: str, loaders: int, steps: int) -> Iterator[None]:
+        """The least that any agreed step adds to a DataLoader."""
+        batches = plainly(kind, loaders, steps)
+        for step in job.steps(steps=steps):
+            next(batches)
+            assert step.commit()
+            yield
+
     def seconds(loop: Callable[[str, int, int], Iterator[None]], kind: str, loaders: int) -> float:
         steps, marks = KINDS[kind][1], []
         for index, _ in enumerate(loop(kind, loaders, 2 * steps)):
@@ -117,7 +125,8 @@ def throughput(folder: Path) -> None:
 
     for kind in KINDS:
         for loaders in 0, 1:
-            turns = [[seconds(loop, kind, loaders) for loop in (in_steps, plainly)] for _ in range(2 * ROUNDS)]
+            loops = (in_steps, plainly) if loaders else (in_steps, plainly, with_votes)
+            turns = [[seconds(loop, kind, loaders) for loop in loops] for _ in range(2 * ROUNDS)]
             if world.rank == 0:
                 print(json.dumps([kind, loaders, *zip(*turns, strict=True)]))
 
@@ -235,9 +244,10 @@ def measure() -> Section:
     with tempfile.TemporaryDirectory() as name:
         write_shards(folder := Path(name))
         for workers in 1, *WORKERS:
-            for kind, loaders, own, peer in rows_of(*reknit_run(workers), __file__, "throughput", folder):
+            for kind, loaders, own, peer, *voting in rows_of(*reknit_run(workers), __file__, "throughput", folder):
                 rates = [spread([MICRO_BATCH / time for time in times], 1e-3) for times in (own, peer)]
-                speeds.append([kind, workers, loaders, *rates, spread(ratios(peer, own))])
+                least = spread(ratios(peer, voting[0])) if voting else ""
+                speeds.append([kind, workers, loaders, *rates, spread(ratios(peer, own)), least])
                 if workers in WORKERS:
                     known = slower[kind].values.get(workers, [0])
                     slower[kind].values[workers] = max(known, ratios(own, peer), key=statistics.median)
@@ -254,7 +264,16 @@ def measure() -> Section:
                     target.values[workers] = ratios(times[FAR][what], times[NEAR][what])
     tables = {
         "data-speed": table(
-            ["data", "workers", "loaders each", "Reknit, 1,000 samples/s", "DataLoader", "ratio"], sorted(speeds)
+            [
+                "data",
+                "workers",
+                "loaders each",
+                "Reknit, 1,000 samples/s",
+                "DataLoader",
+                "ratio",
+                "ratio of votes alone",
+            ],
+            sorted(speeds),
         ),
         "data-bytes": table(
             ["data", *(f"{n} workers" for n in WORKERS)], ([case, *each] for case, each in fetches.items())
