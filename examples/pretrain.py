@@ -23,6 +23,13 @@ END = b"\0"
 BUFFER = 64
 
 
+def find(folder: Path, pattern: str) -> list[Path]:
+    """Names match in any case. Empty files, and hidden files and folders, are left out."""
+    named = (path for path in folder.rglob("*") if Path(str(path).lower()).match(pattern.lower()))
+    shown = (path for path in named if not any(part.startswith(".") for part in path.relative_to(folder).parts))
+    return sorted(path for path in shown if path.is_file() and path.stat().st_size)
+
+
 class Packed:
     """One lane. Its state has all that it has read and not yet given, so another worker can go on from there."""
 
@@ -78,9 +85,8 @@ def main() -> None:
     parser.add_argument("--checkpoints", metavar="FOLDER")
     parser.add_argument("--save", metavar="FILE", help="write the model here")
     arguments = parser.parse_args()
-    found = arguments.folder.rglob(arguments.pattern)
-    if not (files := sorted(path for path in found if path.is_file() and not path.name.startswith("."))):
-        parser.error(f"there is no file {arguments.pattern} in {arguments.folder}")
+    if not (files := find(arguments.folder, arguments.pattern)):
+        parser.error(f"there is no file {arguments.pattern} with any text in {arguments.folder}")
 
     if arguments.exact:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

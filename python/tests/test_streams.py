@@ -11,7 +11,7 @@ import threading
 import time
 import warnings
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 from itertools import count, islice
 
 import numpy as np
@@ -383,6 +383,41 @@ def test_a_torch_data_set_has_lanes_only_if_it_asks(data, init, second, num_work
     assert sorted(flat(steps[0])) == list(range(50)) and steps[0][0][1] == second and steps[1] is None
 
 
+def test_a_lambda_over_self_follows_the_lanes_copy():
+    class Closing(Split):
+        def __init__(self):
+            super().__init__(0, 50)
+            self.numbers = lambda: range(self.start, self.end)
+
+        def __iter__(self):
+            return iter(self.numbers())
+
+    assert sorted(flat(alone(lambda: own_batches(Closing(), worker_init_fn=split)))) == list(range(50))
+
+
+def test_a_lane_that_is_kept_in_a_cache_a_global_or_a_thread_is_named(capfd):
+    class Calling(IterableDataset):
+        def __init__(self, function):
+            self.function = function
+
+        def __iter__(self):
+            return iter(self.function())
+
+    def own():
+        return range(get_worker_info().id, 40, get_worker_info().num_workers)
+
+    def with_thread():
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        return own()
+
+    assert "and not for this one" in Fork(partial(own_batches, Calling(cache(own)))).outcome(1)
+    kept = []
+    alone(lambda: own_batches(Calling(lambda: kept[-1]), worker_init_fn=lambda _: kept.append(own())))
+    assert capfd.readouterr().err.count("reads get_worker_info().num_workers and not dataset") == 1
+    alone(lambda: own_batches(Calling(with_thread)))
+    assert capfd.readouterr().err.count("has started a thread") == 1
+
+
 def test_a_worker_init_fn_that_would_lose_samples_is_refused():
     data = Split(0, 50)
 
@@ -494,11 +529,32 @@ def test_samples_keep_their_types_on_their_way_to_another_worker():
     assert_same(decode(encode(value, "it")), value)
 
 
-def test_samples_keep_the_order_of_their_axes_in_memory():
-    image = np.arange(60.0).reshape(4, 5, 3).transpose(2, 0, 1)
-    value = [image, image[:, 1:, ::-1], torch.from_numpy(image), torch.ones(3).expand(2, 3)]
-    assert_same(sent := decode(encode(value, "it")), value)
-    assert [one.strides for one in sent[:2]] == [(8, 120, 24)] * 2 and sent[2].stride() == (1, 15, 3)
+def views():
+    image = np.arange(600.0).reshape(10, 20, 3).transpose(2, 0, 1)
+    arrays = [image, image[:, 1:, 2:], image[None], np.ones((2, 4, 4, 1)).transpose(0, 3, 1, 2)]
+    return [*arrays, *map(torch.from_numpy, arrays), torch.ones(3).expand(2, 3), torch.arange(9).unfold(0, 3, 1)]
+
+
+def strides(arrays):
+    return [one.stride() if torch.is_tensor(one) else one.strides for one in arrays]
+
+
+def test_samples_keep_their_strides_on_their_way_to_another_worker():
+    assert_same(sent := decode(encode(views(), "it")), views())
+    assert strides(sent) == strides(views())
+    corner = np.arange(30000.0).reshape(100, 100, 3).transpose(2, 0, 1)[:, :4, :2][:, ::-1]
+    assert_same(sent := decode(encode(corner, "it")), corner)
+    assert sent.strides == (8, 48, 24)
+
+
+def test_so_do_batches_from_a_loader_process():
+    def program():
+        stream = reknit.Stream(lambda *_: [0], 1)
+        [batch] = own_batches(stream, collate_fn=lambda _: views(), num_workers=1)[0]
+        assert_same(batch, views())
+        return strides(batch)
+
+    assert alone(program) == strides(views())
 
 
 def test_digests_never_change_and_tell_samples_apart():

@@ -16,6 +16,7 @@ from reknit._arrays.dtensors import is_dtensor, local
 from reknit._arrays.exchange import from_bytes, tensors
 from reknit._arrays.kinds import is_tensor
 from reknit._arrays.sharing import MAX_REPEATED, check_sharing
+from reknit._arrays.strides import with_strides
 from reknit._errors import UsageError
 from reknit._state.layouts import Shard, layout_of
 
@@ -172,9 +173,8 @@ def read(node: Any, arrays: list[Any]) -> Any:
     if kind in ("array", "scalar"):
         array = from_bytes(arrays[body], *rest)
         return array if kind == "array" else array[()]
-    if kind == "permuted":
-        array = read(body, arrays)
-        return array.permute(*rest) if is_tensor(array) else array.transpose(*rest)
+    if kind == "strided":
+        return with_strides(read(body, arrays), *rest)
     if kind in _SEQUENCES:
         return _SEQUENCES[kind](each())
     if kind in _MAPPINGS:

@@ -5,6 +5,7 @@ import io
 import mmap
 import types
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from reknit._data.contents import reduced
 from reknit._errors import UsageError
 
-_ATOMS = (str, bytes, int, float, type(None), type, types.FunctionType, types.BuiltinFunctionType)
+_ATOMS = (str, bytes, int, float, type(None), type, types.BuiltinFunctionType)
 
 
 def _walk(root: Any) -> Iterator[tuple[Any, bool]]:
@@ -27,7 +28,7 @@ def _walk(root: Any) -> Iterator[tuple[Any, bool]]:
             is_shared = isinstance(value, np.memmap) or not value.flags.writeable
         elif type(value) in (list, tuple, set, frozenset, dict):
             pending += value.values() if isinstance(value, dict) else value
-        elif not hasattr(type(value), "__deepcopy__"):
+        elif not hasattr(type(value), "__deepcopy__") and not isinstance(value, types.FunctionType):
             try:
                 pending += reduced(value)
             except Exception:
@@ -57,12 +58,36 @@ def _is_reader(x: Any) -> bool:
     return not x.closed and x.readable() if isinstance(x, io.IOBase) else isinstance(x, Iterator)
 
 
+def _copy(parts: list[Any], memo: dict[int, Any]) -> Any:
+    """A deep copy of the first part, in which a function that closes over a part, such as `self`, gets its copy."""
+    known = set(map(id, parts))
+    moved: dict[int, tuple[types.CellType, types.CellType]] = {}
+
+    def own(cell: types.CellType) -> types.CellType:
+        with suppress(ValueError):
+            if id(cell.cell_contents) in known:
+                return moved.setdefault(id(cell), (cell, types.CellType()))[1]
+        return cell
+
+    for old in parts:
+        if isinstance(old, types.FunctionType) and old.__closure__:
+            cells = tuple(map(own, old.__closure__))
+            new = memo[id(old)] = types.FunctionType(old.__code__, old.__globals__, None, old.__defaults__, cells)
+            new.__kwdefaults__ = old.__kwdefaults__
+            vars(new).update(vars(old))
+    whole = copy.deepcopy(parts[0], memo)
+    for old_cell, new_cell in moved.values():
+        new_cell.cell_contents = copy.deepcopy(old_cell.cell_contents, memo)
+    return whole
+
+
 def own_copy(dataset: Any, is_one_of_several: bool) -> tuple[Any, Positions]:
-    shared = {id(value): value for value, is_shared in _walk(dataset) if is_shared}
+    parts = list(_walk(dataset))
+    shared = {id(value): value for value, is_shared in parts if is_shared}
     readers = filter(_is_reader, shared.values())
     if is_one_of_several and (reader := next(readers, None)) is not None:
         raise UsageError(
             f"the data set holds an open {type(reader).__name__}, which its lanes cannot share; open that in __iter__"
         )
     positions = Positions([x for x in shared.values() if isinstance(x, mmap.mmap)])
-    return copy.deepcopy(dataset, shared), positions
+    return _copy([value for value, _ in parts], shared), positions

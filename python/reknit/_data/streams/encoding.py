@@ -10,6 +10,7 @@ import numpy as np
 
 from reknit import _device
 from reknit._arrays.kinds import is_tensor
+from reknit._arrays.strides import unusual_strides
 from reknit._data.contents import raw_bytes
 from reknit._errors import UsageError
 from reknit._state.plain import Writer, read
@@ -17,22 +18,10 @@ from reknit._state.plain import Writer, read
 _LENGTH = struct.Struct("<Q")
 
 
-def _is_strided(x: Any) -> bool:
-    return x.layout is sys.modules["torch"].strided and not x.is_nested and not x.is_contiguous()
-
-
-class _OrderedWriter(Writer):
-    """It keeps the order of an array's axes in memory, by which kernels are chosen, and so the bits of a result."""
-
+class _StridedWriter(Writer):
     def _write(self, value: Any, path: str, depth: int) -> Any:
-        if type(value) is np.ndarray and not value.flags.c_contiguous:
-            strides, permute = value.strides, value.transpose
-        elif is_tensor(value) and _is_strided(value):
-            strides, permute = value.stride(), value.permute
-        else:
-            return super()._write(value, path, depth)
-        order = sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]) if all(strides) else 0)
-        return ["permuted", super()._write(permute(order), path, depth), np.argsort(order).tolist()]
+        node, strides = super()._write(value, path, depth), unusual_strides(value)
+        return node if strides is None else ["strided", node, strides]
 
 
 def _as_bytes(x: Any) -> Any:
@@ -45,7 +34,7 @@ def _as_bytes(x: Any) -> Any:
 
 def encode(value: Any, name: str) -> bytes:
     """It raises `UsageError` for what a job's state could not hold either. `name` is for that message."""
-    writer = _OrderedWriter()
+    writer = _StridedWriter()
     node = writer.write(value, name)
     arrays = [_as_bytes(x) for _, x in writer.arrays]
     forms = [[str(x.dtype).removeprefix("torch."), list(x.shape)] if is_tensor(x) else None for _, x in writer.arrays]

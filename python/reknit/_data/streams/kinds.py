@@ -46,8 +46,8 @@ class LaneInfo:
         self.lane, self.lanes, self.seed = lane, lanes, (seed >> 2) + lane
         self.own_dataset: Any = None
         self.has_asked = self.has_asked_for_count = self.has_asked_for_dataset = False
-        #: Whether a `worker_init_fn` has had the data set, and so may have cut it down.
-        self.may_be_cut = False
+        #: Whether a `worker_init_fn` has had the data set, and so may have cut it down; or has had only the count.
+        self.may_be_cut = self.may_be_in_globals = False
         self.positions = Positions([])
 
     @property
@@ -83,6 +83,7 @@ class Opener:
         #: What all workers must agree on.
         self.required = pipelines.required()
         self.maps_in_threads, self._selects = pipelines.maps_in_threads, pipelines.selects
+        self.has_hugging_face = bool(pipelines.datasets)
         #: False if its `state_dict` is known to lose samples.
         self.can_seek = not pipelines.has_shuffle_buffer
         #: How many lanes it has at most, unless the program chooses.
@@ -129,6 +130,7 @@ class _TorchOpener(Opener):
         # Many look at the id only for a seed.
         info.has_asked = info.has_asked_for_count
         info.may_be_cut = info.has_asked_for_dataset and not self.was_given_one_lane
+        info.may_be_in_globals = info.has_asked_for_count and not info.has_asked_for_dataset
 
 
 class _HuggingFaceOpener(_TorchOpener):

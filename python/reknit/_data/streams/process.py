@@ -15,6 +15,9 @@ from multiprocessing.reduction import ForkingPickler
 from queue import Queue
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from reknit._arrays.strides import unusual_strides, with_strides
 from reknit._data.loader import Loading, obey_parents_sigterm
 from reknit._data.streams.kinds import Opener
 from reknit._data.streams.readers import Cursor, LocalReaders, Reading, Recipe, Request
@@ -37,6 +40,8 @@ class Failure(NamedTuple):
 
 class _Pickler(ForkingPickler):
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray and (strides := unusual_strides(value)) is not None:
+            return with_strides, (value.copy(), strides)
         torch = sys.modules.get("torch")
         if torch is not None and type(value) is torch.Tensor and value.layout is torch.strided:
             with suppress(TypeError, RuntimeError):

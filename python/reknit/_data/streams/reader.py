@@ -1,6 +1,7 @@
 """The program's code for one lane in one epoch, as a window's reader."""
 
 import sys
+import threading
 from collections.abc import Iterator, MutableSequence
 from contextlib import contextmanager
 from itertools import chain, islice
@@ -24,6 +25,18 @@ _CUT = (
     "worker_init_fn takes the data set, and neither of them reads get_worker_info().num_workers. If it splits the "
     "data, take the number of parts from there; if not, pass reknit.Stream(dataset, lanes=1)"
 )
+_REMEMBERS = (
+    "the data set has read get_worker_info() for lane 0, and not for this one. The lanes in a process share its "
+    "globals and caches, so read it each time in __iter__"
+)
+_GLOBALS = (
+    "worker_init_fn reads get_worker_info().num_workers and not dataset. The lanes in a process share its globals, so "
+    "samples are lost if it keeps a lane's part in one; keep that in get_worker_info().dataset"
+)
+_OWN_THREAD = (
+    "the data set has started a thread. There get_worker_info() and the global random streams may be another lane's, "
+    "or none's, and samples are lost or doubled if it uses them. Read them in __iter__, and prefetch with num_workers"
+)
 
 
 def _marking(samples: Iterator[Any], first: int, marker: MutableSequence[int]) -> Iterator[Any]:
@@ -44,6 +57,8 @@ class Reader:
             OwnStreams(seed_of_batch(seed, lane)),
         )
         self._watches_threads = opener.maps_in_threads and lane == epoch == 0
+        #: Hugging Face's own threads do not ask for the lane.
+        self._watches_new_threads = opener.has_info and not opener.has_hugging_face and lane == epoch == 0
         #: The iterable and its iterator, where they have a state.
         self._stateful: list[Any] = []
         self._position = 0
@@ -54,7 +69,7 @@ class Reader:
     def entered(self) -> Iterator[None]:
         """Gives it its own random streams, and its lane."""
         module: Any = sys.modules.get("torch.utils.data._utils.worker") if self._opener.has_info else None
-        before = module and module._worker_info
+        before, threads = module and module._worker_info, threading.active_count()
         if self._marker is not None:
             self._marker[0], self._marker[1] = self._info.lane, self._position
         self._info.positions.swap()
@@ -66,6 +81,9 @@ class Reader:
             if self._watches_threads and self._streams.has_drawn:
                 self._watches_threads = False
                 self.warn(_THREADS)
+            if self._watches_new_threads and threading.active_count() > threads:
+                self._watches_new_threads = False
+                self.warn(_OWN_THREAD)
         finally:
             self._info.positions.swap()
             if module is not None:
@@ -86,9 +104,16 @@ class Reader:
             self._stateful[-1].load_state_dict(saved[0])
         if anchor is not None:
             self._streams.load(streams)
-        elif self._opener.may_be_whole and info.lane == 0:
-            samples = chain(self._first_look(samples), samples)
+        elif self._opener.may_be_whole:
+            samples = chain((self._check_asking if info.lane else self._first_look)(samples), samples)
         return samples if self._marker is None else _marking(samples, 0 if anchor is None else anchor[0], self._marker)
+
+    def _check_asking(self, samples: Iterator[Any]) -> Iterator[Any]:
+        """Another lane than the first is opened only if that has asked."""
+        for first in islice(samples, 1):
+            if not self._info.has_asked:
+                raise UsageError(_REMEMBERS)
+            yield first
 
     def _first_look(self, samples: Iterator[Any]) -> Iterator[Any]:
         first = list(islice(samples, 1))
@@ -103,6 +128,8 @@ class Reader:
                 "the data set reads get_worker_info().id and not num_workers. If that is only for a seed, each of its "
                 f"{self._lanes} lanes gives all of its samples; pass reknit.Stream(dataset, lanes=1)"
             )
+        elif self._lanes > 1 and self._epoch == 0 and self._info.may_be_in_globals:
+            self.warn(_GLOBALS)
         yield from first
 
     def state(self) -> bytes | None:
