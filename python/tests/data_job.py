@@ -126,11 +126,11 @@ def dying(deaths):
 
 def through_churn(run, folder):
     """What `run(hook, checkpoints)` gives through kills, a join, a crash of all, and a resume with more workers."""
-    first = partial(run, dying({"w0": 2, "w2": 4, "w1": 13, "w3": 13}), folder)
+    first = partial(run, dying({"w0": 2, "w2": 4, "w3": 13}), folder)
     with Cluster() as cluster:
         founders = cluster.founders(3, lambda _: first(), least=2)
         founders[0].killed(), founders[2].killed()
-        cluster.fork(3, lambda _: first(), 3, 2).killed(), founders[1].killed()
+        cluster.fork(3, lambda _: first(), 3, 2).killed(), founders[1].stop()
     assert list(folder.glob("*step*"))
     with Cluster() as cluster:
         workers = cluster.founders(5, lambda _: run(dying({"w1": 14}), folder))

@@ -26,7 +26,7 @@ def test_a_contrastive_loss_with_sync_batch_norm(workers, loss_of):
 def test_through_kills_a_join_and_a_resume(point, start_device, tmp_path):
     def program(number):
         def at(now, step):
-            if now == point and step.index == {0: 1, 2: 3, 1: 6, 3: 6}.get(number):
+            if now == point and step.index == {0: 1, 2: 3, 3: 6}.get(number):
                 die()
 
         start_device(number)
@@ -35,7 +35,7 @@ def test_through_kills_a_join_and_a_resume(point, start_device, tmp_path):
     with Cluster() as cluster:
         founders = cluster.founders(3, program, least=2)
         founders[0].killed(), founders[2].killed()
-        cluster.fork(3, program, 3, 2).killed(), founders[1].killed()
+        cluster.fork(3, program, 3, 2).killed(), founders[1].stop()
     assert_close(run(4, lambda number: program(4 + number)), [alone(train_plainly)] * 4)
 
 

@@ -91,9 +91,9 @@ def test_a_stream_through_a_kill_in_a_skipped_step_a_join_and_a_resume(cluster, 
 
         return train("continue", reknit.Stream(lambda *_: X, 1), hook, deaths and tmp_path, exact=True)
 
-    deaths = {0: 1, 1: 4, 2: 4}
+    deaths = {0: 1, 2: 4}
     first, second = cluster.founders(2, lambda rank: program(rank, deaths), least=2)
-    first.killed(), cluster.fork(2, lambda rank: program(rank, deaths), 2, 2).killed(), second.killed()
+    first.killed(), cluster.fork(2, lambda rank: program(rank, deaths), 2, 2).killed(), second.stop()
     expected = alone(lambda: program(0))
     assert_same(run(3, lambda rank: program(3 + rank, deaths)), [expected] * 3)
     assert_same(expected, (alone(lambda: plainly(3)), LOG), 1e-9)

@@ -95,7 +95,10 @@ fn each_sample_once_and_one_workers_bits_through_a_loss_a_join_and_a_resume() {
     let worker = |number, stop| {
         let mut config = saving(threads.config(number, 2), directory.path());
         config.min_workers = 2;
-        train(&Job::join_with(config).unwrap(), stop, drop).unwrap()
+        let job = Job::join_with(config).unwrap();
+        // One that had not been given the step when the other left would wait for a second member for ever.
+        let meet = |index| _ = (index == 13).then(|| job.world().barrier());
+        train(&job, stop, meet).unwrap()
     };
     thread::scope(|scope| {
         scope.spawn(|| lost.send(worker(0, 4)));
