@@ -1,71 +1,34 @@
 """What streams read, how they fail, and what they say."""
 
-import dataclasses
-import json
-import mmap
 import os
 import random
 import signal
 import sys
-import threading
 import time
-import warnings
 from collections import Counter
-from functools import cache, partial
-from itertools import count, islice
+from functools import partial
+from itertools import count
 
 import numpy as np
 import pytest
 import torch
 from data_job import Seeking, epochs_of, sample, train
 from harness import Cluster, Fork, alone, assert_same, die, eventually, outcomes, run
-from torch.utils.data import ChainDataset, DataLoader, IterableDataset, get_worker_info
+from stream_job import Log, Strided, flat, own_batches
+from torch.utils.data import ChainDataset
 
 import reknit
-from reknit import _native
 from reknit._data.loader import Loading
 from reknit._data.own_streams import OwnStreams
 from reknit._data.seeds import seed_all
-from reknit._data.streams.encoding import decode, encode
 from reknit._data.streams.kinds import Opener
 from reknit._data.streams.pool import LaneProcesses
 from reknit._data.streams.readers import Opening, Request
 
 
-class Log:
-    """Lines that any process may add to."""
-
-    def __init__(self, path):
-        self.path = path
-        path.touch()
-
-    def add(self, *values):
-        with self.path.open("a") as file:
-            file.write(json.dumps(values) + "\n")
-
-    def lines(self):
-        return [tuple(json.loads(line)) for line in self.path.read_text().splitlines()]
-
-
 @pytest.fixture
 def log(tmp_path):
     return Log(tmp_path / "log")
-
-
-def own_batches(data, global_batch=12, micro_batch=3, hook=lambda job, step: None, join=None, **options):
-    """This worker's micro-batches in each step that has committed."""
-    job, steps = reknit.join(**join or {}), {}
-    options = {"collate_fn": list} | ({} if "steps" in options else {"epochs": 1}) | options
-    for step in job.steps(data, global_batch, micro_batch, **options):
-        batches = list(step)
-        hook(job, step)
-        if step.commit():
-            steps[step.index] = batches
-    return steps
-
-
-def flat(*workers):
-    return [one for steps in workers for batches in steps.values() for batch in batches for one in batch]
 
 
 @pytest.mark.parametrize("num_workers", [0, 2])
@@ -278,15 +241,6 @@ def test_a_lane_that_leaves_a_loader_process_and_comes_back_is_opened_again():
     assert alone(program) == [0, 1]
 
 
-def test_a_data_set_that_asks_only_for_its_id_gets_a_warning(capfd):
-    class Seeded(IterableDataset):
-        def __iter__(self):
-            return iter(np.random.default_rng(get_worker_info().id).permutation(9))
-
-    alone(lambda: own_batches(Seeded()))
-    assert capfd.readouterr().err.count("reads get_worker_info().id and not num_workers") == 1
-
-
 def test_the_others_go_on_without_a_worker_whose_reader_fails(cluster):
     def program(rank):
         return own_batches(failing(raises if rank == 1 else lambda: None))
@@ -343,132 +297,6 @@ def test_an_aborted_step_gets_the_same_batches_though_the_program_has_changed_th
     assert cluster.founders(2, program)[0].outcome()[-4:] == [[2, 3], [12, 13], [4, 5], [14, 15]]
 
 
-class Split(IterableDataset):
-    """Torch's own example of sharing out in a `worker_init_fn`."""
-
-    def __init__(self, start, end):
-        self.start, self.end, self.lock = start, end, threading.Lock()
-
-    def __iter__(self):
-        return iter(range(self.start, self.end))
-
-
-def split(number):
-    info = get_worker_info()
-    size = -(-(info.dataset.end - info.dataset.start) // info.num_workers)
-    info.dataset.start += number * size
-    info.dataset.end = min(info.dataset.end, info.dataset.start + size)
-
-
-class Strided(IterableDataset):
-    def __init__(self, start, end):
-        self.numbers = range(start, end)
-
-    def __iter__(self):
-        return islice(self.numbers, get_worker_info().id, None, get_worker_info().num_workers)
-
-
-@pytest.mark.parametrize("num_workers", [0, 2])
-@pytest.mark.parametrize(
-    ("data", "init", "second"),
-    [
-        (Split(0, 50), split, [13, 14, 15]),
-        (Split(0, 50), lambda _: random.seed(get_worker_info().id), [3, 4, 5]),
-        (Strided(0, 50), None, [1, 5, 9]),
-        (ChainDataset([Split(0, 20), Strided(20, 50)]), None, [3, 4, 5]),
-    ],
-)
-def test_a_torch_data_set_has_lanes_only_if_it_asks(data, init, second, num_workers):
-    steps = alone(lambda: (own_batches(data, num_workers=num_workers, worker_init_fn=init), get_worker_info()))
-    assert sorted(flat(steps[0])) == list(range(50)) and steps[0][0][1] == second and steps[1] is None
-
-
-def test_a_lambda_over_self_follows_the_lanes_copy():
-    class Closing(Split):
-        def __init__(self):
-            super().__init__(0, 50)
-            self.numbers = lambda: range(self.start, self.end)
-
-        def __iter__(self):
-            return iter(self.numbers())
-
-    assert sorted(flat(alone(lambda: own_batches(Closing(), worker_init_fn=split)))) == list(range(50))
-
-
-def test_a_lane_that_is_kept_in_a_cache_a_global_or_a_thread_is_named(capfd):
-    class Calling(IterableDataset):
-        def __init__(self, function):
-            self.function = function
-
-        def __iter__(self):
-            return iter(self.function())
-
-    def own():
-        return range(get_worker_info().id, 40, get_worker_info().num_workers)
-
-    def with_thread():
-        threading.Thread(target=threading.Event().wait, daemon=True).start()
-        return own()
-
-    assert "and not for this one" in Fork(partial(own_batches, Calling(cache(own)))).outcome(1)
-    kept = []
-    alone(lambda: own_batches(Calling(lambda: kept[-1]), worker_init_fn=lambda _: kept.append(own())))
-    assert capfd.readouterr().err.count("reads get_worker_info().num_workers and not dataset") == 1
-    alone(lambda: own_batches(Calling(with_thread)))
-    assert capfd.readouterr().err.count("has started a thread") == 1
-
-
-def test_a_worker_init_fn_that_would_lose_samples_is_refused():
-    data = Split(0, 50)
-
-    def by_own_count(number):
-        get_worker_info().dataset.start, get_worker_info().dataset.end = 25 * number, 25 * number + 25
-
-    def on_the_original(number):
-        data.end = 50 // get_worker_info().num_workers
-
-    for init, message in (by_own_count, "take the number of parts from there"), (on_the_original, "reads a copy"):
-        assert message in Fork(partial(own_batches, data, worker_init_fn=init)).outcome(1)
-    assert flat(alone(lambda: own_batches(reknit.Stream(data, 1), worker_init_fn=by_own_count))) == list(range(25))
-
-
-@pytest.mark.parametrize("num_workers", [0, 1])
-def test_each_lane_has_its_own_position_in_a_memory_map(num_workers):
-    class Mapped(IterableDataset):
-        def __init__(self):
-            self.bytes = mmap.mmap(-1, 48)
-            self.bytes[:] = bytes(range(48))
-
-        def __iter__(self):
-            size = 48 // get_worker_info().num_workers
-            end = size * (get_worker_info().id + 1)
-            self.bytes.seek(end - size, os.SEEK_CUR)
-            while self.bytes.tell() < end:
-                yield self.bytes.read_byte()
-
-    steps = alone(lambda: own_batches(Mapped(), epochs=2, num_workers=num_workers))
-    assert sorted(flat(steps)) == sorted([*range(48)] * 2)
-
-
-def test_the_seed_less_the_id_is_the_same_in_all_lanes():
-    class Shuffled(IterableDataset):
-        def __iter__(self):
-            info = get_worker_info()
-            return iter(random.Random(info.seed - info.id).sample(range(50), 50)[info.id :: info.num_workers])
-
-    assert sorted(flat(alone(lambda: own_batches(Shuffled())))) == list(range(50))
-
-
-def test_one_that_never_asks_is_opened_once_an_epoch(log):
-    class Plain(IterableDataset):
-        def __iter__(self):
-            log.add("opened")
-            return iter(range(30))
-
-    assert sorted(flat(*run(3, lambda _: own_batches(Plain(), epochs=2)))) == sorted([*range(30)] * 2)
-    assert len(log.lines()) == 2
-
-
 def test_a_lane_that_begins_to_draw_late_has_the_numbers_of_a_process_of_its_own():
     def draw():
         return random.gauss(0, 1), random.random(), np.random.randn(), torch.rand(()).item()
@@ -486,87 +314,6 @@ def test_a_lane_that_begins_to_draw_late_has_the_numbers_of_a_process_of_its_own
         return [draw() for _ in range(557)]
 
     assert alone(lambda: drawn(draw)) == alone(plainly)
-
-
-def test_lanes_are_a_data_loaders_workers():
-    class Seeded(IterableDataset):
-        def __iter__(self):
-            torch.manual_seed(get_worker_info().id), np.random.seed(get_worker_info().id)
-            return ({"x": torch.randn(2), "y": np.random.randn()} for _ in range(9))
-
-    def plainly():
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return list(DataLoader(Seeded(), 3, num_workers=4))
-
-    steps = alone(lambda: own_batches(Seeded(), collate_fn=None))
-    assert_same([batch for batches in steps.values() for batch in batches], alone(plainly))
-
-
-@dataclasses.dataclass
-class Record:
-    number: int
-
-
-@pytest.mark.parametrize("num_workers", [0, 1])
-def test_samples_that_cannot_be_sent_are_read_where_they_are_needed(num_workers):
-    def program(_):
-        with warnings.catch_warnings(record=True) as said:
-            warnings.simplefilter("always")
-            steps = own_batches(reknit.Stream(lambda *_: map(Record, range(40)), 1), num_workers=num_workers)
-        return steps, [str(one.message) for one in said if "read it themselves" in str(one.message)]
-
-    steps, said = zip(*run(2, program), strict=True)
-    assert sorted(one.number for one in flat(*steps)) == list(range(40)) and len(flat(steps[1])) == 20
-    assert len(said[0]) == 1 and "is a Record" in said[0][0] and not said[1]
-
-
-def test_samples_keep_their_types_on_their_way_to_another_worker():
-    base = torch.arange(12).reshape(3, 4)
-    tensors = [base.T, base[1], torch.tensor(1.5).bfloat16(), torch.empty(0, 3), torch.tensor([True]), base.to_sparse()]
-    tensors += [base[:1, 2], base[:0, 2], torch.from_numpy(np.array([], np.int64))]
-    value = [{"a": (1, 2.0, None), 3: b"x"}, np.float32(2), np.array(["ab"]), 2**80, {"é"}, *tensors]
-    assert_same(decode(encode(value, "it")), value)
-
-
-def views():
-    image = np.arange(600.0).reshape(10, 20, 3).transpose(2, 0, 1)
-    arrays = [image, image[:, 1:, 2:], image[None], np.ones((2, 4, 4, 1)).transpose(0, 3, 1, 2)]
-    return [*arrays, *map(torch.from_numpy, arrays), torch.ones(3).expand(2, 3), torch.arange(9).unfold(0, 3, 1)]
-
-
-def strides(arrays):
-    return [one.stride() if torch.is_tensor(one) else one.strides for one in arrays]
-
-
-def test_samples_keep_their_strides_on_their_way_to_another_worker():
-    assert_same(sent := decode(encode(views(), "it")), views())
-    assert strides(sent) == strides(views())
-    corner = np.arange(30000.0).reshape(100, 100, 3).transpose(2, 0, 1)[:, :4, :2][:, ::-1]
-    assert_same(sent := decode(encode(corner, "it")), corner)
-    assert sent.strides == (8, 48, 24)
-
-
-def test_so_do_batches_from_a_loader_process():
-    def program():
-        stream = reknit.Stream(lambda *_: [0], 1)
-        [batch] = own_batches(stream, collate_fn=lambda _: views(), num_workers=1)[0]
-        assert_same(batch, views())
-        return strides(batch)
-
-    assert alone(program) == strides(views())
-
-
-def test_digests_never_change_and_tell_samples_apart():
-    plain = [None, 1, -(2**70), 1.0, "1", b"1", [1], [[1]], {"a": 1}, {"a": 2}, {1}, Record(1), Record(2)]
-    arrays = [np.ones(2), np.ones((2, 1)), np.ones(4)[::2] * 2, torch.ones(2), torch.ones(2).bfloat16(), np.array([{}])]
-    tree = {"children": []}
-    tree["children"] += [{"parent": tree}, {"parent": tree}]
-    plain.append(tree)
-    digests = [_native.digest(0, one) for one in plain + arrays]
-    assert len(set(digests)) == len(digests)
-    assert _native.digest(0, {"a": 1, "b": 2}) == _native.digest(0, {"b": 2, "a": 1})
-    assert _native.digest(0, plain + arrays) == 5701625357758159227
 
 
 def test_lanes_that_are_copies_get_a_warning(capfd):
