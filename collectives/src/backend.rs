@@ -2,6 +2,8 @@
 //!
 //! The CPU's work is done when a call returns. A GPU's has been put on a stream, after the caller's own.
 
+use std::ops::Range;
+
 use crate::settle::HostCall;
 use crate::{Buffer, BufferMut, Exchange, Reduction, Result, cpu};
 
@@ -28,7 +30,17 @@ pub(crate) trait Backend {
     fn exchange(&mut self, host: &mut HostCall<'_>, exchange: Exchange<'_>) -> Result<()>;
 }
 
-pub(crate) struct Cpu;
+#[derive(Default)]
+pub(crate) struct Cpu {
+    finished: Vec<Range<usize>>,
+}
+
+impl Cpu {
+    /// The bytes of its output that hold the result, after an all-reduce that has failed. It has written no others.
+    pub fn take_finished(&mut self) -> Vec<Range<usize>> {
+        std::mem::take(&mut self.finished)
+    }
+}
 
 fn on_host<'a>(buffers: &[Buffer<'a>]) -> Result<Vec<&'a [u8]>> {
     buffers.iter().map(Buffer::host).collect()
@@ -46,7 +58,7 @@ impl Backend for Cpu {
         if terms.as_ref().is_none_or(|terms| !terms.is_empty()) {
             host.note_data_leaving();
         }
-        cpu::all_reduce(host.wire_mut(), terms.as_deref(), output.host()?, reduction)
+        cpu::all_reduce(host.wire_mut(), terms.as_deref(), output.host()?, reduction, &mut self.finished)
     }
 
     fn reduce_scatter(

@@ -237,7 +237,7 @@ impl Call<'_> {
     }
 
     /// Shares a note from each member while their gradients start to move. This member has one term or none; or with
-    /// `exact`, one for each [block](crate::Order::blocks) of the run that the plan gives it.
+    /// `exact`, one for each [block](crate::Order::blocks) of the runs that the plan gives it.
     #[doc(hidden)]
     pub fn begin_sum<T: Serialize + DeserializeOwned>(
         &mut self,
@@ -250,7 +250,7 @@ impl Call<'_> {
     }
 
     /// Finishes the sum into `out`, once the notes have shown that all terms are as long as that. Unless the sum is
-    /// exact, `out` holds this member's term, or zeros, and there are no `terms`.
+    /// exact, `terms` is this member's one term, which is left alone; or it is empty, and `out` holds that term or zeros.
     #[doc(hidden)]
     pub fn finish_sum<T>(&mut self, begun: BegunSum<T>, terms: &[Vec<f32>], out: &mut [f32]) -> Result<()> {
         ops::finish_sum(&mut self.0, begun, terms, out)
@@ -270,7 +270,7 @@ impl Call<'_> {
     /// depend on who had which. This member holds the `run` of them, and its `terms` are the sums of that run's
     /// [blocks](crate::Order::blocks), each with the dtype (`f32` or `f64`) and the shape of `out`.
     pub fn sum_in_order(&mut self, terms: &[Tensor<'_>], run: Range<u64>, out: &mut TensorMut<'_>) -> Result<()> {
-        ops::sum_in_order(&mut self.0, terms, run, out)
+        ops::sum_in_order(&mut self.0, terms, &[run], out)
     }
 
     /// Sends `items` along `route`, and returns what arrives in rank order, or writes it to `outputs`. A rank that the

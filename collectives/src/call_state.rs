@@ -15,8 +15,8 @@ use crate::{
 pub struct Planned {
     /// Whether its sums are gradient buckets. NCCL may round those of half precision at every hop.
     pub gradients: bool,
-    /// Each rank's micro-batches.
-    pub runs: Arc<[Range<u64>]>,
+    /// Each rank's runs of micro-batches, in the order of its terms.
+    pub runs: Arc<[Vec<Range<u64>>]>,
     /// If it may launch early: when to give up on a launch that the other members have not matched.
     pub early: Option<Doom>,
 }
@@ -31,7 +31,13 @@ pub(crate) struct CallState<'a> {
 
 impl<'a> CallState<'a> {
     pub fn new(host: HostCall<'a>) -> CallState<'a> {
-        CallState { host, cpu: Cpu, gpu: GpuCall::default(), plan: Planned::default(), exchanged_shapes: false }
+        CallState {
+            host,
+            cpu: Cpu::default(),
+            gpu: GpuCall::default(),
+            plan: Planned::default(),
+            exchanged_shapes: false,
+        }
     }
 
     pub fn team(&self) -> &'a Team {
@@ -144,6 +150,11 @@ impl<'a> CallState<'a> {
     ) -> Result<()> {
         let (backend, host) = self.backend(output.is_on_gpu())?;
         backend.all_reduce(host, terms, output, reduction)
+    }
+
+    /// [`Cpu::take_finished`].
+    pub fn take_finished(&mut self) -> Vec<Range<usize>> {
+        self.cpu.take_finished()
     }
 
     /// [`Backend::reduce_scatter`] on the device of `output`.

@@ -12,12 +12,14 @@ use crate::{Op, Reduction};
 const TILE: usize = 2048;
 
 /// Reduces `terms` into `out`, which is the first term itself if `in_place`. All are aligned and of one size, and the
-/// op suits the dtype.
+/// op suits the dtype. The terms of a fixed order come rank by rank.
 #[allow(unsafe_code)]
 pub(crate) fn fold(out: &mut [u8], in_place: bool, terms: &[&[u8]], reduction: Reduction<'_>) {
     if out.is_empty() {
         return;
     }
+    let arranged = reduction.order.map(|order| order.arrange(terms));
+    let terms = arranged.as_deref().unwrap_or(terms);
     let work = Work { out, in_place, terms, merges: reduction.order.map(|order| order.merges()) };
     #[cfg(target_arch = "x86_64")]
     if std::arch::is_x86_feature_detected!("avx2") {

@@ -1,5 +1,8 @@
 //! One collective as Python asks for it.
 
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
 use parking_lot::Mutex;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -23,7 +26,7 @@ pub struct Operation(pub Kind);
 #[pymethods]
 impl Operation {
     #[new]
-    #[pyo3(signature = (verb, *, op = "sum", rank = 0, name = None, concat = None, shapes = None, run = (0, 0)))]
+    #[pyo3(signature = (verb, *, op = "sum", rank = 0, name = None, concat = None, shapes = None, runs = Vec::new()))]
     fn new(
         verb: &str,
         op: &str,
@@ -31,7 +34,7 @@ impl Operation {
         name: Option<String>,
         concat: Option<isize>,
         shapes: Option<Vec<Vec<usize>>>,
-        run: (u64, u64),
+        runs: Vec<(u64, u64)>,
     ) -> PyResult<Operation> {
         use collectives::Operation as Any;
         let known = Op::ALL.into_iter().find(|known| known.to_string() == op);
@@ -52,7 +55,7 @@ impl Operation {
             "gather" => Any::Route(Route::Gather(rank)),
             "scatter" => Any::Route(Route::Scatter(rank)),
             "all_to_all" => Any::Route(Route::AllToAll),
-            "sum_in_order" => Any::SumInOrder(run.0..run.1),
+            "sum_in_order" => Any::SumRunsInOrder(runs.into_iter().map(|(start, end)| start..end).collect()),
             _ => return Err(PyValueError::new_err(format!("there is no collective {verb:?}"))),
         })))
     }
@@ -60,7 +63,13 @@ impl Operation {
 
 /// An operation with its arguments read, so that a mistake in them is found before the call is made. It runs once.
 #[pyclass(frozen, module = "reknit._native")]
-pub struct Call(Mutex<Option<Request>>);
+pub struct Call {
+    request: Mutex<Option<Request>>,
+    finished: OnceLock<Finished>,
+}
+
+/// Where a tracked call leaves [`TensorMut::finished`] of its output.
+type Finished = Arc<OnceLock<Vec<Range<usize>>>>;
 
 #[pymethods]
 impl Call {
@@ -81,21 +90,34 @@ impl Call {
         {
             inputs.clear();
         }
-        Ok(Call(Mutex::new(Some(Request { kind: operation.0.clone(), arguments: Arguments::new(inputs, outputs)? }))))
+        let request =
+            Request { kind: operation.0.clone(), arguments: Arguments::new(inputs, outputs)?, finished: None };
+        Ok(Call { request: Mutex::new(Some(request)), finished: OnceLock::new() })
+    }
+
+    /// Makes an all-reduce into an output keep its `finished_bytes`.
+    fn track(&self) {
+        self.finished.get_or_init(Finished::default);
+    }
+
+    /// The ranges of the output's bytes that hold the result, once a tracked call has ended in any way.
+    fn finished_bytes(&self) -> Vec<(usize, usize)> {
+        let ranges = self.finished.get().and_then(|finished| finished.get());
+        ranges.into_iter().flatten().map(|range| (range.start, range.end)).collect()
     }
 }
 
 impl Call {
     /// The number of a GPU that one of its tensors is on.
     pub fn gpu(&self) -> Option<u32> {
-        self.0.lock().as_ref()?.arguments.gpu()
+        self.request.lock().as_ref()?.arguments.gpu()
     }
 
     pub fn take(&self, py: Python<'_>, placer: &mut Placer<'_>) -> PyResult<Request> {
-        let taken = self.0.lock().take();
-        let Request { kind, arguments } =
+        let taken = self.request.lock().take();
+        let Request { kind, arguments, .. } =
             taken.ok_or_else(|| PyValueError::new_err("this call has been made already"))?;
-        Ok(Request { kind, arguments: arguments.place(py, placer)? })
+        Ok(Request { kind, arguments: arguments.place(py, placer)?, finished: self.finished.get().cloned() })
     }
 }
 
@@ -103,6 +125,7 @@ impl Call {
 pub struct Request {
     kind: Kind,
     arguments: Arguments,
+    finished: Option<Finished>,
 }
 
 impl Request {
@@ -122,9 +145,13 @@ impl Request {
         &mut self,
         perform: impl FnOnce(&Kind, &[Nested<Tensor<'_>>], Option<&mut [TensorMut<'_>]>) -> Result<Results, E>,
     ) -> Result<Answer, E> {
-        self.arguments.lend(|inputs, outputs| {
+        self.arguments.lend(|inputs, mut outputs| {
             let mark = inputs.first().and_then(Nested::tensor).map(Tensor::mark);
-            Ok(Answer { results: perform(&self.kind, inputs, outputs)?, mark })
+            let results = perform(&self.kind, inputs, outputs.as_deref_mut());
+            if let (Some(finished), Some([out])) = (&self.finished, outputs) {
+                finished.get_or_init(|| out.finished());
+            }
+            Ok(Answer { results: results?, mark })
         })
     }
 }

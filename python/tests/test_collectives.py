@@ -1,6 +1,7 @@
 """Groups, with every kind of array."""
 
 import collections
+import contextlib
 import threading
 import time
 import warnings
@@ -11,6 +12,7 @@ import torch
 from harness import assert_same, die, outcomes, run
 
 import reknit
+from reknit._group.lane import Lane, sum_in_place_tracked
 
 
 def on(count):
@@ -223,3 +225,31 @@ def test_a_wait_releases_the_gil(rank, job):
         job.group("other").barrier()
     job.world.barrier()
     assert job.world.all_reduce(1) == 2
+
+
+def test_a_tracked_sum_says_which_bytes_hold_the_result_when_a_member_dies(cluster):
+    def program(rank):
+        job = reknit.join()
+        lane = Lane(job.world._native)
+        for step in job.steps(steps=1):
+            if job.world.size == 3:
+                for length in (3, 100_000):
+                    x = np.full(length, 1 << rank, np.float32)
+                    call, finished = sum_in_place_tracked(x)
+                    assert finished() == []
+                    lane.perform(call)
+                    assert finished() == [(0, x.nbytes)] and (x == 7).all()
+                x, expected = (np.full(20_000_000, 1 << rank, np.float32) for _ in range(2))
+                call, finished = sum_in_place_tracked(x)
+                started = lane.start(call)
+                while rank == 2:
+                    if x[0] == 7:
+                        die()
+                with contextlib.suppress(reknit.StepAborted):
+                    started.wait()
+                for start, end in finished():
+                    expected[start // 4 : end // 4] = 7
+            step.commit()
+        return np.array_equal(x, expected), rank == 1 or bool(x[0] == 7)
+
+    assert outcomes(cluster.founders(3, program)[:2]) == [(True, True)] * 2

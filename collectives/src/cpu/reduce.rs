@@ -90,14 +90,18 @@ pub(crate) fn send_first_terms(wire: &mut Wire<'_>, terms: &[&[u8]], order: Opti
     Ok(())
 }
 
+/// If it fails, `finished` gets the bytes of `output` that hold the result. No others have been written.
 pub(crate) fn all_reduce(
     wire: &mut Wire<'_>,
     terms: Option<&[&[u8]]>,
     output: &mut [u8],
     reduction: Reduction<'_>,
+    finished: &mut Vec<Range<usize>>,
 ) -> Result<()> {
     let cut = Cut::even(output.len(), wire.team().size(), reduction.order);
-    Pipeline::new(terms.map_or(Terms::InPlace, Terms::Whole), output, reduction, cut, wire.take_head_start()).run(wire)
+    let terms = terms.map_or(Terms::InPlace, Terms::Whole);
+    let mut pipeline = Pipeline::new(terms, output, reduction, cut, wire.take_head_start());
+    pipeline.run(wire).inspect_err(|_| *finished = pipeline.finished(wire.team().rank()))
 }
 
 pub(crate) fn reduce_scatter(
@@ -116,7 +120,7 @@ impl<'a> Pipeline<'a> {
         Pipeline { terms, output, reduction, cut, sent, received, reduced: 0, scratch: Storage::default() }
     }
 
-    fn run(mut self, wire: &mut Wire<'_>) -> Result<()> {
+    fn run(&mut self, wire: &mut Wire<'_>) -> Result<()> {
         wire.drive(|wire| {
             for peer in wire.peers() {
                 while self.send(wire, peer)? {}
@@ -128,6 +132,15 @@ impl<'a> Pipeline<'a> {
             let through = |peer: usize| self.item(self.sent[peer]).or(self.item(self.received[peer])).is_none();
             Ok(self.reduced == self.cut.pieces && wire.peers().all(through))
         })
+    }
+
+    /// The start of each chunk, as far as this rank has reduced or received it.
+    fn finished(&self, rank: usize) -> Vec<Range<usize>> {
+        let is_result = |&index: &usize| matches!(self.item(index), Some(Item::Result(_)));
+        let pieces =
+            |owner| if owner == rank { self.reduced } else { (0..self.received[owner]).filter(is_result).count() };
+        let chunks = self.cut.chunks.iter().enumerate();
+        chunks.map(|(owner, chunk)| chunk.start..self.cut.span(owner, pieces(owner)).start).collect()
     }
 
     fn item(&self, index: usize) -> Option<Item> {

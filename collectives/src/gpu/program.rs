@@ -125,8 +125,9 @@ impl Program {
             .map_or_else(|| (0..self.size).map(|rank| u8::from(rank > 0)).collect(), |order| order.merges().to_vec());
         let pitch = out.byte_len().next_multiple_of(ALIGNMENT);
         let terms = self.scratch(merges.len() * pitch)?;
+        let places = (0..merges.len()).map(|term| order.map_or(term, |order| order.places()[term]));
         let (mut slots, mut transfers) =
-            ((0..).map(|at| terms.slice(at * pitch..at * pitch + out.byte_len())), Vec::new());
+            (places.map(|at| terms.slice(at * pitch..at * pitch + out.byte_len())), Vec::new());
         for (rank, count) in counts.into_iter().enumerate() {
             let slots = slots.by_ref().take(count);
             if rank == self.rank {

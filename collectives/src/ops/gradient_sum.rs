@@ -30,9 +30,12 @@ pub(crate) fn begin_sum<T: Serialize + DeserializeOwned>(
     exact: bool,
 ) -> Result<BegunSum<T>> {
     let terms: Vec<&[u8]> = terms.iter().map(|term| bytemuck::cast_slice(term)).collect();
-    let order = exact.then(|| Order::tree(&call.plan().runs));
+    let order = exact.then(|| Order::of_runs(&call.plan().runs));
     if order.as_ref().is_some_and(|order| order.terms().len() != call.team().size()) {
         return Err(Error::Interrupted);
+    }
+    if order.as_ref().is_some_and(|order| order.terms().iter().any(|&count| count > Order::MOST_TERMS)) {
+        return Err(call.host_mut().refuse(signature, &format!("a member has more than {} terms", Order::MOST_TERMS)));
     }
     // A member whose terms do not fit sends none. The others see that in its note.
     let is_whole = order.as_ref().is_none_or(|order| order.terms()[call.team().rank()] == terms.len());
@@ -64,5 +67,5 @@ pub(crate) fn finish_sum<T>(
         return Ok(());
     }
     let terms: Vec<_> = terms.iter().map(|term| Buffer::Host(bytemuck::cast_slice(term))).collect();
-    call.all_reduce(order.is_some().then_some(&terms), BufferMut::Host(out), reduction)
+    call.all_reduce((order.is_some() || !terms.is_empty()).then_some(&terms), BufferMut::Host(out), reduction)
 }

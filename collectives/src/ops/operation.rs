@@ -1,6 +1,7 @@
 //! Any collective as a value, for callers that treat them all alike: retries, and language bindings.
 
 use std::ops::Range;
+use std::slice::from_ref;
 
 use super::broadcast::{broadcast, broadcast_into};
 use super::encoded::all_reduce_encoded;
@@ -22,6 +23,9 @@ pub enum Operation {
     AllGather(Gathering),
     Route(Route),
     SumInOrder(Range<u64>),
+    /// [`SumInOrder`](Self::SumInOrder) on a member that holds any number of runs.
+    #[doc(hidden)]
+    SumRunsInOrder(Vec<Range<u64>>),
 }
 
 impl Operation {
@@ -29,7 +33,7 @@ impl Operation {
         match self {
             Operation::Barrier => "barrier",
             Operation::AllReduce(_) => "all_reduce",
-            Operation::SumInOrder(_) => "sum_in_order",
+            Operation::SumInOrder(_) | Operation::SumRunsInOrder(_) => "sum_in_order",
             Operation::Reduce(..) => "reduce",
             Operation::ReduceScatter(_) => "reduce_scatter",
             Operation::Broadcast(_) => "broadcast",
@@ -85,7 +89,8 @@ pub(crate) fn launch_ahead(
     let terms: Vec<_> = inputs.iter().map(|x| x.tensor().cloned()).collect::<Option<_>>()?;
     match operation {
         &Operation::AllReduce(op) if terms.is_empty() => launch_all_reduce_early(call, op, out),
-        Operation::SumInOrder(run) => launch_sum_early(call, &terms, run, out),
+        Operation::SumInOrder(run) => launch_sum_early(call, &terms, from_ref(run), out),
+        Operation::SumRunsInOrder(runs) => launch_sum_early(call, &terms, runs, out),
         _ => {}
     }
     call.with_gpu(|gpu, host| gpu.replace_early_launch(host, None))
@@ -127,7 +132,8 @@ pub(crate) fn perform(
             all_reduce_into(call, tensors.first(), op, out).map(|()| None)
         }
         (&Operation::Reduce(op, root), [] | [_], out) => reduce(call, tensors.first(), op, root, out),
-        (Operation::SumInOrder(run), terms, Some(out)) => sum_in_order(call, terms, run.clone(), out).map(|()| None),
+        (Operation::SumInOrder(run), terms, Some(out)) => sum_in_order(call, terms, from_ref(run), out).map(|()| None),
+        (Operation::SumRunsInOrder(runs), terms, Some(out)) => sum_in_order(call, terms, runs, out).map(|()| None),
         (&Operation::ReduceScatter(op), chunks, out) => reduce_scatter(call, chunks, op, out),
         (&Operation::Broadcast(source), [] | [_], Some(out)) => {
             broadcast_into(call, tensors.first(), source, out).map(|()| None)

@@ -39,6 +39,15 @@ pub(crate) fn all_reduce_into(
     op: Op,
     out: &mut TensorMut<'_>,
 ) -> Result<()> {
+    let outcome = write_all_reduce(call, x, op, out);
+    match outcome {
+        Ok(()) => out.set_finished(),
+        Err(_) => out.set_partly_finished(call.take_finished()),
+    }
+    outcome
+}
+
+fn write_all_reduce(call: &mut CallState<'_>, x: Option<&Tensor<'_>>, op: Op, out: &mut TensorMut<'_>) -> Result<()> {
     call.host_mut().check_own_room("all_reduce", x.map_or(0, Tensor::byte_len))?;
     let x = x.map(Tensor::contiguous).transpose()?;
     if x.is_none() {
@@ -76,29 +85,27 @@ fn settle_all_reduce(
 pub(crate) fn sum_in_order(
     call: &mut CallState<'_>,
     terms: &[Tensor<'_>],
-    run: Range<u64>,
+    held: &[Range<u64>],
     out: &mut TensorMut<'_>,
 ) -> Result<()> {
-    let (usable, dtype) = (check_terms(terms, &run, out), out.descriptor().dtype);
+    let (usable, dtype) = (check_terms(terms, held, out), out.descriptor().dtype);
     let signature = format!("sum_in_order({})", out.as_tensor().describe());
     let terms = terms.iter().filter(|_| usable.is_ok()).map(Tensor::contiguous).collect::<Result<Vec<_>>>()?;
-    launch_sum_early(call, &terms, &run, out);
-    let planned = planned_order(call, &run);
+    launch_sum_early(call, &terms, held, out);
+    let planned = planned_order(call, held);
     let first: Vec<_> = terms.iter().filter(|_| planned.is_some()).filter_map(Tensor::as_bytes).collect();
-    let settled = settle_before_sum(call, &signature, usable.map(|()| run), &first, planned.as_ref())?;
+    let settled = settle_before_sum(call, &signature, usable.map(|()| held.to_vec()), &first, planned.as_ref())?;
     let runs = &settled.details;
-    let end = runs.iter().filter(|run| !run.is_empty()).try_fold(0, |end, run| (run.start == end).then_some(run.end));
-    if end.unwrap_or(0) == 0 {
+    let Some(order) = &Order::checked(runs) else {
         return Err(call.host().mismatch(|rank| format!("called {signature} with the leaves {:?}", runs[rank])));
-    }
-    // A member whose run is the planned one may have begun in the planned order.
+    };
+    // A member whose runs are the planned ones may have begun in the planned order.
     let plan = if call.plan().gradients { &call.plan().runs[..] } else { &[] };
-    if plan.len() == runs.len() && plan != runs {
+    if plan.len() == runs.len() && !plan.iter().zip(runs).all(|(planned, held)| are_same_terms(planned, held)) {
         return Err(call.host().mismatch(|rank| {
             format!("called {signature} with the leaves {:?}, and its share is {:?}", runs[rank], plan[rank])
         }));
     }
-    let order = &Order::tree(runs);
     let terms: Vec<_> = terms.iter().map(Tensor::data).collect();
     let reduction = Reduction { dtype, op: Op::Sum, order: Some(order) };
     out.write(false, |out| reduce_all(call, &settled, Some(&terms), out, reduction))
@@ -127,16 +134,26 @@ pub(super) fn launch_all_reduce_early(call: &mut CallState<'_>, op: Op, out: &Te
     }
 }
 
-/// The order that the plan gives, if it has this member hold `run`.
-fn planned_order(call: &CallState<'_>, run: &Range<u64>) -> Option<Order> {
-    let Planned { gradients, runs, .. } = call.plan();
-    let fits = *gradients && runs.len() == call.team().size() && runs[call.team().rank()] == *run;
-    (fits && runs.iter().any(|run| !run.is_empty())).then(|| Order::tree(runs))
+fn are_same_terms(these: &[Range<u64>], those: &[Range<u64>]) -> bool {
+    Order::blocks_of(these).eq(Order::blocks_of(those))
 }
 
-pub(super) fn launch_sum_early(call: &mut CallState<'_>, terms: &[Tensor<'_>], run: &Range<u64>, out: &TensorMut<'_>) {
-    let buffer = out.as_tensor().device_buffer().filter(|_| check_terms(terms, run, out).is_ok());
-    let Some((buffer, order)) = buffer.zip(planned_order(call, run)) else { return };
+/// The order that the plan gives, if it has this member hold the runs `held`.
+fn planned_order(call: &CallState<'_>, held: &[Range<u64>]) -> Option<Order> {
+    let Planned { gradients, runs, .. } = call.plan();
+    let fits = *gradients && runs.len() == call.team().size() && are_same_terms(&runs[call.team().rank()], held);
+    fits.then(|| Order::checked(runs))?
+}
+
+pub(super) fn launch_sum_early(
+    call: &mut CallState<'_>,
+    terms: &[Tensor<'_>],
+    held: &[Range<u64>],
+    out: &TensorMut<'_>,
+) {
+    let buffer = out.as_tensor().device_buffer().filter(|_| check_terms(terms, held, out).is_ok());
+    let Some(buffer) = buffer else { return };
+    let Some(order) = planned_order(call, held) else { return };
     let reduction = Reduction { dtype: out.descriptor().dtype, op: Op::Sum, order: Some(&order) };
     let terms: Vec<_> = terms.iter().map(Tensor::data).collect();
     call.launch_early(|call| call.all_reduce(Some(&terms), BufferMut::Device(buffer), reduction));
@@ -189,10 +206,11 @@ pub(super) fn fold_payloads<D>(
     Ok(())
 }
 
-/// Fails unless `terms` can be the sums of the blocks of `run`, for a sum into `out`.
-fn check_terms(terms: &[Tensor<'_>], run: &Range<u64>, out: &TensorMut<'_>) -> Result<(), String> {
+/// Fails unless `terms` can be the sums of the blocks of the runs `held`, for a sum into `out`.
+fn check_terms(terms: &[Tensor<'_>], held: &[Range<u64>], out: &TensorMut<'_>) -> Result<(), String> {
     match out.descriptor().dtype {
-        _ if Order::blocks(run.clone()).count() != terms.len() => Err("its run has another number of blocks".into()),
+        _ if Order::blocks_of(held).count() != terms.len() => Err("its runs have another number of blocks".into()),
+        _ if terms.len() > Order::MOST_TERMS => Err(format!("it has more than {} terms", Order::MOST_TERMS)),
         DType::F32 | DType::F64 => terms.iter().try_for_each(|term| out.check_fits(term)),
         dtype => Err(format!("{dtype} cannot be summed in a fixed order")),
     }

@@ -1,6 +1,7 @@
 //! Tensors that collectives write.
 
 use std::fmt;
+use std::ops::Range;
 
 use reknit_protocol::Descriptor;
 
@@ -12,9 +13,20 @@ use crate::{Block, BufferMut, Error, Result};
 pub struct TensorMut<'a> {
     placement: Placement,
     bytes: BufferMut<'a>,
+    finished: Finished,
+}
+
+/// How much of an output holds a result.
+enum Finished {
+    Ranges(Vec<Range<usize>>),
+    All,
 }
 
 impl<'a> TensorMut<'a> {
+    fn new(placement: Placement, bytes: BufferMut<'a>) -> Self {
+        TensorMut { placement, bytes, finished: Finished::Ranges(Vec::new()) }
+    }
+
     /// A tensor over `elements`, in row-major order. For bools, use [`from_bytes`](Self::from_bytes).
     pub fn from_slice<T: Element + bytemuck::Pod>(elements: &'a mut [T], shape: &[usize]) -> Result<Self> {
         Self::from_bytes(bytemuck::cast_slice_mut(elements), describe::<T>(shape))
@@ -22,22 +34,19 @@ impl<'a> TensorMut<'a> {
 
     /// A tensor of any dtype over `bytes`, in row-major order.
     pub fn from_bytes(bytes: &'a mut [u8], descriptor: Descriptor) -> Result<Self> {
-        Ok(TensorMut { placement: place(descriptor, bytes)?, bytes: BufferMut::Host(bytes) })
+        Ok(TensorMut::new(place(descriptor, bytes)?, BufferMut::Host(bytes)))
     }
 
     /// An output over a tensor on a GPU. What is written shows in every clone of that tensor.
     pub fn on_gpu(x: &Tensor<'_>) -> Result<Self> {
         let buffer = x.device_buffer().ok_or_else(|| Error::Invalid("the tensor is not on a GPU".into()))?;
-        Ok(TensorMut {
-            placement: Placement::contiguous(x.descriptor().clone(), buffer.byte_len())?,
-            bytes: BufferMut::Device(buffer),
-        })
+        Ok(TensorMut::new(Placement::contiguous(x.descriptor().clone(), buffer.byte_len())?, BufferMut::Device(buffer)))
     }
 
     #[doc(hidden)]
     pub fn over(block: &'a mut Block, descriptor: Descriptor) -> Result<Self> {
         let bytes = block.buffer();
-        Ok(TensorMut { placement: Placement::contiguous(descriptor, bytes.len())?, bytes })
+        Ok(TensorMut::new(Placement::contiguous(descriptor, bytes.len())?, bytes))
     }
 
     /// Its bytes, unless it is strided.
@@ -90,6 +99,31 @@ impl<'a> TensorMut<'a> {
         })
     }
 
+    /// The bytes that hold the result after an all-reduce into this, however that has ended. It has left all others
+    /// alone. The ranges are sorted, and no two touch. There are none on a GPU.
+    #[doc(hidden)]
+    pub fn finished(&self) -> Vec<Range<usize>> {
+        match &self.finished {
+            Finished::Ranges(ranges) => ranges.clone(),
+            Finished::All => Vec::from_iter((!self.is_on_gpu() && self.byte_len() > 0).then(|| 0..self.byte_len())),
+        }
+    }
+
+    /// Notes that all of this holds a result.
+    #[doc(hidden)]
+    pub fn set_finished(&mut self) {
+        self.finished = Finished::All;
+    }
+
+    /// Notes that a [`write`](Self::write) has failed after it had put the result into `ranges` of its buffer.
+    pub(crate) fn set_partly_finished(&mut self, mut ranges: Vec<Range<usize>>) {
+        // A strided output is written only at the end.
+        ranges.retain(|range| !range.is_empty() && self.placement.range().is_some());
+        ranges.sort_by_key(|range| range.start);
+        ranges.dedup_by(|next, last| (last.end == next.start).then(|| last.end = next.end).is_some());
+        self.finished = Finished::Ranges(ranges);
+    }
+
     /// Fails if this cannot take a result like `x`.
     pub(crate) fn check_fits(&self, x: &Tensor<'_>) -> Result<(), String> {
         if (self.descriptor(), self.is_on_gpu()) == (x.descriptor(), x.is_on_gpu()) {
@@ -136,10 +170,7 @@ impl<'a> TensorMut<'a> {
 /// A one-dimensional tensor over a slice.
 impl<'a, T: Element + bytemuck::Pod> From<&'a mut [T]> for TensorMut<'a> {
     fn from(elements: &'a mut [T]) -> Self {
-        TensorMut {
-            placement: Tensor::from(&*elements).placement,
-            bytes: BufferMut::Host(bytemuck::cast_slice_mut(elements)),
-        }
+        TensorMut::new(Tensor::from(&*elements).placement, BufferMut::Host(bytemuck::cast_slice_mut(elements)))
     }
 }
 

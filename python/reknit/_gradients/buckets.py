@@ -244,7 +244,7 @@ class Bucket:
         self._narrow, sums = None, self._sums.sums()
         if self._exact:
             self._result = self._layout.take()
-            return sum_in_order(run, [flat.real for flat in sums], self._result.real)
+            return sum_in_order([run], [flat.real for flat in sums], self._result.real)
         self._result = sums[0] if sums else self._layout.zeros()
         if narrow_scale is None:
             return sum_in_place(self._result.real)

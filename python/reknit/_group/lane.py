@@ -1,6 +1,6 @@
 """The package's own collectives in a round. They may start inside a micro-batch, and skip a `Group`'s checks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from reknit import _native
@@ -18,9 +18,19 @@ def sum_in_place(x: Any) -> Call:
     return Call(_SUM, [], [x])
 
 
-def sum_in_order(run: range, terms: Sequence[Any], out: Any) -> Call:
-    """A sum whose bits do not depend on the members. This one has the leaves in `run`, as `WeightedSums` keeps them."""
-    return Call(_native.Operation("sum_in_order", run=(run.start, run.stop)), terms, [out])
+def sum_in_place_tracked(x: Any) -> tuple[Call, Callable[[], list[tuple[int, int]]]]:
+    """`sum_in_place`, and a function that gives the byte ranges that hold the sum once the call has ended in any way.
+
+    All other bytes still hold this member's term. On a GPU neither is known, and there are no ranges.
+    """
+    call = sum_in_place(x)
+    call.track()
+    return call, call.finished_bytes
+
+
+def sum_in_order(runs: Sequence[range], terms: Sequence[Any], out: Any) -> Call:
+    """A sum whose bits do not depend on the members. `terms` are the sums of the blocks of each of `runs` in turn."""
+    return Call(_native.Operation("sum_in_order", runs=[(run.start, run.stop) for run in runs]), terms, [out])
 
 
 class Lane:

@@ -15,8 +15,8 @@ const LONGEST_PAUSE: u32 = 4096;
 #[derive(Default)]
 pub(super) struct CallPlan {
     view: ViewId,
-    /// The terms that each rank has of a sum in a fixed order.
-    runs: Arc<[Range<u64>]>,
+    /// The runs of leaves that each rank has of a sum in a fixed order.
+    runs: Arc<[Vec<Range<u64>>]>,
     /// Whether this attempt may launch early, and whether any member has.
     allowed: bool,
     used: bool,
@@ -46,11 +46,11 @@ impl CallPlan {
         self.allowed = !is_retry && self.pause == 0 && plan.transfer == Transfer::None;
     }
 
-    pub fn set_runs(&mut self, runs: Arc<[Range<u64>]>) {
+    pub fn set_runs(&mut self, runs: Arc<[Vec<Range<u64>>]>) {
         self.runs = runs;
     }
 
-    pub fn runs(&self) -> Arc<[Range<u64>]> {
+    pub fn runs(&self) -> Arc<[Vec<Range<u64>>]> {
         self.runs.clone()
     }
 

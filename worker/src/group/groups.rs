@@ -78,9 +78,9 @@ impl Groups {
         self.unreported.lock().clear();
     }
 
-    /// Says which terms each rank has of this attempt's sums in a fixed order, so that those can launch early.
-    pub fn set_runs(&self, runs: Arc<[Range<u64>]>) {
-        self.call_plan.lock().set_runs(runs);
+    /// Says which runs of leaves each rank has of this attempt's sums in a fixed order, so that those can launch early.
+    pub fn set_runs(&self, runs: Vec<Vec<Range<u64>>>) {
+        self.call_plan.lock().set_runs(runs.into());
     }
 
     pub(super) fn call_plan(&self) -> MutexGuard<'_, CallPlan> {

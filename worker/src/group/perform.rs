@@ -68,7 +68,9 @@ pub(super) fn perform(
     })?;
     let deliver = |(results, pending): (Results, Pending)| {
         for (number, result) in pending {
-            outputs.as_deref_mut().unwrap_or_default()[number].copy_from(&result)?;
+            let out = &mut outputs.as_deref_mut().unwrap_or_default()[number];
+            out.copy_from(&result)?;
+            out.set_finished();
         }
         count_shapes(caller, operation, exchanged_shapes);
         Ok(results)

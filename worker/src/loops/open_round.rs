@@ -168,7 +168,7 @@ impl OpenRound {
         if !self.is_in_lockstep {
             let runtime = self.loops.runtime();
             let replicas = runtime.with(|core| core.base().map_or(0, |view| view.members.len() / view.replica_size()));
-            self.loops.groups().set_runs(self.plan().shares(replicas).map(|share| share.of(parts)).collect());
+            self.loops.groups().set_runs(self.plan().shares(replicas).map(|share| vec![share.of(parts)]).collect());
         }
         self.share().of(parts)
     }

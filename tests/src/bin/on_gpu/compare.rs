@@ -83,6 +83,20 @@ fn compare_all(job: &Job, dtype: DType, seed: u64) -> Result<()> {
     compare_one(job, &Operation::AllGather(Gathering::default()), &[draw(&mut own, dtype, &[7]).into()])
 }
 
+/// An ordered sum in which each member has two leaves that lie apart, and names the later one first.
+fn compare_scattered_runs(job: &Job) -> Result<()> {
+    let (world, gpu) = (job.world(), job.gpu().expect("this worker has a GPU"));
+    let (rank, size) = (world.rank().unwrap_or(0) as u64, world.size() as u64);
+    let (operation, mut own) =
+        (Operation::SumRunsInOrder(vec![size + rank..size + rank + 1, rank..rank + 1]), Rng::with_seed(rank));
+    let terms = [(); 2].map(|()| Tensor::from((0..999).map(|_| own.f32().powi(9)).collect::<Vec<_>>()).into());
+    let (mut expected, got) = (vec![0_f32; 999], gpu.upload(&vec![0_f32; 999].into())?);
+    world.perform(&operation, &terms, Some(&mut [(&mut expected[..]).into()]))?;
+    world.perform(&operation, &terms.map(|term| upload(gpu, &term)), Some(&mut [TensorMut::on_gpu(&got)?]))?;
+    assert_eq!(got.to_vec::<f32>()?, expected);
+    Ok(())
+}
+
 pub fn compare(job: &Job) -> Result<()> {
     use DType::*;
     let dtypes = [F16, BF16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, Bool, Complex64, Complex128];
@@ -93,6 +107,7 @@ pub fn compare(job: &Job) -> Result<()> {
         assert!(step.commit()?.is_some());
         compare_all(job, dtypes[index as usize], 2 * index + 1)?;
     }
+    compare_scattered_runs(job)?;
     let (world, x) = (job.world(), Tensor::from(vec![1.0_f32]));
     let on_gpu = job.gpu().expect("this worker has a GPU").upload(&x)?;
     if world.size() > 1 {

@@ -6,6 +6,7 @@ mod layouts;
 mod planned;
 mod properties;
 mod shapes;
+mod sums;
 
 use reknit_worker::{Element, Error, Reply, Tensor};
 
