@@ -37,7 +37,7 @@ pub use messages::{
 pub use places::{Bookmark, Place, Stop, Tally, Trail};
 pub use replica::{MAX_REPLICA_SIZE, Replica, majorities};
 pub use shapes::{MAX_DECLARATIONS, ShapeKey, ShapeRow};
-pub use steps::{Ballot, Chore, Disk, Effort, Entry, LoopSettings, Plan, Share, Spent, Transfer};
+pub use steps::{Ballot, Chore, Disk, Effort, Entry, LoopSettings, Plan, Preparation, Share, Spent, Transfer};
 pub use tensor::{DType, Descriptor};
 pub use token::{Security, Token};
 pub use version::VERSION;

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Attempt, Ballot, Blocked, Bookmark, CallId, Descriptor, Entry, Holding, Incarnation, Keeping, Plan, Policy,
-    Profile, Ruling, RunId, ShapeKey, Term, Trail, View, ViewChange, ViewId, wire,
+    Preparation, Profile, Ruling, RunId, ShapeKey, Term, Trail, View, ViewChange, ViewId, wire,
 };
 
 /// The most subgroups that a worker tells its coordinator of.
@@ -226,6 +226,9 @@ pub enum ToCoordinator {
         trail: Arc<Trail>,
         #[n(4)]
         first_state: Option<u64>,
+        /// From a candidate that would rather prepare first, if the job can do without it for now.
+        #[cbor(n(5), default)]
+        prepares: bool,
     },
     #[n(4)]
     Vote {
@@ -410,4 +413,7 @@ pub enum ToWorker {
     /// "Your state is wrong. Never offer it to anyone." The member is dropped next.
     #[n(20)]
     Diverged,
+    /// To a candidate that `prepares`: "Fetch a rough copy of the state, warm up, and enter again."
+    #[n(21)]
+    Prepare(#[n(0)] Preparation),
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use minicbor::{Decode, Encode};
 
-use crate::{Attempt, Incarnation, Position, ShapeRow, ViewId, wire};
+use crate::{Attempt, Incarnation, Position, Profile, ShapeRow, View, ViewId, wire};
 
 /// What every worker in a loop must agree on (seed, batch sizes, the model's layout), by name.
 pub type LoopSettings = BTreeMap<String, String>;
@@ -142,6 +142,20 @@ pub struct Plan {
     /// What `share` would be if all members were equally fast, unless it is that. The lanes of a stream follow this.
     #[n(16)]
     pub even_share: Option<Share>,
+    /// The candidates to which this member is to send a rough copy of the state.
+    #[cbor(n(17), default, with = "wire::arcs")]
+    pub lends_to: Vec<Arc<Profile>>,
+}
+
+/// What a candidate needs in order to prepare for its admission.
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct Preparation {
+    /// The next view, if that admitted its replica and nothing else changed.
+    #[cbor(n(0), with = "wire::arc")]
+    pub view: Arc<View>,
+    /// The member that sends it a rough copy of the state.
+    #[n(1)]
+    pub source: Incarnation,
 }
 
 impl Plan {

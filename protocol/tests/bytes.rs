@@ -132,6 +132,7 @@ fn messages_to_a_coordinator() {
             saved: Some(Bookmark { position: POSITION, trail: Some(trail()) }),
             trail: Arc::default(),
             first_state: Some(2),
+            prepares: false,
         },
         vote(Ballot::Yes { position: POSITION, settings: 10, effort }),
         vote(Ballot::No),
@@ -179,6 +180,14 @@ fn messages_to_a_coordinator() {
             keeping: Keeping::default(),
             offered: None,
         }),
+        To::Enter {
+            entry: Entry { position: POSITION, settings: Arc::default() },
+            since: None,
+            saved: None,
+            trail: Arc::default(),
+            first_state: None,
+            prepares: true,
+        },
     ];
     check(include_str!("to-coordinator.hex"), &messages);
 }
@@ -237,6 +246,8 @@ fn messages_to_a_worker() {
         }),
         To::Dismiss(Dismissal::ReplicaDropped("e".into())),
         To::Plan(Plan { even_share: Some(Share { start: 1, end: 2, total: 3 }), ..Plan::default() }),
+        To::Plan(Plan { lends_to: vec![profile("")], ..Plan::default() }),
+        To::Prepare(reknit_protocol::Preparation { view: Arc::default(), source: WORKER }),
     ];
     check(include_str!("to-worker.hex"), &messages);
 }

@@ -35,6 +35,7 @@ def join(
     checkpoint_keep_every: int | None = None,
     init_from: str | os.PathLike[str] | None = None,
     on_restore: Callable[[], object] | None = None,
+    warm_up: bool = True,
 ) -> "Job":
     """Joins the job that `reknit run` or `reknit worker` has started this process for, or else makes a job of one.
 
@@ -49,6 +50,9 @@ def join(
 
     `init_from` is another job's checkpoint, or its directory. The state's models get their weights from it now.
 
+    A worker that joins a running job first fetches a rough copy of the state, and runs a micro-batch that does not
+    count, while the others go on. With `warm_up=False` it is admitted at once, and they wait for whatever it needs.
+
     The job is complete when a member exits with status 0.
     """
     if joined() is not None:
@@ -62,7 +66,7 @@ def join(
     directory = None if checkpoint_dir is None else os.fspath(checkpoint_dir)
     if init_from is not None:
         held.init_from(os.fspath(init_from), directory or os.environ.get("REKNIT_CHECKPOINT_DIR"))
-    return Job(held, Checkpointing(directory, **counts))
+    return Job(held, Checkpointing(directory, **counts), bool(warm_up))
 
 
 class Job:
@@ -77,7 +81,7 @@ class Job:
     #: The `name` and `size` of this worker's replica, and its `rank` there.
     replica: Replica
 
-    def __init__(self, state: State, checkpointing: Checkpointing) -> None:
+    def __init__(self, state: State, checkpointing: Checkpointing, warm_up: bool = True) -> None:
         self._state = state
         model = state.model()
         self._device = _device.choose([] if model is None else model.parameters)
@@ -85,7 +89,7 @@ class Job:
         saved = state.save()
         state.abreast()
         sample = sample_of(saved) if os.environ.get("REKNIT_COORDINATOR") else []
-        self._membership = membership = Membership(self._device, checkpointing, sample)
+        self._membership = membership = Membership(self._device, checkpointing, sample, warm_up)
         _device.start(self._device)
         membership.register()
         self.name, self.worker, self.world = membership.job, membership.worker, membership.world
@@ -125,6 +129,7 @@ class Job:
         seed: int = 0,
         exact: bool = False,
         reduce_in_float32: bool = True,
+        keep_work: bool | None = None,
         lockstep: bool | int = False,
         replacement: bool = False,
         shuffle: bool | ShardShuffle = True,
@@ -151,6 +156,9 @@ class Job:
         With `exact=True` the result is the same, bit for bit, with any workers. With `reduce_in_float32=False`,
         half-precision gradients travel and are summed over the members as they are.
 
+        After an abort, members keep the micro-batches that they have finished, unless the program has called a
+        collective in the loop. `keep_work=True` or `False` decides that for good.
+
         With `lockstep=True` each member has one micro-batch, its part of the global batch, and may call differentiable
         collectives in it. `lockstep=N` makes N such passes, each with an N-th of the global batch.
 
@@ -176,7 +184,7 @@ class Job:
         ).checked()
         data = Settings(batching.numbers(), {}) if source is None else source.settings(batching)
         data.numbers["seed"] = seed
-        options = LoopOptions.of(data, bool(exact), bool(reduce_in_float32), self._device, passes)
+        options = LoopOptions.of(data, bool(exact), bool(reduce_in_float32), keep_work, self._device, passes)
         processes = checked_count("num_workers", num_workers), prefetch_factor, worker_init_fn, multiprocessing_context
         loading = Loading(collate_fn, pin_memory, *processes, timeout)
         site = self._membership.site(sys._getframe(1), "steps", name, is_loop=True)
@@ -186,7 +194,15 @@ class Job:
         own = LoopData(make_feeder, partial(source.count_steps, batching), batching.micro_batch)
         return Loop(self._membership, self._state, options, site, own)
 
-    def rounds(self, n: int, *, exact: bool = False, reduce_in_float32: bool = True, name: str | None = None) -> Rounds:
+    def rounds(
+        self,
+        n: int,
+        *,
+        exact: bool = False,
+        reduce_in_float32: bool = True,
+        keep_work: bool | None = None,
+        name: str | None = None,
+    ) -> Rounds:
         """A loop of `n` agreed rounds, for a program that has its own data and drives the loop itself.
 
             with job.rounds(100) as rounds:
@@ -200,7 +216,7 @@ class Job:
         The options are those of `steps`. The random streams are left alone.
         """
         data = Settings({"steps": checked_count("the number of rounds", n)}, {})
-        options = LoopOptions.of(data, bool(exact), bool(reduce_in_float32), self._device)
+        options = LoopOptions.of(data, bool(exact), bool(reduce_in_float32), keep_work, self._device)
         site = self._membership.site(sys._getframe(1), "rounds", name, is_loop=True)
         return Rounds(self._membership, self._state, options, site)
 

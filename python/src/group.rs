@@ -65,6 +65,10 @@ impl Group {
         Ok(self.0.get()?.members())
     }
 
+    fn expected_members(&self) -> PyResult<Vec<String>> {
+        Ok(self.0.get()?.expected_members())
+    }
+
     fn seats(&self) -> PyResult<Vec<String>> {
         Ok(self.0.get()?.seats())
     }

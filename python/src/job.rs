@@ -100,6 +100,11 @@ impl Job {
         self.with(|job| Ok(Group::new(job.group(name, members)?)))
     }
 
+    /// All members, for calls that do not count as the program's.
+    fn own_world(&self) -> PyResult<Group> {
+        self.with(|job| Ok(Group::new(job.world().usable_in_batches())))
+    }
+
     /// This worker's counterparts, on a lane of the package's own that may be used inside the micro-batch loop.
     fn gradient_group(&self) -> PyResult<Group> {
         self.with(|job| Ok(Group::new(job.group("reknit:gradients", job.counterparts())?.usable_in_batches())))

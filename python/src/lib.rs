@@ -22,6 +22,7 @@ mod mean;
 mod process_local;
 mod request;
 mod rounds;
+mod scans;
 mod schedule;
 mod shards;
 mod site;
@@ -54,6 +55,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(cursors::slot_of, module)?)?;
     module.add_function(wrap_pyfunction!(schedule::even_part, module)?)?;
     module.add_function(wrap_pyfunction!(window::lane_changed, module)?)?;
+    scans::add_to(module)?;
     module.add_class::<cursors::Anchor>()?;
     module.add_class::<cursors::Draft>()?;
     module.add_class::<window::Window>()?;

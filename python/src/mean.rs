@@ -34,7 +34,6 @@ struct Term<'py>(Bound<'py, PyAny>);
 impl mean::Term for Term<'_> {
     type Sum = Py<PyAny>;
     type Error = PyErr;
-    const ADDS_UNFUSED: bool = false;
 
     fn zeros(&self) -> PyResult<Py<PyAny>> {
         self.0.call_method0(intern!(self.0.py(), "zeros")).map(Bound::unbind)

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use reknit_worker::data::Mark;
-use reknit_worker::{self as worker, Result};
+use reknit_worker::data::{self, Cursors, Mark};
+use reknit_worker::{self as worker, Remains, Result};
 
 use crate::calls::{blocking, to_python, usage};
 use crate::cursors::{Cursor, Draft, Run, from_piece, to_demand, to_piece, to_reading};
@@ -21,10 +21,53 @@ impl Rounds {
     pub fn new(steps: worker::Steps, world: worker::Group) -> Rounds {
         Rounds(ProcessLocal::new(Mutex::new(Some((steps, world)))))
     }
+
+    fn cursors(&self) -> PyResult<Cursors> {
+        self.0.get()?.lock().as_ref().ok_or_else(over)?.0.rounds().cursors().map_err(to_python)
+    }
 }
 
 #[pymethods]
 impl Rounds {
+    /// The loop's number and the cue for a warm-up, if this worker has prepared to join.
+    fn prepare(&self, py: Python<'_>, state: Py<PyAny>, fingerprint: String) -> PyResult<Option<(u32, Vec<u8>)>> {
+        let slot = self.0.get()?;
+        let Some((mut steps, world)) = slot.lock().take() else { return Ok(None) };
+        let mut state = State::new(py, world.clone(), state, fingerprint)?;
+        let cue = blocking(py, || steps.rounds_mut().prepare(&mut state))?;
+        let prepared = cue.map(|cue| (steps.rounds().number(), cue));
+        *slot.lock() = Some((steps, world));
+        Ok(prepared)
+    }
+
+    fn all_ranks_agree(&self, py: Python<'_>, is_yes: bool) -> PyResult<bool> {
+        let slot = self.0.get()?;
+        let (steps, world) = slot.lock().take().ok_or_else(over)?;
+        blocking(py, || {
+            let outcome = steps.rounds().all_ranks_agree(is_yes);
+            *slot.lock() = Some((steps, world));
+            outcome
+        })
+    }
+
+    /// The next step, its epoch, and the position and the digest in an order of indices.
+    fn place_in_order(&self) -> PyResult<(u64, u64, u64, u64)> {
+        let cursors = self.cursors()?;
+        Ok((cursors.step, cursors.epoch, cursors.lanes[0].at.position, cursors.lanes[0].at.digest))
+    }
+
+    fn draft(&self, demand: (u64, u64, Option<u64>), may_be_whole: bool) -> PyResult<Draft> {
+        Ok(Draft(data::Draft::new(self.cursors()?, to_demand(demand).map_err(to_python)?, may_be_whole)))
+    }
+
+    /// Says what has become of the sums of the attempt that was aborted last, as a position in `Remains`.
+    fn set_remains(&self, remains: usize) -> PyResult<()> {
+        let remains = [Remains::Whole, Remains::Mixed, Remains::Lost, Remains::Wrong].get(remains);
+        let mut slot = self.0.get()?.lock();
+        slot.iter_mut().zip(remains).for_each(|((steps, _), &remains)| steps.rounds_mut().set_remains(remains));
+        Ok(())
+    }
+
     fn begin(
         &self,
         py: Python<'_>,
@@ -44,7 +87,7 @@ impl Rounds {
             index: round.index(),
             loop_number,
             is_retry: round.is_retry(),
-            share: round.share(),
+            portion: round.portion().clone(),
             reading_share: round.reading_share(),
             has_siblings: round.has_siblings(),
             round: ProcessLocal::new(Mutex::new(Some(round))),
@@ -91,7 +134,7 @@ pub struct Round {
     loop_number: u32,
     #[pyo3(get)]
     is_retry: bool,
-    share: reknit_protocol::Share,
+    portion: worker::Portion,
     reading_share: reknit_protocol::Share,
     #[pyo3(get)]
     has_siblings: bool,
@@ -137,9 +180,14 @@ impl Round {
 
 #[pymethods]
 impl Round {
-    /// The start and the end of this worker's part of `count` micro-batches.
+    /// The runs of micro-batches that this worker computes in this attempt, if the step has `count`.
+    fn runs_of(&self, count: u64) -> Vec<(u64, u64)> {
+        self.portion.of(count).into_iter().map(|run| (run.start, run.end)).collect()
+    }
+
+    /// The start and the end of its part of a step of which nothing is kept.
     fn part_of(&self, count: u64) -> (u64, u64) {
-        let run = self.share.of(count);
+        let run = self.portion.share().of(count);
         (run.start, run.end)
     }
 
@@ -152,11 +200,12 @@ impl Round {
     /// How many equal shares there are, in lockstep.
     #[getter]
     fn shares(&self) -> u32 {
-        self.share.total
+        self.portion.share().total
     }
 
-    fn split(&self, count: u64) -> PyResult<()> {
-        self.with(|round| round.split_into_passes(count))
+    /// Gives whether this worker keeps work from an earlier attempt; and if any member does, whether sums are mixed.
+    fn split(&self, count: u64) -> PyResult<(bool, Option<bool>)> {
+        self.with(|round| round.split_into_passes(count).map(|()| (round.has_work(), round.resumes())))
     }
 
     fn next_batch(&self, py: Python<'_>) -> PyResult<Option<u64>> {
@@ -171,20 +220,9 @@ impl Round {
         self.with(|round| round.count_samples(samples))
     }
 
-    fn weight(&self, weight: f64) -> PyResult<()> {
-        self.with(|round| round.weight(weight))
-    }
-
-    fn weight_at(&self, position: usize, weight: f64) -> PyResult<()> {
-        self.with(|round| round.weight_at(position, weight))
-    }
-
-    /// Each value has the position of its micro-batch among this worker's, and a name.
-    fn record(&self, values: Vec<(usize, String, f64)>) -> PyResult<()> {
-        self.with(|round| {
-            values.iter().for_each(|(position, name, mean)| round.record_at(*position, name, *mean));
-            Ok(())
-        })
+    /// The weight of each micro-batch that this worker has taken, and the metrics by position and name.
+    fn set_results(&self, weights: Vec<f64>, metrics: Vec<(usize, String, f64)>) -> PyResult<()> {
+        self.with(|round| round.set_results(&weights, &metrics))
     }
 
     fn allow_collectives(&self) -> PyResult<()> {

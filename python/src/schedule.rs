@@ -33,6 +33,7 @@ impl Loop {
                 "steps" => settings.steps(number),
                 "seed" => settings.seed(number),
                 "exact" => settings.exact(number != 0),
+                "keep_work" => settings.keep_work(number != 0),
                 "shuffle" => settings.shuffle(number != 0),
                 "drop_last" => settings.drop_last(number != 0),
                 "replacement" => settings.replacement(number != 0),

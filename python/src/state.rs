@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 use pyo3::prelude::*;
-use reknit_worker::{self as worker, Nested, Result, Stream, Tensor};
+use reknit_worker::{self as worker, Homes, Nested, Result, Stream, Tensor};
 
 use crate::calls::{blocking, raise_later};
 use crate::ffi::array::{Array, Placer};
+use crate::ffi::homes;
 use crate::shards::Shards;
 use crate::values::{named_arrays, to_value};
 
@@ -35,6 +36,26 @@ impl State {
         let arrays = Python::attach(|py| named_arrays(&self.object.bind(py).call_method0(method)?, self.world.gpu()));
         arrays.map_err(raise_later)
     }
+
+    fn give(&mut self, tensors: Tensors, is_rough: bool) -> Result<()> {
+        self.saved.take();
+        let arrays = Nested::map(tensors);
+        Python::attach(|py| {
+            self.object.bind(py).call_method1("load", (to_value(py, arrays, None)?, is_rough)).map(drop)
+        })
+        .map_err(raise_later)
+    }
+}
+
+type Tensors = BTreeMap<String, Tensor<'static>>;
+
+/// An array as a tensor that outlives the call. Only a strided one is copied.
+fn shared((name, array): (String, Array)) -> Result<(String, Tensor<'static>)> {
+    if array.gpu().is_some() || !array.is_contiguous() {
+        return Ok((name, array.tensor()?.into_owned()?));
+    }
+    let descriptor = array.descriptor().clone();
+    Ok((name, Tensor::from_shared(Arc::new(array), descriptor)?))
 }
 
 impl worker::State for State {
@@ -47,28 +68,27 @@ impl worker::State for State {
         self.saved.get_or_init(|| arrays).iter().map(|(name, array)| Ok((name.clone(), array.tensor()?))).collect()
     }
 
-    fn homes(&self) -> Result<BTreeMap<String, Tensor<'static>>> {
-        Ok(self
-            .arrays("homes")?
-            .into_iter()
-            .filter_map(|(name, array)| Some((name, array.placed()?.clone())))
-            .collect())
+    fn all_homes(&self) -> Result<Homes> {
+        let arrays = self.arrays("homes")?;
+        let on_gpu = arrays.iter().filter_map(|(name, array)| Some((name.clone(), array.placed()?.clone()))).collect();
+        Ok(Homes { on_gpu, on_host: homes::on_host(arrays) })
     }
 
-    fn lend(&self) -> Result<BTreeMap<String, Tensor<'static>>> {
-        let mut tensors = BTreeMap::new();
-        for (name, array) in self.arrays("lend")? {
-            let descriptor = array.descriptor().clone();
-            tensors.insert(name, Tensor::from_shared(Arc::new(array), descriptor)?);
-        }
-        Ok(tensors)
+    fn lend(&self) -> Result<Tensors> {
+        self.arrays("lend")?.into_iter().map(shared).collect()
     }
 
-    fn load(&mut self, tensors: BTreeMap<String, Tensor<'static>>) -> Result<()> {
-        self.saved.take();
-        let arrays = Nested::map(tensors);
-        Python::attach(|py| self.object.bind(py).call_method1("load", (to_value(py, arrays, None)?,)).map(drop))
-            .map_err(raise_later)
+    fn lend_all(&self) -> Result<(Tensors, Vec<u8>)> {
+        let cue = Python::attach(|py| self.object.call_method0(py, "encoded_cue")?.extract(py)).map_err(raise_later)?;
+        Ok((self.arrays("save")?.into_iter().map(shared).collect::<Result<_>>()?, cue))
+    }
+
+    fn load(&mut self, tensors: Tensors) -> Result<()> {
+        self.give(tensors, false)
+    }
+
+    fn load_rough(&mut self, tensors: Tensors) -> Result<()> {
+        self.give(tensors, true)
     }
 
     fn load_stored(&mut self, stored: &worker::Stored) -> Result<bool> {

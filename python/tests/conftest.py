@@ -46,7 +46,7 @@ def start_device(request):
 @pytest.fixture
 def small_buckets(monkeypatch):
     """Makes small models span several buckets, so that their reduction overlaps the backward pass."""
-    monkeypatch.setattr("reknit._gradients.buckets.BUCKET_BYTES", 200)
+    monkeypatch.setattr("reknit._gradients.layouts.BUCKET_BYTES", 200)
 
 
 @pytest.fixture

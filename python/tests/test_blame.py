@@ -11,9 +11,9 @@ from harness import REKNIT, Cluster, Command, die, eventually, outcomes
 import reknit
 
 
-def count_steps(folder, after_commit, steps=8, every=2):
+def count_steps(folder, after_commit, steps=8, every=2, warm_up=True):
     state = {"count": np.zeros(1), "other": np.zeros(1)}
-    job = reknit.join(state, checkpoint_dir=folder, checkpoint_every=every)
+    job = reknit.join(state, checkpoint_dir=folder, checkpoint_every=every, warm_up=warm_up)
     for step in job.steps(steps=steps):
         committed = step.commit()
         state["count"] += committed
@@ -49,7 +49,7 @@ def test_a_checkpoint_that_falls_on_a_join_is_audited(cluster, tmp_path):
             eventually(lambda: [one.get("doing") for one in cluster.job()["candidates"]] == ["waits for the next step"])
 
     def program(_):
-        return count_steps(tmp_path / "saved", fault, steps=5, every=4)
+        return count_steps(tmp_path / "saved", fault, steps=5, every=4, warm_up=False)
 
     founders = cluster.founders(3, program)
     eventually((tmp_path / "ready").exists)

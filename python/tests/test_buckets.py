@@ -137,7 +137,7 @@ def test_a_steady_step_on_a_cpu_has_no_round_before_its_data_leaves(exact):
 
 
 def test_backward_passes_on_two_threads_send_each_bucket_once(start_device, monkeypatch):
-    monkeypatch.setattr("reknit._gradients.buckets.BUCKET_BYTES", 4 << 18)
+    monkeypatch.setattr("reknit._gradients.layouts.BUCKET_BYTES", 4 << 18)
 
     def program(rank):
         start_device(rank)

@@ -41,7 +41,6 @@ struct Gradient<'a> {
 impl Term for Gradient<'_> {
     type Sum = Vec<f32>;
     type Error = Infallible;
-    const ADDS_UNFUSED: bool = true;
 
     fn zeros(&self) -> Result<Vec<f32>, Infallible> {
         let mut sum = self.pool.take(self.values.len());
@@ -71,6 +70,7 @@ impl Term for Gradient<'_> {
 /// What a worker knows of one of its micro-batches.
 #[derive(Clone, Serialize, Deserialize)]
 struct Tally {
+    number: u64,
     weight: f64,
     /// The length of its gradient, once it has one.
     gradient: Option<usize>,
@@ -84,15 +84,9 @@ struct Note {
     skips: bool,
 }
 
-/// The micro-batches of a replica's ranks, in the order that they have in the step.
-fn pass_by_pass(ranks: &[Note]) -> impl Iterator<Item = &Tally> {
-    (0..ranks[0].tallies.len()).flat_map(move |pass| ranks.iter().filter_map(move |own| own.tallies.get(pass)))
-}
-
 /// One worker's part of a step.
 pub(crate) struct Accumulator {
     exact: bool,
-    first: u64,
     tallies: Vec<Tally>,
     sums: WeightedSums<Vec<f32>>,
     pool: Pool,
@@ -108,9 +102,8 @@ pub(crate) struct Reduced {
 }
 
 impl Accumulator {
-    /// For the micro-batches from number `first` on.
-    pub fn new(exact: bool, first: u64, pool: Pool) -> Accumulator {
-        Accumulator { exact, first, tallies: Vec::new(), sums: WeightedSums::new(exact), pool }
+    pub fn new(exact: bool, pool: Pool) -> Accumulator {
+        Accumulator { exact, tallies: Vec::new(), sums: WeightedSums::new(exact), pool }
     }
 
     /// How many micro-batches this worker has begun.
@@ -118,8 +111,13 @@ impl Accumulator {
         self.tallies.len()
     }
 
-    pub fn begin_batch(&mut self, weight: f64) {
-        self.tallies.push(Tally { weight, gradient: None, metrics: BTreeMap::new() });
+    /// Whether the program has given it a gradient or a metric.
+    pub fn has_results(&self) -> bool {
+        self.tallies.iter().any(|tally| tally.gradient.is_some() || !tally.metrics.is_empty())
+    }
+
+    pub fn begin_batch(&mut self, number: u64, weight: f64) {
+        self.tallies.push(Tally { number, weight, gradient: None, metrics: BTreeMap::new() });
     }
 
     /// Gives another weight to the micro-batch that this worker took at `position`.
@@ -137,9 +135,12 @@ impl Accumulator {
         self.tallies.get_mut(position).map(|tally| tally.metrics.insert(name.into(), mean));
     }
 
+    pub fn forget_metrics(&mut self) {
+        self.tallies.iter_mut().for_each(|tally| tally.metrics.clear());
+    }
+
     /// Adds the mean gradient of the latest micro-batch.
     pub fn add(&mut self, gradient: &[f32]) -> Result<(), String> {
-        let leaf = self.first + self.tallies.len() as u64 - 1;
         let expected = self.sums.sums().first().map_or(gradient.len(), Vec::len);
         let tally = self.tallies.last_mut().expect("the caller is in a micro-batch");
         if tally.gradient.is_some() {
@@ -151,28 +152,23 @@ impl Accumulator {
         tally.gradient = Some(gradient.len());
         // Rounded here, so that a weight which is 0 in `f32` counts for nothing.
         let factor = f64::from(WEIGHTING.factor(tally.weight) as f32);
-        let Ok(()) = self.sums.add(leaf, factor, &Gradient { values: gradient, pool: &self.pool });
+        let Ok(()) = self.sums.add(tally.number, factor, &Gradient { values: gradient, pool: &self.pool });
         Ok(())
     }
 
     /// Reduces the parts of all members. Together they must be the step's `total` micro-batches; or if `abreast`
     /// adjacent members work side by side, that many passes. Those have only weights and metrics. All learn whether
     /// any member `skips` the update.
-    pub fn reduce(
-        &mut self,
-        call: &mut Call<'_>,
-        total: u64,
-        abreast: usize,
-        skips: bool,
-    ) -> collectives::Result<Reduced> {
+    pub fn reduce(&self, call: &mut Call<'_>, total: u64, abreast: usize, skips: bool) -> collectives::Result<Reduced> {
         let signature = format!("commit({total} micro-batches{})", if self.exact { ", exact" } else { "" });
         let note = Note { tallies: self.tallies.clone(), skips };
         let sum = call.begin_sum(&signature, note, self.sums.sums(), self.exact && abreast == 1)?;
         let (parts, is_skipped) = (sum.notes(), sum.notes().iter().any(|note| note.skips));
-        let tallies = || parts.chunks(abreast).flat_map(pass_by_pass);
+        let mut in_order = Vec::from_iter(parts.iter().flat_map(|note| &note.tallies));
+        in_order.sort_by_key(|tally| tally.number);
+        let tallies = || in_order.iter().copied();
         let len = tallies().next().and_then(|tally| tally.gradient);
-        if parts.iter().map(|note| note.tallies.len()).sum::<usize>() as u64 != total.saturating_mul(abreast as u64)
-            || tallies().any(|tally| tally.gradient != len)
+        if in_order.len() as u64 != total.saturating_mul(abreast as u64) || tallies().any(|tally| tally.gradient != len)
         {
             let describe = |tally: &Tally| tally.gradient.map_or("none".into(), |len| len.to_string());
             return Err(call.mismatch(|rank| {
@@ -193,8 +189,8 @@ impl Accumulator {
         let weight = tallies().map(|tally| tally.weight).sum();
         let Some(len) = len else { return Ok(Reduced { gradient: Vec::new(), metrics, weight, is_skipped }) };
 
-        let own = if self.exact { None } else { self.sums.take().pop() };
-        let mut gradient = own.unwrap_or_else(|| self.pool.take(len));
+        // The terms stay as they are, for the next attempt if this one is aborted.
+        let mut gradient = self.pool.take(len);
         if self.tallies.is_empty() {
             gradient.fill(0.0);
         }

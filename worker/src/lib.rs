@@ -94,8 +94,8 @@ pub use security::read_security;
 #[doc(hidden)]
 pub use site::Site;
 #[doc(hidden)]
-pub use state::{Manifest, Piece, PieceStore, Stored, inspect, piece_elements};
+pub use state::{Home, Homes, Manifest, Piece, PieceStore, Stored, inspect, piece_elements};
 pub use state::{Sharded, Shards, State, load};
-#[doc(hidden)]
-pub use train::Feed;
 pub use train::{Commit, Round, Rounds, Step, Steps, StreamSteps};
+#[doc(hidden)]
+pub use train::{Feed, Portion, Remains};

@@ -34,14 +34,13 @@ impl Weighting {
 pub trait Term {
     type Sum;
     type Error;
-    /// Whether `add_to` gives the bits of `times` and then `merge`. A fused multiply-add does not.
-    const ADDS_UNFUSED: bool;
 
     fn zeros(&self) -> Result<Self::Sum, Self::Error>;
 
     fn times(&self, factor: f64) -> Result<Self::Sum, Self::Error>;
 
-    /// Adds this term, times `factor`, to `sum`.
+    /// Adds this term, times `factor`, to `sum`. In exact mode that must give the bits of `times` and then `merge`,
+    /// which a fused multiply-add does not.
     fn add_to(&self, sum: &mut Self::Sum, factor: f64) -> Result<(), Self::Error>;
 
     /// Adds `right` to `left`.
@@ -61,7 +60,7 @@ impl<S> WeightedSums<S> {
         WeightedSums { exact, sums: Vec::new(), blocks: Vec::new() }
     }
 
-    /// Adds the term of the micro-batch `number`, which follows the one before.
+    /// Adds the term of the micro-batch `number`.
     ///
     /// A term whose `factor` is 0 is not read: a mean over no samples is NaN, and must still count for nothing.
     pub fn add<T: Term<Sum = S>>(&mut self, number: u64, factor: f64, term: &T) -> Result<(), T::Error> {
@@ -70,7 +69,7 @@ impl<S> WeightedSums<S> {
             if self.exact { Order::push(&mut self.blocks, number..number + 1).into() } else { self.sums.len() };
         let kept = self.sums.len().saturating_sub(merges) + 1;
         match self.sums.last_mut().filter(|_| merges > 0) {
-            Some(sum) if counts && (T::ADDS_UNFUSED || !self.exact) => term.add_to(sum, factor)?,
+            Some(sum) if counts => term.add_to(sum, factor)?,
             // Exact mode adds the zeros, since that turns -0 into 0.
             Some(_) if !self.exact => {}
             _ => self.sums.push(if counts { term.times(factor)? } else { term.zeros()? }),
@@ -102,13 +101,12 @@ mod tests {
 
     use super::*;
 
-    /// A term whose arithmetic is written out. A fused addition is in square brackets.
-    struct Symbol<const UNFUSED: bool>(char);
+    /// A term whose arithmetic is written out.
+    struct Symbol(char);
 
-    impl<const UNFUSED: bool> Term for Symbol<UNFUSED> {
+    impl Term for Symbol {
         type Sum = String;
         type Error = Infallible;
-        const ADDS_UNFUSED: bool = UNFUSED;
 
         fn zeros(&self) -> Result<String, Infallible> {
             Ok("0".into())
@@ -119,7 +117,7 @@ mod tests {
         }
 
         fn add_to(&self, sum: &mut String, factor: f64) -> Result<(), Infallible> {
-            *sum = if UNFUSED { format!("({sum}+{factor}{})", self.0) } else { format!("[{sum}+{factor}{}]", self.0) };
+            *sum = format!("({sum}+{factor}{})", self.0);
             Ok(())
         }
 
@@ -129,24 +127,23 @@ mod tests {
         }
     }
 
-    fn sums<const UNFUSED: bool>(exact: bool, first: u64, factors: &[f64]) -> Vec<String> {
+    fn sums(exact: bool, first: u64, factors: &[f64]) -> Vec<String> {
         let mut sums = WeightedSums::new(exact);
         for ((number, &factor), name) in (first..).zip(factors).zip('a'..) {
-            let Ok(()) = sums.add(number, factor, &Symbol::<UNFUSED>(name));
+            let Ok(()) = sums.add(number, factor, &Symbol(name));
         }
         sums.take()
     }
 
     #[test]
-    fn exact_mode_keeps_a_sum_for_each_block_and_never_fuses() {
+    fn exact_mode_keeps_a_sum_for_each_block() {
         let (factors, expected) = ([2.0, 3.0, 4.0, 5.0, 0.0, 6.0], ["2a", "((3b+4c)+(5d+0))", "6f"]);
-        assert_eq!(sums::<false>(true, 3, &factors), expected);
-        assert_eq!(sums::<true>(true, 3, &factors), expected);
+        assert_eq!(sums(true, 3, &factors), expected);
     }
 
     #[test]
     fn otherwise_there_is_one_sum_without_the_weightless_terms() {
-        assert_eq!(sums::<false>(false, 3, &[0.0, 2.0, 0.0, 3.0]), ["[[0+2b]+3d]"]);
+        assert_eq!(sums(false, 3, &[0.0, 2.0, 0.0, 3.0]), ["((0+2b)+3d)"]);
     }
 
     #[test]

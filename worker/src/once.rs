@@ -47,7 +47,7 @@ pub fn run_once(group: &Group, on_all_ranks: bool, action: impl FnOnce() -> Resu
             }
         }
         let own = Tensor::from(vec![u8::from(runs && succeeded)]);
-        let Some(reports) = group.all_gather_named("once", &own)? else { break };
+        let Some(reports) = group.uncounted(|| group.all_gather_named("once", &own))? else { break };
         if reports.iter().filter(|report| report.as_bytes() == Some(&[1])).count() >= runners.len() {
             break;
         }

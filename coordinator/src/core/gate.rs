@@ -25,6 +25,8 @@ pub struct Gate {
     trails: BTreeMap<Incarnation, Arc<Trail>>,
     /// The loop that each has been told to skip to.
     sent_to: BTreeMap<Incarnation, u32>,
+    /// The workers whose last request said that they would rather prepare first.
+    unprepared: BTreeSet<Incarnation>,
 }
 
 impl Gate {
@@ -35,6 +37,7 @@ impl Gate {
     pub fn forget(&mut self, id: Incarnation) {
         self.start_over(id);
         self.trails.remove(&id);
+        self.unprepared.remove(&id);
     }
 
     /// A worker has become a candidate or a founder, and asks for its plan afresh.
@@ -43,9 +46,20 @@ impl Gate {
         self.sent_to.remove(&id);
     }
 
-    pub fn enter(&mut self, id: Incarnation, entry: Entry, trail: Arc<Trail>) {
+    pub fn enter(&mut self, id: Incarnation, entry: Entry, trail: Arc<Trail>, prepares: bool) {
         self.entries.insert(id, entry);
         self.trails.insert(id, trail);
+        _ = if prepares { self.unprepared.insert(id) } else { self.unprepared.remove(&id) };
+    }
+
+    /// Whether all of a candidate's replica would rather prepare before it is admitted.
+    pub fn wants_to_prepare(&self, id: Incarnation, roster: &Roster) -> bool {
+        roster.is_whole(id, |other| self.unprepared.contains(&other))
+    }
+
+    /// A candidate has been told to prepare, and will ask for a plan again.
+    pub fn withdraw(&mut self, id: Incarnation) {
+        self.entries.remove(&id);
     }
 
     /// These members have been given something to do first, and will ask for the plan again.

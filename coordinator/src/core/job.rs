@@ -1,6 +1,6 @@
 //! One job's core. It owns the parts, hands each event to those that it concerns, and has them decide in order.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,6 +18,7 @@ use super::listing::list;
 use super::loss_batch::LossBatch;
 use super::notes::{Cause, Note};
 use super::opening::{Next, Opening};
+use super::preparation;
 use super::recovery::{Finding, Recovery, Settled};
 use super::roster::{Change, Roster, Worker};
 use super::rounds::{Outcome, Rounds, Work};
@@ -244,10 +245,10 @@ impl JobCore {
         self.health.hear(id, now);
         match message {
             ToCoordinator::Vote { attempt, ballot } => return self.vote(id, attempt, &ballot),
-            ToCoordinator::Enter { entry, since, saved, trail, first_state } => {
+            ToCoordinator::Enter { entry, since, saved, trail, first_state, prepares } => {
                 if self.roster.get(id).is_some_and(|worker| worker.may_enter(since, self.rounds.has_committed())) {
                     self.roster.recall_spare(id);
-                    self.gate.enter(id, entry, trail);
+                    self.gate.enter(id, entry, trail, prepares);
                     self.custody.enter(id, saved, first_state, &self.roster);
                     self.rounds.entered(id);
                     return self.rounds.have_all_entered();
@@ -650,7 +651,7 @@ impl JobCore {
             }
         };
         if committed && !self.opening().is_needed() {
-            self.push_plans(None, |plan| ToWorker::Verdict { attempt, committed, next: Some(plan) });
+            self.push_plans(None, BTreeMap::new(), |plan| ToWorker::Verdict { attempt, committed, next: Some(plan) });
         } else {
             self.roster.tell_active(&ToWorker::Verdict { attempt, committed, next: None }, &mut self.actions);
             self.close_gate();
@@ -666,8 +667,13 @@ impl JobCore {
     }
 
     /// Opens the next attempt, and sends each member its plan in the message that `wrap` makes of it. `founding` is how
-    /// the founders get their state, if this is the run's first step.
-    fn push_plans(&mut self, founding: Option<Transfer>, wrap: impl Fn(Plan) -> ToWorker) {
+    /// the founders get their state, if this is the run's first step. `loans` are the candidates of each holder.
+    fn push_plans(
+        &mut self,
+        founding: Option<Transfer>,
+        mut loans: BTreeMap<Incarnation, Vec<Arc<Profile>>>,
+        wrap: impl Fn(Plan) -> ToWorker,
+    ) {
         let JobCore { roster, rounds, custody, health, gate, shapes, actions, .. } = self;
         let members = roster.active_ids();
         let mut plan = rounds.open_attempt(&members, matches!(founding, Some(Transfer::Restore(_))));
@@ -679,7 +685,8 @@ impl JobCore {
         gate.clear_members(roster);
         for (id, (share, even_share)) in members.into_iter().zip(shares) {
             let transfer = transfer_for(id, &plan.transfer, roster);
-            let own = Plan { share, even_share, transfer, shapes: rows.for_member(id), ..plan.clone() };
+            let lends_to = loans.remove(&id).unwrap_or_default();
+            let own = Plan { share, even_share, transfer, lends_to, shapes: rows.for_member(id), ..plan.clone() };
             roster.tell(id, wrap(own), actions);
         }
         actions.note(Note::Planned);
@@ -702,7 +709,12 @@ impl JobCore {
         match self.opening().decide(now) {
             Next::Wait => {}
             Next::Admit(joiners) => self.store(self.views.fate_with_members(), joiners, now),
-            Next::Step(founding) => self.push_plans(founding, ToWorker::Plan),
+            Next::Step(None) => {
+                let JobCore { rounds, gate, roster, custody, actions, .. } = self;
+                let loans = preparation::begin(rounds.position(), gate, roster, custody, actions);
+                self.push_plans(None, loans, ToWorker::Plan);
+            }
+            Next::Step(founding) => self.push_plans(founding, BTreeMap::new(), ToWorker::Plan),
         }
     }
 }

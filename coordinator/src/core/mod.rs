@@ -20,6 +20,7 @@ mod listing;
 mod loss_batch;
 mod notes;
 mod opening;
+mod preparation;
 mod recovery;
 mod roster;
 mod rounds;

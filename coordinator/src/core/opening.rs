@@ -152,7 +152,10 @@ impl Opening<'_> {
         let mut ready: Vec<_> = self.ready_candidates().filter(|one| one.profile().replica_rank() == 0).collect();
         ready.sort_unstable_by_key(|worker| worker.name());
         let is_here = |id| gate.is_in_loop(id, rounds.position(), roster, custody);
-        let whole = ready.into_iter().map(Worker::id).filter(|&id| roster.is_whole(id, is_here));
+        // A job that would have to wait for a candidate takes it as it is.
+        let is_urgent = handing_over || roster.shortfall() > 0 || !rounds.has_committed();
+        let is_prepared = |id| is_urgent || !gate.wants_to_prepare(id, roster);
+        let whole = ready.into_iter().map(Worker::id).filter(|&id| roster.is_whole(id, is_here) && is_prepared(id));
         let chosen = whole.take(room / roster.replica_size()).flat_map(|id| roster.replica_of(id));
         chosen.filter_map(|id| Some(roster.get(id)?.profile().clone())).collect()
     }

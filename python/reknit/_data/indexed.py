@@ -7,7 +7,7 @@ from typing import Any
 
 from reknit._data.loader import Key, Loader
 from reknit._data.orders import GlobalBatch, Order
-from reknit._data.schedule import Cut, Feed, Schedule, Serving, Sharing
+from reknit._data.schedule import Cursors, Cut, Feed, Schedule, Serving, Sharing
 
 #: A forecast ends after this many steps in a row in which this worker has nothing to do.
 _MOST_IDLE_STEPS = 2
@@ -18,7 +18,12 @@ class IndexedFeeder:
         self._order, self._loader, self._micro_batch = order, loader, micro_batch
 
     def serve(self, step: int, schedule: Schedule, sharing: Sharing, feed: Feed) -> Serving:
-        batch = self._order.begin(step, schedule, feed)
+        return self._serving(step, self._order.begin(step, schedule, feed), schedule, sharing)
+
+    def warm_up(self, step: int, schedule: Schedule, sharing: Sharing, cursors: Cursors) -> Serving:
+        return self._serving(step, self._order.peek(step, schedule, cursors), schedule, sharing)
+
+    def _serving(self, step: int, batch: GlobalBatch, schedule: Schedule, sharing: Sharing) -> Serving:
         cut = sharing.cut(batch.samples, self._micro_batch, batch.parts)
 
         def key(step: int, batch: GlobalBatch, cut: Cut, number: int) -> Key:
@@ -31,7 +36,7 @@ class IndexedFeeder:
             idle = 0
             for index, later in enumerate(chain([batch], self._order.following(step, schedule, batch)), step):
                 its_cut = sharing.cut(later.samples, self._micro_batch, later.parts)
-                own = sharing.own(its_cut.count)
+                own = sharing.own(its_cut.count, is_later=index > step)
                 yield from (key(index, later, its_cut, one) for one in own if index > step or one > number)
                 if (idle := 0 if own else idle + 1) == _MOST_IDLE_STEPS:
                     return

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from reknit import _native
 from reknit._data.batching import Batching
-from reknit._data.schedule import Feed, Part, Schedule
+from reknit._data.schedule import Cursors, Feed, Part, Schedule
 from reknit._errors import UsageError
 
 
@@ -25,6 +25,9 @@ class GlobalBatch(NamedTuple):
 class Order(Protocol):
     def begin(self, step: int, schedule: Schedule, feed: Feed) -> GlobalBatch: ...
 
+    def peek(self, step: int, schedule: Schedule, cursors: Cursors) -> GlobalBatch:
+        """That of `step`, or the one at the `cursors` if the order has any, without the other members."""
+
     def following(self, step: int, schedule: Schedule, batch: GlobalBatch) -> Iterator[GlobalBatch]:
         """Those that probably come after `batch`, which is that of `step`."""
 
@@ -42,6 +45,9 @@ class FixedOrder:
         return GlobalBatch(
             epoch, schedule.ends_epoch(step), end - start, partial(schedule.indices, epoch, (start, end))
         )
+
+    def peek(self, step: int, schedule: Schedule, cursors: Cursors) -> GlobalBatch:
+        return self.begin(step, schedule)
 
     def following(self, step: int, schedule: Schedule, batch: GlobalBatch) -> Iterator[GlobalBatch]:
         return (self.begin(later, schedule) for later in range(step + 1, self._total))
@@ -76,7 +82,18 @@ class CursorOrder:
         return batch._replace(ends_epoch=later is None or later.samples < needed)
 
     def begin(self, step: int, schedule: Schedule, feed: Feed) -> GlobalBatch:
-        (epoch, position, digest), wanted = feed.place_in_order(), self._batching.wanted(step)
+        wanted = self._batching.wanted(step)
+        batch = self._batch_at(step, schedule, wanted, *feed.place_in_order())
+        feed.share_order(wanted, *batch.after, batch.ends_epoch)
+        return batch
+
+    def peek(self, step: int, schedule: Schedule, cursors: Cursors) -> GlobalBatch:
+        step, *place = cursors.place_in_order()
+        return self._batch_at(step, schedule, self._batching.wanted(step), *place)
+
+    def _batch_at(
+        self, step: int, schedule: Schedule, wanted: int, epoch: int, position: int, digest: int
+    ) -> GlobalBatch:
         self._epochs.seek(schedule, epoch, position, digest)
         batch = self._take(step, epoch, (position, digest), wanted)
         assert batch is not None
@@ -84,7 +101,6 @@ class CursorOrder:
             raise UsageError(f"the sampler is empty in epoch {epoch}; it must start afresh each time it is iterated")
         if self._batching.drop_last and not position and batch.samples < wanted:
             raise UsageError(f"drop_last leaves nothing of {batch.samples} samples at a global batch of {wanted}")
-        feed.share_order(wanted, *batch.after, batch.ends_epoch)
         return batch
 
     def following(self, step: int, schedule: Schedule, batch: GlobalBatch) -> Iterator[GlobalBatch]:

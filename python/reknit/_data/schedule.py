@@ -10,6 +10,8 @@ from reknit._replica import Abreast
 Schedule: TypeAlias = _native.Schedule
 #: An attempt's means of agreeing on its data, in a loop that has cursors.
 Feed: TypeAlias = _native.Round
+#: Where such a loop stands, outside any attempt.
+Cursors: TypeAlias = _native.Rounds
 #: The start and the end of some of a global batch's samples.
 Part = tuple[int, int]
 
@@ -17,16 +19,19 @@ Part = tuple[int, int]
 class Sharing(NamedTuple):
     """How the members of one attempt share its work."""
 
-    #: Gives this worker's part of any number of passes.
+    #: Give this worker's part of any number of passes: in a later step, and in this attempt.
     part_of: Callable[[int], range]
+    runs_of: Callable[[int], list[range]]
     abreast: Abreast
     #: In lockstep: how many passes each member makes, and how many members there are. Otherwise the first is 0.
     passes: int
     members: int
 
-    def own(self, count: int) -> list[int]:
+    def own(self, count: int, is_later: bool) -> list[int]:
         """The micro-batches that this worker computes, of so many. It may repeat another rank's."""
-        return [self.abreast.taken(number, count) for number in self.part_of(self.abreast.passes(count))]
+        passes = self.abreast.passes(count)
+        runs = [self.part_of(passes)] if is_later else self.runs_of(passes)
+        return [self.abreast.taken(number, count) for run in runs for number in run]
 
     def cut(self, samples: int, micro_batch: int, parts: Sequence[Part] | None = None) -> "Cut":
         """A sampler may have chosen the `parts`."""
@@ -104,5 +109,8 @@ class Feeder(Protocol):
 
     def serve(self, step: int, schedule: Schedule, sharing: Sharing, feed: Feed) -> Serving:
         """It may exchange notes with the other members, and then raises `StepAborted` if one is lost."""
+
+    def warm_up(self, step: int, schedule: Schedule, sharing: Sharing, cursors: Cursors) -> Serving | None:
+        """The first pass of `step`, or of the one at the `cursors` if the loop has any, without the other members."""
 
     def close(self) -> None: ...

@@ -1,50 +1,21 @@
-"""Flat buffers in which gradients are weighted, summed and reduced. Importing this imports torch."""
+"""Weighting a bucket's gradients, summing them, and reducing the sum. Importing this imports torch."""
 
-from collections.abc import Sequence
-from itertools import accumulate, starmap
-from operator import mul
+import math
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
 
 import torch
 
-from reknit._arrays.flat import ALIGNMENT, offsets
+from reknit._arrays import scans
 from reknit._arrays.readback import Number, Reading
 from reknit._device import is_on_gpu
-from reknit._group.lane import Call, sum_in_order, sum_in_place
+from reknit._gradients.layouts import Flat, Layout, wide
+from reknit._group.lane import Call, sum_in_order, sum_in_place, sum_in_place_tracked
 from reknit._group.mean import Term, WeightedSums, Weighting
+from reknit._round.kept import Remains
 
-BUCKET_BYTES = 16 << 20
-#: From this many elements on, one pass over a gradient saves a CPU more time than a call for it alone costs.
-_LARGE = 1 << 15
-
-
-def wide(dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which gradients of `dtype` are summed."""
-    return torch.promote_types(dtype, torch.float32)
-
-
-def gradient_dtype(parameter: torch.Tensor) -> torch.dtype:
-    return getattr(parameter, "grad_dtype", None) or parameter.dtype
-
-
-def divide(parameters: Sequence[torch.Tensor], keep_strides: bool) -> list["Layout"]:
-    """The parameters in buckets, the last ones first, which is about the order in which their gradients come."""
-    buckets: list[list[torch.Tensor]] = []
-    filling: dict[object, tuple[list[torch.Tensor], int]] = {}
-    for parameter in reversed(parameters):
-        dtype = gradient_dtype(parameter)
-        kind, size = (parameter.device, dtype), parameter.numel() * wide(dtype).itemsize
-        bucket, filled = filling.get(kind, ([], 0))
-        if not bucket or filled + size > BUCKET_BYTES:
-            bucket, filled = [], 0
-            buckets.append(bucket)
-        bucket.append(parameter)
-        filling[kind] = bucket, filled + size
-    scratch = _Scratch()
-    return [Layout(bucket, keep_strides, scratch) for bucket in buckets]
-
-
-def _contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(accumulate((max(size, 1) for size in reversed(shape)), mul, initial=1))[-2::-1]
+#: The starts and ends of some of a buffer's bytes.
+Ranges = list[tuple[int, int]]
 
 
 class Factor:
@@ -79,117 +50,26 @@ class Factor:
             x.zero_()
 
 
-class Flat:
-    """A buffer with room for the gradients of a bucket."""
-
-    def __init__(self, layout: "Layout", whole: torch.Tensor) -> None:
-        self.whole = whole
-        with torch.inference_mode(False):
-            self.parts = layout.views(whole)
-            self.real = torch.view_as_real(whole) if whole.is_complex() else whole
-        self._storage = whole.untyped_storage()
-        self._own_users = self._users()
-        self.taken = False
-
-    def _users(self) -> int:
-        return torch._C._storage_Use_Count(self._storage._cdata)
-
-    def is_free(self) -> bool:
-        """Whether it can be reused. It cannot while the program holds a gradient, which is a view of it."""
-        return not self.taken and self._users() == self._own_users
-
-
-class _Scratch:
-    """Room for one bucket at a time, which all buckets share."""
-
-    def __init__(self) -> None:
-        self._room: dict[torch.dtype, torch.Tensor] = {}
-        self.sizes: dict[torch.dtype, int] = {}
-
-    def take(self, size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        with torch.inference_mode(False):
-            if dtype not in self._room:
-                self._room[dtype] = torch.zeros(self.sizes[dtype], dtype=dtype, device=device)
-            return self._room[dtype][:size]
-
-
-class Layout:
-    """Parameters whose gradients are reduced together. It keeps their buffers, since new ones cost page faults.
-
-    With `keep_strides` a part is laid out as its parameter is, channels last say, and so needs no kernel of its own.
-    """
-
-    def __init__(self, parameters: list[torch.Tensor], keep_strides: bool, scratch: _Scratch) -> None:
-        self.parameters = parameters
-        first = parameters[0]
-        self.dtype, self._device, self.on_gpu = gradient_dtype(first), first.device, is_on_gpu(first)
-        *starts, self._size = offsets((one.numel() for one in parameters), ALIGNMENT // self.dtype.itemsize)
-        unusual = {at: one for at, one in enumerate(parameters) if not one.is_contiguous()}
-        #: The strides of the parts that are not contiguous, by position.
-        self.strides = {at: torch.empty_like(one).stride() for at, one in unusual.items() if keep_strides}
-        #: The positions of the parts that lack their parameters' strides.
-        self.rearranged = [] if keep_strides else list(unusual)
-        self._places = [
-            (one.shape, self.strides.get(at) or _contiguous_strides(one.shape), start)
-            for at, (one, start) in enumerate(zip(parameters, starts, strict=True))
-        ]
-        self.one_by_one = not self.on_gpu and self.dtype is wide(self.dtype) and self._size >= _LARGE * len(parameters)
-        self._flats: list[Flat] = []
-        self._scratch = scratch
-        self._spare: Flat | None = None
-        if self.on_gpu:
-            scratch.sizes[wide(self.dtype)] = max(self._size, scratch.sizes.get(wide(self.dtype), 0))
-
-    def views(self, whole: torch.Tensor) -> list[torch.Tensor]:
-        return list(starmap(whole.as_strided, self._places))
-
-    def take(self) -> Flat:
-        flat = next((flat for flat in self._flats if flat.is_free()), None)
-        if flat is None:
-            with torch.inference_mode(False):
-                flat = Flat(self, torch.zeros(self._size, dtype=wide(self.dtype), device=self._device))
-            # Buffers whose gradients the program still holds leave the pool, except the latest one.
-            held = [flat for flat in self._flats if not flat.taken]
-            self._flats = [*(flat for flat in self._flats if flat.taken), *held[-1:], flat]
-        flat.taken = True
-        return flat
-
-    def zeros(self) -> Flat:
-        flat = self.take()
-        flat.whole.zero_()
-        return flat
-
-    def spare(self) -> Flat:
-        """A buffer on the GPU that lasts until another bucket asks for one. Its padding holds any numbers."""
-        if self._spare is None:
-            self._spare = Flat(self, self._scratch.take(self._size, wide(self.dtype), self._device))
-        return self._spare
-
-    def release(self) -> None:
-        """An attempt is over, and no call uses its buffers any more."""
-        for flat in self._flats:
-            flat.taken = False
-
-
 class _Gradients:
-    """The gradients that a layout's parameters have now, as a `Term` of the mean."""
+    """One micro-batch's gradients for a layout, as a `Term` of the mean."""
 
-    def __init__(self, layout: Layout, on_gpu: Factor | None) -> None:
-        """While the weight is still on the GPU, `on_gpu` is used in place of the factor that each method is given."""
-        self._layout, self._on_gpu = layout, on_gpu
+    def __init__(self, layout: Layout, exact: bool, on_gpu: Factor | None) -> None:
+        """This takes them from the parameters. While the weight is still on the GPU, `on_gpu` is used in place of the
+        factor that each method is given."""
+        self._layout, self._exact, self._on_gpu = layout, exact, on_gpu
+        self._gradients, self.present = scans.take_gradients(layout.parameters)
 
-    def _present(self) -> dict[int, torch.Tensor]:
-        each = enumerate([parameter.grad for parameter in self._layout.parameters])
-        return {at: one.to_dense() if one.is_sparse else one for at, one in each if one is not None}
+    def _parts(self, flat: Flat) -> list[torch.Tensor]:
+        return flat.parts if len(self._gradients) == len(flat.parts) else list(compress(flat.parts, self.present))
 
-    def _fill(self, flat: Flat, gradients: dict[int, torch.Tensor], factor: float) -> Flat:
-        if len(gradients) < len(flat.parts):
+    def _fill(self, flat: Flat, factor: float) -> Flat:
+        if len(self._gradients) < len(flat.parts):
             flat.whole.zero_()
         if self._layout.one_by_one:
-            for at, gradient in gradients.items():
-                torch.mul(gradient, factor, out=flat.parts[at])
-        elif gradients:
-            torch._foreach_copy_([flat.parts[at] for at in gradients], list(gradients.values()))
+            for gradient, part in zip(self._gradients, self._parts(flat), strict=True):
+                torch.mul(gradient, factor, out=part)
+        elif self._gradients:
+            torch._foreach_copy_(self._parts(flat), self._gradients)
             if self._on_gpu is not None:
                 self._on_gpu.scale(flat.whole)
             elif factor != 1:
@@ -200,17 +80,17 @@ class _Gradients:
         return self._layout.zeros()
 
     def times(self, factor: float) -> Flat:
-        return self._fill(self._layout.take(), self._present(), factor)
+        return self._fill(self._layout.take(), factor)
 
     def add_to(self, total: Flat, factor: float) -> None:
-        layout, gradients = self._layout, self._present()
-        if not gradients:
+        layout = self._layout
+        if not self._gradients and not self._exact:
             return
         # On a GPU a foreach sum of two dtypes is one kernel for each tensor.
-        if self._on_gpu is not None or (layout.on_gpu and layout.dtype is not wide(layout.dtype)):
-            total.whole.add_(self._fill(layout.spare(), gradients, factor).whole)
+        if self._exact or self._on_gpu is not None or (layout.on_gpu and layout.dtype is not wide(layout.dtype)):
+            total.whole.add_(self._fill(layout.spare(), factor).whole)
         else:
-            torch._foreach_add_([total.parts[at] for at in gradients], list(gradients.values()), alpha=factor)
+            torch._foreach_add_(self._parts(total), self._gradients, alpha=factor)
 
     def merge(self, left: Flat, right: Flat) -> None:
         left.whole.add_(right.whole)
@@ -218,43 +98,110 @@ class _Gradients:
 
 
 class Bucket:
-    """One worker's sums of a layout's gradients, in one attempt."""
+    """One worker's sums of a layout's gradients, in one step.
 
-    def __init__(self, layout: Layout, exact: bool) -> None:
+    They are reduced in place, which needs no second buffer. A call on the host that is broken off leaves each element
+    either as it was or as the sum over the whole step, so the next attempt can use both kinds. NCCL leaves any
+    numbers, so on a GPU a copy is reduced if the sums may be needed again.
+    """
+
+    def __init__(self, layout: Layout, exact: bool, may_be_kept: bool) -> None:
         layout.release()
         self.parameters, self.dtype = layout.parameters, layout.dtype
-        self._layout, self._exact = layout, exact
+        self._layout, self._exact, self._may_be_kept = layout, exact, may_be_kept
         self._sums = WeightedSums(exact)
         self._result: Flat | None = None
         #: The sum in half precision and what it was multiplied by, if it was sent like that.
         self._narrow: tuple[torch.Tensor, float] | None = None
+        #: Once a call may write the sum: what says which bytes it has written.
+        self._written: Callable[[], Ranges] | None = None
+        #: The bytes that an earlier attempt has reduced, and copies of them unless they are all.
+        self.reduced: Ranges = []
+        self._copies: list[torch.Tensor] | None = []
+        #: Whether this member's terms have made way for what others have reduced.
+        self._has_made_way = False
 
-    def add(self, number: int, factor: Factor) -> None:
-        """Adds the gradients that the parameters have now, which are those of the micro-batch `number`."""
+    def add(self, number: int, factor: Factor) -> bytes:
+        """Moves the parameters' gradients, which are those of the micro-batch `number`, into the sums. This gives a
+        byte for each parameter, which is 1 if it had one."""
         stays_on_gpu = self._layout.on_gpu and isinstance(factor.weight, Reading)
-        term: Term[Flat] = _Gradients(self._layout, factor if stays_on_gpu else None)
-        with torch.no_grad():
-            self._sums.add(number, 1.0 if stays_on_gpu else float(factor), term)
+        gradients = _Gradients(self._layout, self._exact, factor if stays_on_gpu else None)
+        if self._copies is not None:
+            term: Term[Flat] = gradients
+            with torch.no_grad():
+                self._sums.add(number, 1.0 if stays_on_gpu else float(factor), term)
+        return gradients.present
 
-    def reduction(self, run: range, narrow_scale: float | None = None) -> Call:
-        """The call that sums the bucket over all members. This one has added the micro-batches in `run`.
+    def spoil(self) -> None:
+        """This member skips the step and may lack micro-batches, so no later attempt may use its sum."""
+        if not self._layout.on_gpu:
+            for flat in self._sums.sums():
+                flat.whole.fill_(math.nan)
+
+    def _own_sum(self) -> Flat:
+        sums = self._sums.sums()
+        if self._result is None:
+            self._result = sums[0] if sums else self._layout.zeros()
+        return self._result
+
+    def make_way(self, by_rank: Sequence[Ranges], rank: int) -> None:
+        """Members have these bytes reduced already. The first that has one gives it, and the others give zeros."""
+        if not any(by_rank):
+            return
+        data, self._has_made_way = self._own_sum().real.view(-1).view(torch.uint8), True
+        if self._copies is not None:
+            for start, end in (one for ranges in by_rank[rank + 1 :] for one in ranges):
+                data[start:end] = 0
+            for (start, end), copy in zip(self.reduced, self._copies, strict=True):
+                data[start:end] = copy
+        for start, end in (one for ranges in by_rank[:rank] for one in ranges):
+            data[start:end] = 0
+
+    def reduction(self, runs: Sequence[range], narrow_scale: float | None = None) -> Call:
+        """The call that sums the bucket over all members. This one has added the micro-batches in `runs`.
 
         With `narrow_scale`, what is sent is a copy in the gradients' dtype, multiplied by that.
         """
-        self._narrow, sums = None, self._sums.sums()
+        self._narrow = None
         if self._exact:
             self._result = self._layout.take()
-            return sum_in_order([run], [flat.real for flat in sums], self._result.real)
-        self._result = sums[0] if sums else self._layout.zeros()
-        if narrow_scale is None:
-            return sum_in_place(self._result.real)
-        whole = self._result.whole
-        with torch.inference_mode(False):
-            narrow = torch.empty_like(whole, dtype=self.dtype)
-        self._narrow = torch.mul(whole, narrow_scale, out=narrow), narrow_scale
-        return sum_in_place(narrow)
+            return sum_in_order(runs, [flat.real for flat in self._sums.sums()], self._result.real)
+        own = self._own_sum()
+        if narrow_scale is not None:
+            with torch.inference_mode(False):
+                narrow = torch.empty_like(own.whole, dtype=self.dtype)
+            self._narrow = torch.mul(own.whole, narrow_scale, out=narrow), narrow_scale
+            return sum_in_place(narrow)
+        if self._layout.on_gpu:
+            if self._may_be_kept and self._sums.sums():
+                self._result = self._layout.take()
+                self._result.whole.copy_(own.whole)
+            return sum_in_place((self._result or own).real)
+        call, self._written = sum_in_place_tracked(own.real)
+        return call
 
-    def gradients(self, scale: float) -> list[torch.Tensor]:
+    def salvage(self) -> Remains:
+        """The attempt has been aborted, and its calls have ended. This finds out what they have left of the sums."""
+        result, written = self._result, self._written
+        self._result = self._narrow = self._written = None
+        if result is not None and not any(result is flat for flat in self._sums.sums()):
+            result.taken = False
+        elif result is not None and written is not None and not self._keep_reduced(result, written()):
+            return Remains.LOST
+        return Remains.MIXED if self.reduced else Remains.WHOLE
+
+    def _keep_reduced(self, result: Flat, ranges: Ranges) -> bool:
+        data = result.real.view(-1).view(torch.uint8)
+        if ranges and sum(end - start for start, end in ranges) == len(data):
+            self.reduced, self._copies, self._has_made_way = ranges, None, False
+        elif self._has_made_way:
+            return False
+        elif ranges:
+            self.reduced, self._copies = ranges, [data[start:end].clone() for start, end in ranges]
+        # The lost member may have found a NaN that was its own, and would have skipped the step.
+        return not ranges or all(bool(part.isfinite().all()) for part in result.parts)
+
+    def gradients(self, scale: float) -> Iterable[torch.Tensor]:
         """Each parameter's reduced gradient, with its dtype and strides."""
         assert self._result is not None
         whole, scaled = self._narrow or (self._result.whole, 1.0)
@@ -263,8 +210,11 @@ class Bucket:
         if self.dtype is wide(self.dtype):
             # New tensor objects, because the program may give a gradient other memory or another shape.
             views = list(map(torch.Tensor.detach, self._result.parts))
+        elif self._narrow is None:
+            # The gradients take the place of their sums.
+            views = self._layout.views(whole.view(self.dtype)[: len(whole)].copy_(whole.to(self.dtype)))
         else:
-            views = self._layout.views(whole.to(self.dtype))
+            views = self._layout.views(whole)
         for at in self._layout.rearranged:
             views[at] = torch.empty_like(self.parameters[at], dtype=self.dtype).copy_(views[at])
         return views

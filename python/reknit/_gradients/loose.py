@@ -5,16 +5,20 @@ They are those from outside the micro-batch loop, sparse ones, and those of para
 
 import math
 from collections.abc import Iterable
+from itertools import compress
+from operator import itemgetter
 from typing import Any, Protocol
 
 import torch
 
+from reknit._arrays import scans
 from reknit._arrays.flat import norms
 from reknit._arrays.readback import Readback, Reading
-from reknit._gradients.buckets import Factor, gradient_dtype, wide
+from reknit._gradients.buckets import Factor
 from reknit._gradients.kept import KeptGradients
+from reknit._gradients.layouts import gradient_dtype, wide
 from reknit._gradients.stamps import stamp
-from reknit._gradients.trainable import Parameters
+from reknit._gradients.trainable import NO_PARAMETERS, Parameters
 from reknit._state.model import Model
 
 
@@ -23,23 +27,48 @@ class Carrier(Protocol):
 
     def committed(self, parameters: list[torch.Tensor], accumulating: Iterable[torch.Tensor]) -> None: ...
 
+    def includes(self, parameter: torch.Tensor) -> bool:
+        """Whether the parameter's gradient is a part of the state."""
+
+
+class LooseTerms:
+    """The weighted loose gradients of this worker's micro-batches in one step."""
+
+    def __init__(self, exact: bool) -> None:
+        self._exact = exact
+        #: By kind, the parameter's position and the micro-batch's number.
+        self._terms: dict[str, dict[int, dict[int, torch.Tensor]]] = {"sparse": {}, "thawed": {}}
+        #: Those that wait for a weight which is still on the GPU.
+        self._unweighted: list[tuple[str, int, torch.Tensor, int, Factor]] = []
+
+    def add(self, gradients: list[tuple[str, int, torch.Tensor]], number: int, factor: Factor) -> None:
+        self._unweighted += [(*one, number, factor) for one in gradients]
+        if not any(isinstance(factor.weight, Reading) for *_, factor in self._unweighted):
+            self.weighted()
+
+    def weighted(self) -> dict[str, dict[int, dict[int, torch.Tensor]]]:
+        for kind, at, gradient, number, factor in self._unweighted:
+            terms = self._terms[kind].setdefault(at, {})
+            if float(factor):
+                terms[number] = gradient.to(wide(gradient.dtype)) * float(factor)
+                if kind == "thawed" and not self._exact:
+                    self._terms[kind][at] = {number: _add_up(list(terms.values()))}
+        self._unweighted = []
+        return self._terms
+
 
 class LooseGradients:
     """The loose gradients of one attempt. Parameters are known by their positions in `trainable` or `frozen`."""
 
-    def __init__(self, model: Model, kept: KeptGradients, carried: Carrier, exact: bool) -> None:
-        self._kept, self._carried, self._exact = kept, carried, exact
-        self._parameters = Parameters()
-        frozen = (one for one in model.parameters if not one.requires_grad)
+    def __init__(self, model: Model, kept: KeptGradients, carried: Carrier) -> None:
+        self._kept, self._carried = kept, carried
+        self._parameters = NO_PARAMETERS
+        frozen = (one for one in model.parameters if not one.requires_grad) if kept else ()
         #: The gradients that frozen parameters have left over. Holding them keeps their stamps unique.
         self._old = {id(one): (one.grad, stamp(one)) for one in frozen if one.grad is not None}
         #: Gradients from outside the micro-batches: the trainable parameters', and the frozen ones'.
         self._outside: dict[int, torch.Tensor] = {}
         self._frozen_outside: dict[int, torch.Tensor] = {}
-        #: The weighted terms from inside.
-        self._terms: dict[str, dict[int, list[torch.Tensor]]] = {"sparse": {}, "thawed": {}}
-        #: Terms that wait for a weight which is still on the GPU: their kind, position, gradient and factor.
-        self._unweighted: list[tuple[str, int, torch.Tensor, Factor]] = []
         self._late_norms: list[Reading] = []
         self._outside_norms: list[tuple[list[int], Reading]] = []
         self._reports_outside = False
@@ -55,7 +84,7 @@ class LooseGradients:
         taken = []
         trainable, frozen = self._parameters.trainable, self._parameters.frozen
         for parameters, kept in (trainable, self._outside), (frozen, self._frozen_outside):
-            for number, parameter in enumerate(parameters):
+            for number, parameter in compress(enumerate(parameters), scans.has_gradients(parameters)):
                 if (gradient := parameter.grad) is not None:
                     earlier, parameter.grad = kept.get(number), None
                     kept[number] = gradient if earlier is None else earlier + gradient
@@ -64,30 +93,19 @@ class LooseGradients:
                         self._from_earlier.add(number)
         return taken
 
-    def take_inside(self, factor: Factor) -> bool:
-        """Takes a micro-batch's, and says if there were any. The caller clears the trainable parameters' gradients."""
-        before = len(self._unweighted)
+    def take_inside(self) -> list[tuple[str, int, torch.Tensor]]:
+        """Takes a micro-batch's, each with its kind and position."""
+        trainable, frozen, taken = self._parameters.trainable, self._parameters.frozen, []
         for at in self._parameters.sparse:
-            if (gradient := self._parameters.trainable[at].grad) is not None:
-                self._unweighted.append(("sparse", at, gradient.detach(), factor))
-        for at, parameter in enumerate(self._parameters.frozen):
+            if (gradient := trainable[at].grad) is not None:
+                trainable[at].grad = None
+                taken.append(("sparse", at, gradient.detach()))
+        for at, parameter in compress(enumerate(frozen), scans.has_gradients(frozen)):
             gradient = parameter.grad
             if gradient is not None and self._old.get(id(parameter), (None, None))[1] != stamp(parameter):
                 parameter.grad = None
-                self._unweighted.append(("thawed", at, gradient.detach(), factor))
-        has_taken = len(self._unweighted) > before
-        if not any(isinstance(factor.weight, Reading) for *_, factor in self._unweighted):
-            self._weigh()
-        return has_taken
-
-    def _weigh(self) -> None:
-        for kind, at, gradient, factor in self._unweighted:
-            if float(factor):
-                terms = [*self._terms[kind].get(at, []), gradient.to(wide(gradient.dtype)) * float(factor)]
-                self._terms[kind][at] = terms if kind == "sparse" or self._exact else [_add_up(terms)]
-            else:
-                self._terms[kind].setdefault(at, [])
-        self._unweighted = []
+                taken.append(("thawed", at, gradient.detach()))
+        return taken
 
     def measure(self, readback: Readback, reports_outside: bool) -> None:
         """Takes the gradients that came after the micro-batches. Those from outside are sent by one member only."""
@@ -102,14 +120,13 @@ class LooseGradients:
     def late_norm(self) -> float:
         return math.hypot(*(norm for each in self._late_norms for norm in each.values()))
 
-    def report(self) -> tuple[set[int], dict[str, Any]]:
+    def report(self, terms: LooseTerms) -> tuple[set[int], dict[str, Any]]:
         """The parameters whose gradients from outside were only zeroed and need not travel, and all that must."""
-        self._weigh()
         measured = (zip(positions, each.values(), strict=True) for positions, each in self._outside_norms)
         zeroed = {at for pairs in measured for at, norm in pairs if norm == 0}
         outside = {at: one for at, one in self._outside.items() if at not in zeroed} if self._reports_outside else {}
         accumulating = sorted(self._from_earlier.intersection(outside))
-        return zeroed, {"outside": outside, "accumulating": accumulating, **self._terms}
+        return zeroed, {"outside": outside, "accumulating": accumulating, **terms.weighted()}
 
     def apply(self, extras: list[Any], scale: float, is_weightless: bool) -> None:
         """Adds what all members have reported to the gradients from the buckets.
@@ -118,7 +135,7 @@ class LooseGradients:
         """
         trainable, frozen = self._parameters.trainable, self._parameters.frozen
         for at in self._parameters.sparse:
-            if terms := [term for one in extras for term in one.get("sparse", {}).get(at, [])]:
+            if terms := _in_order(extras, "sparse", at):
                 trainable[at].grad = (_add_up(terms) * scale).to(gradient_dtype(trainable[at]))
             elif is_weightless and any(at in one.get("sparse", {}) for one in extras):
                 trainable[at].grad = _no_rows(trainable[at])
@@ -126,7 +143,7 @@ class LooseGradients:
             frozen[at].grad = gradient
         thawed = []
         for at in {at for one in extras for at in one.get("thawed", {})}:
-            terms = [term for one in extras for term in one.get("thawed", {}).get(at, [])]
+            terms = _in_order(extras, "thawed", at)
             if not terms and not is_weightless:
                 continue
             thawed.append(frozen[at])
@@ -139,6 +156,12 @@ class LooseGradients:
                 trainable[at].grad = gradient.clone() if inside is None else _add_up([gradient, inside])
         accumulating = (trainable[at] for one in extras for at in one.get("accumulating", []))
         self._carried.committed([*trainable, *thawed], accumulating)
+
+
+def _in_order(extras: list[Any], kind: str, at: int) -> list[torch.Tensor]:
+    """By their micro-batches, and then by rank: in a round that is not split, each member has number 0."""
+    terms = [numbered for one in extras for numbered in one.get(kind, {}).get(at, {}).items()]
+    return [term for _, term in sorted(terms, key=itemgetter(0))]
 
 
 def _no_rows(parameter: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,8 @@ from torch.utils.hooks import unserializable_hook
 from reknit._arrays.dtensors import is_dtensor, local, shard_like
 from reknit._arrays.readback import Number
 from reknit._errors import UsageError
-from reknit._gradients.buckets import Factor, gradient_dtype, wide
+from reknit._gradients.buckets import Factor
+from reknit._gradients.layouts import gradient_dtype, wide
 from reknit._gradients.stamps import CountsAllWrites
 from reknit._state.model import Model
 

@@ -20,6 +20,7 @@ from reknit._gradients.reduction import Reducer
 from reknit._group.lane import Lane
 from reknit._replica import Abreast
 from reknit._round.attempt import Attempt
+from reknit._round.kept import Remains, Split
 from reknit._round.totals import Terms
 from reknit._state.copies import compare_copies
 from reknit._state.model import Model
@@ -32,7 +33,7 @@ class ReplicaReducer:
     def __init__(self, reducer: Reducer, data_lane: Lane, abreast: Abreast, replica_size: int) -> None:
         self.inner, self._carried = reducer, reducer.carried
         reducer.data_lane, reducer.abreast, reducer.carried = data_lane, abreast, self
-        reducer.takes_turns, reducer.overlap = True, False
+        reducer.takes_turns, reducer.habits.are_final = True, False
         self.stand_ins = StandIns()
         self.sums = PassSums(abreast.ranks, reducer.passes > 0) if abreast.width > 1 else None
         self._committed: list[list[torch.Tensor]] = []
@@ -48,6 +49,13 @@ class ReplicaReducer:
 
     def committed(self, parameters: list[torch.Tensor], accumulating: Iterable[torch.Tensor]) -> None:
         self._committed = [parameters, list(accumulating)]
+
+    def includes(self, parameter: torch.Tensor) -> bool:
+        """A stand-in's gradient is a new object at each look, so nothing shows that the program has dropped it."""
+        return True
+
+    def is_kept_work_current(self) -> bool:
+        return self.inner.is_kept_work_current()
 
     def carry(self) -> None:
         """Tells the state of the last commit, once the parameters have their gradients."""
@@ -75,7 +83,7 @@ class ReplicaReduction:
     def __init__(self, reducer: ReplicaReducer, model: Model, attempt: Attempt) -> None:
         self._reducer, self._model, self._goes_on = reducer, model, attempt.goes_on
         self._sums, self._mirroring = reducer.sums, reducer.stand_ins.mirroring
-        self._is_split = False
+        self._is_split, self._is_warm_up = False, attempt.is_warm_up
         self._marks = self._mark_sharded_slots()
         shards = copy.copy(model)
         shards.parameters = reducer.stand_ins.follow(model.parameters)
@@ -104,13 +112,13 @@ class ReplicaReduction:
 
     def _compare_copies(self) -> None:
         """Once in a loop, when the state is the job's and the ranks have agreed to go on."""
-        if not self._reducer.has_compared_copies:
+        if not self._reducer.has_compared_copies and not self._is_warm_up:
             self._reducer.has_compared_copies = True
             compare_copies(self._model, self._reducer.inner.abreast.ranks)
 
-    def split(self, run: range, samples: int) -> None:
+    def split(self, split: Split) -> None:
         self._is_split = True
-        self._inner.split(run, samples)
+        self._inner.split(split)
 
     def begin_batches(self) -> None:
         if self._with_odd_gradients():
@@ -161,10 +169,14 @@ class ReplicaReduction:
             self._inner.apply(total_weight)
         self._reducer.carry()
 
-    def undo(self) -> None:
+    @property
+    def has_gradients(self) -> bool:
+        return self._inner.has_gradients
+
+    def undo(self, may_keep: bool) -> Remains:
         if self._sums is not None:
             self._sums.cancel()
         self._model.fsdp.reset()
         self._drop_odd_gradients()
         with self._mirroring():
-            self._inner.undo()
+            return self._inner.undo(may_keep)

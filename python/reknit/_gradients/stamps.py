@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from reknit._arrays.dtensors import local
-from reknit._gradients.buckets import wide
+from reknit._gradients.layouts import wide
 
 Stamp = tuple[int, int, bool] | None
 
@@ -41,7 +41,17 @@ class CountsAllWrites:
 
 
 class _Watched(CountsAllWrites, torch.Tensor):
-    pass
+    uses = 0
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        cls.uses += 1
+        return super().__torch_function__(function, types, arguments, keywords)
+
+
+def uses_of_watched() -> int:
+    """How often the program has done anything with a watched gradient."""
+    return _Watched.uses
 
 
 def watch(parameter: torch.Tensor) -> None:
@@ -53,7 +63,8 @@ def watch(parameter: torch.Tensor) -> None:
 def checksum(parameter: torch.Tensor) -> torch.Tensor:
     """Shows the writes that leave no stamp, such as those of an extension's kernel."""
     assert parameter.grad is not None
-    gradient = parameter.grad.detach()
+    with unwatched():
+        gradient = parameter.grad.detach()
     return gradient.sum(dtype=wide(gradient.dtype)).real
 
 

@@ -11,8 +11,8 @@ from reknit._errors import MismatchError, StepAborted, UsageError
 from reknit._group.lane import Lane
 from reknit._round.totals import add_up
 
-_HEAD = struct.Struct("<II???ddQQIQq7Q")
-_NUMBERS = 12
+_HEAD = struct.Struct("<II???ddQQQIQq7Q")
+_NUMBERS = 13
 _OTHER_PARAMETERS = "it trains other parameters than the job, or they have another dtype or shape"
 _IN_THE_LOOP = "Call backward() inside `for batch in step:`, before the next batch is taken: not on list(step)"
 
@@ -29,11 +29,12 @@ class Note(NamedTuple):
     gradients_are_late: bool
     #: The norm of the gradients that came after its micro-batches; NaN if it had no micro-batch.
     late_norm: float
-    #: The sum of its micro-batches' weights, the numbers of the first and of the first with weight, its position in a
-    #: pass, and how many micro-batches it has had.
+    #: The sum of its micro-batches' weights; the numbers of the first, the first with weight and the last; its position
+    #: in a pass; and how many micro-batches it has had.
     weight: float
     first_batch: int
     first_weighted: int
+    last_batch: int
     position: int
     batches: int
     #: The position of a parameter that they have changed, or -1.
@@ -120,7 +121,7 @@ class Summary:
         # A step without weight gives zeros, as the mean loss of a batch that is all padding does.
         self.used = _either([note.used if self.weight else note.present for note in notes])
         self.changed = _either([note.changed for note in notes])
-        busy = sorted((note for note in notes if note.batches), key=lambda note: note.first_batch)
+        busy = sorted((note for note in notes if note.batches), key=lambda note: note.last_batch)
         #: The note of the member whose buffers the step adopts: the one with the first micro-batch that has weight.
         self.source = min((note for note in busy if note.weight), key=lambda note: note.first_weighted, default=None)
         #: The flags as the step's last micro-batch has left them.

@@ -2,21 +2,24 @@
 
 import zlib
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 
-from reknit._gradients.buckets import Layout, divide, gradient_dtype
+from reknit._arrays import scans
+from reknit._gradients.layouts import Layout, divide, gradient_dtype
 from reknit._state.model import Model
 
 
-class Parameters(NamedTuple):
+@dataclass(frozen=True)
+class Parameters:
     """A model's parameters at one moment, by how their gradients are reduced."""
 
-    trainable: Sequence[torch.Tensor] = ()
+    trainable: list[torch.Tensor] = field(default_factory=list)
     #: The other parameters. A micro-batch may thaw one and freeze it again.
-    frozen: Sequence[torch.Tensor] = ()
+    frozen: list[torch.Tensor] = field(default_factory=list)
     #: The positions in `trainable` of those with sparse gradients, and the buckets of all the others.
     sparse: Sequence[int] = ()
     buckets: Sequence[Layout] = ()
@@ -24,12 +27,21 @@ class Parameters(NamedTuple):
     trainable_digest: int = 0
     strides_digest: int = 0
 
+    @cached_property
+    def in_buckets(self) -> list[int]:
+        """The positions in `trainable` of the buckets' parameters, one bucket after the other."""
+        positions = {id(one): at for at, one in enumerate(self.trainable)}
+        return [positions[id(one)] for bucket in self.buckets for one in bucket.parameters]
+
+
+NO_PARAMETERS = Parameters()
+
 
 class Tracker:
     """Keeps the buckets and the hooks for as long as the same parameters are trainable."""
 
     def __init__(self) -> None:
-        self._parameters = Parameters()
+        self._parameters = NO_PARAMETERS
         self._keep_strides = True
         self._listener: Callable[[int, torch.Tensor], None] | None = None
         self._key: object = None
@@ -37,13 +49,12 @@ class Tracker:
 
     def follow(self, model: Model) -> Parameters:
         """The model's parameters as they are now."""
+        key = self._keep_strides, scans.trainable_forms(model.parameters)
+        if key == self._key:
+            return self._parameters
+        self.close()
         trainable = [parameter for parameter in model.parameters if parameter.requires_grad]
         frozen = [parameter for parameter in model.parameters if not parameter.requires_grad]
-        forms = [(one.shape, gradient_dtype(one)) for one in trainable]
-        key = self._keep_strides, forms, [(id(parameter), parameter.data_ptr()) for parameter in trainable]
-        if key == self._key:
-            return self._parameters._replace(frozen=frozen)
-        self.close()
         buckets = divide([one for one in trainable if id(one) not in model.sparse], self._keep_strides)
         self._key = key
         forms = [(model.dtensors.get(id(one), one).shape, gradient_dtype(one)) for one in trainable]

@@ -14,6 +14,7 @@ from reknit._arrays.kinds import is_array, is_tensor, uses_torch
 from reknit._arrays.sharing import CONTAINERS, check_sharing
 from reknit._errors import MismatchError, Unusable, UsageError
 from reknit._native import Call, Operation
+from reknit._profiling import span
 
 #: Makes a collective's return value from its results and its contributors.
 _Finish = Callable[[list[Any], list[str]], Any]
@@ -51,7 +52,8 @@ class Handle:
         if self._finish is not None and self._native is not None:
             finish, self._finish = self._finish, None
             try:
-                reply = self._native.wait()
+                with span("wait"):
+                    reply = self._native.wait()
                 self._value = None if reply is None else finish(*reply)
             except Exception as error:
                 self._error = error
@@ -236,9 +238,10 @@ class Group:
                 return bound.refuse(verb, str(problem))
             except MismatchError as mismatch:
                 raise Unusable(str(mismatch)) from None
-        if async_op:
-            return Handle(bound.start(call), finish)
-        reply = bound.perform(call)
+        with span(verb):
+            if async_op:
+                return Handle(bound.start(call), finish)
+            reply = bound.perform(call)
         return None if reply is None else finish(*reply)
 
     @_follows_passes
@@ -371,6 +374,11 @@ class Group:
     def recv(self, src: int, *, out: Any = None, async_op: bool = False) -> Any:
         """The next thing that rank `src` sends to this member, whatever its shape."""
         return self._run("recv", async_op, lambda _: _one(Operation("recv", rank=src), [], out))
+
+
+def expected_members(group: Group) -> list[str]:
+    """Those that the group will have once this worker, which prepares to join, has been admitted."""
+    return group._native.expected_members()
 
 
 def seats(group: Group) -> list[str]:

@@ -20,7 +20,7 @@ class Term(Protocol[Sum]):
     def times(self, factor: float) -> Sum: ...
 
     def add_to(self, total: Sum, factor: float) -> None:
-        """Adds `times(factor)` to `total`. It may round differently, so exact mode does not use it."""
+        """Adds `times(factor)` to `total`. In exact mode it must give the bits of that and `merge`."""
 
     def merge(self, left: Sum, right: Sum) -> None:
         """Adds `right` to `left`, and gives up `right`."""

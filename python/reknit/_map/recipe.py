@@ -82,7 +82,7 @@ def run_map(
     if pairs is None:
         maps.miss(name)
         return None
-    maps.deliver(name, (updates for _, updates in pairs), membership.world)
+    maps.deliver(name, (updates for _, updates in pairs), membership.own_world)
     results = [result for result, _ in pairs]
     maps.note_origins(name, results)
     if buffers is not None:

@@ -2,7 +2,8 @@
 
 import math
 import sys
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from reknit import _native
@@ -10,9 +11,12 @@ from reknit._arrays.dtensors import whole
 from reknit._arrays.readback import Number, Readback, Reading
 from reknit._device import is_on_gpu
 from reknit._errors import MismatchError, StepAborted, UsageError, warn_caller
+from reknit._profiling import span
 from reknit._replica import Abreast
 from reknit._round import totals
+from reknit._round.kept import Kept, Numbers, Remains, Results, Split
 from reknit._round.totals import Terms
+from reknit._round.warm_up import WarmUpRound
 
 
 class Wording(NamedTuple):
@@ -37,8 +41,7 @@ class Participant(Protocol):
     It is given the numbers of passes. Those are the micro-batches' own, unless FSDP spans several ranks.
     """
 
-    def split(self, run: range, samples: int) -> None:
-        """The round has micro-batches, and this worker has those in `run`."""
+    def split(self, split: Split) -> None: ...
 
     def begin_batches(self) -> None: ...
 
@@ -57,7 +60,11 @@ class Participant(Protocol):
 
     def apply(self, total_weight: float) -> None: ...
 
-    def undo(self) -> None: ...
+    @property
+    def has_gradients(self) -> bool: ...
+
+    def undo(self, may_keep: bool) -> Remains:
+        """Takes its effects back. If it `may_keep` the work of the micro-batches, it does so as far as it can."""
 
 
 class Commit(NamedTuple):
@@ -68,8 +75,18 @@ class Commit(NamedTuple):
 
 
 class Attempt:
-    def __init__(self, native: _native.Round, wording: Wording, abreast: Abreast, passes: int, has_state: bool) -> None:
+    def __init__(
+        self,
+        native: _native.Round | WarmUpRound,
+        wording: Wording,
+        abreast: Abreast,
+        passes: int,
+        has_state: bool,
+        kept: Kept | None = None,
+    ) -> None:
+        """`kept` is from the attempt before. Whether it is used depends on the other members."""
         self._native, self._wording, self.abreast = native, wording, abreast
+        self.is_warm_up = type(native) is WarmUpRound
         #: How many each member makes in lockstep, or else 0.
         self.passes = passes
         self._has_state = has_state
@@ -77,7 +94,14 @@ class Attempt:
         self._skips = self.owes_skip = False
         self.index = native.index
         #: Everything that the attempt needs from a GPU is read through this, in one wait.
-        self.readback = Readback()
+        self.readback = Readback() if kept is None else kept.readback
+        #: After an abort: what has become of the work so far, and the results that go with it.
+        self.remains, self.kept = Remains.LOST, kept
+        #: How long the program has taken for its first micro-batch, or for a round without any.
+        self.pace: float | None = None
+        self._since = time.perf_counter()
+        #: Says at the commit whether the state is still as it was when it was lent to a joiner.
+        self.is_lent_state_intact: Callable[[], bool] | None = None
         self._participant: Participant | None = None
         self._open, self._has_committed = True, False
         self._is_split = self._begun = self._in_batch = self._exhausted = False
@@ -86,11 +110,7 @@ class Attempt:
         #: How many the round has, and whether this worker only repeats another's in the latest pass.
         self._count = 0
         self._repeats = False
-        #: The weights of this worker's micro-batches so far.
-        self._weights: list[Number] = []
-        #: By the position of the micro-batch among this worker's, and the name.
-        self._recorded: dict[tuple[int, str], Number] = {}
-        self._terms = Terms(self.readback)
+        self._results = Results(self.readback)
 
     @property
     def is_open(self) -> bool:
@@ -106,11 +126,12 @@ class Attempt:
 
     @property
     def batches_taken(self) -> int:
-        return len(self._weights)
+        return len(self._results.weights)
 
     @property
     def feed(self) -> _native.Round:
         """What the loop's data is agreed through."""
+        assert not isinstance(self._native, WarmUpRound)
         return self._native
 
     @property
@@ -127,22 +148,37 @@ class Attempt:
         return self._native.goes_on()
 
     def share(self) -> Callable[[int], range]:
-        """Gives this worker's part of any number of passes, for as long as the shares stay as they are."""
+        """Gives this worker's part of any number of passes in a later step, if the shares stay as they are."""
         native = self._native
         return lambda count: range(*native.part_of(count))
 
-    def split(self, count: int, samples: int) -> range:
-        """Gives the round `count` micro-batches, and returns this worker's. Their weights sum to about `samples`."""
+    def runs_of(self, passes: int) -> list[range]:
+        """Those that it makes in this attempt. They leave out what members keep from an earlier one."""
+        return [range(*run) for run in self._native.runs_of(passes)]
+
+    def split(self, count: int, samples: int) -> list[range]:
+        """Gives the round `count` micro-batches, and returns this worker's passes. Weights sum to about `samples`."""
         if not self._open or self._is_split:
             noun = self._wording.noun
             raise UsageError(f"split() belongs once in each {noun}, before its commit()")
-        abreast = self.abreast
-        self._native.split(abreast.passes(count))
-        run = range(*self._native.part_of(abreast.passes(count)))
-        self._is_split, self._left, self._count = True, run.stop - run.start, count
+        passes = self.abreast.passes(count)
+        (keeps, is_mixed), runs = self._native.split(passes), self.runs_of(passes)
+        self._is_split, self._left, self._count = True, sum(run.stop - run.start for run in runs), count
+        if keeps and self.kept is not None:
+            self._results = self.kept.results
         if self._participant is not None:
-            self._participant.split(run, samples)
-        return range(min(abreast.own(run.start), count), min(abreast.own(run.stop), count), abreast.width)
+            self._participant.split(Split(runs, samples, keeps, is_mixed is not None, bool(is_mixed)))
+        return runs
+
+    def numbers(self, runs: list[range]) -> Sequence[int]:
+        """This worker's own micro-batches in those passes."""
+        abreast, count = self.abreast, self._count
+        own = [
+            range(min(abreast.own(one.start), count), min(abreast.own(one.stop), count), abreast.width) for one in runs
+        ]
+        if len(own) > 1:
+            return Numbers(number for run in own for number in run)
+        return own[0] if own else range(0)
 
     def next_batch(self) -> int | None:
         """Ends a micro-batch and begins the next, with weight 1. There are no more once a member is lost."""
@@ -160,9 +196,11 @@ class Attempt:
                 participant.end_batches()
             return None
         self._left, self._in_batch = self._left - 1, True
+        if self.pace is None:
+            self._since = time.perf_counter()
         self._number = self.abreast.taken(number, self._count)
         self._repeats = self._number != self.abreast.own(number)
-        weights = self._weights
+        weights = self._results.weights
         weights.append(0.0 if self._repeats else 1.0)
         if participant is not None:
             participant.begin_batch(number, lambda: weights[-1])
@@ -174,18 +212,21 @@ class Attempt:
         One that `is_repeat` is another member's, and counts for nothing here.
         """
         if is_repeat:
-            self._repeats, self._weights[-1] = True, 0.0
+            self._repeats, self._results.weights[-1] = True, 0.0
         elif not self._repeats:
             self._native.count_samples(samples if self.abreast.reports else 0)
-            self._weights[-1] = float(samples)
+            self._results.weights[-1] = float(samples)
 
     def _end_batch(self) -> None:
         if self._in_batch:
             self._in_batch = False
-            if not isinstance(weight := self._weights[-1] if self.abreast.reports else 0.0, Reading):
-                self._native.weight(weight)
+            self._note_pace()
             if self._participant is not None:
                 self._participant.end_batch()
+
+    def _note_pace(self) -> None:
+        if self.pace is None:
+            self.pace = time.perf_counter() - self._since
 
     def _check_in_batch(self, verb: str) -> None:
         if not self._in_batch:
@@ -211,11 +252,11 @@ class Attempt:
         self._check_in_batch("weight")
         weight = self._one_number("weight()", n)
         if not self._repeats:
-            self._weights[-1] = weight if isinstance(weight, Reading) else self._valid(weight)
+            self._results.weights[-1] = weight if isinstance(weight, Reading) else self._valid(weight)
 
     def current_weight(self) -> Number:
         """That of the current micro-batch. In a round without any, each member's work has weight 1."""
-        return self._weights[-1] if self._weights else 1.0
+        return self._results.weights[-1] if self._results.weights else 1.0
 
     def skip(self) -> None:
         if not self._open:
@@ -231,40 +272,44 @@ class Attempt:
     def record(self, means: Mapping[str, Any]) -> None:
         self._check_in_batch("record")
         for name, mean in means.items():
-            self._recorded[len(self._weights) - 1, name] = self._one_number(f"record({name}=)", mean)
+            self._results.recorded[len(self._results.weights) - 1, name] = self._one_number(f"record({name}=)", mean)
 
     def add(self, terms: Mapping[str, Any]) -> None:
         self._check_in_batch("add")
         for name, term in terms.items():
             term = whole(term)
             if not self._repeats:
-                self._terms.add(name, self._number, term)
+                self._results.terms.add(name, self._number, term)
 
     def commit(self) -> Commit | None:
         """Votes. None means that the attempt was aborted on every member."""
         if not self._open:
             raise UsageError(f"commit() was called twice in one {self._wording.noun}")
         has_broken_off = self._left > 0
+        if not self._is_split:
+            self._note_pace()
         try:
             sums = self._reduce()
             outcome = None if sums is None else self._vote()
         except StepAborted:
             sums = outcome = None
         except BaseException:
-            self.abandon()
+            self.abandon(may_keep=False)
             raise
         if sums is None or outcome is None:
             if mismatch := self.abandon():
+                self.remains, self.kept = max(self.remains, Remains.LOST), None
                 raise MismatchError(mismatch)
             return None
         self._open, self._has_committed, (total_weight, metrics, is_skipped) = False, True, outcome
-        participant, self._participant = self._participant, None
+        participant, self._participant, self.kept = self._participant, None, None
         if participant is None:
             sums = totals.add_up(totals.take_from_metrics(metrics)) if metrics else sums
         elif is_skipped:
-            participant.undo()
+            participant.undo(may_keep=False)
         else:
-            participant.apply(total_weight)
+            with span("apply"):
+                participant.apply(total_weight)
         if has_broken_off and sums:
             warn_caller(
                 "totals lack the micro-batches that this worker has left out after skip(), so they depend on the "
@@ -279,16 +324,19 @@ class Attempt:
             return None
         if self._skips and self._left and not self.passes and not self._native.has_siblings:
             while self.next_batch() is not None:
-                self._weights[-1] = 0.0
+                self._results.weights[-1] = 0.0
         if self._left and not self._native.is_doomed():
             raise UsageError(
                 f"commit() was called with {self._left} of this worker's micro-batches left; "
                 f"run `{self._wording.batch_loop}` to its end first"
             )
-        if self._left:
+        if self._left or self.is_warm_up:
             return None
         self.next_batch()
-        return {} if self._participant is None else self._participant.reduce(self._terms, self._skips)
+        if self._participant is None:
+            return {}
+        with span("reduce"):
+            return self._participant.reduce(self._results.terms, self._skips)
 
     def _vote(self) -> tuple[float, dict[str, float], bool] | None:
         # Telling of skips takes a call of its own in a round without micro-batches. One without a state makes that call
@@ -297,37 +345,45 @@ class Attempt:
         if skips is None and self._skips:
             self.owes_skip = True
             return None
-        if not self.abreast.reports:
+        if self.is_lent_state_intact is not None and not self.is_lent_state_intact():
+            return None
+        if self._results.weights:
+            self._native.set_results(*self._weights_and_metrics())
+        with span("vote"):
             return self._native.commit(skips)
-        for position, weight in enumerate(self._weights):
-            if isinstance(weight, Reading):
-                self._native.weight_at(position, self._valid(float(weight)))
-        if self._participant is None and self._terms:
-            self._record_terms()
-        if self._recorded:
-            self._native.record([(*key, float(value)) for key, value in self._recorded.items()])
-        return self._native.commit(skips)
 
-    def _record_terms(self) -> None:
-        position = next((at for at, weight in enumerate(self._weights) if float(weight)), None)
-        if position is None:
-            # Only a micro-batch with weight has metrics. Without a participant, this weight has no other effect.
-            position, self._recorded = 0, {}
-            self._native.weight_at(position, 1.0)
-        self._recorded[position, totals.as_metric(self._terms.encode())] = 0.0
+    def _weights_and_metrics(self) -> tuple[list[float], list[tuple[int, str, float]]]:
+        results = self._results
+        if not self.abreast.reports:
+            return [0.0] * len(results.weights), []
+        weights = [self._valid(float(weight)) for weight in results.weights]
+        metrics = [(*key, float(value)) for key, value in results.recorded.items()]
+        if self._participant is None and results.terms:
+            if (position := next((at for at, weight in enumerate(weights) if weight), None)) is None:
+                # Only a micro-batch with weight has metrics. Without a participant, this weight has no other effect.
+                position, weights[0], metrics = 0, 1.0, []
+            metrics.append((position, totals.as_metric(results.terms.encode()), 0.0))
+        return weights, metrics
 
     def is_forgotten(self) -> bool:
         """Whether the program has left this attempt without a commit, though nothing had aborted it."""
         return self._open and not self._native.is_doomed()
 
-    def abandon(self) -> str | None:
+    def abandon(self, may_keep: bool = True) -> str | None:
         """Ends the attempt without a commit, unless it is over. Gives the mismatch of a call that nobody waited for."""
         if not self._open:
             return None
-        self._open = self._in_batch = False
+        participant, results = self._participant, self._results
+        may_keep &= not (self._in_batch or self._skips or self.passes or self.is_warm_up)
+        if self._is_split:
+            # Micro-batches that give Reknit nothing are run for what the program makes of them.
+            may_keep &= bool(results.recorded or results.terms or (participant and participant.has_gradients))
+            self.kept = Kept(results, self.readback)
+        self._open, self._in_batch, self._participant = False, False, None
         mismatch = self._native.abort()
         # Torch may be torn down already at the exit.
-        if self._participant is not None and not sys.is_finalizing():
-            self._participant.undo()
-        self._participant = None
+        if participant is not None and not sys.is_finalizing():
+            self.remains = participant.undo(may_keep)
+        elif may_keep:
+            self.remains = Remains.WHOLE
         return mismatch

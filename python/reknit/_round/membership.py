@@ -11,6 +11,7 @@ from reknit import _native
 from reknit._errors import UsageError
 from reknit._group.group import Group
 from reknit._group.lane import Lane
+from reknit._profiling import span
 from reknit._replica import ALONE, Abreast, Replica
 from reknit._round.places import Places, Site
 from reknit._round.position import position
@@ -57,14 +58,20 @@ class Checkpointing(NamedTuple):
 class Membership:
     """Making one joins the job. The methods pass their `state` on to the native module, which saves and loads it."""
 
-    def __init__(self, device: str, checkpointing: Checkpointing, sample: list[tuple[str, Any]]) -> None:
+    def __init__(
+        self, device: str, checkpointing: Checkpointing, sample: list[tuple[str, Any]], warms_up: bool
+    ) -> None:
         self._native = _native.Job(device, checkpointing, sample)
+        #: Whether it prepares before it joins: it may, and has neither done so nor had a step.
+        self.is_cold = warms_up and not self._native.alone
         self._places = Places()
         position.join(None if self._native.alone else self._places)
         #: If a loop has ended in a step without a commit: the error, and whether `break` or `return` has ended it.
         self._forgotten: tuple[str, bool] | None = None
         #: This worker and its counterparts: those of its rank in the other replicas.
         self.lane = Lane(self._native.gradient_group())
+        #: All members, for calls that do not count as the program's.
+        self.own_world = Group(self._native.own_world())
         self._data_lanes: dict[tuple[int, ...], Lane] = {}
         replica = given_replica()
         self.replica = replica._replace(name=replica.name or self._native.worker)
@@ -118,15 +125,18 @@ class Membership:
         """
         place = abreast.width, abreast.position, abreast.reports
         try:
-            return self._native.map((*settings, place), reading, site, state, work)
+            with span("map"):
+                return self._native.map((*settings, place), reading, site, state, work)
         finally:
             self.note_missed_loop()
 
     def once(self, fn: Callable[[], T], on_all_ranks: bool) -> T | None:
-        return self._native.once(fn, on_all_ranks)
+        with span("once"):
+            return self._native.once(fn, on_all_ranks)
 
     def save(self, state: object, site: Site) -> None:
-        self._native.save(state, site.name)
+        with span("save"):
+            self._native.save(state, site.name)
         self.note_missed_loop()
 
     def shape_exchanges(self) -> int:

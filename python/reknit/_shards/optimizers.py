@@ -12,6 +12,7 @@ from torch._compile import _disable_dynamo
 
 from reknit._arrays.dtensors import is_dtensor, shard_like
 from reknit._errors import UsageError, warn_caller
+from reknit._profiling import span
 from reknit._shards.cuts import is_elementwise, per_parameter, working_dtype
 from reknit._shards.own_state import OwnState
 from reknit._shards.pieces import Pieces
@@ -183,7 +184,8 @@ class Sharded(sharded.ShardedState):
         everything = enumerate(pieces.parameters) if pieces.native.is_spread() else ()
         changed = [one.detach() if self._is_stepped(number) else None for number, one in everything]
         targets = [None if one is None else one.contiguous() for one in changed]
-        pieces.native.gather(targets)
+        with span("gather_weights"):
+            pieces.native.gather(targets)
         for one, target in zip(changed, targets, strict=True):
             if one is not None and target is not None and target is not one:
                 one.copy_(target)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from reknit._arrays.dtensors import local
@@ -11,6 +12,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from reknit._state.model import Model
+
+_VERSION = attrgetter("_version")
 
 
 class CarriedGradients:
@@ -36,11 +39,14 @@ class CarriedGradients:
         self._to_verify: list[tuple[Tensor, str, object, bool]] = []
 
     def committed(self, parameters: "list[Tensor]", accumulating: "Iterable[Tensor]") -> None:
-        self._pending.update((id(parameter), parameter._version) for parameter in parameters)
+        self._pending.update(zip(map(id, parameters), map(_VERSION, parameters), strict=True))
         self._accumulating.update(map(id, accumulating))
         self._commits += 1
         self._sample = next(((one, _stamp(one)) for one in parameters if one.grad is not None), None)
         self._optimizer_has_stepped, self._to_verify = False, []
+
+    def includes(self, parameter: "Tensor") -> bool:
+        return id(parameter) in self._pending or id(parameter) in self._accumulating
 
     def used(self, optimizer: Any) -> None:
         for group in optimizer.param_groups:

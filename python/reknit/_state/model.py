@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from reknit._arrays import scans
 from reknit._arrays.dtensors import is_dtensor
 from reknit._arrays.torch_tensors import assign
 from reknit._errors import UsageError
@@ -153,7 +154,7 @@ class Model:
 
     def flags(self) -> bytes:
         """Each parameter's `requires_grad`, and then each module's `training`."""
-        return bytes([one.requires_grad for one in self.parameters] + [bool(one.training) for one in self._modules])
+        return scans.flags(self.parameters, "requires_grad") + scans.flags(self._modules, "training")
 
     def set_flags(self, flags: bytes) -> None:
         for parameter, flag in zip(self.parameters, flags, strict=False):

@@ -1,26 +1,13 @@
 """Finding a parameter that a micro-batch writes. Importing this imports torch."""
 
-from collections.abc import Sequence
-from operator import attrgetter
-
 import torch
 
+from reknit._arrays import scans
 from reknit._arrays.readback import Readback, Reading
 from reknit._device import is_on_gpu
 from reknit._state.snapshot import is_regular
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def _marks(parameters: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
-    """For each parameter, a value that changes with a write that torch counts, and with `parameter.data = other`."""
-    try:
-        return list(zip(map(attrgetter("_version"), parameters), map(torch.Tensor.data_ptr, parameters), strict=True))
-    except RuntimeError:
-        return [
-            (0 if x.is_inference() else x._version, x.data_ptr() if x.layout is torch.strided else 0)
-            for x in parameters
-        ]
 
 
 def _checksum(x: torch.Tensor) -> torch.Tensor:
@@ -38,8 +25,8 @@ class ParameterWrites:
     def __init__(self) -> None:
         #: The ids of the parameters that micro-batches have touched. None before the first step with a micro-batch.
         self._touched: set[int] | None = None
-        self._parameters: Sequence[torch.Tensor] = []
-        self._marks: list[tuple[int, int]] = []
+        self._parameters: list[torch.Tensor] = []
+        self._marks = b""
         self._checksums: dict[int, torch.Tensor] = {}
         #: By position: a number that is 0 if the parameter is the same.
         self._differences: dict[int, Reading | float] = {}
@@ -47,9 +34,9 @@ class ParameterWrites:
         #: A parameter that an aborted attempt has changed. The next attempt may write the same values again.
         self._left_changed: int | None = None
 
-    def begin(self, parameters: Sequence[torch.Tensor]) -> None:
+    def begin(self, parameters: list[torch.Tensor]) -> None:
         """Call it before this worker's first micro-batch of an attempt."""
-        self._parameters, self._marks, self._differences = parameters, _marks(parameters), {}
+        self._parameters, self._marks, self._differences = parameters, scans.marks(parameters), {}
         self._is_watching = True
         each = enumerate(parameters if self._touched is None or self._touched else [])
         chosen = ((at, x) for at, x in each if self._touched is None or id(x) in self._touched)
@@ -57,8 +44,7 @@ class ParameterWrites:
 
     def end(self, readback: Readback) -> None:
         """Call it after this worker's last micro-batch of the attempt."""
-        marks = _marks(self._parameters)
-        touched = [] if marks == self._marks else [at for at, mark in enumerate(marks) if mark != self._marks[at]]
+        touched = scans.changed(self._marks, scans.marks(self._parameters))
         self._touched = {*(self._touched or ()), *(id(self._parameters[at]) for at in touched)}
         self._differences = dict.fromkeys(touched, 1.0)
         for at, then in self._checksums.items():

@@ -145,6 +145,12 @@ class Changes:
             copies.update(compress(zip(numbers, parts, strict=True), counts.values()))
         return copies | self.single
 
+    def copied(self) -> "Changes":
+        """The confirmed ones, in memory that the snapshot does not use again."""
+        copy = Changes()
+        copy.single, copy.parted = {number: _clone(x) for number, x in self.confirmed().items()}, self.parted
+        return copy
+
 
 class _Adoption:
     """Sorts values into those that fit their `regular` buffers, which are copied together, and the others."""

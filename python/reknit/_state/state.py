@@ -3,14 +3,12 @@
 import json
 import sys
 import zlib
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from reknit import _device
-from reknit._arrays.dtensors import is_dtensor, local
-from reknit._arrays.exchange import tensors
-from reknit._arrays.kinds import is_tensor, uses_torch
+from reknit._arrays.dtensors import is_dtensor
+from reknit._arrays.kinds import uses_torch
 from reknit._errors import UsageError
 from reknit._replica import ALONE, Abreast, Replica
 from reknit._state import late_groups, sharded
@@ -20,6 +18,7 @@ from reknit._state.first_weights import load_weights
 from reknit._state.fsdp import class_name
 from reknit._state.kinds import is_live, is_loadable, items_of, kind_of
 from reknit._state.layouts import Meshes, layout_of, summary_of
+from reknit._state.loans import Loans
 from reknit._state.plain import Writer, check_size, read
 from reknit._state.resharding import Resharding, Stored, Target
 from reknit._state.settings import Settings
@@ -58,8 +57,8 @@ def sample_of(saved: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
     return [(name, _device.to_host(x.detach().flatten()[:4096]) if _device.is_on_gpu(x) else x) for name, x in saved]
 
 
-def _is_plain_on_gpu(x: Any) -> bool:
-    return _device.is_on_gpu(x) and str(x.layout) == "torch.strided" and x.is_contiguous()
+class _Encodable(Protocol):
+    def encode(self) -> bytes: ...
 
 
 class State:
@@ -75,6 +74,11 @@ class State:
         self._replica = replica
         self._model: Model | None = None
         self.gradients = CarriedGradients()
+        #: The numbers of the buffers that steps have changed.
+        self.changing_buffers: set[int] = set()
+        self.loans = Loans()
+        #: What a worker that prepares to join is told of the loop, if it can warm up.
+        self.cue: _Encodable | None = None
         self._buffer_warnings: BufferWarnings | None = None
         for path, value in self._parts():
             if not is_loadable(value):
@@ -231,25 +235,13 @@ class State:
         self._settings.restore(self._parts, self._on_restore)
 
     def lend(self) -> list[tuple[str, Any]]:
-        """The saved tensors that a joiner can be sent from where they are. Steps write buffers and gradients."""
-        if (model := self.model(afresh=False)) is None:
-            return []
-        plain, buffers = tensors().plain, [table[key] for table, key in model.slots]
-        buffers += [local(parameter.grad) for parameter in model.parameters]
-        changing = {one.untyped_storage().data_ptr() for one in buffers if is_tensor(one) and plain(one.detach())}
-        saved = [(name, x.detach()) for name, x in self.save() if is_tensor(x)]
-        large = [(name, x) for name, x in saved if plain(x) and x.nbytes >= 1 << 16]
-        return [(name, x) for name, x in large if x.untyped_storage().data_ptr() not in changing]
+        return self.loans.lend(self.save(), self.model(afresh=False), self.changing_buffers)
 
     def homes(self) -> list[tuple[str, Any]]:
-        """The saved tensors on a GPU that a joiner can receive in place: those which loading would replace anyway.
-
-        Memory that two things share here is left out, since in the job they may have parted.
-        """
         # Saving has just looked at the model afresh.
         saved = self.save() if uses_torch() else []
         if (model := self.model(afresh=False)) is None:
-            return []
+            return self.loans.homes([], [], [])
         torch, others = sys.modules["torch"], Writer()
         replaced = [*model.parameters, *(table[key] for table, key in model.slots)]
         for path, value in self._parts():
@@ -257,12 +249,14 @@ class State:
                 replaced += [x for state in value.state.values() for _, x in items_of(state)]
             elif not isinstance(value, torch.nn.Module | torch.Tensor):
                 _write(others, path, value)
-        shared = {x.untyped_storage().data_ptr() for _, x in others.arrays if _is_plain_on_gpu(x)}
-        own = (x for x in map(local, replaced) if _is_plain_on_gpu(x) and x.untyped_storage().data_ptr() not in shared)
-        users = Counter(x.data_ptr() for x in own)
-        return [(name, x) for name, x in saved if _is_plain_on_gpu(x) and users[x.data_ptr()] == 1]
+        return self.loans.homes(saved, replaced, (x for _, x in others.arrays))
 
-    def load(self, received: dict[str, Any]) -> None:
+    def encoded_cue(self) -> bytes:
+        return b"" if self.cue is None else self.cue.encode()
+
+    def load(self, received: dict[str, Any], is_rough: bool = False) -> None:
+        """A state that `is_rough` is only for a warm-up: its tensors are from different steps."""
+        received = self.loans.received(received, is_rough)
         (description, arrays), target = unpack(received), self._target()
         if layouts := description.get("layouts"):
             meshes, named = Meshes(target.dtensors.values()), zip(description["names"], arrays, strict=True)

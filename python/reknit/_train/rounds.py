@@ -1,7 +1,7 @@
 """`job.rounds`: agreed rounds for a loop that has its own data and its own control flow."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import TracebackType
 from typing import Any
 
@@ -32,7 +32,7 @@ class Round:
     def __init__(self, attempt: Attempt, training: Training) -> None:
         self._attempt, self._training = attempt, training
         self.index, self.metrics, self.totals, self.skipped = attempt.index, {}, {}, False
-        self._share: range | None = None
+        self._runs: list[range] | None = None
         #: From `split` to the first number: whether there has been a backward pass since.
         self._has_new_gradients: Callable[[], bool] | None = None
 
@@ -46,11 +46,14 @@ class Round:
         return isinstance(error, StepAborted)
 
     @property
-    def share(self) -> range:
-        """The numbers of this worker's micro-batches, without one that it only repeats for its replica's sake."""
-        if self._share is None:
+    def share(self) -> Sequence[int]:
+        """The numbers of this worker's micro-batches, without one that it only repeats for its replica's sake.
+
+        It is a `range`, unless work that is kept from an aborted attempt leaves gaps in it.
+        """
+        if self._runs is None:
             raise UsageError("round.share is known only after round.split(n)")
-        return self._share
+        return self._attempt.numbers(self._runs)
 
     def split(self, n: int) -> Iterator[int]:
         """Gives the round `n` micro-batches, and yields the numbers of this worker's: any number of them, or none.
@@ -60,7 +63,7 @@ class Round:
         """
         if (count := checked_count("the number of micro-batches", n)) == 0:
             raise UsageError("split() needs at least 1 micro-batch")
-        self._share = self._attempt.split(count, samples=count)
+        self._runs = self._attempt.split(count, samples=count)
         self._has_new_gradients = self._training.watch_gradients()
         return iter(self._next_number, None)
 
@@ -176,7 +179,7 @@ class Rounds:
             self._has_run_out = True
             self._close(broke_off=False)
             return None
-        self._begun, self._latest = self._begun + 1, attempt
+        self._begun, self._latest = self._begun + (not attempt.is_warm_up), attempt
         return Round(attempt, self._training)
 
     def _close(self, broke_off: bool) -> None:

@@ -10,6 +10,7 @@ from reknit._data.schedule import Feeder, Schedule, Serving, Sharing
 from reknit._data.seeds import AFTER_BATCHES, seed_all
 from reknit._errors import StepAborted, UsageError
 from reknit._lockstep.lockstep import Lockstep
+from reknit._profiling import span
 from reknit._round.attempt import Attempt, Wording
 from reknit._round.iteration import Iteration
 from reknit._round.membership import Membership
@@ -24,7 +25,7 @@ class Step:
     """A step in progress. Iterate over it for this worker's micro-batches, and end it with `commit`.
 
     A worker may get any number of micro-batches, or none. Change the state only after a commit: an aborted step comes
-    round again, and only buffers and gradients are put back for you.
+    round again, without the micro-batches that members have finished, and only buffers and gradients are put back.
     """
 
     #: Counts from 0 in each loop. An aborted step comes round again with the same index.
@@ -74,7 +75,8 @@ class Step:
         cut = self._serving.cut
         start, end = cut.part(number)
         self._attempt.count_samples(end - start, cut.is_repeat(number))
-        data = self._serving.load(number)
+        with span("load"):
+            data = self._serving.load(number)
         seed_all(self._schedule.micro_batch_seed(self.index, number))
         if self._lockstep is not None:
             self._lockstep.begin_pass(self._attempt, end - start, cut.busy_members(number))
@@ -194,9 +196,17 @@ class Loop:
 
 def _serve(feeder: Feeder, training: Training, attempt: Attempt, schedule: Schedule) -> Serving | None:
     """None if a member is lost before the members have agreed on the data. The attempt is then over."""
-    sharing = Sharing(attempt.share(), attempt.abreast, attempt.passes, attempt.members)
+    sharing = Sharing(attempt.share(), attempt.runs_of, attempt.abreast, attempt.passes, attempt.members)
+    if (cue := training.loop.cue) is not None:
+        serving = feeder.warm_up(cue.step, schedule, sharing, training.loop.cursors)
+        if training.loop.cursors.all_ranks_agree(serving is not None) and serving is not None:
+            return serving._replace(epoch=cue.epoch, ends_epoch=False)
+        attempt.abandon()
+        return None
     try:
-        serving = feeder.serve(attempt.index, schedule, sharing, attempt.feed)
+        with span("feed"):
+            serving = feeder.serve(attempt.index, schedule, sharing, attempt.feed)
+        training.epoch = None if serving.ends_epoch else serving.epoch
     except StepAborted:
         serving = None
     if not schedule.has_cursors:

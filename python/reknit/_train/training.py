@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, NamedTuple
 from reknit._arrays.kinds import uses_torch
 from reknit._data.batching import Settings
 from reknit._errors import UsageError
+from reknit._group.group import calls_made
 from reknit._round.attempt import Attempt, Wording
 from reknit._round.loop import LoopSettings, RoundLoop
 from reknit._round.membership import Membership
 from reknit._round.places import Site
+from reknit._round.warm_up import Cue
 from reknit._state.state import State
 
 if TYPE_CHECKING:
@@ -25,12 +27,15 @@ class LoopOptions(NamedTuple):
     settings: LoopSettings
     exact: bool
     reduce_in_float32: bool
+    keeps_work: bool
     has_gpu: bool
     #: How many passes each member makes in lockstep, or else 0.
     passes: int
 
     @staticmethod
-    def of(data: Settings, exact: bool, reduce_in_float32: bool, device: str, passes: int = 0) -> "LoopOptions":
+    def of(
+        data: Settings, exact: bool, reduce_in_float32: bool, keep_work: bool | None, device: str, passes: int = 0
+    ) -> "LoopOptions":
         if exact and not reduce_in_float32:
             raise UsageError("exact=True needs sums in float32; leave out reduce_in_float32=False")
         if exact and passes:
@@ -44,8 +49,9 @@ class LoopOptions(NamedTuple):
             import torch
 
             required["number of threads"] = str(torch.get_num_threads())
-        settings = LoopSettings(data.numbers | {"exact": exact}, required, data.shards)
-        return LoopOptions(settings, exact, reduce_in_float32, device != "cpu", passes)
+        keeping = {"keep_work": False} if passes else {} if keep_work is None else {"keep_work": bool(keep_work)}
+        settings = LoopSettings(data.numbers | {"exact": exact} | keeping, required, data.shards)
+        return LoopOptions(settings, exact, reduce_in_float32, keeping.get("keep_work", True), device != "cpu", passes)
 
 
 class Training:
@@ -67,23 +73,37 @@ class Training:
         self._guard: Guard | None = None
         self._reducer: Reducer | ReplicaReducer | None = None
         self._has_checked_state = False
+        #: How many collectives had been called as the latest attempt began, and its epoch unless it ends one.
+        self._calls_made = 0
+        self.epoch: int | None = 0
 
     @property
     def number(self) -> int:
         """The loop's number in the job, once a round has begun."""
         return self._loop.number
 
+    @property
+    def loop(self) -> RoundLoop:
+        return self._loop
+
     def begin(self) -> Attempt | None:
         """The next round, or the same one again after an abort; None at the end."""
         loop, state = self._loop, self._state
         if self._fingerprint is None:
             self._watch_optimizers()
-            self._fingerprint = state.fingerprint()
+            self._fingerprint, state.cue = state.fingerprint(), None
+            if self._membership.is_cold and not state.is_empty:
+                loop.prepare(self._fingerprint)
         else:
             self._end_attempt()
         self._check_sharding()
-        attempt = loop.begin(self._fingerprint, self._abreast, not state.is_empty)
-        if attempt is not None and (model := state.model(afresh=False)) is not None:
+        may_keep = self._reducer is None or self._reducer.is_kept_work_current()
+        attempt = loop.begin(self._fingerprint, self._abreast, not state.is_empty, may_keep)
+        if attempt is None:
+            return None
+        self._membership.is_cold, self._calls_made = False, calls_made()
+        attempt.is_lent_state_intact = state.loans.take_check()
+        if (model := state.model(afresh=False)) is not None:
             self._reducer = self._reducer or self._make_reducer(model)
             attempt.include(self._reducer.begin(model, attempt))
         return attempt
@@ -103,6 +123,7 @@ class Training:
 
         options, self._model = self._options, model
         reducer = Reducer(self._lane, self._state, options.exact, options.reduce_in_float32, options.has_gpu)
+        reducer.keeps_work = options.keeps_work
         if options.passes:
             reducer.keep_in_lockstep(options.passes)
         if self._membership.replica.size == 1 and not model.has_dtensors:
@@ -130,6 +151,11 @@ class Training:
 
     def _end_attempt(self) -> None:
         self._loop.end_attempt()
+        attempt = self._loop.latest
+        if attempt is None or attempt.is_warm_up:
+            return
+        if attempt.has_committed and self.epoch is not None and calls_made() == self._calls_made:
+            self._state.cue = Cue(attempt.index, self.epoch, attempt.pace or 0.0)
         self._state.gradients.verify_prediction()
         # An optimizer has its state only after its first step.
         if not self._has_checked_state:
@@ -138,6 +164,7 @@ class Training:
 
     def close(self, broke_off: bool) -> None:
         """`broke_off` says that the program has chosen to leave the loop, and that no exception has ended it."""
+        self._state.cue = None
         if self._guard is not None:
             self._guard.close()
         try:

@@ -7,6 +7,7 @@ pub mod arguments;
 pub mod array;
 pub mod c_runtime;
 pub mod dlpack;
+pub mod homes;
 pub mod numpy;
 pub mod plain;
 pub mod weights;

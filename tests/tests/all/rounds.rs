@@ -1,6 +1,7 @@
 //! Somebody else's loop over the Rust API's rounds.
 
-use std::sync::mpsc;
+use std::ops::Range;
+use std::sync::{Barrier, mpsc};
 use std::thread;
 
 use reknit_tests::Threads;
@@ -102,6 +103,46 @@ fn a_round_comes_again_after_a_loss_and_a_joiner_begins_at_the_jobs_index() {
     assert_eq!((&survivor.0, &joiner.0), (&undisturbed(), &undisturbed()));
     assert!(survivor.1.iter().filter(|&&index| index == 5).count() > 1, "{:?}", survivor.1);
     assert_eq!(joiner.1, Vec::from_iter(5..ROUNDS));
+}
+
+#[test]
+fn survivors_compute_only_what_went_with_the_lost_member() {
+    const BATCHES: u64 = 12;
+    let program = |job: &Job, keeps: bool, finished: Option<&Barrier>| {
+        let (mut model, mut taken, mut attempts) = (vec![0.0_f32; 5], Vec::new(), 0);
+        let mut rounds = job.rounds(Loop::plain(1).exact(true).keep_work(keeps)).unwrap();
+        while let Some(mut round) = rounds.begin(&mut model).unwrap() {
+            round.split(BATCHES).unwrap();
+            while let Some(number) = round.next_batch() {
+                let (weight, gradient) = micro_batch(&model, 0, number);
+                round.weight(weight).unwrap();
+                round.add_gradient(&gradient).unwrap();
+                taken.push(number);
+            }
+            attempts += 1;
+            if finished.filter(|_| attempts == 1).map(Barrier::wait).is_some() && job.world().rank() == Some(1) {
+                return None;
+            }
+            if let Some(commit) = round.commit().unwrap() {
+                model = commit.gradient().to_vec();
+            }
+        }
+        Some((model, taken))
+    };
+    let (expected, _) = program(&alone(), true, None).unwrap();
+    for (keeps, shares) in [(true, [vec![4, 5], vec![6, 7]]), (false, [0..6, 6..12].map(Vec::from_iter))] {
+        let (threads, finished, program) = (&Threads::default(), &Barrier::new(3), &program);
+        let worker = |number| {
+            let job = Job::join_with(threads.config(number, 3)).unwrap();
+            program(&job, keeps, Some(finished)).inspect(|_| job.finish().unwrap())
+        };
+        let ends = thread::scope(|scope| {
+            [0, 1, 2].map(|number| scope.spawn(move || worker(number))).map(|worker| worker.join().unwrap())
+        });
+        let [first, last] = shares;
+        let with = |own: Range<u64>, more: Vec<u64>| Some((expected.clone(), own.chain(more).collect()));
+        assert_eq!(ends, [with(0..4, first), None, with(8..12, last)]);
+    }
 }
 
 #[test]

@@ -115,7 +115,7 @@ fn an_entry_from_an_earlier_seat_does_not_open_the_gate() {
     sim.workers[B].frozen = true;
     let entry = Entry { position: Position { loop_number: 0, index: 1 }, settings: Default::default() };
     let (since, trail) = (Some(ViewId(0)), Default::default());
-    sim.forge(B, ToCoordinator::Enter { entry, since, saved: None, trail, first_state: None });
+    sim.forge(B, ToCoordinator::Enter { entry, since, saved: None, trail, first_state: None, prepares: false });
     sim.settle();
     assert_eq!(sim.workers[A].attempt, aborted);
     sim.workers[B].frozen = false;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use reknit_protocol::{Bookmark, Entry, Plan, SaveOrder, ToCoordinator, Trail, ViewId};
+use reknit_protocol::{Bookmark, Entry, Plan, Preparation, SaveOrder, ToCoordinator, Trail, ViewId};
 
 /// What a program that enters a step is to do.
 #[derive(Clone, Debug, PartialEq)]
@@ -20,6 +20,8 @@ pub enum Begin {
     FindCheckpoint,
     /// Write a part of a checkpoint, call `Core::set_saved`, and ask again.
     Save(SaveOrder),
+    /// It is a candidate that has asked for this: prepare, and ask again.
+    Prepare(Preparation),
 }
 
 #[derive(Debug, Default)]
@@ -50,8 +52,9 @@ impl Gate {
         (self.is_asking, self.saved, self.task) = (false, None, has_checkpoints.then_some(Begin::FindCheckpoint));
     }
 
-    pub fn demand_save(&mut self, order: SaveOrder) {
-        (self.is_asking, self.task) = (false, Some(Begin::Save(order)));
+    /// The leader has answered the request with something to do first.
+    pub fn set_task(&mut self, task: Begin) {
+        (self.is_asking, self.task) = (false, Some(task));
     }
 
     pub fn take_task(&mut self) -> Option<Begin> {
@@ -67,10 +70,17 @@ impl Gate {
     }
 
     /// Makes a request for a plan, as the member that `since` has admitted or as a candidate.
-    pub fn ask(&mut self, entry: Entry, since: Option<ViewId>, trail: Arc<Trail>) -> ToCoordinator {
+    pub fn ask(&mut self, entry: Entry, since: Option<ViewId>, trail: Arc<Trail>, prepares: bool) -> ToCoordinator {
         debug_assert!(!self.is_asking && self.task.is_none(), "a request for a plan is out of turn");
         self.is_asking = true;
-        ToCoordinator::Enter { entry, since, saved: self.saved.clone(), trail, first_state: self.first_state.take() }
+        ToCoordinator::Enter {
+            entry,
+            since,
+            saved: self.saved.clone(),
+            trail,
+            first_state: self.first_state.take(),
+            prepares,
+        }
     }
 
     pub fn is_asking(&self) -> bool {

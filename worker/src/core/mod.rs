@@ -205,7 +205,8 @@ impl Core {
             }
             ToWorker::Diverged => self.membership.mark_diverged(),
             ToWorker::Drain => _ = self.exit.drain(),
-            ToWorker::Save(order) => self.gate.demand_save(order),
+            ToWorker::Save(order) => self.gate.set_task(Begin::Save(order)),
+            ToWorker::Prepare(preparation) => self.gate.set_task(Begin::Prepare(preparation)),
             ToWorker::Probe(_) | ToWorker::Status(_) | ToWorker::Itemize => {}
             ToWorker::Welcome { .. } | ToWorker::Standby | ToWorker::Done(_) | ToWorker::Heartbeat { .. } => {}
         }
@@ -315,6 +316,11 @@ impl Core {
         self.membership.run()
     }
 
+    /// The view that has admitted this worker, if it is a member.
+    pub fn since(&self) -> Option<ViewId> {
+        self.membership.since()
+    }
+
     /// Whether this run follows one that has lost its state.
     pub fn follows_loss(&self) -> bool {
         self.membership.follows_loss()
@@ -382,6 +388,15 @@ impl Core {
             self.calls.open_scope(Scope { attempt: plan.attempt, after: false }, Some(view.clone()));
             return Some(Begin::Run(plan.clone()));
         }
+        self.poll_gate(entry, false)
+    }
+
+    /// The same for a program that would rather prepare before its first step. [`Begin::Skip`] means that it cannot.
+    pub fn poll_preparation(&mut self, entry: &Entry) -> Option<Begin> {
+        if self.since().is_some() || self.is_orphaned() { Some(Begin::Skip) } else { self.poll_gate(entry, true) }
+    }
+
+    fn poll_gate(&mut self, entry: &Entry, prepares: bool) -> Option<Begin> {
         if let Some(task) = self.gate.take_task() {
             return Some(task);
         }
@@ -393,7 +408,8 @@ impl Core {
             Finding::Stay if !self.gate.has_first_state() && self.compares_first_state() => return Some(Begin::Digest),
             Finding::Stay => {
                 self.send_declarations();
-                let request = self.gate.ask(entry.clone(), self.membership.since(), self.itinerary.trail().clone());
+                let request =
+                    self.gate.ask(entry.clone(), self.membership.since(), self.itinerary.trail().clone(), prepares);
                 self.session.send(request);
             }
         }

@@ -28,6 +28,7 @@ pub struct Loop {
     steps: Option<u64>,
     seed: u64,
     exact: bool,
+    keep_work: Option<bool>,
     shuffle: bool,
     shards: Option<Arc<[u64]>>,
     replacement: bool,
@@ -59,6 +60,7 @@ impl Loop {
             steps: Some(steps),
             seed: 0,
             exact: false,
+            keep_work: None,
             shuffle: true,
             shards: None,
             replacement: false,
@@ -96,6 +98,12 @@ impl Loop {
     /// bit, with any workers.
     pub fn exact(self, exact: bool) -> Loop {
         Loop { exact, ..self }
+    }
+
+    /// Whether members keep the micro-batches that they have finished when a step is aborted. By default they do until
+    /// the program calls a collective in the loop, since that may need results which it has gathered from all of them.
+    pub fn keep_work(self, keep_work: bool) -> Loop {
+        Loop { keep_work: Some(keep_work), ..self }
     }
 
     /// Whether each epoch is a fresh permutation, as it is by default.
@@ -192,6 +200,7 @@ impl Streamed {
 pub struct Schedule {
     /// `None` for the epochs of a stream.
     steps: Option<u64>,
+    keep_work: Option<bool>,
     exact: bool,
     settings: LoopSettings,
     given_seed: u64,
@@ -230,7 +239,7 @@ impl Loop {
 
 impl Schedule {
     pub fn new(given: Loop, loop_number: u32) -> Result<Schedule, String> {
-        let Loop { global_batch, epochs, seed, exact, drop_last, .. } = given;
+        let Loop { global_batch, epochs, seed, exact, keep_work, drop_last, .. } = given;
         let (lanes, micro_batch) = given.checked_sizes()?;
         let indexed =
             |samples| Indexed::new(samples, global_batch, micro_batch, given.order(samples, lanes)?, drop_last);
@@ -251,7 +260,7 @@ impl Schedule {
         settings.extend([("seed".into(), seed.to_string()), ("exact mode".into(), exact.to_string())]);
         settings.extend(steps.map(|steps| ("number of steps".into(), steps.to_string())));
         settings.extend(data.iter().flat_map(Indexed::settings).chain(stream.iter().flat_map(Streamed::settings)));
-        Ok(Schedule { steps, exact, settings, given_seed: seed, loop_number, data, stream })
+        Ok(Schedule { steps, exact, keep_work, settings, given_seed: seed, loop_number, data, stream })
     }
 
     /// The schedule that the same settings give in another of the job's loops.
@@ -273,6 +282,10 @@ impl Schedule {
 
     pub fn is_exact(&self) -> bool {
         self.exact
+    }
+
+    pub(crate) fn keeps_work(&self) -> Option<bool> {
+        self.keep_work
     }
 
     pub fn has_data(&self) -> bool {

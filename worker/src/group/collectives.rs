@@ -88,6 +88,13 @@ impl Group {
         members.iter().map(|member| member.name().to_owned()).collect()
     }
 
+    /// Those that it will have once this worker, which prepares to join, has been admitted.
+    #[doc(hidden)]
+    pub fn expected_members(&self) -> Vec<String> {
+        let members = self.0.selection().select(&self.0.groups().expected_view());
+        members.iter().map(|member| member.name().to_owned()).collect()
+    }
+
     /// How this worker's link to the member `rank` carries data, once a collective has opened it.
     pub fn transport_to(&self, rank: usize) -> Option<Transport> {
         let team = self.team()?;
@@ -136,6 +143,11 @@ impl Group {
 impl Group {
     pub(crate) fn runtime(&self) -> &Arc<Runtime> {
         self.0.runtime()
+    }
+
+    /// Runs work of Reknit's own whose calls would otherwise count as the program's.
+    pub(crate) fn uncounted<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.0.groups().uncounted(work)
     }
 
     pub(crate) fn team(&self) -> Option<Arc<Team>> {

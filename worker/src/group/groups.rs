@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::{Mutex, MutexGuard};
-use reknit_protocol::{Lane, Plan};
+use reknit_protocol::{Lane, Plan, View};
 
 use super::call_plan::CallPlan;
 use super::members::Members;
@@ -23,6 +23,9 @@ pub(crate) struct Groups {
     /// The mismatches of this attempt's calls in the background, until the program waits for them.
     unreported: Mutex<Vec<String>>,
     in_batches: AtomicBool,
+    program_calls: AtomicU64,
+    /// The view that this worker would join, once it has prepared for that.
+    expected: Mutex<Arc<View>>,
     shape_exchanges: AtomicU64,
     rounds_before_data: AtomicU64,
 }
@@ -38,6 +41,8 @@ impl Groups {
             launched_on,
             unreported,
             in_batches,
+            program_calls: AtomicU64::new(0),
+            expected: Mutex::default(),
             shape_exchanges,
             rounds_before_data,
         })
@@ -115,6 +120,29 @@ impl Groups {
 
     pub(super) fn is_in_batches(&self) -> bool {
         self.in_batches.load(Relaxed)
+    }
+
+    pub fn expect_view(&self, view: Arc<View>) {
+        *self.expected.lock() = view;
+    }
+
+    pub(super) fn expected_view(&self) -> Arc<View> {
+        self.expected.lock().clone()
+    }
+
+    pub(super) fn count_program_call(&self) {
+        self.program_calls.fetch_add(1, Relaxed);
+    }
+
+    /// How many collectives with data the program has called.
+    pub fn program_calls(&self) -> u64 {
+        self.program_calls.load(Relaxed)
+    }
+
+    pub(super) fn uncounted<T>(&self, work: impl FnOnce() -> T) -> T {
+        let (before, outcome) = (self.program_calls(), work());
+        self.program_calls.store(before, Relaxed);
+        outcome
     }
 
     pub(super) fn count_shape_exchange(&self) {

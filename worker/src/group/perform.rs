@@ -54,6 +54,9 @@ pub(super) fn perform(
 ) -> Reply<Results> {
     let receives = matches!(operation, Operation::Route(Route::Send(from)) if *from != bound.rank());
     let (verb, mut exchanged_shapes) = (if receives { "recv" } else { operation.verb() }, false);
+    if !caller.is_usable_in_batches() && !matches!(operation, Operation::Barrier) {
+        caller.groups().count_program_call();
+    }
     let outcome = call::run(caller, lane_team, bound, verb, |call, binding| {
         call.take_only_plain(caller.takes_only_plain());
         let operation = rebind(caller, operation, inputs, binding, call)?;

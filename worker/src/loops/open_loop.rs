@@ -8,7 +8,7 @@ use reknit_protocol::{LoopSettings, Position};
 use super::job_loops::Loops;
 use super::open_round::{OpenRound, Pending};
 use super::progress::{Lent, Progress};
-use super::state_policy::StatePolicy;
+use super::state_policy::{Opening, StatePolicy};
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::round::{Length, Rounds};
@@ -61,17 +61,32 @@ impl OpenLoop {
         self.loops.runtime().with(|core| core.poison())
     }
 
-    /// Begins the next round, or the same one again if it was aborted. `None` ends the loop.
-    pub fn begin(&mut self, state: &mut dyn State) -> Result<Option<OpenRound>> {
-        self.begin_holding(&mut self.policy.whole(Lent::Exclusive(state)))
+    /// Before the first round: on a candidate, loads a rough copy of the state while the job goes on, and gives the cue
+    /// that comes with it. That is empty if there is no copy. `None` if this worker is not to prepare here.
+    pub fn prepare(&mut self, state: &mut dyn State) -> Result<Option<Vec<u8>>> {
+        let (state, pending, opening) =
+            (&mut self.policy.whole(Lent::Exclusive(state)), &mut Pending::default(), &mut |_: &_, _, _| Ok(()));
+        let asked = self.rounds.ask_to_prepare(&mut self.policy.holding(state, pending, opening))?;
+        let Some(preparation) = asked else { return Ok(None) };
+        self.loops.groups().expect_view(preparation.view.clone());
+        self.loops.keeper().fetch_ahead(&preparation, state).map(|cue| Some(cue.unwrap_or_default()))
     }
 
-    fn begin_holding(&mut self, state: &mut dyn State) -> Result<Option<OpenRound>> {
+    pub fn loops(&self) -> &Loops {
+        &self.loops
+    }
+
+    /// Begins the next round, or the same one again if it was aborted. `None` ends the loop.
+    pub fn begin(&mut self, state: &mut dyn State, opening: Opening<'_>) -> Result<Option<OpenRound>> {
+        self.begin_holding(&mut self.policy.whole(Lent::Exclusive(state)), opening)
+    }
+
+    fn begin_holding(&mut self, state: &mut dyn State, opening: Opening<'_>) -> Result<Option<OpenRound>> {
         if !self.is_open {
             return Ok(None);
         }
         let mut pending = Pending::default();
-        let attempt = self.rounds.begin(&mut self.policy.holding(state, &mut pending))?;
+        let attempt = self.rounds.begin(&mut self.policy.holding(state, &mut pending, opening))?;
         let mut at = self.rounds.bookmark();
         if let Some(attempt) = attempt {
             at.position.index = at.position.index.saturating_add(1);
@@ -85,7 +100,7 @@ impl OpenLoop {
             self.policy.save_at_end(&at, state)?;
             // The job may be going back to a checkpoint.
             if !was_void && is_void() {
-                return self.begin_holding(state);
+                return self.begin_holding(state, opening);
             }
         }
         self.close(has_run_out);

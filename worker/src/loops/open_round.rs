@@ -163,14 +163,14 @@ impl OpenRound {
         self.plan().even_share.filter(|_| !self.is_in_lockstep).unwrap_or_else(|| self.share())
     }
 
-    /// The round's work has `parts` parts, which the plan shares out. This gives those of this worker's replica.
-    pub fn split(&self, parts: u64) -> Range<u64> {
+    /// Says which terms each replica has of the attempt's sums. `runs` is given its position and its share.
+    pub fn plan_sums(&self, runs: impl Fn(usize, Share) -> Vec<Range<u64>>) {
         if !self.is_in_lockstep {
             let runtime = self.loops.runtime();
             let replicas = runtime.with(|core| core.base().map_or(0, |view| view.members.len() / view.replica_size()));
-            self.loops.groups().set_runs(self.plan().shares(replicas).map(|share| vec![share.of(parts)]).collect());
+            let shares = self.plan().shares(replicas).enumerate();
+            self.loops.groups().set_runs(shares.map(|(replica, share)| runs(replica, share)).collect());
         }
-        self.share().of(parts)
     }
 
     /// Says which part the program is in and how many there are, or that it is in none. Inside one, collectives are refused.

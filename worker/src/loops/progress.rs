@@ -6,7 +6,7 @@ use std::sync::Arc;
 use reknit_collectives::{Stream, Tensor};
 
 use crate::error::{Error, Result};
-use crate::state::{CURSORS, Shards, State, Stored, Tensors};
+use crate::state::{CURSORS, Homes, Shards, State, Stored, Tensors};
 
 pub(crate) trait Progress: Send + Sync {
     fn save(&self) -> Vec<u8>;
@@ -69,8 +69,20 @@ impl State for WithProgress<'_> {
         self.state.get().lend()
     }
 
-    fn homes(&self) -> Result<Tensors> {
-        self.state.get().homes()
+    fn all_homes(&self) -> Result<Homes> {
+        self.state.get().all_homes()
+    }
+
+    fn lend_all(&self) -> Result<(Tensors, Vec<u8>)> {
+        let (mut tensors, cue) = self.state.get().lend_all()?;
+        tensors.extend(self.progress.iter().map(|progress| (CURSORS.into(), Tensor::from(progress.save()))));
+        Ok((tensors, cue))
+    }
+
+    fn load_rough(&mut self, mut tensors: Tensors) -> Result<()> {
+        let saved = tensors.remove(CURSORS);
+        self.state.get_mut()?.load_rough(tensors)?;
+        self.load_progress(saved)
     }
 
     fn load(&mut self, mut tensors: Tensors) -> Result<()> {

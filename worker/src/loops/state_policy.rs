@@ -18,6 +18,10 @@ use crate::round::{Holder, Length};
 use crate::runtime::Siblings;
 use crate::state::{Origin, Resume, State, copy, describe_sharding, digests_of, piece_digests};
 
+/// A recipe's own work as an attempt begins, before the state moves. It is given the plan, the round's position, and
+/// whether this worker's state is replaced.
+pub(crate) type Opening<'a> = &'a mut dyn FnMut(&Plan, Position, bool) -> Result<()>;
+
 pub(super) struct StatePolicy {
     loops: Loops,
     length: Length,
@@ -60,8 +64,13 @@ impl StatePolicy {
     }
 
     /// What a round begins with.
-    pub fn holding<'a>(&'a mut self, state: &'a mut dyn State, pending: &'a mut Pending) -> impl Holder + 'a {
-        Holding { policy: self, state, pending }
+    pub fn holding<'a>(
+        &'a mut self,
+        state: &'a mut dyn State,
+        pending: &'a mut Pending,
+        opening: Opening<'a>,
+    ) -> impl Holder + 'a {
+        Holding { policy: self, state, pending, opening }
     }
 
     /// Whether this worker has had a plan in this loop.
@@ -193,6 +202,7 @@ struct Holding<'a> {
     policy: &'a mut StatePolicy,
     state: &'a mut dyn State,
     pending: &'a mut Pending,
+    opening: Opening<'a>,
 }
 
 impl Holding<'_> {
@@ -254,6 +264,7 @@ impl Holder for Holding<'_> {
         *self.pending = Pending::new(loops);
         loops.groups().begin_attempt(plan);
         loops.runtime().start_stopwatch();
+        (self.opening)(plan, at.position, fetches)?;
         let (moved, siblings) = (self.move_state(plan, at), Siblings(self.policy.loops.runtime()));
         // A joiner runs the round's body only if it has got the state, and all ranks of a replica must, or none.
         let is_joiner = fetches && matches!(plan.transfer, Transfer::To(_));

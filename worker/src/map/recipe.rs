@@ -30,12 +30,12 @@ pub fn map<S: State>(
         (!loops.in_loop()).then(|| OpenLoop::new(loops, site, call, Length::UntilDone, settings, None)).transpose()?;
     loop {
         if let Some(open) = &mut top_level {
-            let Some(round) = open.begin(state)? else { return Ok(None) };
+            let Some(round) = open.begin(state, &mut |_, _, _| Ok(()))? else { return Ok(None) };
             if round.commit()?.is_none() {
                 continue;
             }
         }
-        match run.round(state, &mut work) {
+        match loops.world().uncounted(|| run.round(state, &mut work)) {
             Ok(Some(false)) => {}
             Ok(Some(true)) => break,
             Ok(None) if top_level.is_some() => {}
@@ -48,5 +48,5 @@ pub fn map<S: State>(
     }
     // So that the world's members are those that are left.
     loops.world().barrier()?;
-    run.into_results().map(Some)
+    loops.world().uncounted(|| run.into_results()).map(Some)
 }

@@ -3,11 +3,11 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use reknit_protocol::{Ballot, Bookmark, Entry, Incarnation, Plan, Position, Trail, Transfer};
+use reknit_protocol::{Ballot, Bookmark, Entry, Incarnation, Plan, Position, Preparation, Trail, Transfer};
 
 use super::attempt::{Attempt, Cursor};
 use super::holder::Holder;
-use crate::core::Begin;
+use crate::core::{Begin, Core};
 use crate::error::{Error, Result};
 use crate::host::{Host, ending};
 use crate::site::Site;
@@ -70,17 +70,15 @@ impl<H: Deref<Target: Host> + Clone> Rounds<H> {
         {
             let (settings, digest) = holder.settings();
             let entry = Entry { position: self.position(), settings };
-            match self.enter(&entry)? {
+            match self.enter(&entry, Core::poll_begin)? {
                 Begin::Run(plan) => {
                     if let Some(attempt) = self.open_attempt(plan, digest, holder)? {
                         return Ok(Some(attempt));
                     }
                 }
                 Begin::Skip => break,
-                Begin::Arrive(number) => {
-                    self.number = number;
-                    self.follow_trail();
-                }
+                Begin::Prepare(_) => {}
+                Begin::Arrive(number) => self.arrive(number),
                 Begin::Digest => {
                     let digest = holder.digest()?;
                     self.host.with(|core| core.set_first_state(digest));
@@ -102,6 +100,25 @@ impl<H: Deref<Target: Host> + Clone> Rounds<H> {
         Ok(None)
     }
 
+    /// Before the first [`begin`](Self::begin): if this worker is a candidate and this is the job's loop, asks how to
+    /// prepare. `None` if it is not, or if the job needs it at once.
+    pub fn ask_to_prepare(&mut self, holder: &mut impl Holder) -> Result<Option<Preparation>> {
+        while self.length != Length::Fixed(0) && !holder.has_run_out(0) {
+            let entry = Entry { position: self.position(), settings: holder.settings().0 };
+            match self.enter(&entry, Core::poll_preparation)? {
+                Begin::Arrive(number) => self.arrive(number),
+                Begin::Prepare(preparation) => return Ok(Some(preparation)),
+                _ => break,
+            }
+        }
+        Ok(None)
+    }
+
+    fn arrive(&mut self, number: u32) {
+        self.number = number;
+        self.follow_trail();
+    }
+
     /// The program leaves the loop before its end.
     pub fn leave_early(&self) {
         self.host.update(|core| {
@@ -111,12 +128,12 @@ impl<H: Deref<Target: Host> + Clone> Rounds<H> {
     }
 
     /// Waits until the core has something for the program to do.
-    fn enter(&self, entry: &Entry) -> Result<Begin> {
+    fn enter(&self, entry: &Entry, poll: fn(&mut Core, &Entry) -> Option<Begin>) -> Result<Begin> {
         self.host.join_lanes();
         self.host.ask(|core| {
             let failure = ending(core).filter(|_| !core.is_orphaned());
             let failure = failure.or_else(|| core.take_deadlock().map(|text| Error::Mismatch(text.to_string())));
-            failure.map(Err).or_else(|| core.poll_begin(entry).map(Ok))
+            failure.map(Err).or_else(|| poll(core, entry).map(Ok))
         })
     }
 

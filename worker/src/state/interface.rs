@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use reknit_collectives::{Element, Stream, Tensor};
+use reknit_collectives::{Descriptor, Element, Stream, Tensor};
 
 use super::checkpoint::Stored;
 use super::digests::Digests;
@@ -10,6 +10,24 @@ use super::shards::Shards;
 use super::tensors::{Tensors, copy_to_host, inventory};
 use crate::digest::digest;
 use crate::error::{Error, Result};
+
+/// A contiguous tensor of the program's on the host, which a transfer may overwrite.
+#[doc(hidden)]
+pub trait Home: Send + Sync {
+    fn descriptor(&self) -> &Descriptor;
+
+    fn bytes(&self) -> &[u8];
+
+    fn bytes_mut(&mut self) -> &mut [u8];
+}
+
+/// What a joiner may receive the job's tensors into, by their saved names.
+#[doc(hidden)]
+#[derive(Default)]
+pub struct Homes {
+    pub on_gpu: Tensors,
+    pub on_host: BTreeMap<String, Box<dyn Home>>,
+}
 
 /// Everything that a worker needs in order to take the next step: weights, optimizer moments, counters.
 pub trait State {
@@ -34,6 +52,25 @@ pub trait State {
     /// garbage until the next one.
     fn homes(&self) -> Result<BTreeMap<String, Tensor<'static>>> {
         Ok(BTreeMap::new())
+    }
+
+    /// [`homes`](State::homes), and the same on the host.
+    #[doc(hidden)]
+    fn all_homes(&self) -> Result<Homes> {
+        Ok(Homes { on_gpu: self.homes()?, on_host: BTreeMap::new() })
+    }
+
+    /// All saved tensors, shared where they can be, for a rough copy; and what a binding needs for a warm-up.
+    #[doc(hidden)]
+    fn lend_all(&self) -> Result<(Tensors, Vec<u8>)> {
+        let owned = self.try_save()?.into_iter().map(|(name, tensor)| Ok((name, tensor.into_owned()?)));
+        Ok((owned.collect::<Result<_>>()?, Vec::new()))
+    }
+
+    /// [`load`](State::load) for such a copy.
+    #[doc(hidden)]
+    fn load_rough(&mut self, tensors: Tensors) -> Result<()> {
+        self.load(tensors)
     }
 
     /// Replaces the state with what another worker has saved.

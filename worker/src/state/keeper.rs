@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use reknit_protocol::{
-    Bookmark, Entry, Incarnation, LoopSettings, Plan, Position, SaveOrder, Transfer, Trouble, WrittenPart,
+    Bookmark, Entry, Incarnation, LoopSettings, Plan, Position, Preparation, SaveOrder, Transfer, Trouble, WrittenPart,
 };
 
 use super::audits::Audits;
@@ -57,7 +57,13 @@ impl Keeper {
             let (run, follows_loss) = self.runtime.with(|core| (core.run(), core.follows_loss()));
             checkpoints.claim(run, follows_loss);
         }
+        self.mover.lend(plan, state)?;
         self.mover.carry_out(&plan.transfer, state)
+    }
+
+    /// Loads a rough copy of the state on a candidate, and gives the cue that comes with it, unless that fails.
+    pub fn fetch_ahead(&self, preparation: &Preparation, state: &mut dyn State) -> Result<Option<Vec<u8>>> {
+        self.mover.fetch_ahead(preparation, state)
     }
 
     /// Begins to move pieces of sharded state, if the attempt of `plan` needs that. [`restore`](Self::restore) has

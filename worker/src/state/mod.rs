@@ -15,7 +15,7 @@ mod transfer;
 pub(crate) use checkpoint::{Checkpoints, Origin, Resume, Snapshot};
 pub use checkpoint::{Manifest, Stored, inspect, load};
 pub(crate) use digests::Digests;
-pub use interface::State;
+pub use interface::{Home, Homes, State};
 pub(crate) use interface::{copy, digests_of};
 pub(crate) use joint_save::save_together;
 pub(crate) use keeper::Keeper;

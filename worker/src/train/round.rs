@@ -1,11 +1,12 @@
 //! One attempt at a round that averages gradients.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::division::{Division, Portion, Runs, append, count};
 use super::feed::Feed;
+use super::kept::{Kept, Remains, Shelf, Work};
 use super::progress::Committed;
 use crate::data::Cursors;
 use crate::error::{Error, Result};
@@ -20,12 +21,18 @@ use crate::loops::OpenRound;
 #[must_use = "every round ends with commit()"]
 pub struct Round {
     open: OpenRound,
-    is_exact: bool,
     pool: Pool,
     /// How many micro-batches the whole round has, once it has been split.
     total: Option<u64>,
-    /// This worker's micro-batches that it has not taken yet.
-    batches: Range<u64>,
+    portion: Portion,
+    /// This worker's micro-batches that it has not taken yet, the last run first.
+    batches: Runs,
+    /// Those that it has taken, in this attempt or an earlier one, and their samples.
+    taken: Runs,
+    samples: u64,
+    shelf: Shelf,
+    /// If any member has kept work: how many collectives the program may have called for that to commit.
+    most_calls: Option<u64>,
     /// Whether the program has asked for a micro-batch before the round had any.
     has_missed_split: bool,
     /// When it took the one that it is in.
@@ -75,14 +82,24 @@ impl Drop for Commit {
 }
 
 impl Round {
-    pub(super) fn new(open: OpenRound, is_exact: bool, pool: Pool, cursors: Option<Arc<Committed>>) -> Round {
-        let accumulator = Accumulator::new(is_exact, 0, pool.clone());
+    pub(super) fn new(
+        open: OpenRound,
+        (is_exact, pool): (bool, Pool),
+        cursors: Option<Arc<Committed>>,
+        kept: &Kept,
+        division: Option<Division>,
+    ) -> Round {
+        let accumulator = Accumulator::new(is_exact, pool.clone());
         Round {
+            most_calls: division.as_ref().and(kept.most_calls()),
+            portion: Portion { share: open.share(), division: division.map(Arc::new) },
             open,
-            is_exact,
             pool,
             total: None,
-            batches: 0..0,
+            batches: Runs::new(),
+            taken: Runs::new(),
+            samples: 0,
+            shelf: kept.shelf(),
             has_missed_split: false,
             in_batch_since: None,
             accumulator,
@@ -107,23 +124,57 @@ impl Round {
         if self.total.is_some() {
             return Err(Error::Invalid("split() was called twice in one round".into()));
         }
-        (self.total, self.batches) = (Some(micro_batches), self.open.split(micro_batches));
-        self.accumulator = Accumulator::new(self.is_exact, self.batches.start, self.pool.clone());
+        let division = self.portion.division_of(micro_batches);
+        self.open.plan_sums(|replica, share| {
+            let mut runs = division.and_then(|division| division.kept.get(replica).cloned()).unwrap_or_default();
+            Portion { share, ..self.portion.clone() }
+                .of(micro_batches)
+                .into_iter()
+                .for_each(|run| append(&mut runs, run));
+            runs
+        });
+        if let Some(work) = self.shelf.lock().take().filter(|_| division.is_some()) {
+            (self.taken, self.accumulator, self.samples) = (work.runs, work.accumulator, work.samples);
+            self.open.count_work(0, work.samples, Duration::ZERO);
+        }
+        self.most_calls = division.and(self.most_calls);
+        (self.total, self.batches) = (Some(micro_batches), self.portion.of(micro_batches));
+        self.batches.reverse();
         Ok(())
     }
 
     /// The number of this worker's next micro-batch, which has the weight 1. There may be none at all, and there are no
-    /// more once a member is lost.
+    /// more once a member is lost. After an abort, the ones that members have finished do not come again.
     pub fn next_batch(&mut self) -> Option<u64> {
         self.has_missed_split |= self.total.is_none();
         // A rank that has missed its plan has no micro-batches, and must tell the others all the same.
         let is_over = self.batches.is_empty() && !self.is_doomed();
-        let index = if !is_over && self.open.goes_on() { self.batches.next() } else { None };
+        let index = if !is_over && self.open.goes_on() { self.take_number() } else { None };
         self.open.enter_part(index.zip(self.total));
         let now = Instant::now();
         let since = std::mem::replace(&mut self.in_batch_since, index.map(|_| now));
         self.open.count_work(index.is_some().into(), 0, since.map_or(Duration::ZERO, |since| now - since));
-        index.inspect(|_| self.accumulator.begin_batch(1.0))
+        index.inspect(|&number| self.accumulator.begin_batch(number, 1.0))
+    }
+
+    fn take_number(&mut self) -> Option<u64> {
+        let number = self.batches.last_mut()?.next()?;
+        self.batches.pop_if(|run| run.is_empty());
+        append(&mut self.taken, number..number + 1);
+        Some(number)
+    }
+
+    /// Takes the round apart. The function leaves its work for the next attempt, and is told whether it had a yes vote.
+    fn into_parts(self) -> (OpenRound, Accumulator, impl FnOnce(Accumulator, bool)) {
+        let Round { open, accumulator, total, taken: runs, samples, shelf, in_batch_since, .. } = self;
+        let is_whole = in_batch_since.is_none() && accumulator.has_results();
+        let remains = if is_whole { Remains::Whole } else { Remains::Lost };
+        let shelve = move |accumulator, has_voted_yes| {
+            if let Some(total) = total {
+                *shelf.lock() = Some(Work { total, runs, accumulator, samples, remains, has_voted_yes });
+            }
+        };
+        (open, accumulator, shelve)
     }
 
     /// Its attempt, if the members have agreed on its data and that ends the loop's last epoch.
@@ -141,12 +192,12 @@ impl Round {
 
     /// Weights the current micro-batch by `weight`: its samples or its tokens, say.
     pub fn weight(&mut self, weight: f64) -> Result<()> {
-        self.weight_at(self.current("weight()")?, weight)
+        self.accumulator.set_weight(self.current("weight()")?, weight).map_err(Error::Invalid)
     }
 
     /// Records the current micro-batch's mean of something, such as the loss, for [`Commit::metrics`].
     pub fn record(&mut self, name: &str, mean: f64) -> Result<()> {
-        self.record_at(self.current("record()")?, name, mean);
+        self.accumulator.record(self.current("record()")?, name, mean);
         Ok(())
     }
 
@@ -164,25 +215,37 @@ impl Round {
         if self.in_batch_since.is_some() && self.batches.is_empty() {
             self.next_batch();
         }
-        let Round { open, pool, total, batches, mut accumulator, spans_replica, cursors, skips, .. } = self;
+        let Round { total, spans_replica, skips, .. } = self;
+        let (pool, cursors, left) = (self.pool.clone(), self.cursors.take(), count(&self.batches));
+        let has_called = self.most_calls.is_some_and(|most| self.open.loops().groups().program_calls() > most);
+        let ((open, accumulator, shelve), mut has_voted_yes) = (self.into_parts(), false);
+        let mut reduce = |group: &Group, abreast, skips| {
+            let reduced = group.run("commit", |call| accumulator.reduce(call, total.unwrap_or(0), abreast, skips))?;
+            has_voted_yes = reduced.is_some();
+            Ok(reduced.ok_or(Error::StepAborted)?.value)
+        };
         let size = open.loops().runtime().config().replica_size();
-        let reduced = match (batches.end - batches.start, total) {
+        let reduced = match (left, total) {
             (1.., _) if open.is_doomed() => open.fail(Error::StepAborted),
+            (0, _) if has_called => open.fail(Error::StepAborted),
             (left @ 1.., _) => open.fail(Error::Invalid(format!(
                 "commit() was called with {left} micro-batches left; call next_batch() until it gives None"
             ))),
             (0, None | Some(0)) if skips.is_none() => open.commit().map(|done| done.map(|()| Reduced::default())),
             (0, total) if size == 1 || spans_replica || total.is_none() => {
-                open.commit_with(|world| reduce(&mut accumulator, world, total.unwrap_or(0), size, skips == Some(true)))
+                open.commit_with(|world| reduce(world, size, skips == Some(true)))
             }
-            (0, total) => {
+            (0, _) => {
                 let counterparts = open.loops().counterparts().clone();
                 open.commit_with(|world| {
-                    let reduced = reduce(&mut accumulator, &counterparts, total.unwrap_or(0), 1, false)?;
+                    let reduced = reduce(&counterparts, 1, false)?;
                     world.confirm_launches().map(|()| reduced)
                 })
             }
         }?;
+        if reduced.is_none() {
+            shelve(accumulator, has_voted_yes);
+        }
         if let Some((committed, Some(after))) = cursors.filter(|_| reduced.is_some()) {
             committed.set(after);
         }
@@ -190,16 +253,22 @@ impl Round {
     }
 }
 
-fn reduce(accumulator: &mut Accumulator, group: &Group, total: u64, abreast: usize, skips: bool) -> Result<Reduced> {
-    Ok(group.run("commit", |call| accumulator.reduce(call, total, abreast, skips))?.ok_or(Error::StepAborted)?.value)
-}
-
 /// For language bindings.
 #[doc(hidden)]
 impl Round {
-    /// This worker's part of any round in this view.
-    pub fn share(&self) -> reknit_protocol::Share {
-        self.open.share()
+    pub fn portion(&self) -> &Portion {
+        &self.portion
+    }
+
+    /// Once it is split, and if any member keeps work from an earlier attempt: whether any sums are
+    /// [mixed](Remains::Mixed).
+    pub fn resumes(&self) -> Option<bool> {
+        self.portion.division_of(self.total?).map(|division| division.is_mixed)
+    }
+
+    /// Whether this worker has taken micro-batches of the round, in any attempt.
+    pub fn has_work(&self) -> bool {
+        !self.taken.is_empty()
     }
 
     /// Its part of a stream's lanes.
@@ -210,6 +279,7 @@ impl Round {
     /// Gives all replicas equal shares, and allows collectives in micro-batches. Call it before the split.
     pub fn keep_in_lockstep(&mut self) {
         self.open.keep_in_lockstep();
+        self.portion = Portion { share: self.open.share(), division: None };
     }
 
     /// Whether an earlier attempt at this round was aborted.
@@ -254,6 +324,7 @@ impl Round {
     pub fn count_samples(&mut self, samples: u64) -> Result<()> {
         if self.spans_replica || self.open.loops().runtime().config().replica_rank() == 0 {
             self.open.count_work(0, samples, Duration::ZERO);
+            self.samples += samples;
         }
         self.weight(samples as f64)
     }
@@ -266,16 +337,16 @@ impl Round {
     /// Votes against this attempt, so that the round comes again on every member. Gives the mismatch of a call that
     /// nobody has waited for.
     pub fn abort(self) -> Option<String> {
-        self.open.abort()
+        let (open, accumulator, shelve) = self.into_parts();
+        shelve(accumulator, false);
+        open.abort()
     }
 
-    /// [`weight`](Self::weight) for the micro-batch that this worker took at `position`, whenever its value is known.
-    pub fn weight_at(&mut self, position: usize, weight: f64) -> Result<()> {
-        self.accumulator.set_weight(position, weight).map_err(Error::Invalid)
-    }
-
-    /// [`record`](Self::record) for the micro-batch that this worker took at `position`, whenever its value is known.
-    pub fn record_at(&mut self, position: usize, name: &str, mean: f64) {
-        self.accumulator.record(position, name, mean);
+    /// Gives all micro-batches that this worker has taken their weights, and their metrics by position and name.
+    pub fn set_results(&mut self, weights: &[f64], metrics: &[(usize, String, f64)]) -> Result<()> {
+        self.accumulator.forget_metrics();
+        metrics.iter().for_each(|(position, name, mean)| self.accumulator.record(*position, name, *mean));
+        let mut each = weights.iter().enumerate();
+        each.try_for_each(|(position, &weight)| self.accumulator.set_weight(position, weight)).map_err(Error::Invalid)
     }
 }

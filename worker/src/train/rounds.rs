@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use reknit_protocol::{Chore, Position};
 
+use super::kept::{Kept, Remains};
 use super::progress::Committed;
 use super::round::Round;
-use crate::data::Schedule;
+use crate::data::{Cursors, Schedule};
 use crate::error::{Error, Result};
 use crate::gradients::Pool;
 use crate::loops::{Loops, OpenLoop};
@@ -22,6 +23,7 @@ pub struct Rounds {
     is_exact: bool,
     pool: Pool,
     cursors: Option<Arc<Committed>>,
+    kept: Kept,
 }
 
 impl Rounds {
@@ -43,6 +45,7 @@ impl Rounds {
             is_exact: schedule.is_exact(),
             pool: Pool::default(),
             cursors,
+            kept: Kept::new(loops, schedule.keeps_work()),
         })
     }
 
@@ -65,9 +68,13 @@ impl Rounds {
         state: &mut dyn State,
         explain: impl FnOnce(Position, u64) -> Option<String>,
     ) -> Result<Option<Round>> {
-        match self.open.begin(state) {
+        self.kept.review(self.open.position());
+        let mut division = None;
+        let mut divide = |plan: &_, at, fetches| self.kept.divide(plan, at, fetches).map(|made| division = made);
+        match self.open.begin(state, &mut divide) {
             Ok(round) => {
-                Ok(round.map(|round| Round::new(round, self.is_exact, self.pool.clone(), self.cursors.clone())))
+                let sums = (self.is_exact, self.pool.clone());
+                Ok(round.map(|round| Round::new(round, sums, self.cursors.clone(), &self.kept, division)))
             }
             Err(Error::Failed(text)) => {
                 let at = self.open.position();
@@ -95,6 +102,27 @@ impl Rounds {
     /// The loop's number in the job, once it has given a round.
     pub fn number(&self) -> u32 {
         self.open.position().loop_number
+    }
+
+    /// Before the first round: on a candidate, loads a rough copy of the state while the job goes on, and gives the cue
+    /// that comes with it. That is empty if there is no copy. `None` if this worker is not to prepare here.
+    pub fn prepare(&mut self, state: &mut dyn State) -> Result<Option<Vec<u8>>> {
+        self.open.prepare(state)
+    }
+
+    /// Whether all ranks of this replica say yes, while it prepares.
+    pub fn all_ranks_agree(&self, is_yes: bool) -> Result<bool> {
+        self.open.loops().groups().siblings().agree(is_yes)
+    }
+
+    /// Where the loop's data stands.
+    pub fn cursors(&self) -> Result<Cursors> {
+        self.cursors.as_ref().map(|one| one.cursors()).ok_or_else(|| Error::Invalid("this loop has no cursors".into()))
+    }
+
+    /// Says what has become of the sums that the binding has made in an attempt that was aborted.
+    pub fn set_remains(&mut self, remains: Remains) {
+        self.kept.set_remains(remains);
     }
 
     /// A loop's last round has an audit. Call this when the members have agreed on the data of one that has cursors.

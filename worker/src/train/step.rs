@@ -65,13 +65,14 @@ impl<T> Step<T> {
         self.outline.seed
     }
 
-    /// The numbers of this worker's micro-batches.
+    /// The numbers of this worker's micro-batches, if no work is kept from an earlier attempt.
     #[doc(hidden)]
     pub fn own_batches(&self) -> Range<u64> {
-        self.round.share().of(self.outline.micro_batches)
+        self.round.portion().share().of(self.outline.micro_batches)
     }
 
     /// This worker's next micro-batch. There may be none at all, and there are no more once a member is lost.
+    /// After an abort, the ones that members have finished do not come again.
     pub fn next_batch(&mut self) -> Option<MicroBatch<T>> {
         let batch = (self.batch)(self.round.next_batch()?);
         self.round.count_samples(batch.samples.len() as u64).expect("a micro-batch has just been taken");

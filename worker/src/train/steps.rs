@@ -87,4 +87,8 @@ impl Steps {
     pub fn rounds(&self) -> &Rounds {
         &self.rounds
     }
+
+    pub fn rounds_mut(&mut self) -> &mut Rounds {
+        &mut self.rounds
+    }
 }

@@ -66,7 +66,8 @@ impl<'a, L: Lane> StreamSteps<'a, L> {
     }
 
     fn read(&mut self, round: &mut Round) -> Result<(Outline, Loaded<L::Sample>)> {
-        let (index, share, Demand { samples, micro_batch, .. }) = (round.index(), round.share(), self.demand);
+        let (index, portion, Demand { samples, micro_batch, .. }) =
+            (round.index(), round.portion().clone(), self.demand);
         let reading_share = round.reading_share();
         let mut feed = round.feed()?;
         let mut draft = feed.draft(self.demand, false)?;
@@ -82,8 +83,10 @@ impl<'a, L: Lane> StreamSteps<'a, L> {
                 readings.push(Reading { lane: ask.lane, cursor, is_whole: false });
             }
             let count = layout.samples().div_ceil(micro_batch);
-            let batches: Batches = share
+            let batches: Batches = portion
                 .of(count)
+                .into_iter()
+                .flatten()
                 .map(|number| (number, layout.pieces(even_part(layout.samples(), count, number))))
                 .collect();
             let foreign = batches.iter().flat_map(|(_, pieces)| pieces).filter(|piece| !owns(piece.lane));

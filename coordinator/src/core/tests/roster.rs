@@ -46,6 +46,21 @@ fn a_candidate_joins_at_the_gate_after_a_commit() {
 }
 
 #[test]
+fn a_candidate_that_prepares_is_admitted_only_when_it_asks_again() {
+    let mut job = Script::running("ab");
+    job.connect("c").enter_to_prepare("c").yes("ab").enter("ab").yes("ab");
+    job.enter("c").yes("ab").enter("ab").store();
+    job.expect(expect![[r#""#]]);
+}
+
+#[test]
+fn a_job_below_its_minimum_takes_a_candidate_unprepared() {
+    let mut job = Script::new(Policy { start: 2, min: 2, max: 2 }).start("ab");
+    job.kill("b").store().yes("a").enter("a").connect("c").enter_to_prepare("c").store();
+    job.expect(expect![[r#""#]]);
+}
+
+#[test]
 fn a_spare_stops_the_job_once_and_takes_the_first_free_seat() {
     let mut job = Script::new(Policy { start: 2, min: 1, max: 2 }).start("ab");
     job.connect("c").enter("c").yes("ab").enter("ab").yes("ab");

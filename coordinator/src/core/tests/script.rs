@@ -16,6 +16,7 @@ use crate::core::{Action, JobCore, LinkId, Note, Time};
 use crate::record::Record;
 
 const TIMEOUTS: Timeouts = Timeouts { silence: Duration::from_secs(5), step: Duration::from_secs(60) };
+const PREPARING: &str = "enter, to prepare";
 
 pub fn id(name: char) -> Incarnation {
     Incarnation(name.into())
@@ -164,6 +165,10 @@ impl Script {
         self.enter_with(&worker.to_string(), "save and enter", "1")
     }
 
+    pub fn enter_to_prepare(&mut self, workers: &str) -> &mut Self {
+        self.enter_with(workers, PREPARING, "1")
+    }
+
     fn enter_with(&mut self, workers: &str, what: &str, seed: &str) -> &mut Self {
         let entry = Entry { position: self.position, settings: Arc::new([("seed".into(), seed.into())].into()) };
         self.each(workers, what, |name, worker| ToCoordinator::Enter {
@@ -172,6 +177,7 @@ impl Script {
             saved: worker.saved.clone(),
             trail: Arc::default(),
             first_state: Some(name.into()),
+            prepares: what == PREPARING,
         })
     }
 

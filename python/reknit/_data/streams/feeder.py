@@ -10,7 +10,7 @@ from typing import Any
 
 from reknit import _native
 from reknit._data.batching import Batching
-from reknit._data.schedule import Cut, Feed, Schedule, Serving, Sharing
+from reknit._data.schedule import Cursors, Cut, Feed, Schedule, Serving, Sharing
 from reknit._data.streams.encoding import decode
 from reknit._data.streams.readers import Opening, Piece, Readers, Recipe, Request
 from reknit._errors import Error, warn_caller
@@ -49,12 +49,13 @@ class StreamFeeder:
         )
 
     def _plan(
-        self, step: int, schedule: Schedule, sharing: Sharing, draft: _native.Draft
+        self, step: int, schedule: Schedule, sharing: Sharing, draft: _native.Draft, is_later: bool = False
     ) -> tuple[Cut, dict[int, Recipe], Request]:
         """The cut, this worker's micro-batches by their numbers, and what they and the others need of its lanes."""
         cut = sharing.cut(draft.samples, self._batching.most)
         seed = partial(schedule.micro_batch_seed, step)
-        recipes = {number: (tuple(draft.pieces(*cut.part(number))), seed(number)) for number in sharing.own(cut.count)}
+        own = sharing.own(cut.count, is_later)
+        recipes = {number: (tuple(draft.pieces(*cut.part(number))), seed(number)) for number in own}
         return cut, recipes, Request(tuple(ask for ask in draft.asks() if ask[0] in self._own), tuple(recipes.values()))
 
     def serve(self, step: int, schedule: Schedule, sharing: Sharing, feed: Feed) -> Serving:
@@ -71,11 +72,27 @@ class StreamFeeder:
         for index in range(step + 1, step + 1 + self._readers.depth(len(recipes))):
             if (forecast := self._forecast(index, later)) is None:
                 break
-            requests.append(self._plan(index, schedule, sharing, later := forecast)[2])
+            requests.append(self._plan(index, schedule, sharing, later := forecast, is_later=True)[2])
         self._readers.expect(requests, draft.committed)
         return Serving(
             draft.epoch, draft.ends_epoch, cut, lambda number: self._readers.batch(recipes[number], received)
         )
+
+    def warm_up(self, step: int, schedule: Schedule, sharing: Sharing, cursors: Cursors) -> Serving | None:
+        step = cursors.place_in_order()[0]
+        draft = cursors.draft(self._demand(step), self._may_be_whole)
+        if not draft.samples:
+            return None
+        cut = sharing.cut(draft.samples, self._batching.most)
+        number = sharing.abreast.taken(0, cut.count)
+        recipe = tuple(draft.pieces(*cut.part(number))), schedule.micro_batch_seed(step, number)
+        self._kept, self._own, self._borrowed = None, {lane for lane, _, _ in recipe[0]}, set()
+        self._keep(schedule, draft)
+        asks = tuple(ask for ask in draft.asks() if ask[0] in self._own)
+        readings = self._readers.read(Request(asks, (recipe,)), draft.committed, lambda _: None)
+        if any(readings[lane][0][0] < end for lane, _, end in recipe[0]):
+            return None
+        return Serving(draft.epoch, False, cut, lambda _: self._readers.batch(recipe, {}))
 
     def _forecast(self, step: int, before: _native.Draft) -> _native.Draft | None:
         try:

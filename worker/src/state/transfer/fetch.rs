@@ -1,68 +1,58 @@
 //! A receiver's part of a transfer.
 
-use std::collections::BTreeMap;
-use std::ops::Range;
-
-use reknit_collectives::{self as collectives, Block, Call, Exchange, Place, Region};
+use reknit_collectives::{self as collectives, Call, Exchange};
 
 use super::gpu::Pieces;
-use super::layout::Layout;
-use super::offer::{agree, all_intact, checksum};
-use crate::state::tensors::{Inventory, Tensors};
+use super::homes::Room;
+use super::layout::{Layout, Part};
+use super::offer::{Hashes, agree, all_intact, checksum};
+use crate::state::interface::Homes;
+use crate::state::tensors::Tensors;
 
-/// A received tensor of this many bytes shares its memory with no other. The Python package relies on it.
-const OWN_BLOCK: usize = 1 << 20;
-
-/// Fetches the whole state from the ranks `senders`. Tensors on a GPU go into their `homes`, if they have any. `None` if
-/// a lent stripe was written meanwhile.
-pub(super) fn fetch(call: &mut Call<'_>, senders: &[usize], homes: &Tensors) -> collectives::Result<Option<Tensors>> {
-    let (inventory, checksums) = agree(call, None)?;
-    let layout = Layout::new(&inventory)?;
-    let mut tensors = fetch_stripes(call, &inventory, &layout, senders)?;
-    tensors.extend(Pieces::new(&inventory, senders.len())?.fetch(call, &inventory, senders, homes)?);
-    let bytes = |(number, part, _): (usize, Range<usize>, _)| tensors[&inventory[number].0].as_bytes()?.get(part);
-    let received = |index| checksum(layout.parts(layout.stripe(index, senders.len())).filter_map(bytes));
-    let intact =
-        senders.iter().enumerate().all(|(index, &rank)| checksums[rank].is_none_or(|sent| sent == received(index)));
-    Ok(all_intact(call, &checksums, intact)?.then_some(tensors))
-}
-
-/// The tensors that are on the host.
-fn fetch_stripes(
+/// Fetches the whole state from the ranks `senders`, into its `homes` as far as it has any. Parts that those on the host
+/// have already do not travel. This gives the state and how many of its bytes did travel, or `None` if a lent stripe was
+/// written meanwhile.
+pub(super) fn fetch(
     call: &mut Call<'_>,
-    inventory: &Inventory,
-    layout: &Layout,
     senders: &[usize],
-) -> collectives::Result<Tensors> {
-    // A large tensor gets a block of its own, so that the program can keep it without a copy.
-    let (mut lens, mut places) = (vec![0], BTreeMap::new());
-    for (number, place) in layout.places() {
-        let block = if place.len() >= OWN_BLOCK { lens.len() } else { 0 };
-        lens.resize(lens.len().max(block + 1), 0_usize);
-        let start = lens[block].next_multiple_of(16);
-        lens[block] = start + place.len();
-        places.insert(*number, (block, start));
+    homes: Homes,
+) -> collectives::Result<Option<(Tensors, usize)>> {
+    let terms = agree(call, None, !homes.on_host.is_empty())?;
+    let (inventory, layout) = (&terms.inventory, Layout::new(&terms.inventory)?);
+    let mut room = Room::new(inventory, &layout, homes.on_host)?;
+    let stripes = Vec::from_iter((0..senders.len()).map(|index| layout.stripe(index, senders.len())));
+    let held = |(tensor, part): &Part| room.is_home(*tensor).then(|| room.bytes(*tensor, part.clone()));
+    let hashes = Hashes::share(call, stripes.iter().flatten().map(held), &terms)?;
+
+    let (own, mut regions, mut before) = (call.team().rank(), vec![Vec::new(); call.team().size()], 0);
+    for (&sender, stripe) in senders.iter().zip(&stripes) {
+        let lacking = stripe.iter().enumerate().filter(|&(at, _)| !hashes.has(own, sender, before, at));
+        regions[sender] = lacking.map(|(_, (tensor, part))| room.region(*tensor, part.clone())).collect();
+        before += stripe.len();
     }
-    let in_block = |(number, part, _): (usize, Range<usize>, _)| {
-        let (block, start) = places[&number];
-        Region::run(Place::Output(block), start + part.start..start + part.end)
-    };
-    let mut regions = vec![Vec::new(); call.team().size()];
-    for (index, &rank) in senders.iter().enumerate() {
-        regions[rank] = layout.parts(layout.stripe(index, senders.len())).map(in_block).collect();
-    }
-    let mut blocks = lens.iter().map(|&len| call.allocate(len, false)).collect::<Result<Vec<_>, _>>()?;
     let exchange = Exchange {
         inputs: Vec::new(),
-        outputs: blocks.iter_mut().map(Block::buffer).collect(),
+        outputs: room.outputs(),
         sends: vec![&[]; regions.len()],
         receives: regions.iter().map(Vec::as_slice).collect(),
         same_to_all: false,
     };
     call.exchange(exchange, false)?;
-    let blocks = blocks.into_iter().map(Block::into_bytes).collect::<Result<Vec<_>, _>>()?;
-    let tensor = |(number, (block, start)): (usize, (usize, usize))| {
-        Ok((inventory[number].0.clone(), blocks[block].part(start, inventory[number].1.clone())?))
-    };
-    places.into_iter().map(tensor).collect()
+    let pieces = Pieces::new(inventory, senders.len())?;
+    let on_gpu = pieces.fetch(call, inventory, senders, &homes.on_gpu)?;
+    let bytes =
+        regions.iter().flatten().map(|region| region.width).chain(on_gpu.values().map(|one| one.byte_len())).sum();
+
+    let received =
+        |stripe: &[Part]| checksum(&Vec::from_iter(stripe.iter().map(|(at, part)| room.bytes(*at, part.clone()))));
+    let mut is_intact = true;
+    for (index, (&rank, stripe)) in senders.iter().zip(&stripes).enumerate() {
+        let sent = terms.checksums[rank];
+        is_intact &= sent.on_host.is_none_or(|sent| sent == received(stripe));
+        if let Some(sent) = sent.on_gpu {
+            is_intact &= sent == pieces.share(index, |at| on_gpu[&inventory[at].0].device_buffer()).checksum()?;
+        }
+    }
+    let tensors = room.into_tensors(inventory)?.into_iter().chain(on_gpu).collect();
+    Ok(all_intact(call, &terms.checksums, is_intact)?.then_some((tensors, bytes)))
 }

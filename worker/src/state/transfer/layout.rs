@@ -6,6 +6,12 @@ use reknit_collectives::{self as collectives, Descriptor};
 
 use crate::state::tensors::Inventory;
 
+/// A large tensor is cut into parts, so that a receiver can say which of them it has already.
+const SMALLEST_CUT: usize = 1 << 20;
+const MOST_PARTS: usize = 4096;
+
+pub(super) type Part = (usize, Range<usize>);
+
 pub(super) struct Layout {
     places: Vec<(usize, Range<usize>)>,
     len: usize,
@@ -30,15 +36,15 @@ impl Layout {
         &self.places
     }
 
-    pub fn stripe(&self, index: usize, count: usize) -> Range<usize> {
-        self.len * index / count..self.len * (index + 1) / count
-    }
-
-    /// The parts of the tensors that fall into `stripe`: each tensor's number, a range of it, and one of the buffer.
-    pub fn parts(&self, stripe: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>, Range<usize>)> {
-        self.places.iter().filter_map(move |(number, place)| {
-            let part = place.start.max(stripe.start)..place.end.min(stripe.end);
-            (!part.is_empty()).then(|| (*number, part.start - place.start..part.end - place.start, part))
-        })
+    /// The stripe `index` of `count`, as parts of tensors: each one's number, and a range of its bytes.
+    pub fn stripe(&self, index: usize, count: usize) -> Vec<Part> {
+        let stripe = self.len * index / count..self.len * (index + 1) / count;
+        let most = (self.len / MOST_PARTS).max(SMALLEST_CUT);
+        let parts = self.places.iter().flat_map(|(number, place)| {
+            let end = place.end.min(stripe.end);
+            let starts = (place.start.max(stripe.start)..end).step_by(most);
+            starts.map(move |start| (*number, start - place.start..end.min(start + most) - place.start))
+        });
+        parts.collect()
     }
 }

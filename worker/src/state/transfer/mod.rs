@@ -4,8 +4,10 @@
 //! GPU stay there, and travel in pieces.
 
 mod actor;
+mod ahead;
 mod fetch;
 mod gpu;
+mod homes;
 mod layout;
 mod mover;
 mod offer;

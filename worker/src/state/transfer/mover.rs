@@ -4,16 +4,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use reknit_protocol::placement::{Move, Piece, planned_moves};
-use reknit_protocol::{Incarnation, Transfer};
+use reknit_protocol::{Incarnation, Plan, Preparation, Transfer};
 
 use super::actor::{Request, TransferActor};
+use super::ahead::{Lender, Loan, fetch_ahead};
 use super::send::Outgoing;
 use crate::error::{Error, Result};
 use crate::group::{Group, Groups, Handle};
 use crate::host::Host;
 use crate::runtime::Address;
-use crate::state::interface::State;
-use crate::state::tensors::Tensors;
+use crate::state::interface::{Homes, State};
 
 /// The sends that run in the background. The attempt must not commit before they have ended.
 #[derive(Default)]
@@ -28,13 +28,29 @@ impl Sending {
 pub(in crate::state) struct Mover {
     groups: Arc<Groups>,
     actor: Address<TransferActor>,
+    lender: Address<Lender>,
     may_borrow: Arc<AtomicBool>,
 }
 
 impl Mover {
     pub fn new(groups: Arc<Groups>) -> Mover {
         let may_borrow = Arc::new(AtomicBool::new(true));
-        Mover { actor: groups.runtime().spawn(TransferActor::new(may_borrow.clone())), groups, may_borrow }
+        let lender = groups.runtime().spawn(Lender(Arc::downgrade(groups.runtime())));
+        Mover { actor: groups.runtime().spawn(TransferActor::new(may_borrow.clone())), lender, groups, may_borrow }
+    }
+
+    /// Begins to send a rough copy of the state to the candidates that `plan` names.
+    pub fn lend(&self, plan: &Plan, state: &dyn State) -> Result<()> {
+        let own = || self.groups.runtime().with(|core| core.base()?.member(core.own()).cloned());
+        if let Some(own) = (!plan.lends_to.is_empty()).then(own).flatten() {
+            Loan::for_each(state, &own, &plan.lends_to, plan.view)?.into_iter().for_each(|loan| self.lender.send(loan));
+        }
+        Ok(())
+    }
+
+    /// Loads such a copy, and gives the cue that comes with it. `None` if it could not be had.
+    pub fn fetch_ahead(&self, preparation: &Preparation, state: &mut dyn State) -> Result<Option<Vec<u8>>> {
+        fetch_ahead(self.groups.runtime(), preparation, state)
     }
 
     /// Does this worker's part in `transfer`. What it fetches is in `state` when this returns.
@@ -54,7 +70,7 @@ impl Mover {
             match senders.binary_search(&team.rank()) {
                 Ok(index) => sending.0.extend(self.send(&group, senders, index, state)?),
                 Err(_) => {
-                    let homes = if self.may_overwrite(transfer) { state.homes()? } else { Tensors::new() };
+                    let homes = if self.may_overwrite(transfer) { state.all_homes()? } else { Homes::default() };
                     let (place, handle) = group.queue()?;
                     self.actor.send(Request::Fetch { place, senders, homes });
                     state.load(handle.wait()?)?;
@@ -73,9 +89,6 @@ impl Mover {
 
     /// A transfer that fails leaves garbage, so it writes straight into a state only if nobody could need that.
     fn may_overwrite(&self, transfer: &Transfer) -> bool {
-        let runtime = self.groups.runtime();
-        runtime.gpu().is_some()
-            && !matches!(transfer, Transfer::Founding(_))
-            && !runtime.with(|core| core.has_committed())
+        !matches!(transfer, Transfer::Founding(_)) && !self.groups.runtime().with(|core| core.has_committed())
     }
 }

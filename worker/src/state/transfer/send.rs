@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use reknit_collectives::{self as collectives, Call, Exchange, Gpu, Place, Region, Tensor};
 
 use super::gpu::{GpuShare, Pieces};
+use super::homes::OWN_BLOCK;
 use super::layout::Layout;
-use super::offer::{Offer, agree, all_intact, checksum};
+use super::offer::{Checksums, Hashes, Offer, agree, all_intact, checksum};
 use crate::digest::digest;
 use crate::error::Result;
 use crate::state::interface::State;
@@ -17,11 +18,12 @@ pub(super) struct Outgoing {
     /// The ranks that send, in order. All other members receive.
     senders: Vec<usize>,
     is_first: bool,
-    stripe: Vec<Tensor<'static>>,
-    /// The stripe's checksum, if any of it is lent.
-    lent: Option<u64>,
+    /// Its parts, each with whether a receiver could have it in a home; and how many the stripes before have.
+    stripe: Vec<(Tensor<'static>, bool)>,
+    parts_before: usize,
+    lent: Checksums,
     on_gpu: GpuShare,
-    is_copied: bool,
+    allows_computing: bool,
 }
 
 impl Outgoing {
@@ -35,23 +37,33 @@ impl Outgoing {
     ) -> Result<Outgoing> {
         let mut tensors = state.try_save()?;
         let lent = if may_borrow { state.lend()? } else { BTreeMap::new() };
-        let lends = !lent.is_empty();
+        let is_lent = Vec::from_iter(tensors.keys().map(|name| lent.contains_key(name)));
+        let lends_on_host = lent.values().any(|tensor| !tensor.is_on_gpu());
         tensors.extend(lent);
         let inventory = inventory(&tensors);
-        let tensors: Vec<_> = tensors.into_values().collect();
-        let layout = Layout::new(&inventory)?;
-        let parts = layout.parts(layout.stripe(index, senders.len()));
-        let parts = parts.map(|(number, part, _)| tensors[number].byte_range(part)?.into_owned());
-        let stripe = parts.collect::<Result<Vec<_>, _>>()?;
-        let lent = lends.then(|| checksum(stripe.iter().filter_map(Tensor::as_bytes)));
-        let on_gpu = Pieces::new(&inventory, senders.len())?.share(index, &tensors);
-        let (is_copied, on_gpu) = on_gpu.copied(gpu, state.stream()).map_or((false, on_gpu), |copy| (true, copy));
-        Ok(Outgoing { inventory, senders, is_first: index == 0, stripe, lent, on_gpu, is_copied })
+        let mut tensors: Vec<_> = tensors.into_values().collect();
+        let (layout, mut stripe) = (Layout::new(&inventory)?, Vec::new());
+        for (number, part) in layout.stripe(index, senders.len()) {
+            tensors[number] = tensors[number].contiguous()?;
+            stripe.push((tensors[number].byte_range(part)?.into_owned()?, tensors[number].byte_len() >= OWN_BLOCK));
+        }
+        let parts_before = (0..index).map(|earlier| layout.stripe(earlier, senders.len()).len()).sum();
+        let parts = Vec::from_iter(stripe.iter().filter_map(|(part, _)| part.as_bytes()));
+        let mut lent = Checksums { on_host: lends_on_host.then(|| checksum(&parts)), on_gpu: None };
+        let share = Pieces::new(&inventory, senders.len())?.share(index, |at| tensors[at].device_buffer());
+        // A copy needs no checksum, which waits for the GPU.
+        let mut ready = share.copied(|_| false, gpu, state.stream());
+        if ready.is_none() {
+            ready = share.copied(|at| is_lent[at], gpu, state.stream());
+            lent.on_gpu = ready.as_ref().map(GpuShare::checksum).transpose()?;
+        }
+        let (allows_computing, on_gpu) = (ready.is_some(), ready.unwrap_or(share));
+        Ok(Outgoing { inventory, senders, is_first: index == 0, stripe, parts_before, lent, on_gpu, allows_computing })
     }
 
-    /// Whether the step may run meanwhile. It may not if the share on a GPU was too large to copy.
+    /// Whether the step may run meanwhile. It may not if what is on a GPU and not lent was too large to copy.
     pub fn allows_computing(&self) -> bool {
-        self.is_copied
+        self.allows_computing
     }
 
     /// Gives the number of bytes sent, or `None` if a receiver has found that a lent stripe was written meanwhile.
@@ -59,20 +71,27 @@ impl Outgoing {
         let Outgoing { inventory, senders, stripe, lent, .. } = self;
         let offer =
             Offer { digest: digest(inventory), inventory: self.is_first.then(|| inventory.clone()), lent: *lent };
-        let (_, checksums) = agree(call, Some(offer))?;
-        let (ranks, receives) = (0..call.team().size(), |rank: &usize| senders.binary_search(rank).is_err());
-        let regions: Vec<_> =
-            (0..).zip(stripe).map(|(at, part)| Region::run(Place::Input(at), 0..part.byte_len())).collect();
+        let terms = agree(call, Some(offer), false)?;
+        let hashes =
+            Hashes::share(call, stripe.iter().map(|(part, large)| part.as_bytes().filter(|_| *large)), &terms)?;
+        let (own, ranks) = (call.team().rank(), 0..call.team().size());
+        let receives = |rank: &usize| senders.binary_search(rank).is_err();
+        let lacking = |rank: usize| {
+            let parts = 0..if receives(&rank) { stripe.len() } else { 0 };
+            let parts = parts.filter(|&at| !hashes.has(rank, own, self.parts_before, at));
+            Vec::from_iter(parts.map(|at| Region::run(Place::Input(at), 0..stripe[at].0.byte_len())))
+        };
+        let regions = Vec::from_iter(ranks.clone().map(lacking));
         let exchange = Exchange {
-            inputs: stripe.iter().map(Tensor::data).collect(),
+            inputs: stripe.iter().map(|(part, _)| part.data()).collect(),
             outputs: Vec::new(),
-            sends: ranks.clone().map(|rank| if receives(&rank) { &regions[..] } else { &[] }).collect(),
+            sends: regions.iter().map(Vec::as_slice).collect(),
             receives: vec![&[]; ranks.len()],
             same_to_all: false,
         };
         call.exchange(exchange, false)?;
         self.on_gpu.send(call, &ranks.filter(receives).collect::<Vec<_>>())?;
         let bytes = call.bytes_sent();
-        Ok(all_intact(call, &checksums, true)?.then_some(bytes))
+        Ok(all_intact(call, &terms.checksums, true)?.then_some(bytes))
     }
 }

@@ -1,0 +1,111 @@
+"""The state's own memory in a transfer: what a holder sends from where it is, and what a joiner receives in place."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from reknit import _device
+from reknit._arrays import scans
+from reknit._arrays.dtensors import local
+from reknit._arrays.exchange import tensors
+from reknit._arrays.kinds import is_tensor
+
+if TYPE_CHECKING:
+    from reknit._state.model import Model
+
+Named = list[tuple[str, Any]]
+
+#: Copying a smaller array costs nothing to speak of.
+_LENT_BYTES = 1 << 16
+#: An array of this size on the host arrives in memory of its own.
+_HOME_BYTES = 1 << 20
+
+
+def _is_plain_on_host(x: Any) -> bool:
+    if is_tensor(x):
+        return tensors().plain(x.detach()) is not None
+    return type(x) is np.ndarray and x.flags.c_contiguous
+
+
+def _is_plain_on_gpu(x: Any) -> bool:
+    return is_tensor(x) and _device.is_on_gpu(x) and str(x.layout) == "torch.strided" and bool(x.is_contiguous())
+
+
+def _is_plain(x: Any) -> bool:
+    return _is_plain_on_host(x) or _is_plain_on_gpu(x)
+
+
+def _is_large_on_host(x: Any) -> bool:
+    return is_tensor(x) and _is_plain_on_host(x) and x.nbytes >= _HOME_BYTES
+
+
+def _can_be_home(x: Any) -> bool:
+    return _is_plain_on_gpu(x) or _is_large_on_host(x)
+
+
+def _storage(x: Any) -> int:
+    return int(x.untyped_storage().data_ptr())
+
+
+def _address(x: Any) -> int:
+    return int(x.data_ptr() if is_tensor(x) else x.ctypes.data)
+
+
+class Loans:
+    def __init__(self) -> None:
+        #: The tensors that have been lent as this attempt began, and their marks.
+        self._lent: tuple[list[Any], bytes] | None = None
+        self._may_lend = True
+        #: The homes of the transfer that is running, and the large arrays of a rough copy that had none.
+        self._homes: dict[str, Any] = {}
+        self._ahead: dict[str, Any] = {}
+
+    def lend(self, saved: Named, model: "Model | None", changing_buffers: set[int]) -> Named:
+        """Those of the `saved` arrays that can be sent while a step runs, which writes gradients and buffers."""
+        if not self._may_lend:
+            return []
+        written = [] if model is None else [local(parameter.grad) for parameter in model.parameters]
+        for number, (table, key) in enumerate([] if model is None else model.slots):
+            if is_tensor(x := table[key]) and (number in changing_buffers or not _is_large_on_host(x)):
+                written.append(local(x))
+        changing = {_storage(x) for x in written if is_tensor(x) and _is_plain(x)}
+        large = ((name, x) for name, x in saved if _is_plain(x) and x.nbytes >= _LENT_BYTES)
+        lent = [(name, x) for name, x in large if not is_tensor(x) or _storage(x) not in changing]
+        watched = [x for _, x in lent if is_tensor(x)]
+        self._lent = (watched, scans.marks(watched)) if watched else None
+        return [(name, x.detach() if is_tensor(x) else x) for name, x in lent]
+
+    def take_check(self) -> Callable[[], bool] | None:
+        """If tensors have just been lent: a function that says whether torch has seen no write to them since."""
+        lent, self._lent = self._lent, None
+        return None if lent is None else lambda: self._are_unwritten(*lent)
+
+    def _are_unwritten(self, watched: list[Any], marks: bytes) -> bool:
+        if scans.marks(watched) != marks:
+            self._may_lend = False
+            print("reknit: a step has written the state, so joiners get a copy from now on", file=sys.stderr)
+        return self._may_lend
+
+    def homes(self, saved: Named, replaced: Iterable[Any], others: Iterable[Any]) -> Named:
+        """Those of the `saved` tensors that a joiner can receive in place: the ones that loading would have `replaced`.
+
+        Memory that two things share here is left out, since in the job they may have parted.
+        """
+        shared = {_storage(x) for x in others if _can_be_home(x)}
+        users = Counter(x.data_ptr() for x in map(local, replaced) if _can_be_home(x) and _storage(x) not in shared)
+        own = {name: x.detach() for name, x in saved if _can_be_home(x) and users[x.data_ptr()] == 1}
+        self._homes = self._ahead | own
+        return list(self._homes.items())
+
+    def received(self, arrays: dict[str, Any], is_rough: bool) -> dict[str, Any]:
+        """`arrays`, with the homes on the host themselves, which torch then does not copy onto their own memory."""
+        homes, self._homes = self._homes, {}
+        large = {name: x for name, x in arrays.items() if _is_plain_on_host(x) and x.nbytes >= _HOME_BYTES}
+        at_home = {
+            name: homes[name] for name, x in large.items() if name in homes and _address(x) == _address(homes[name])
+        }
+        self._ahead = {name: x for name, x in large.items() if is_rough and name not in at_home}
+        return arrays | at_home
