@@ -24,8 +24,9 @@ import reknit
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from transformer import CONTEXT, Transformer
 
-#: Each model's width and layers, the timed steps in a turn, and the rounds of turns.
-MODELS = [(64, 2, 10, 4 * ROUNDS), (512, 4, 2, max(2, ROUNDS - 2))]
+#: Each model's width and layers, the tokens of a sample, the timed steps in a turn, and the rounds of turns. The
+#: targets are for the first, which has so few tokens for its parameters that communication matters.
+MODELS = [(512, 4, 8, 4, 2 * ROUNDS), (64, 2, CONTEXT, 10, 4 * ROUNDS), (512, 4, CONTEXT, 2, max(2, ROUNDS - 2))]
 GLOBAL_BATCH = 8
 #: Steps at the start of each turn that are not timed, as a loop sets itself up in them. Nor is the last, which ends it.
 WARM_UP = 2
@@ -36,7 +37,7 @@ def mean_time(steps: Iterator[None]) -> float:
     return (ends[-1] - ends[0]) / (len(ends) - 1)
 
 
-def work(width: int, layers: int, steps: int, rounds: int) -> None:
+def work(width: int, layers: int, tokens: int, steps: int, rounds: int) -> None:
     torch.manual_seed(0)
     model = Transformer(width, layers, dropout=0)
     twin = copy.deepcopy(model)
@@ -84,7 +85,7 @@ def work(width: int, layers: int, steps: int, rounds: int) -> None:
     floors = []
     turns: dict[bool, list[tuple[float, float]]] = {False: [], True: []}
     for exact in [False, True] * rounds:
-        data = torch.randint(256, ((WARM_UP + steps + 1) * GLOBAL_BATCH, CONTEXT + 1), generator=generator)
+        data = torch.randint(256, ((WARM_UP + steps + 1) * GLOBAL_BATCH, tokens + 1), generator=generator)
         turns[exact].append((mean_time(with_ddp(data)), mean_time(with_reknit(data, exact))))
         if not exact:
             floors.append(mean_time(with_neither(data)))
@@ -97,19 +98,19 @@ def work(width: int, layers: int, steps: int, rounds: int) -> None:
 
 
 def measure() -> Section:
-    work, rows = "a training step of the example transformer", []
+    work, rows = "a training step in which communication matters", []
     targets = [Target(work, "time over DDP's", 0.9), Target(work, "the same in exact mode", 1.3)]
     for model in MODELS:
         for workers in WORKERS:
             [(parameters, floors, *modes)] = rows_of(*reknit_run(workers), __file__, *model)
             ddp, own = zip(*modes[0], strict=True)
             found = [ratios(*reversed([*zip(*turns, strict=True)])) for turns in modes]
-            rows.append([f"{parameters / 1e6:.1f} M", workers, spread(own, 1e3), spread(ddp, 1e3), *map(spread, found)])
-            rows[-1].append(spread(ratios(floors, ddp)))
+            rows.append([f"{parameters / 1e6:.1f} M", model[2], workers, spread(own, 1e3), spread(ddp, 1e3)])
+            rows[-1] += map(spread, [*found, ratios(floors, ddp)])
             for target, values in zip(targets, found, strict=True):
                 target.values.setdefault(workers, values)
-    header = ["parameters", "workers", "Reknit, ms", "DDP over Gloo", "ratio", "in exact mode", "computation alone"]
-    return Section({"ddp": table(header, rows)}, targets)
+    header = ["parameters", "tokens", "workers", "Reknit, ms", "DDP over Gloo", "ratio", "in exact mode"]
+    return Section({"ddp": table([*header, "computation alone"], rows)}, targets)
 
 
 if __name__ == "__main__":

@@ -9,29 +9,35 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from figures import ROUNDS, WORKERS, Section, Target, spread, table
-from fleet import Fleet
-from trainer import EMPTY_STEPS
+from fleet import Fleet, Step
+from trainer import EMPTY_STEPS, WORKS
 
 TIMEOUT, PERIOD = 5, 15
 #: How often a slow experiment is repeated.
-FEW = max(1, ROUNDS - 2)
+FEW = max(3, ROUNDS - 2)
 SYSTEMS = ("reknit", "torchft", "torchrun")
 
 
 def lose_one(fleet: Fleet, number: int) -> float:
-    """Seconds from the signal to the next commit without its victim, less one step of the survivors."""
+    """Seconds from the signal to the next commit without its victim, less one step of the survivors.
+
+    Reknit keeps the work from before a kill, so its time counts from the commit before.
+    """
     time.sleep(random.random() * fleet.settle())
     victim, start = fleet.workers.pop(random.randrange(fleet.size)), time.monotonic()
     victim.signal(number)
     step = fleet.settle(10)
     victim.end()
-    after = next(one for one in fleet.workers[0].commits if one["time"] > start and one["members"] < fleet.size)
+    pairs = itertools.pairwise(fleet.workers[0].commits)
+    before, after = next((one, two) for one, two in pairs if two["time"] > start and two["members"] < fleet.size)
     fleet.add()
-    return float(after["time"] - start - step)
+    return float(
+        after["time"] - (before["time"] if (fleet.system, number) == ("reknit", signal.SIGKILL) else start) - step
+    )
 
 
 def kills(fleet: Fleet) -> list[float]:
-    return [lose_one(fleet, signal.SIGKILL) for _ in range(ROUNDS)]
+    return [lose_one(fleet, signal.SIGKILL) for _ in range(2 * ROUNDS)]
 
 
 def kills_between_micro_batches(fleet: Fleet) -> list[float]:
@@ -47,56 +53,67 @@ def empty_steps(fleet: Fleet) -> list[float]:
 
 
 def joins(fleet: Fleet) -> list[float]:
-    """How much longer than usual a survivor's steps take in all, from the last before a join to the second after."""
+    """How much longer than usual a survivor's steps take in all, from a joiner's start to its second commit."""
     stalls = []
     for _ in range(FEW):
         fleet.workers.pop().end()
-        usual = fleet.settle(2)
+        usual, survivor = fleet.settle(3), fleet.workers[0]
+        start = survivor.commits[-1]
         fleet.add()
         fleet.wait(lambda: len(fleet.workers[-1].commits) > 1)
-        first = fleet.workers[-1].commits[0]["step"]
-        fleet.wait(lambda first=first: fleet.workers[0].commits[-1]["step"] > first)  # type: ignore[misc]
-        times = {commit["step"]: commit["time"] for commit in fleet.workers[0].commits}
-        stalls.append(times[first + 1] - times[first - 1] - 2 * usual)
+        last = fleet.workers[-1].commits[1]["step"]
+        fleet.wait(lambda last=last: fleet.workers[0].commits[-1]["step"] >= last)  # type: ignore[misc]
+        end = next(commit for commit in survivor.commits if commit["step"] >= last)
+        stalls.append(end["time"] - start["time"] - (end["step"] - start["step"]) * usual)
     return stalls
 
 
-def lost_shares(fleet: Fleet) -> list[float]:
-    """For each period: the part of it beyond what its steps take undisturbed, with as many workers."""
-    starts = []
-    for _ in range(FEW):
-        starts.append(time.monotonic())
+def compiled_joins(fleet: Fleet) -> list[float]:
+    return joins(fleet)
+
+
+def slept(fleet: Fleet, step: Step) -> float:
+    """What the step would take without any fault or overhead, with the workers that have had a part in it."""
+    work, busy = WORKS["long"], sum(map(bool, step.computed))
+    count = work.micro_batches or 0
+    return work.step * fleet.size / count * -(-count // busy) if fleet.system == "reknit" else work.step
+
+
+def churn(fleet: Fleet) -> list[float]:
+    """A kill at a random moment of a step and a replacement, in each period. For each this gives three numbers: the
+    part of the period that was lost, the time of the step with the kill over its ideal, and the micro-batches that
+    survivors computed twice."""
+    starts, kills = [time.monotonic() + PERIOD * number for number in range(FEW + 2)], []
+    for start in starts[:-1]:
+        time.sleep(max(0, start + random.random() * WORKS["long"].step - time.monotonic()))
+        kills.append(time.monotonic())
         fleet.workers.pop(random.randrange(fleet.size)).end()
         fleet.add()
-        time.sleep(starts[-1] + PERIOD - time.monotonic())
-    fleet.settle(10)
-    steps: dict[int, tuple[float, int]] = {}
-    for commit in fleet.commits():
-        steps.setdefault(commit["step"], (commit["time"], commit["members"]))
-    durations = defaultdict(list)
-    for (before, _), (after, members) in itertools.pairwise(steps.values()):
-        durations[members].append(after - before)
-    usual = {members: statistics.median(times) for members, times in durations.items()}
-    shares = []
-    for start in starts:
-        first, last = (
-            max((when for when, _ in steps.values() if when <= end), default=end) for end in (start, start + PERIOD)
+    time.sleep(max(0, starts[-1] - time.monotonic()))
+    fleet.settle(2)
+    timed = [(after, after.time - before.time) for before, after in itertools.pairwise(fleet.steps())]
+    overhead = statistics.median(took - slept(fleet, step) for step, took in timed)
+    found = []
+    for kill, end in itertools.pairwise([*kills, starts[-1] + WORKS["long"].step]):
+        own = [(step, took) for step, took in timed if kill < step.time <= end]
+        # A period without any commit is lost whole.
+        ideal = [slept(fleet, step) + overhead for step, _ in own]
+        twice = sum(sum(map(len, step.computed)) - len(set().union(*step.computed)) for step, _ in own)
+        found += (
+            [1 - sum(ideal) / sum(took for _, took in own), own[0][1] / ideal[0], twice] if own else [1, PERIOD / 2, 0]
         )
-        useful = sum(usual[members] for when, members in steps.values() if first < when <= last)
-        # A period that ends in a stall is charged for it.
-        span = last - first if start + PERIOD - last < 0.2 and start - first < 0.2 else PERIOD
-        shares.append(1 - useful / span)
-    return shares
+    return found
 
 
 #: Each experiment's work, its systems, and how many jobs of each take turns.
 EXPERIMENTS = {
-    kills: ("short", SYSTEMS[:2], 2),
-    kills_between_micro_batches: ("accumulating", SYSTEMS[:1], 2),
+    kills: ("short", SYSTEMS[:2], 1),
+    kills_between_micro_batches: ("accumulating", SYSTEMS[:1], 1),
     freezes: ("short", SYSTEMS[:2], 1),
     empty_steps: ("empty", SYSTEMS[:2], 2),
     joins: ("heavy", SYSTEMS[:2], 1),
-    lost_shares: ("short", SYSTEMS, 1),
+    compiled_joins: ("compiled", SYSTEMS[:2], 1),
+    churn: ("long", SYSTEMS, 1),
 }
 
 
@@ -122,52 +139,61 @@ def measure() -> Section:
     found: dict[tuple[object, str, int], list[float]] = defaultdict(list)
     for (experiment, (work, systems, turns)), workers in itertools.product(EXPERIMENTS.items(), WORKERS):
         for system in systems * turns:
-            found[experiment, system, workers] += run(experiment, system, work, workers)
-        print(
-            experiment.__name__, workers, [spread(found[experiment, one, workers], 1e3) for one in systems], flush=True
-        )
+            values = run(experiment, system, work, workers)
+            for at, key in enumerate(keys := ("lost", "long kill", "twice") if experiment is churn else [experiment]):
+                found[key, system, workers] += values[at :: len(keys)]
+            print(experiment.__name__, workers, system, [round(value, 5) for value in values], flush=True)
 
     for workers in WORKERS:
         found[kills_between_micro_batches, "torchft", workers] = found[kills, "torchft", workers]
+        for system in SYSTEMS:
+            found["goodput", system, workers] = [100 * (1 - lost) for lost in found["lost", system, workers]]
 
-    def over_torchft(experiment: object) -> dict[int, list[float]]:
-        theirs = {workers: statistics.median(found[experiment, "torchft", workers]) for workers in WORKERS}
-        return {workers: [one / theirs[workers] for one in found[experiment, "reknit", workers]] for workers in WORKERS}
+    def over_torchft(key: object) -> dict[int, list[float]]:
+        theirs = {workers: statistics.median(found[key, "torchft", workers]) for workers in WORKERS}
+        return {workers: [one / theirs[workers] for one in found[key, "reknit", workers]] for workers in WORKERS}
 
-    def own(experiment: object, scale: float, less: float = 0) -> dict[int, list[float]]:
-        return {workers: [(one - less) * scale for one in found[experiment, "reknit", workers]] for workers in WORKERS}
+    def own(key: object, scale: float = 1, less: float = 0) -> dict[int, list[float]]:
+        return {workers: [(one - less) * scale for one in found[key, "reknit", workers]] for workers in WORKERS}
 
+    long, short, ratio = "a kill in a 2 s step of 16 micro-batches", "a kill in a step of 30 ms", "over torchft's"
+    churning = "2 s steps, with a kill and a replacement every 15 s"
+    twice = {workers: [sum(values)] for workers, values in own("twice").items()}
     targets = [
-        Target("SIGKILL to the next commit, less a step", "time over torchft's", 0.1, over_torchft(kills)),
-        Target(
-            "the same, with 12 micro-batches in a step",
-            "time over torchft's",
-            0.1,
-            over_torchft(kills_between_micro_batches),
-        ),
-        Target("a freeze to the next commit, less a step", "ms beyond `--timeout`", 50, own(freezes, 1e3, TIMEOUT)),
-        Target("an empty step, from Python", "time over torchft's", 0.05, over_torchft(empty_steps)),
-        Target("survivors' stall at a join, 500 MB", "ms", 50, own(joins, 1e3)),
-        Target("a kill and a replacement every 15 s", "% of goodput lost", 3, own(lost_shares, 100)),
+        Target(long, "micro-batches that survivors compute twice", 0, twice),
+        Target(long, "time over the ideal", 1.1, own("long kill")),
+        Target(short, f"stall {ratio}", 0.1, over_torchft(kills)),
+        Target(short, "the same with 12 micro-batches", 0.1, over_torchft(kills_between_micro_batches)),
+        Target("a freeze", "stall beyond `--timeout`, ms", 50, own(freezes, 1e3, TIMEOUT)),
     ]
-    names = ["SIGKILL, ms", "the same, with 12 micro-batches", "freeze, ms", "empty step, ms", "join, ms", "goodput, %"]
-    for key in [key for key in found if key[0] is lost_shares]:
-        found[key] = [(1 - share) / 10 for share in found[key]]
+    for work, experiment in ("a join with 500 MB of state", joins), ("a join with a compiled model", compiled_joins):
+        targets += [Target(work, "survivors' stall, ms", 25, own(experiment, 1e3))]
+        targets += [Target(work, f"stall {ratio}", 0.1, over_torchft(experiment))]
+    targets += [
+        Target(churning, "% of goodput lost", 3, own("lost", 100)),
+        Target(churning, f"loss {ratio}", 0.25, over_torchft("lost")),
+        Target("an empty step, from Python", f"time {ratio}", 0.05, over_torchft(empty_steps)),
+    ]
+    lines = {
+        "a kill in a long step, over the ideal": ("long kill", 1),
+        "stall at a kill in a short step, ms": (kills, 1e3),
+        "the same, with 12 micro-batches": (kills_between_micro_batches, 1e3),
+        "stall at a freeze, ms": (freezes, 1e3),
+        "stall at a join with 500 MB, ms": (joins, 1e3),
+        "stall at a join with a compiled model, ms": (compiled_joins, 1e3),
+        "goodput with a kill every 15 s, %": ("goodput", 1),
+        "an empty step, ms": (empty_steps, 1e3),
+    }
     rows = [
-        [
-            name,
-            workers,
-            *(spread(values, 1e3) if (values := found[experiment, one, workers]) else "" for one in SYSTEMS),
-        ]
-        for name, experiment in zip(names, EXPERIMENTS, strict=True)
+        [name, workers, *(spread(values, scale) if (values := found[key, one, workers]) else "" for one in SYSTEMS)]
+        for name, (key, scale) in lines.items()
         for workers in WORKERS
     ]
-    panels = {"SIGKILL to the next commit, ms": kills, "an empty step, ms": empty_steps}
-    panels |= {"stall at a join with 500 MB, ms": joins, "goodput with a kill every 15 s, %": lost_shares}
+    plotted = {name: line for name, line in lines.items() if line[0] not in (kills_between_micro_batches, freezes)}
     plot_faults(
         {
-            title: {one: [1e3 * value for value in found[experiment, one, 4]] for one in SYSTEMS}
-            for title, experiment in panels.items()
+            title: {one: [scale * value for value in found[key, one, WORKERS[-1]]] for one in SYSTEMS}
+            for title, (key, scale) in plotted.items()
         }
     )
     return Section({"faults": table(["", "workers", "Reknit", "torchft", "torchrun"], rows)}, targets)

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 WORKERS = (2, 4)
+#: The column of the targets that have other numbers of workers.
+OTHER = 0
 #: How often each system takes its turn.
 ROUNDS = int(os.environ.get("ROUNDS", 5))
 
@@ -54,7 +56,7 @@ class Target:
 
 @dataclass
 class Section:
-    """What one benchmark gives: tables by the name of their place in the page, and rows of the summary."""
+    """What one benchmark gives: tables by name, and rows of the page's table of targets."""
 
     tables: dict[str, str]
     targets: list[Target]

@@ -14,14 +14,21 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from launch import REKNIT, torchrun_alone
-from trainer import RANKS
+from trainer import RANKS, work_of
 
 TRAINER = Path(__file__).with_name("trainer.py")
 #: The network namespace is the benchmark's own, so any port is free.
 PORTS = itertools.count(20000)
+
+
+class Step(NamedTuple):
+    time: float
+    members: int
+    #: Under Reknit: the micro-batches that each worker which has committed it has computed, in all attempts.
+    computed: list[list[int]]
 
 
 @dataclass
@@ -64,7 +71,7 @@ class Fleet:
             ]
         if self.system == "torchft":
             # With long steps, short timeouts make every quorum leave out some workers, so the job never settles.
-            silence, join = (1000, 5000) if self._work == "heavy" else (100, 50)
+            silence, join = (1000, 5000) if work_of(self._work).step >= 1 else (100, 50)
             tuned = f"--heartbeat_timeout_ms {silence} --join_timeout_ms {join} --quorum_tick_ms 5"
             return [["torchft_lighthouse", "--bind", self._address, "--min_replicas", "1", *tuned.split()]]
         # torchrun's store has a process of its own, so that it survives the kill of any worker.
@@ -73,6 +80,7 @@ class Fleet:
 
     def _spawn(self, command: list[Any]) -> subprocess.Popen[str]:
         variables = {"TORCHFT_LIGHTHOUSE": f"http://{self._address}", "CHECKPOINT": f"{self._folder.name}/state.pt"}
+        variables |= {"TORCHINDUCTOR_CACHE_DIR": f"{self._folder.name}/inductor", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
         variables |= {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "RUST_LOG": "error", "RUST_BACKTRACE": "0"}
         return subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=self._log, text=True, env=os.environ | variables
@@ -82,7 +90,7 @@ class Fleet:
         try:
             for _ in range(self.size):
                 self.add()
-            self.settle()
+            self.settle(2)
         except BaseException as error:
             self.__exit__(error)
             raise
@@ -127,7 +135,7 @@ class Fleet:
         if self._work.endswith("fsdp"):
             launchers["reknit"][-2:-2] = [f"-n{RANKS}", f"--replica-size={RANKS}"]
             launchers["torchft"] = torchrun_alone(RANKS, next(PORTS))
-        worker = Worker(self._spawn([*launchers[self.system], TRAINER, self.system, self._work, name]))
+        worker = Worker(self._spawn([*launchers[self.system], TRAINER, self.system, self._work, name, str(self.size)]))
 
         def follow() -> None:
             for line in worker.launcher.stdout or ():
@@ -140,14 +148,24 @@ class Fleet:
         self.workers.append(worker)
         self._started.append(worker)
 
+    def steps(self) -> list[Step]:
+        """Each step that has committed, once."""
+        by_step: dict[int, list[dict[str, Any]]] = {}
+        for commit in self.commits():
+            by_step.setdefault(commit["step"], []).append(commit)
+        computed = ([commit.get("computed", []) for commit in commits] for commits in by_step.values())
+        return [
+            Step(one[0]["time"], one[0]["members"], own) for one, own in zip(by_step.values(), computed, strict=True)
+        ]
+
     def commits(self) -> list[dict[str, Any]]:
         return sorted((commit for worker in self._started for commit in worker.commits), key=lambda one: one["time"])
 
     def wait(self, condition: Callable[[], object]) -> None:
         with self._changed:
-            assert self._changed.wait_for(condition, 90 if self.system == "torchrun" else 40), (
-                f"{self.system} has stopped"
-            )
+            assert self._changed.wait_for(
+                condition, 90 if self.system == "torchrun" or self._work == "compiled" else 40
+            ), f"{self.system} has stopped"
 
     def settle(self, steps: int = 3) -> float:
         """Waits until the present workers have made some steps together, and returns the usual time of one."""

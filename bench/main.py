@@ -1,4 +1,4 @@
-"""Runs the benchmarks, and writes their tables and plots into docs/. `bench/run` sets up what they need."""
+"""Runs the benchmarks, prints their tables, and writes targets and plots into docs/. `bench/run` sets them up."""
 
 import importlib
 import os
@@ -6,15 +6,17 @@ import re
 import sys
 from pathlib import Path
 
-from figures import WORKERS, Section, number, spread, table
+from figures import OTHER, WORKERS, Section, number, spread, table
 
 SECTIONS = [
     "faults",
     "large",
+    "hosts",
     "shapes",
     "small",
     "detection",
     "ddp",
+    "memory",
     "shards",
     "replicas",
     "data",
@@ -23,29 +25,22 @@ SECTIONS = [
     "coco",
 ]
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
-SUMMARY = ["work", "measure", "target", *(f"{workers} workers" for workers in WORKERS), ""]
-
-
-def place(name: str) -> re.Pattern[str]:
-    return re.compile(rf"<!-- {name} -->\n(.*?)<!-- end -->", re.DOTALL)
+SUMMARY = ["work", "measure", "target", *(f"{workers} workers" for workers in WORKERS), "other", ""]
 
 
 def publish(section: Section) -> None:
-    """Rewrites the section's own tables, and its rows of the summary."""
+    """Prints the section's tables, and rewrites its rows of the page's table of targets."""
     page = PAGE.read_text()
-    old = [line[2:-2].split(" | ") for line in place("summary").findall(page)[0].splitlines()[2:]]
-    rows = {(row[0], row[1]): row for row in old}
+    found = re.search(r"<!-- targets -->\n(.*?)<!-- end -->", page, re.DOTALL)
+    assert found, f"{PAGE} has no place for the targets"
+    rows = {(row[0], row[1]): row for row in (line[2:-2].split(" | ") for line in found[1].splitlines()[2:])}
+    print(*section.tables.values(), "", sep="\n\n")
     for target in section.targets:
-        cells = [spread(target.values[workers]) for workers in WORKERS]
+        cells = [spread(target.values[workers]) if workers in target.values else "" for workers in (*WORKERS, OTHER)]
         limit = f"≤ {number(target.limit).rstrip('0').rstrip('.') if target.limit % 1 else int(target.limit)}"
         rows[target.work, target.measure] = row = [target.work, target.measure, limit, *cells, target.verdict()]
-        print(" | ".join(row))
-    for name, text in (section.tables | {"summary": table(SUMMARY, rows.values())}).items():
-        found = place(name).search(page)
-        assert found, f"{PAGE} has no place for {name}"
-        page = f"{page[: found.start(1)]}{text}\n{page[found.end(1) :]}"
-    print(*section.tables.values(), sep="\n\n", flush=True)
-    PAGE.write_text(page)
+        print(" | ".join(row), flush=True)
+    PAGE.write_text(f"{page[: found.start(1)]}{table(SUMMARY, rows.values())}\n{page[found.end(1) :]}")
 
 
 def main() -> None:

@@ -17,10 +17,12 @@ def save(figure: Any, name: str) -> None:
 
 
 def plot_faults(panels: dict[str, dict[str, list[float]]]) -> None:
-    figure, axes = plt.subplots(2, 2, figsize=(9, 3.4), layout="constrained")
+    figure, axes = plt.subplots(3, 2, figsize=(9, 4.8), layout="constrained")
     for axis, (title, systems) in zip(axes.flat, panels.items(), strict=True):
         medians = {
-            name.replace("reknit", "Reknit"): statistics.median(values) for name, values in systems.items() if values
+            name.replace("reknit", "Reknit"): max(statistics.median(values), 0)
+            for name, values in systems.items()
+            if values
         }
         bars = axis.barh(list(medians), list(medians.values()), 0.65, color=["#2563eb", "#9aa5b5", "#9aa5b5"])
         axis.bar_label(bars, list(map(number, medians.values())), padding=4)

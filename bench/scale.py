@@ -2,7 +2,7 @@
 
 import statistics
 
-from figures import Section, number, ratios, spread, table
+from figures import OTHER, Section, Target, number, ratios, spread, table
 from launch import rows_of
 
 
@@ -24,7 +24,14 @@ def measure() -> Section:
         ["workers", *(f"{job['workers']:,}" for job in jobs)],
         ([name, *map(line, jobs)] for name, line in lines.items()),
     )
-    rows = ([name, *values] for name, values in real.items())
+    rows, most = ([name, *values] for name, values in real.items()), jobs[-1]
+    limits = {
+        "a step's agreement over bare sockets'": (2, ratios(most["steps"], most["bare"])),
+        "forming the job, s": (10, [most["forming"]]),
+        "a view after the loss of 400, ms": (1000, [most["many"][0]]),
+        "the coordinator's peak, MiB": (256, [most["peak"] / 1024]),
+    }
     return Section(
-        {"scale": light, "real": table(["work", "links of a worker", "kept after a kill", "new", "step, ms"], rows)}, []
+        {"scale": light, "real": table(["work", "links of a worker", "kept after a kill", "new", "step, ms"], rows)},
+        [Target(f"{most['workers']:,} light workers", name, limit, {OTHER: x}) for name, (limit, x) in limits.items()],
     )

@@ -14,6 +14,7 @@ import tempfile
 import time
 import urllib.request
 import warnings
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from ddp import CONTEXT, GLOBAL_BATCH, MODELS, WARM_UP, Transformer, mean_time
-from figures import WORKERS, Section, Target, number, ratios, spread, table
+from figures import OTHER, WORKERS, Section, Target, number, ratios, spread, table
 from launch import REKNIT, reknit_run, rows_of, schedule_for
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -120,7 +121,11 @@ def memory_rank(copies: int) -> None:
 
 
 def memory() -> Section:
-    savings, parts = [], []
+    savings, parts, target = (
+        [],
+        [],
+        Target("a sharded AdamW", "the part of the ideal saving of memory that it misses", 0.2),
+    )
     for workers in (1, 2, 4, 8):
         peaks, cells = {}, []
         for copies in (copies for copies in (0, 1, 2) if copies < max(workers, 2)):
@@ -135,10 +140,11 @@ def memory() -> Section:
                 saved, ideal = peaks[0] - peaks[copies], state * (1 - copies / workers)
                 sizes = (number(one / MEGABYTE) for one in (peaks[0], peaks[copies], ideal))
                 savings.append([workers, copies, *sizes, f"{saved / ideal:.2f}"])
+                target.values.setdefault(workers if workers in WORKERS else OTHER, [1 - saved / ideal])
         parts.append([workers, *cells])
     header = ["workers", "copies", "peak without sharding, MB", "with", "ideal saving", "part of that saved"]
     parts_header = ["workers", "the largest part, MB", "`job.save()`, s", "the same, sharded", "s"]
-    return Section({"shard-memory": table(header, savings), "shard-parts": table(parts_header, parts)}, [])
+    return Section({"shard-memory": table(header, savings), "shard-parts": table(parts_header, parts)}, [target])
 
 
 def moves_rank() -> None:
@@ -227,12 +233,14 @@ def moves() -> Section:
             fleet.remove(list(fleet.workers))
             fleet.coordinator.kill()
     header = ["change", "workers", "moved, MB", "least", "ratio", "the largest share over an even one"]
-    return Section({"shard-moves": table(header, rows)}, [])
+    worst = {OTHER: [max(float(row[4]) for row in rows)]}
+    target = Target("a sharded AdamW", "bytes moved at a change of view over the least, worst case", 1.5, worst)
+    return Section({"shard-moves": table(header, rows)}, [target])
 
 
 def measure() -> Section:
-    timed = steps()
-    return Section(timed.tables | memory().tables | moves().tables, timed.targets)
+    each = steps(), memory(), moves()
+    return Section(dict(ChainMap(*(one.tables for one in each))), [target for one in each for target in one.targets])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""One worker of the benchmark of faults, under Reknit, torchft or torchrun: trainer.py SYSTEM WORK NAME
+"""One worker of the benchmark of faults, under Reknit, torchft or torchrun: trainer.py SYSTEM WORK NAME WORKERS
 
 Computation is a sleep, as a GPU's would be to the host, so that workers on few cores do not slow each other. The model,
 its gradients and its optimizer are real. Each commit prints a line, with a checksum of the state.
@@ -12,50 +12,74 @@ import time
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from launch import schedule_for
 
-#: Any number of workers up to four can share this many evenly.
-MICRO_BATCHES = 12
 EMPTY_STEPS = 300
 #: The ranks of a replica, where the work's name ends in `fsdp`.
 RANKS = 2
 
 
-class Training:
-    """`short` has steps of 30 ms, and `heavy` 500 MB of state and steps of a second.
+class Work(NamedTuple):
+    #: The seconds that a step takes with all workers.
+    step: float
+    #: Reknit's micro-batches in a step, if not one for each worker. With fewer workers a step takes longer.
+    micro_batches: int | None = None
+    #: Whether a worker's step takes as long whatever its share, as it does under the peers.
+    is_constant: bool = False
+    ballast: int = 1000
 
-    `accumulating` is `short` in several micro-batches, between which Reknit can give up a lost attempt.
-    """
+
+WORKS = {
+    "empty": Work(0),
+    "short": Work(0.03),
+    "accumulating": Work(0.03, 12),
+    "long": Work(2, 16),
+    "heavy": Work(1, 12, is_constant=True, ballast=125_000_000),
+    "compiled": Work(1, 12, is_constant=True),
+}
+
+
+def work_of(name: str) -> Work:
+    return WORKS[name.removesuffix("fsdp").strip() or "short"]
+
+
+class Training:
+    """Each step changes every megabyte of the ballast, so a joiner can use none of what it has fetched ahead."""
 
     def __init__(self, work: str) -> None:
         torch.manual_seed(0)
-        self.work = work
+        self.name, self.work = work, work_of(work)
         self.model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.ReLU(), torch.nn.Linear(256, 256))
         self.shard()
+        self.forward: Callable[[torch.Tensor], torch.Tensor] = self.model.__call__
+        if work == "compiled":
+            self.forward = torch.compile(self.forward)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01, momentum=0.9)
-        self.ballast = torch.ones(125_000_000 if work == "heavy" else 1000)
+        self.ballast = torch.ones(self.work.ballast)
+        #: The micro-batches that this worker has computed since its last commit.
+        self.computed: list[int] = []
 
     def shard(self) -> None:
         """This model stays whole."""
 
-    def compute(self, number: int = 0, count: int = 1) -> None:
-        """One of the `count` parts of this worker's step. Only the first makes gradients."""
-        if number == 0:
-            self.model(torch.randn(8, 256)).square().mean().backward()
-        time.sleep((1 if self.work == "heavy" else 0.03) / count)
+    def compute(self, part: float = 1) -> None:
+        """That part of a step."""
+        self.forward(torch.randn(8, 256)).square().mean().backward()
+        time.sleep(self.work.step * part)
 
     def apply(self, step: int, members: int) -> None:
         self.optimizer.step()
         probes = self.ballast[:: len(self.ballast) // 1000]
         probes += step % 7
         self.report(step, members, probes.sum().item())
+        self.computed = []
 
     def report(self, step: int, members: int, probes: float) -> None:
-        report(step=step, members=members, digest=(self.model[0].weight.sum().item(), probes))
+        report(step=step, members=members, computed=self.computed, digest=(self.model[0].weight.sum().item(), probes))
 
     def state_dict(self) -> dict[str, Any]:
         return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict(), "ballast": self.ballast}
@@ -100,19 +124,21 @@ def report(**fields: object) -> None:
 def with_reknit(training: Training, name: str) -> None:
     import reknit
 
-    if training.work == "empty":
+    if training.name == "empty":
         job = reknit.join()
         for step in job.steps(steps=10**12):
             if step.commit() and step.index % EMPTY_STEPS == 0:
                 report(step=step.index, members=job.world.size, digest=0)
     job = reknit.join(state={"training": training})
-    ranks = job.replica.size
-    for step in job.steps(10**6, global_batch=MICRO_BATCHES * ranks, micro_batch=1, steps=10**9):
-        for number, _ in enumerate(step):
-            if training.work.startswith("accumulating"):
-                training.compute(number, MICRO_BATCHES * ranks // job.world.size)
+    ranks, workers = job.replica.size, int(sys.argv[4])
+    passes = training.work.micro_batches or workers
+    for step in job.steps(10**6, global_batch=passes * ranks, micro_batch=1, steps=10**9, shuffle=False):
+        for number, [sample] in enumerate(step):
+            if not training.work.is_constant:
+                training.compute(workers / passes)
             elif number == 0:
                 training.compute()
+            training.computed += [sample] if job.world.is_member else []
         if step.commit():
             training.apply(step.index, job.world.size // ranks)
         training.optimizer.zero_grad()
@@ -124,11 +150,11 @@ def with_torchft(training: Training, name: str) -> None:
     schedule_for("torchft")
     # In a replica, torchft finds its rank and its store in torchrun's variables.
     alone: dict[str, Any] = {}
-    if training.work != "fsdp":
+    if training.name != "fsdp":
         store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         alone = {"rank": 0, "world_size": 1, "store_addr": "127.0.0.1", "store_port": store.port}
     # A quarter of a second is too short for a step of a second, or for 500 MB.
-    timeout = timedelta(seconds=20 if training.work == "heavy" else 0.25)
+    timeout = timedelta(seconds=20 if training.work.step >= 1 else 0.25)
     manager = torchft.Manager(
         torchft.ProcessGroupGloo(timeout),
         training.load_state_dict,
@@ -141,7 +167,7 @@ def with_torchft(training: Training, name: str) -> None:
     )
     while True:
         manager.start_quorum()
-        if training.work == "empty":
+        if training.name == "empty":
             if manager.should_commit() and manager.current_step() % EMPTY_STEPS == 0:
                 report(step=manager.current_step(), members=manager.num_participants(), digest=0)
             continue
@@ -156,7 +182,7 @@ def with_torchft(training: Training, name: str) -> None:
 def with_torchrun(training: Training, name: str) -> None:
     """It saves at every step, so that a restart loses as little as it can."""
     schedule_for("torchrun")
-    dist.init_process_group("gloo", timeout=timedelta(seconds=2))
+    dist.init_process_group("gloo", timeout=timedelta(seconds=2 + training.work.step))
     members, path, first = dist.get_world_size(), Path(os.environ["CHECKPOINT"]), 0
     if path.exists():
         first, state = torch.load(path)
@@ -173,5 +199,5 @@ def with_torchrun(training: Training, name: str) -> None:
 
 if __name__ == "__main__":
     systems = {"reknit": with_reknit, "torchft": with_torchft, "torchrun": with_torchrun}
-    system, work, name = sys.argv[1:]
+    system, work, name = sys.argv[1:4]
     systems[system]((ShardedTraining if work.endswith("fsdp") else Training)(work), name)

@@ -85,6 +85,7 @@ impl Worker {
             saved: None,
             trail: Arc::default(),
             first_state: None,
+            prepares: false,
         });
     }
 
