@@ -12,7 +12,7 @@ use crate::group::Group;
 use crate::host::Host;
 use crate::round::Attempt;
 use crate::runtime::{Runtime, Siblings};
-use crate::state::{Moving, Origin, Sending, Snapshot};
+use crate::state::{Moving, Origin, Sending, StagedPart};
 
 /// What the opening of an attempt leaves to be finished.
 #[derive(Default)]
@@ -21,8 +21,8 @@ pub(super) struct Pending {
     launches: u64,
     sending: Sending,
     moving: Option<Moving>,
-    /// A checkpoint that is written once the attempt has shown that all members had that state.
-    snapshot: Option<Snapshot>,
+    /// A part of a checkpoint, which counts once the attempt has shown that all members had that state.
+    snapshot: Option<StagedPart>,
 }
 
 impl Pending {
@@ -38,15 +38,13 @@ impl Pending {
         &mut self.moving
     }
 
-    pub fn set_snapshot(&mut self, snapshot: Option<Snapshot>) {
+    pub fn set_snapshot(&mut self, snapshot: Option<StagedPart>) {
         self.snapshot = snapshot;
     }
 
     /// The attempt has committed.
-    pub fn apply(&mut self, loops: &Loops) -> Result<()> {
-        if let Some((checkpoints, snapshot)) = loops.keeper().checkpoints().zip(self.snapshot.take()) {
-            checkpoints.start_write(snapshot);
-        }
+    pub fn apply(&mut self) -> Result<()> {
+        self.snapshot.take().into_iter().for_each(StagedPart::commit);
         self.moving.take().map_or(Ok(()), Moving::apply)
     }
 
@@ -223,7 +221,7 @@ impl OpenRound {
         let Some(result) = self.attempt.commit(result)? else { return unless_mismatched(&self.loops, None) };
         self.has_committed = true;
         self.loops.saves().commit_round(std::mem::take(&mut self.mark));
-        self.pending.apply(&self.loops).map(|()| Some(result))
+        self.pending.apply().map(|()| Some(result))
     }
 }
 

@@ -276,7 +276,7 @@ impl Holder for Holding<'_> {
     }
 
     fn restored(&mut self, at: &Bookmark) -> Result<()> {
-        self.pending.apply(&self.policy.loops)?;
+        self.pending.apply()?;
         self.policy.first_index = at.position.index;
         self.policy.loops.saves().commit_round(self.policy.mark(at));
         self.policy.loops.set_progress(self.policy.progress.clone());

@@ -94,10 +94,6 @@ impl DiskWatch {
         (tasks.written, tasks.failure) = (completed.or(tasks.written), None);
     }
 
-    pub fn unfinished(&self) -> usize {
-        self.tasks.lock().unfinished
-    }
-
     pub fn identity(&self) -> Option<u64> {
         self.tasks.lock().identity
     }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use reknit_collectives::Tensor;
 use xxhash_rust::xxh3::Xxh3;
 
+use super::tensors::read_runs;
 use crate::digest::digest;
 use crate::error::Result;
 
@@ -19,7 +20,10 @@ impl Digests {
     pub fn of_tensors(tensors: &BTreeMap<String, Tensor<'_>>) -> Result<Digests> {
         let of_one = |(name, tensor): (&String, &Tensor<'_>)| {
             let mut hasher = Xxh3::with_seed(digest(tensor.descriptor()));
-            hasher.update(tensor.to_host()?.contiguous()?.as_bytes().unwrap_or_default());
+            read_runs(tensor, 0..tensor.byte_len(), &mut |run| {
+                hasher.update(run);
+                Ok(true)
+            })?;
             Ok((name.clone(), hasher.digest()))
         };
         tensors.iter().map(of_one).collect::<Result<_>>().map(Digests)

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::checkpoint::Origin;
 use super::interface::{State, digests_of};
-use super::keeper::Keeper;
+use super::keeper::{Keeper, write_part};
 use super::snapshot::Writer;
 use crate::error::{Error, Result};
 use crate::group::{Group, Groups, Members, gather_notes};
@@ -93,7 +93,7 @@ fn try_writers(
             Some(checkpoints) if checkpoints.had_any() && origin.trail.is_none() => Some(Ok(true)),
             Some(checkpoints) => {
                 let snapshot = keeper.snapshot(origin.clone(), state, &writers, (first.random, 0))?;
-                snapshot.map(|snapshot| checkpoints.write(snapshot?))
+                snapshot.map(|part| write_part(checkpoints, part)).transpose()?
             }
             None => None,
         };

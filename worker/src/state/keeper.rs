@@ -10,10 +10,10 @@ use reknit_protocol::{
 };
 
 use super::audits::Audits;
-use super::checkpoint::{Checkpoints, Origin, Rank, Resume, Snapshot, Stored, WantedPieces};
+use super::checkpoint::{Checkpoints, Origin, Rank, Resume, Snapshot, StagedPart, Stored, WantedPieces};
 use super::interface::{State, digests_of};
 use super::shards::{Moving, PieceMover, piece_digests};
-use super::snapshot::{Assignment, Writer};
+use super::snapshot::{Assignment, PartBytes, Writer};
 use super::transfer::{Mover, Sending};
 use crate::digest::digest;
 use crate::error::{Error, Result};
@@ -21,6 +21,17 @@ use crate::group::Groups;
 use crate::host::Host;
 use crate::random::random;
 use crate::runtime::Runtime;
+
+/// This worker's part of a checkpoint.
+type OwnPart<'a> = (Snapshot, PartBytes<'a>);
+
+/// Writes what [`Keeper::snapshot`] has given, and says whether that has completed the checkpoint.
+pub(super) fn write_part(
+    checkpoints: &Checkpoints,
+    part: Result<OwnPart<'_>, Trouble>,
+) -> Result<Result<bool, Trouble>> {
+    part.map_or_else(|trouble| Ok(Err(trouble)), |(snapshot, bytes)| checkpoints.write(snapshot, bytes))
+}
 
 pub(crate) struct Keeper {
     runtime: Arc<Runtime>,
@@ -152,17 +163,17 @@ impl Keeper {
 
     /// This worker's part of the try `draft` at a checkpoint. It is `None` if it is not among the `writers`, and an inner
     /// error if those lack a piece. All of them must give the same `common` digest.
-    pub(super) fn snapshot(
+    pub(super) fn snapshot<'a>(
         &self,
         origin: Origin,
-        state: &dyn State,
+        state: &'a dyn State,
         writers: &[Writer],
         (draft, common): (u64, u64),
-    ) -> Result<Option<Result<Snapshot, Trouble>>> {
+    ) -> Result<Option<Result<OwnPart<'a>, Trouble>>> {
         let own = writers.iter().position(|writer| writer.seat.incarnation == self.runtime.own());
         let Some((number, checkpoints)) = own.zip(self.checkpoints()) else { return Ok(None) };
         Ok(Some(match Assignment::among(writers, (number, self.rank()), draft, &state.shards()) {
-            Ok(assignment) => Ok(self.copy_part(assignment, origin, state, common)?),
+            Ok(assignment) => Ok(self.own_part(assignment, origin, state, common)?),
             Err(cause) => {
                 let text = format!("cannot write the checkpoint of {}: {cause}", origin.position);
                 tracing::error!("{text}");
@@ -172,19 +183,25 @@ impl Keeper {
         }))
     }
 
-    fn copy_part(&self, assignment: Assignment, origin: Origin, state: &dyn State, common: u64) -> Result<Snapshot> {
+    fn own_part<'a>(
+        &self,
+        assignment: Assignment,
+        origin: Origin,
+        state: &'a dyn State,
+        common: u64,
+    ) -> Result<OwnPart<'a>> {
         let origin = Origin { job: self.runtime.config().job.clone(), ..origin };
         assignment.snapshot(self.runtime.with(|core| core.run()), origin, state, common)
     }
 
-    /// This worker's part of the checkpoint that is due in the attempt of `plan`, if it has one. That attempt's audit
-    /// shows that the parts fit.
-    pub fn periodic_snapshot(&self, plan: &Plan, origin: Origin, state: &dyn State) -> Result<Option<Snapshot>> {
+    /// Begins this worker's part of the checkpoint that is due in the attempt of `plan`, if it has one. That attempt's
+    /// audit shows that the parts fit.
+    pub fn periodic_snapshot(&self, plan: &Plan, origin: Origin, state: &dyn State) -> Result<Option<StagedPart>> {
         // Founders have the job's pieces only once that attempt has committed.
         let lacks_pieces = matches!(plan.transfer, Transfer::Founding(_)) && !state.shards().is_empty();
         let writes = plan.checkpoint_writer.is_some() && !plan.not_writing.contains(&self.runtime.own());
         self.checkpoints.iter().for_each(|checkpoints| checkpoints.note_due(writes));
-        let Some(checkpoints) = self.checkpoints().filter(|_| writes && !lacks_pieces) else { return Ok(None) };
+        let Some(checkpoints) = self.checkpoints.as_ref().filter(|_| writes && !lacks_pieces) else { return Ok(None) };
         if checkpoints.disk(false).is_behind {
             let _waiting = self.runtime.wait_for_one(Some("writes a checkpoint"));
             if !checkpoints.wait() {
@@ -192,7 +209,8 @@ impl Keeper {
             }
         }
         let writers = self.writers(|id| !plan.not_writing.contains(&id));
-        Ok(self.snapshot(origin, state, &writers, (digest(&plan.attempt), 0))?.and_then(Result::ok))
+        let part = self.snapshot(origin, state, &writers, (digest(&plan.attempt), 0))?.and_then(Result::ok);
+        part.map(|(snapshot, bytes)| checkpoints.stage(snapshot, bytes)).transpose()
     }
 
     /// Writes a part of the checkpoint before the round `at`, and says whether that has succeeded. If not, the
@@ -205,7 +223,7 @@ impl Keeper {
         // No audit has compared the writers' states.
         let common = if writers.len() > self.rank().of { digests_of(state)?.whole() } else { 0 };
         let Some(snapshot) = self.snapshot(origin, state, &writers, (order.number, common))? else { return Ok(false) };
-        let outcome = snapshot.and_then(|snapshot| checkpoints.write(snapshot));
+        let outcome = write_part(checkpoints, snapshot)?;
         self.runtime.with(|core| core.tell_of_part(WrittenPart { digest: common, is_last: outcome == Ok(true) }));
         match &outcome {
             Ok(true) => tracing::info!("{name}: wrote a checkpoint at {at}"),
@@ -222,8 +240,9 @@ impl Keeper {
             return;
         };
         let (name, position, resume) = (self.runtime.name(), origin.position, origin.resume);
-        let snapshot = self.orphans_snapshot(origin, state).map_err(|error| error.to_string());
-        let saved = snapshot.and_then(|snapshot| checkpoints.write_as_orphan(snapshot).map_err(|why| why.into_text()));
+        let part = self.orphans_snapshot(origin, state);
+        let written = part.and_then(|(snapshot, bytes)| checkpoints.write_as_orphan(snapshot, bytes));
+        let saved = written.map_err(|error| error.to_string()).and_then(|saved| saved.map_err(Trouble::into_text));
         match &saved {
             Ok(true) if resume == Resume::Never => tracing::warn!(
                 "{name}: wrote a checkpoint before giving up. Its update after the commit before {position} may not be \
@@ -239,7 +258,7 @@ impl Keeper {
         self.runtime.update(|core| core.end_after_last_save(saved.is_ok() && resume != Resume::Never));
     }
 
-    fn orphans_snapshot(&self, origin: Origin, state: &dyn State) -> Result<Snapshot> {
+    fn orphans_snapshot<'a>(&self, origin: Origin, state: &'a dyn State) -> Result<OwnPart<'a>> {
         let (states, rank) = (state.shards(), self.runtime.with(|core| core.view()?.rank_of(core.own())));
         let has_all = states.is_empty() && self.rank().of == 1;
         if origin.resume == Resume::Never && !has_all {
@@ -247,6 +266,6 @@ impl Keeper {
         }
         // Keepers, and the ranks of replicas, that stand at the same step add to one draft.
         let draft = if has_all { random() } else { self.runtime.with(|core| digest(&core.last_commit())) };
-        self.copy_part(Assignment::everything((rank.unwrap_or(0), self.rank()), draft, &states), origin, state, 0)
+        self.own_part(Assignment::everything((rank.unwrap_or(0), self.rank()), draft, &states), origin, state, 0)
     }
 }

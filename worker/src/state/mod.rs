@@ -12,7 +12,7 @@ mod snapshot;
 mod tensors;
 mod transfer;
 
-pub(crate) use checkpoint::{Checkpoints, Origin, Resume, Snapshot};
+pub(crate) use checkpoint::{Checkpoints, Origin, Resume, StagedPart};
 pub use checkpoint::{Manifest, Stored, inspect, load};
 pub(crate) use digests::Digests;
 pub use interface::{Home, Homes, State};

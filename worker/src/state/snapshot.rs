@@ -1,19 +1,20 @@
-//! Sharing a checkpoint out among its writers, and copying this worker's part.
+//! Sharing a checkpoint out among its writers, and reading this worker's part.
 //!
 //! The replicated tensors are laid end to end and cut into one stripe for each writer. Each piece of sharded state is
 //! written by one of its keepers. With replicas, the writers of each rank share out that rank's state.
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use reknit_collectives::Tensor;
 use reknit_protocol::{Member, RunId, Seat};
 use serde::{Deserialize, Serialize};
 
-use super::checkpoint::{Contents, Cutting, Entry, Origin, Rank, Snapshot};
+use super::checkpoint::{Cutting, Entry, Origin, Rank, Snapshot, Source};
 use super::interface::State;
 use super::shards::States;
-use super::tensors::copy_to_host;
+use super::tensors::{Tensors, overlap, read_runs};
 use crate::digest::digest;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// A member that writes a part, and its rank in its replica.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -80,8 +81,14 @@ impl Assignment {
         Assignment { draft, number, parts: None, rank, stripe: (0, 1), pieces }
     }
 
-    /// Copies that part of `state`. The checkpoint is completed only if all writers give the same `common` digest.
-    pub fn snapshot(self, run: RunId, origin: Origin, state: &dyn State, common: u64) -> Result<Snapshot> {
+    /// Describes that part of `state`. The checkpoint is completed only if all writers give the same `common` digest.
+    pub fn snapshot(
+        self,
+        run: RunId,
+        origin: Origin,
+        state: &dyn State,
+        common: u64,
+    ) -> Result<(Snapshot, PartBytes<'_>)> {
         let Assignment { draft, number, parts, rank, stripe: (own, stripes), pieces } = self;
         let named = |name: &str| rank.prefix() + name;
         let (tensors, states) = (state.try_save()?, state.shards());
@@ -91,10 +98,16 @@ impl Assignment {
         let (mut entries, mut start) = (Vec::new(), 0);
         for (name, tensor) in &tensors {
             let len = tensor.byte_len();
-            let bytes = stripe.start.saturating_sub(start).min(len)..stripe.end.saturating_sub(start).min(len);
+            let bytes = overlap(&stripe, start, len);
             if !bytes.is_empty() || len == 0 && own == 0 {
-                let (copy, tensor) = (copy_to_host(&tensor.byte_range(bytes.clone())?)?, tensor.descriptor().clone());
-                entries.push((Entry { name: named(name), tensor, bytes, piece: None, checksum: None }, copy));
+                let entry = Entry {
+                    name: named(name),
+                    tensor: tensor.descriptor().clone(),
+                    bytes,
+                    piece: None,
+                    checksum: None,
+                };
+                entries.push((entry, Place::Replicated(tensor.clone())));
             }
             start += len;
         }
@@ -103,15 +116,59 @@ impl Assignment {
             sharded.insert(named(state), Cutting { pieces: shards.cut().pieces.len(), bounds: shards.cut().bounds() });
             for &piece in pieces.get(state).into_iter().flatten() {
                 for (name, tensor) in shards.store().save(piece, false)? {
-                    let (copy, piece) = (copy_to_host(&tensor)?, Some((named(state), piece)));
-                    let (tensor, bytes) = (copy.descriptor().clone(), 0..copy.byte_len());
-                    entries.push((Entry { name: named(&name), tensor, bytes, piece, checksum: None }, copy));
+                    let (bytes, tensor) = (0..tensor.byte_len(), tensor.descriptor().clone());
+                    let entry =
+                        Entry { name: named(&name), tensor, bytes, piece: Some((named(state), piece)), checksum: None };
+                    entries.push((entry, Place::Piece { state: state.clone(), piece, name }));
                 }
             }
         }
         let layout: Vec<_> = tensors.iter().map(|(name, tensor)| (name, tensor.descriptor())).collect();
         let pieces = pieces.into_iter().map(|(state, own)| (named(&state), own)).collect();
-        let (digest, contents) = (digest(&(common, layout)), Contents { entries, pieces });
-        Ok(Snapshot { run, origin, draft, number, parts, rank, digest, sharded, contents })
+        entries.sort_by_cached_key(|(entry, _)| entry.order());
+        let bytes = PartBytes { entries: entries.clone(), states };
+        let (digest, entries) = (digest(&(common, layout)), entries.into_iter().map(|(entry, _)| entry).collect());
+        Ok((Snapshot { run, origin, draft, number, parts, rank, digest, sharded, entries, pieces }, bytes))
+    }
+}
+
+/// Where the program has an entry's tensor.
+#[derive(Clone)]
+enum Place<'a> {
+    Replicated(Tensor<'a>),
+    /// A store may copy the piece that it is asked for, so only one is held at a time.
+    Piece {
+        state: String,
+        piece: usize,
+        name: String,
+    },
+}
+
+/// The bytes of this worker's part, in the state.
+pub(crate) struct PartBytes<'a> {
+    entries: Vec<(Entry, Place<'a>)>,
+    states: States,
+}
+
+impl Source for PartBytes<'_> {
+    fn read(self, mut take: impl FnMut(&[u8]) -> Result<bool>) -> Result<()> {
+        let (mut held, mut tensors) = (None, Tensors::new());
+        for (entry, place) in &self.entries {
+            let tensor = match place {
+                Place::Replicated(tensor) => tensor,
+                Place::Piece { state, piece, name } => {
+                    if held.replace(&entry.piece) != Some(&entry.piece) {
+                        tensors.clear();
+                        tensors = self.states[state].store().save(*piece, false)?;
+                    }
+                    let changed = || Error::Invalid(format!("piece {piece} of {state} has changed while it was saved"));
+                    tensors.get(name).filter(|tensor| *tensor.descriptor() == entry.tensor).ok_or_else(changed)?
+                }
+            };
+            if !read_runs(tensor, entry.bytes.clone(), &mut take)? {
+                break;
+            }
+        }
+        Ok(())
     }
 }

@@ -12,7 +12,8 @@ use reknit_protocol::{Bookmark, Disk, LoopSettings, Position, RunId, Trouble};
 use super::directory::{Directory, Retention};
 use super::draft::Snapshot;
 use super::opened::{Opened, Wanted};
-use super::writer::{Founder, Request, WantedPieces, Writer};
+use super::pipe::{Inlet, pipe};
+use super::writer::{Founder, Incoming, Request, Slot, WantedPieces, Writer};
 use crate::config::Config;
 use crate::digest::digest;
 use crate::error::{Error, Result};
@@ -20,10 +21,48 @@ use crate::metrics::Metrics;
 use crate::runtime::{Address, DiskWatch, Supervisor};
 use crate::state::tensors::Tensors;
 
-/// How many parts a worker may hold in memory: one that is being written, and one that waits.
+/// How many parts a worker may have left to write: one that is being written, and one that waits.
 const MOST_UNWRITTEN: usize = 2;
 /// After a failed write, the others write this many periodic checkpoints without a worker, if they can.
 const REST: u32 = 7;
+/// A step waits for the writer to take its part for this long, and a second more for each `PACE` bytes. That is of the
+/// order of a copy to fresh memory. What the writer has not taken by then is copied.
+const GRACE: Duration = Duration::from_millis(200);
+const PACE: f64 = 500e6;
+/// How often a save that waits for the writer looks whether the directory hangs.
+const HANG_POLL: Duration = Duration::from_millis(50);
+
+/// The bytes of a snapshot, where the program has them.
+pub(crate) trait Source {
+    /// Gives `take` those of all entries, end to end, until it returns false.
+    fn read(self, take: impl FnMut(&[u8]) -> Result<bool>) -> Result<()>;
+}
+
+/// A part of a periodic checkpoint whose attempt is still open. Dropping it removes what has been written.
+pub(crate) struct StagedPart {
+    checkpoints: Arc<Checkpoints>,
+    slot: Slot,
+    inlet: Option<Inlet>,
+    patience: Duration,
+}
+
+impl StagedPart {
+    /// The attempt has committed. The part is finished in the background, and a failure is logged.
+    pub fn commit(mut self) {
+        if let Some(inlet) = self.inlet.take() {
+            let (slot, counted) = (self.slot.clone(), self.checkpoints.unwritten.clone());
+            self.checkpoints.tell(self.patience, Request::Commit { slot, _inlet: inlet, _counted: counted });
+        }
+    }
+}
+
+impl Drop for StagedPart {
+    fn drop(&mut self) {
+        if self.inlet.take().is_some() {
+            self.checkpoints.tell(self.patience, Request::Discard(self.slot.clone()));
+        }
+    }
+}
 
 pub(crate) struct Checkpoints {
     every: u64,
@@ -35,6 +74,8 @@ pub(crate) struct Checkpoints {
     claiming: Mutex<Option<RunId>>,
     /// How many periodic checkpoints in a row it has had no part in.
     rested: AtomicU32,
+    /// Each committed part has a clone of this until it is written.
+    unwritten: Arc<()>,
 }
 
 fn as_error(trouble: Trouble) -> Error {
@@ -65,6 +106,7 @@ impl Checkpoints {
             watch,
             claiming: Mutex::default(),
             rested: AtomicU32::new(0),
+            unwritten: Arc::default(),
         };
         match checkpoints.ask(checkpoints.watch.patience(0), |reply| Request::Open { job: config.job.clone(), reply }) {
             Ok(had_any) => checkpoints.had_any = had_any?,
@@ -89,7 +131,7 @@ impl Checkpoints {
     pub fn disk(&self, has_snapshot: bool) -> Disk {
         Disk {
             identity: self.watch.identity().map(|identity| digest(&(identity, self.every, self.retention.every))),
-            is_behind: self.watch.unfinished() + usize::from(has_snapshot) >= MOST_UNWRITTEN,
+            is_behind: Arc::strong_count(&self.unwritten) - 1 + usize::from(has_snapshot) >= MOST_UNWRITTEN,
             has_failed_lately: self.watch.failure().is_some() && self.rested.load(Relaxed) < REST,
         }
     }
@@ -112,18 +154,25 @@ impl Checkpoints {
         self.writer.send((request, self.watch.add_task(patience)));
     }
 
-    fn ask<T>(&self, patience: Duration, request: impl FnOnce(mpsc::Sender<T>) -> Request) -> Result<T, Trouble> {
+    /// Sends a request, and gives the wait for its answer.
+    fn request<T, R: FnOnce(mpsc::Sender<T>) -> Request>(
+        &self,
+        patience: Duration,
+        request: R,
+    ) -> impl FnOnce() -> Result<T, Trouble> {
         let ((reply, answer), earlier) = (mpsc::channel(), self.watch.failure());
         self.tell(patience, request(reply));
-        self.watch.wait()?;
-        let cause = || self.watch.failure().filter(|failure| Some(failure) != earlier.as_ref());
-        answer
-            .try_recv()
-            .map_err(|_| Trouble::Error(cause().unwrap_or_else(|| "the checkpoint writer has failed".into())))
+        move || {
+            self.watch.wait()?;
+            let cause = || self.watch.failure().filter(|failure| Some(failure) != earlier.as_ref());
+            answer
+                .try_recv()
+                .map_err(|_| Trouble::Error(cause().unwrap_or_else(|| "the checkpoint writer has failed".into())))
+        }
     }
 
-    fn patience_for(&self, snapshot: &Snapshot) -> Duration {
-        self.watch.patience(snapshot.contents.entries.iter().map(|(entry, _)| entry.bytes.len()).sum())
+    fn ask<T>(&self, patience: Duration, request: impl FnOnce(mpsc::Sender<T>) -> Request) -> Result<T, Trouble> {
+        self.request(patience, request)()
     }
 
     /// For a founder in the loop `loop_number`: claims the directory, and finds the checkpoint to resume from.
@@ -165,21 +214,58 @@ impl Checkpoints {
         }
     }
 
-    /// Writes in the background. A failure is logged.
-    pub fn start_write(&self, snapshot: Snapshot) {
-        self.tell(self.patience_for(&snapshot), Request::Write { snapshot, reply: mpsc::channel().0 });
+    /// Has the writer begin a periodic checkpoint's part. Once this returns, the state may change.
+    pub fn stage(self: &Arc<Self>, snapshot: Snapshot, source: impl Source) -> Result<StagedPart> {
+        let bytes = snapshot.byte_len();
+        let ((inlet, outlet), patience) = (pipe(bytes), self.watch.patience(bytes));
+        let slot = Arc::new(Mutex::new(Some(Incoming::new(snapshot, outlet))));
+        self.tell(patience, Request::Stage(slot.clone()));
+        let mut staged = StagedPart { checkpoints: self.clone(), slot, inlet: Some(inlet), patience };
+        // The other members must not give up on this one meanwhile.
+        let wait = (GRACE + Duration::from_secs_f64(bytes as f64 / PACE)).min(self.watch.patience_to_read() / 4);
+        let deadline = Instant::now() + wait;
+        source.read(|run| staged.inlet.as_mut().map_or(Ok(false), |inlet| inlet.push(run, || Some(deadline))))?;
+        Ok(staged)
     }
 
-    /// Says whether this part has completed the checkpoint.
-    pub fn write(&self, snapshot: Snapshot) -> Result<bool, Trouble> {
-        self.watch.wait()?;
-        self.ask(self.patience_for(&snapshot), |reply| Request::Write { snapshot, reply })?.map_err(Trouble::Error)
+    /// Says whether this part has completed the checkpoint. The outer error is that of the `source`.
+    pub fn write(&self, snapshot: Snapshot, source: impl Source) -> Result<Result<bool, Trouble>> {
+        if let Err(hung) = self.watch.wait() {
+            return Ok(Err(hung));
+        }
+        let patience = self.watch.patience(snapshot.byte_len());
+        self.write_and_wait(snapshot, source, patience, |part, reply| Request::Write { part, reply })
     }
 
-    /// Writes for a worker that has lost touch with its job. It takes the directory from nobody.
-    pub fn write_as_orphan(&self, snapshot: Snapshot) -> Result<bool, Trouble> {
-        let patience = self.patience_for(&snapshot);
-        self.ask(2 * patience, |reply| Request::WriteAsOrphan { snapshot, patience, reply })?.map_err(Trouble::Error)
+    /// [`write`](Self::write) for a worker that has lost touch with its job. It takes the directory from nobody.
+    pub fn write_as_orphan(&self, snapshot: Snapshot, source: impl Source) -> Result<Result<bool, Trouble>> {
+        let patience = self.watch.patience(snapshot.byte_len());
+        self.write_and_wait(snapshot, source, 2 * patience, |part, reply| Request::WriteAsOrphan {
+            part,
+            patience,
+            reply,
+        })
+    }
+
+    /// The pipe never grows here, since the program has to wait for the disk anyway.
+    fn write_and_wait(
+        &self,
+        snapshot: Snapshot,
+        source: impl Source,
+        patience: Duration,
+        request: impl FnOnce(Incoming, mpsc::Sender<Result<bool, String>>) -> Request,
+    ) -> Result<Result<bool, Trouble>> {
+        let (mut inlet, outlet) = pipe(snapshot.byte_len());
+        let answer = self.request(patience, |reply| request(Incoming::new(snapshot, outlet), reply));
+        let mut hang = None;
+        source.read(|run| {
+            inlet.push(run, || {
+                hang = self.watch.hang();
+                hang.is_none().then(|| Instant::now() + HANG_POLL)
+            })
+        })?;
+        let answer = hang.map_or_else(answer, |text| Err(Trouble::Hung(text)));
+        Ok(answer.and_then(|written| written.map_err(Trouble::Error)))
     }
 
     /// Waits for the writes in the background. False if the directory hangs.

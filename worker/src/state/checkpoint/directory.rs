@@ -10,7 +10,7 @@ use reknit_protocol::{Position, RunId};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::claim::{self, Claim, Unclaimed, names};
-use super::draft::{Draft, Snapshot};
+use super::draft::{Draft, Payload, Snapshot};
 use super::format::Manifest;
 use super::origin::{Origin, Resume};
 use super::part::Unreadable;
@@ -195,12 +195,16 @@ impl Directory {
         }
     }
 
+    /// The draft that `snapshot` is a part of.
+    pub fn draft(&self, snapshot: &Snapshot) -> Draft {
+        Draft(self.drafts(snapshot.run).join(format!("{}.{:016x}", name_of(snapshot.origin.position), snapshot.draft)))
+    }
+
     /// Adds a part of a checkpoint. If that is its last, the checkpoint becomes visible, and old ones are removed. A
     /// failure leaves the checkpoints as they were.
-    pub fn add(&self, mut snapshot: Snapshot, retention: Retention) -> io::Result<Added> {
-        let (run, position) = (snapshot.run, snapshot.origin.position);
-        let draft = Draft(self.drafts(run).join(format!("{}.{:016x}", name_of(position), snapshot.draft)));
-        let (bytes, own) = (draft.add(&mut snapshot)?, self.aside(run));
+    pub(super) fn add(&self, mut snapshot: Snapshot, payload: Payload, retention: Retention) -> io::Result<Added> {
+        let (run, position, draft) = (snapshot.run, snapshot.origin.position, self.draft(&snapshot));
+        let (bytes, own) = (draft.add(&mut snapshot, payload)?, self.aside(run));
         let completed = draft.complete(&snapshot, &own);
         let added =
             completed.and_then(|is_complete| is_complete.then(|| self.publish(run, &own, position)).transpose());
@@ -250,7 +254,8 @@ impl Directory {
 mod tests {
     use reknit_collectives::Tensor;
 
-    use super::super::part::{Contents, Entry};
+    use super::super::part::Entry;
+    use super::super::pipe::pipe;
     use super::*;
 
     const THREE: Retention = Retention { last: 3, every: None };
@@ -272,8 +277,15 @@ mod tests {
             parts: Some(parts),
             digest: 0,
             sharded: Default::default(),
-            contents: Contents { entries: vec![(entry, vec![run].into())], ..Contents::default() },
+            entries: vec![entry],
+            pieces: Default::default(),
         }
+    }
+
+    fn add(directory: &Directory, snapshot: Snapshot) -> io::Result<Added> {
+        let (mut inlet, outlet) = pipe(8);
+        inlet.push(&snapshot.run.0.to_le_bytes(), || None).unwrap();
+        directory.add(snapshot, Payload::Piped(outlet), THREE)
     }
 
     fn newest(directory: &Directory) -> Vec<u64> {
@@ -285,7 +297,7 @@ mod tests {
     fn a_claim_fences_the_run_before_and_only_the_last_few_are_kept() {
         let folder = tempfile::tempdir().unwrap();
         let directory = Directory(folder.path().into());
-        let add = |run, index| directory.add(snapshot(run, index, 0, 1), THREE);
+        let add = |run, index| add(&directory, snapshot(run, index, 0, 1));
         directory.claim(RunId(1), false).unwrap();
         assert!([1, 2, 3, 10].into_iter().all(|index| add(1, index).is_ok()));
         directory.claim(RunId(2), false).unwrap();
@@ -301,11 +313,11 @@ mod tests {
         directory.claim(RunId(1), false).unwrap();
         for number in [2, 0, 1] {
             assert_eq!(directory.positions().unwrap(), []);
-            assert_eq!(directory.add(snapshot(1, 5, number, 3), THREE).unwrap().is_complete, number == 1);
+            assert_eq!(add(&directory, snapshot(1, 5, number, 3)).unwrap().is_complete, number == 1);
         }
         assert_eq!(newest(&directory), [1, 1, 1]);
-        directory.add(snapshot(1, 6, 0, 2), THREE).unwrap();
-        assert!(directory.add(Snapshot { digest: 1, ..snapshot(1, 6, 1, 2) }, THREE).is_err());
+        add(&directory, snapshot(1, 6, 0, 2)).unwrap();
+        assert!(add(&directory, Snapshot { digest: 1, ..snapshot(1, 6, 1, 2) }).is_err());
         assert_eq!(directory.positions().unwrap(), [at(5)]);
     }
 }

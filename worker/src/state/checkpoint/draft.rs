@@ -14,11 +14,12 @@ use serde::{Deserialize, Serialize};
 use super::claim::names;
 use super::format::{Cutting, Manifest, Rank};
 use super::origin::Origin;
-use super::part::{Contents, Part, file_name};
+use super::part::{Entry, Part, file_name};
+use super::pipe::Outlet;
 
 const INDEX: &str = ".json";
 
-/// A copy of a member's part of the state, ready to be written.
+/// All that a member writes of a checkpoint, but for the tensors' bytes.
 pub(crate) struct Snapshot {
     pub run: RunId,
     pub origin: Origin,
@@ -31,7 +32,23 @@ pub(crate) struct Snapshot {
     /// A digest of what the parts of that rank must have in common in order to fit together.
     pub digest: u64,
     pub sharded: BTreeMap<String, Cutting>,
-    pub contents: Contents,
+    /// In the order of [`Entry::order`].
+    pub entries: Vec<Entry>,
+    /// The pieces of each sharded state that are among them, or have no tensors.
+    pub pieces: BTreeMap<String, BTreeSet<usize>>,
+}
+
+impl Snapshot {
+    pub fn byte_len(&self) -> usize {
+        self.entries.iter().map(|entry| entry.bytes.len()).sum()
+    }
+}
+
+/// Where the bytes of a snapshot are.
+pub(super) enum Payload {
+    Piped(Outlet),
+    /// In the draft already, without an index.
+    Written(io::Result<Part>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -58,37 +75,59 @@ impl Draft {
         self.index_names()?.iter().map(|name| Ok(serde_json::from_slice(&fs::read(self.0.join(name))?)?)).collect()
     }
 
-    /// Writes the snapshot's part, and gives its size. A failure leaves nothing of it.
-    pub fn add(&self, snapshot: &mut Snapshot) -> io::Result<u64> {
+    /// Writes the file of the snapshot's part, which counts for nothing until it is [added](Self::add).
+    pub(super) fn write(&self, snapshot: &mut Snapshot, outlet: Outlet) -> io::Result<Part> {
         // Its parent is not made again: a later run has removed that, so that this one cannot finish.
         fs::create_dir(&self.0)
             .or_else(|error| if error.kind() == ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })?;
-        let Contents { mut entries, pieces } = std::mem::take(&mut snapshot.contents);
         if snapshot.parts.is_none() {
             // These writers may have heard of different views, and so have the same rank.
-            while let Err(error) = File::create_new(self.0.join(file_name(Some(snapshot.number)))) {
+            while let Err(error) = File::create_new(self.file(snapshot)) {
                 snapshot.number += if error.kind() == ErrorKind::AlreadyExists { 1 } else { return Err(error) };
             }
-            let present = self.indexes()?;
-            entries.retain(|(entry, _)| match &entry.piece {
-                Some((state, piece)) => !has_piece(&present, state, *piece),
-                None => present.iter().all(|index| index.rank != snapshot.rank.number),
-            });
         }
-        let file = self.0.join(file_name(Some(snapshot.number)));
+        let present = if snapshot.parts.is_none() { self.indexes()? } else { Vec::new() };
+        let is_missing = |entry: &Entry| match &entry.piece {
+            Some((state, piece)) => !has_piece(&present, state, *piece),
+            None => present.iter().all(|index| index.rank != snapshot.rank.number),
+        };
+        let written = Part::write(&self.0, snapshot.number, &snapshot.entries, is_missing, outlet);
+        written.inspect_err(|_| self.remove(snapshot))
+    }
+
+    fn file(&self, snapshot: &Snapshot) -> PathBuf {
+        self.0.join(file_name(Some(snapshot.number)))
+    }
+
+    /// Syncs the snapshot's part, writes its index, and gives its size. A failure leaves nothing of it.
+    pub(super) fn add(&self, snapshot: &mut Snapshot, payload: Payload) -> io::Result<u64> {
+        let part = match payload {
+            Payload::Piped(outlet) => self.write(snapshot, outlet)?,
+            Payload::Written(part) => part?,
+        };
+        let (file, bytes, pieces) = (self.file(snapshot), part.bytes, std::mem::take(&mut snapshot.pieces));
+        let (rank, digest, sharded) = (snapshot.rank.number, snapshot.digest, snapshot.sharded.clone());
         let unfinished = file.with_extension("index");
-        let written = Part::write(&self.0, snapshot.number, &entries).and_then(|part| {
-            let bytes = part.bytes;
-            let (rank, digest, sharded) = (snapshot.rank.number, snapshot.digest, snapshot.sharded.clone());
+        let added = File::open(&file).and_then(|file| file.sync_all()).and_then(|()| {
             fs::write(&unfinished, serde_json::to_vec(&Index { part, pieces, rank, digest, sharded })?)?;
             File::open(&unfinished)?.sync_all()?;
             fs::rename(&unfinished, file.with_extension(&INDEX[1..])).map(|()| bytes)
         });
-        written.inspect_err(|_| {
-            let _ = (fs::remove_file(&file), fs::remove_file(&unfinished));
-            // Other writers may be about to use an empty folder.
-            let _ = (snapshot.parts == Some(1)).then(|| fs::remove_dir(&self.0));
+        added.inspect_err(|_| {
+            let _ = fs::remove_file(&unfinished);
+            self.remove(snapshot);
         })
+    }
+
+    fn remove(&self, snapshot: &Snapshot) {
+        let _ = fs::remove_file(self.file(snapshot));
+        // Other writers may be about to use an empty folder.
+        let _ = (snapshot.parts == Some(1)).then(|| fs::remove_dir(&self.0));
+    }
+
+    /// Removes a part that will never be added. The draft cannot be completed without it, so the folder goes once it is empty.
+    pub fn discard(&self, snapshot: &Snapshot) {
+        let _ = (fs::remove_file(self.file(snapshot)), fs::remove_dir(&self.0));
     }
 
     /// If all parts are there, moves the draft to `own` and adds the manifest. Only one writer gets `true`.

@@ -1,15 +1,17 @@
 //! One part of a checkpoint: a safetensors file that one member has written, and what the manifest says of it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::cmp::Reverse;
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::path::Path;
 
-use reknit_collectives::{DType, Descriptor, Tensor};
-use safetensors::tensor::{Dtype, Metadata, TensorView};
+use reknit_collectives::{DType, Descriptor};
+use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+
+use super::pipe::Outlet;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Unreadable {
@@ -77,6 +79,17 @@ impl Entry {
         self.tensor.checked_bytes() == Ok(self.bytes.len())
     }
 
+    /// Its dtype and shape in the file.
+    fn stored(&self) -> (Dtype, Vec<usize>) {
+        let typed = stored_as(self.tensor.dtype).filter(|_| self.is_whole());
+        typed.map_or_else(|| (Dtype::U8, vec![self.bytes.len()]), |dtype| (dtype, self.tensor.shape.clone()))
+    }
+
+    /// Entries lie in a file in this order. Wider dtypes come first, so that each is aligned.
+    pub fn order(&self) -> impl Ord + use<> {
+        (Reverse(self.stored().0), self.piece.clone())
+    }
+
     /// Its name in the file.
     pub fn key(&self) -> String {
         match &self.piece {
@@ -85,15 +98,6 @@ impl Entry {
             None => format!("{}@{}", self.name, self.bytes.start),
         }
     }
-}
-
-/// What a member has to write.
-#[derive(Default)]
-pub(crate) struct Contents {
-    /// Each with its bytes, contiguous and on the host.
-    pub entries: Vec<(Entry, Tensor<'static>)>,
-    /// The pieces of each sharded state that are among them, or have no tensors.
-    pub pieces: BTreeMap<String, BTreeSet<usize>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -116,24 +120,50 @@ pub fn file_name(number: Option<usize>) -> String {
     number.map_or("state.safetensors".into(), |number| format!("part-{number:05}.safetensors"))
 }
 
+/// All that comes before the bytes of `entries` in a safetensors file.
+fn header<'a>(entries: impl Iterator<Item = &'a Entry>) -> io::Result<Vec<u8>> {
+    let mut end = 0;
+    let place = |entry: &Entry| {
+        let ((dtype, shape), start) = (entry.stored(), end);
+        end += entry.bytes.len();
+        (entry.key(), TensorInfo { dtype, shape, data_offsets: (start, end) })
+    };
+    let mut text = serde_json::to_vec(&Metadata::new(None, entries.map(place).collect()).map_err(to_io)?)?;
+    text.resize(text.len().next_multiple_of(8), b' ');
+    match text.len() as u64 {
+        length @ ..=LONGEST_HEADER => Ok([&length.to_le_bytes()[..], &text].concat()),
+        _ => Err(to_io(safetensors::SafeTensorError::HeaderTooLarge)),
+    }
+}
+
 impl Part {
-    /// Writes the file into `folder`, and syncs it.
-    pub fn write(folder: &Path, number: usize, entries: &[(Entry, Tensor<'static>)]) -> io::Result<Part> {
-        let views = entries.iter().map(|(entry, tensor)| {
-            let (bytes, stored) = (tensor.as_bytes().unwrap_or_default(), stored_as(entry.tensor.dtype));
-            let typed = stored.filter(|_| entry.is_whole()).map(|dtype| (dtype, entry.tensor.shape.clone()));
-            let (dtype, shape) = typed.unwrap_or((Dtype::U8, vec![bytes.len()]));
-            Ok((entry.key(), TensorView::new(dtype, shape, bytes).map_err(to_io)?))
-        });
-        let path = folder.join(file_name(Some(number)));
-        safetensors::serialize_to_file(views.collect::<io::Result<Vec<_>>>()?, None, &path).map_err(to_io)?;
-        File::open(&path)?.sync_all()?;
-        let (bytes, checksum) = measure(&path)?;
-        let checked = |(entry, tensor): &(Entry, Tensor<'_>)| Entry {
-            checksum: Some(hex(xxh3_64(tensor.as_bytes().unwrap_or_default()))),
-            ..entry.clone()
+    /// Writes a file of the `entries` that are `wanted` into `folder`. `outlet` has the bytes of all, end to end.
+    pub(super) fn write(
+        folder: &Path,
+        number: usize,
+        entries: &[Entry],
+        wanted: impl Fn(&Entry) -> bool,
+        mut outlet: Outlet,
+    ) -> io::Result<Part> {
+        let mut file = BufWriter::new(File::create(folder.join(file_name(Some(number))))?);
+        let (mut whole, mut bytes, mut written) = (Xxh3::new(), 0, Vec::new());
+        let mut append = |run: &[u8]| {
+            whole.update(run);
+            bytes += run.len() as u64;
+            file.write_all(run)
         };
-        Ok(Part { number: Some(number), bytes, checksum, entries: entries.iter().map(checked).collect() })
+        append(&header(entries.iter().filter(|entry| wanted(entry)))?)?;
+        for entry in entries {
+            if !wanted(entry) {
+                outlet.read(entry.bytes.len(), |_| Ok(()))?;
+                continue;
+            }
+            let mut own = Xxh3::new();
+            outlet.read(entry.bytes.len(), |run| append(run).inspect(|()| own.update(run)))?;
+            written.push(Entry { checksum: Some(hex(own.digest())), ..entry.clone() });
+        }
+        file.flush()?;
+        Ok(Part { number: Some(number), bytes, checksum: hex(whole.digest()), entries: written })
     }
 
     pub fn file(&self) -> String {

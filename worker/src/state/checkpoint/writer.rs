@@ -6,16 +6,18 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use reknit_collectives::os::block_file_size_signal;
 use reknit_protocol::{Bookmark, LoopSettings, Position, RunId};
 
 use super::claim::{Claim, Unclaimed, lock_within};
 use super::directory::{Directory, Retention};
-use super::draft::Snapshot;
+use super::draft::{Payload, Snapshot};
 use super::format::{Manifest, Rank};
 use super::opened::{Opened, Wanted};
 use super::origin::{Origin, Resume, foreign};
 use super::part::Unreadable;
+use super::pipe::{Inlet, Outlet};
 use crate::error::{Error, Result};
 use crate::metrics::CheckpointMetrics;
 use crate::runtime::{Actor, DiskTask, DiskWatch};
@@ -40,6 +42,23 @@ pub(crate) struct WantedPieces {
     pub bounds: u64,
     pub pieces: BTreeSet<usize>,
 }
+
+/// A part on its way into the directory.
+pub(super) struct Incoming {
+    snapshot: Snapshot,
+    payload: Payload,
+    /// How long the writer has worked on it.
+    spent: Duration,
+}
+
+impl Incoming {
+    pub fn new(snapshot: Snapshot, outlet: Outlet) -> Incoming {
+        Incoming { snapshot, payload: Payload::Piped(outlet), spent: Duration::ZERO }
+    }
+}
+
+/// Where a periodic checkpoint's part is kept until its attempt has a verdict.
+pub(super) type Slot = Arc<Mutex<Option<Incoming>>>;
 
 pub(super) enum Request {
     /// Makes the directory if need be, and refuses one that is another job's. Answers whether it has checkpoints.
@@ -81,14 +100,26 @@ pub(super) enum Request {
         wanted: WantedPieces,
         reply: Sender<Result<BTreeMap<usize, Tensors>>>,
     },
+    /// Writes the file of a part whose attempt is still open.
+    Stage(Slot),
+    /// That attempt has committed, so the part counts. A failure is logged.
+    Commit {
+        slot: Slot,
+        /// It keeps the bytes that are still in the pipe.
+        _inlet: Inlet,
+        /// It counts among the worker's unwritten parts until this is dropped.
+        _counted: Arc<()>,
+    },
+    /// That attempt has not committed.
+    Discard(Slot),
     /// Writes a part, and answers whether that has completed the checkpoint.
     Write {
-        snapshot: Snapshot,
+        part: Incoming,
         reply: Sender<Result<bool, String>>,
     },
     /// Writes for a worker that has lost touch with its job, after waiting up to `patience` for its turn.
     WriteAsOrphan {
-        snapshot: Snapshot,
+        part: Incoming,
         patience: Duration,
         reply: Sender<Result<bool, String>>,
     },
@@ -116,7 +147,7 @@ impl Actor for Writer {
     fn handle(&mut self, (request, mut task): (Request, DiskTask)) {
         block_file_size_signal();
         task.begin();
-        // Nobody listens to the reply of a write in the background, or after a deadline.
+        // Nobody listens to a reply after a deadline.
         match request {
             Request::Open { job, reply } => drop(reply.send(self.open(&job))),
             Request::Claim { run, follows_loss } => {
@@ -132,10 +163,16 @@ impl Actor for Writer {
                 drop(reply.send(opened.read(rank, &wanted).map_err(unusable)))
             }
             Request::ReadPieces { position, wanted, reply } => drop(reply.send(self.read_pieces(position, &wanted))),
-            Request::Write { snapshot, reply } => drop(reply.send(self.write_for_job(snapshot))),
-            Request::WriteAsOrphan { snapshot, patience, reply } => {
-                drop(reply.send(self.write_for_orphan(snapshot, patience)));
+            Request::Stage(slot) => {
+                let mut slot = slot.lock();
+                *slot = slot.take().map(|part| self.stage(part));
             }
+            Request::Commit { slot, _inlet, _counted } => drop(slot.lock().take().map(|part| self.write_for_job(part))),
+            Request::Discard(slot) => {
+                slot.lock().take().iter().for_each(|part| self.directory.draft(&part.snapshot).discard(&part.snapshot))
+            }
+            Request::Write { part, reply } => drop(reply.send(self.write_for_job(part))),
+            Request::WriteAsOrphan { part, patience, reply } => drop(reply.send(self.write_for_orphan(part, patience))),
             Request::Close { job_is_over, reply } => {
                 self.close(job_is_over);
                 let _ = reply.send(());
@@ -249,10 +286,22 @@ impl Writer {
         manifest.load_pieces(&folder, (&prefix, &state), &wanted.pieces).map_err(unusable)
     }
 
+    /// A run that has lost its claim may take it again only after a commit, so until then its bytes stay in the pipe.
+    fn stage(&self, Incoming { mut snapshot, payload, .. }: Incoming) -> Incoming {
+        let start = Instant::now();
+        let payload = match payload {
+            Payload::Piped(outlet) if self.directory.is_claimed_by(snapshot.run) => {
+                Payload::Written(self.directory.draft(&snapshot).write(&mut snapshot, outlet))
+            }
+            unwritten => unwritten,
+        };
+        Incoming { snapshot, payload, spent: start.elapsed() }
+    }
+
     /// The job has committed since the snapshot was taken. So this worker is of the current run, and may claim the
     /// directory again.
-    fn write_for_job(&mut self, snapshot: Snapshot) -> Result<bool, String> {
-        let (Snapshot { run, origin, .. }, path) = (&snapshot, self.directory.path());
+    fn write_for_job(&mut self, part: Incoming) -> Result<bool, String> {
+        let (Snapshot { run, origin, .. }, path) = (&part.snapshot, self.directory.path());
         let is_foreign = |other: Origin| {
             let same_loop = other.position.loop_number == origin.position.loop_number;
             other.job != origin.job || same_loop && other.check(path, &origin.settings).is_err()
@@ -263,29 +312,29 @@ impl Writer {
         }
         // Another member may have made the directory again.
         self.watch.set_identity(self.directory.identity(*run).ok());
-        self.write(snapshot)
+        self.write(part)
     }
 
     /// All holders come here together, so they take turns, and each writes only what is still missing.
-    fn write_for_orphan(&mut self, snapshot: Snapshot, patience: Duration) -> Result<bool, String> {
-        let turn = File::open(self.directory.drafts(snapshot.run));
+    fn write_for_orphan(&mut self, part: Incoming, patience: Duration) -> Result<bool, String> {
+        let turn = File::open(self.directory.drafts(part.snapshot.run));
         turn.iter().for_each(|turn| lock_within(turn, patience));
-        let own = &snapshot.origin;
+        let own = &part.snapshot.origin;
         let is_as_good = |other: Origin| {
             other.position >= own.position && (other.resume != Resume::Never || own.resume == Resume::Never)
         };
-        if turn.is_ok() && self.directory.origins().any(is_as_good) { Ok(true) } else { self.write(snapshot) }
+        if turn.is_ok() && self.directory.origins().any(is_as_good) { Ok(true) } else { self.write(part) }
     }
 
-    fn write(&mut self, snapshot: Snapshot) -> Result<bool, String> {
+    fn write(&mut self, Incoming { snapshot, payload, spent }: Incoming) -> Result<bool, String> {
         let (directory, run, position, start) =
-            (&self.directory, snapshot.run, snapshot.origin.position, Instant::now());
+            (&self.directory, snapshot.run, snapshot.origin.position, Instant::now() - spent);
         if self.latest.back().is_none_or(|&last| last < position) {
             self.latest.push_back(position);
         }
         let abandoned = (self.latest.len() > MOST_AHEAD).then(|| self.latest.pop_front()).flatten();
         abandoned.filter(|&old| old < position).into_iter().for_each(|old| directory.remove_drafts(run, old));
-        let outcome = directory.add(snapshot, self.retention).map_err(|error| {
+        let outcome = directory.add(snapshot, payload, self.retention).map_err(|error| {
             let taken = "another run of the job has taken the directory over";
             let cause = if directory.is_claimed_by(run) { error.to_string() } else { taken.into() };
             let path = directory.path().display();
