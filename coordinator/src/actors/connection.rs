@@ -149,14 +149,21 @@ impl Reader {
         }
     }
 
-    /// Hands messages to the job, and reads no more until it has taken them.
+    /// Hands messages to the job. If it has not yet taken those before, no more are read until it has taken all.
     async fn forward(&mut self, job: &Addr<JobActor>, mut first: ToCoordinator) -> Option<()> {
+        let receipt = Arc::new(());
         loop {
             let mut batch = vec![first];
             while let Some(message) = self.decoder.pop().inspect_err(|error| self.log_refusal(error)).ok()? {
                 batch.push(message);
             }
-            job.send(Event::Messages(self.link, batch)).await.ok()?;
+            let is_behind = Arc::strong_count(&receipt) > 1;
+            let event = Event::Messages(self.link, batch, receipt.clone());
+            match is_behind {
+                true => job.send(event).await.ok()?,
+                // Waiting for an answer would wake this actor once more for each vote.
+                false => job.connected().then(|| job.do_send(event))?,
+            }
             first = self.read().await?;
         }
     }

@@ -51,7 +51,8 @@ pub struct JobActor {
 
 pub enum Event {
     Opened(LinkId, Arc<Outbox>),
-    Messages(LinkId, Vec<ToCoordinator>),
+    /// The connection sees by the `Arc` whether they have been handled.
+    Messages(LinkId, Vec<ToCoordinator>, Arc<()>),
     Closed(LinkId),
     Died(Incarnation),
     Excuse(String),
@@ -200,7 +201,7 @@ impl Actor for JobActor {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
-        // Each connection has at most one batch of messages in the mailbox, so they bound it.
+        // Each connection has at most two batches of messages in the mailbox, so they bound it.
         ctx.set_mailbox_capacity(0);
         self.set_timer(ctx);
     }
@@ -219,7 +220,7 @@ impl Handler<Event> for JobActor {
     fn handle(&mut self, event: Event, ctx: &mut Context<Self>) {
         match event {
             Event::Opened(link, outbox) => drop(self.links.insert(link, outbox)),
-            Event::Messages(link, messages) if self.links.contains_key(&link) => {
+            Event::Messages(link, messages, _receipt) if self.links.contains_key(&link) => {
                 let now = self.born.elapsed();
                 messages.into_iter().for_each(|message| self.core.handle_message(link, message, now));
             }
