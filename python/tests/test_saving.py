@@ -15,7 +15,8 @@ import reknit
 SCRIPT = """
 import os, sys, time, numpy, reknit
 count, has = numpy.zeros(1), lambda name: os.path.exists(f"{sys.argv[1]}/{name}")
-job = reknit.join({"count": count}, checkpoint_dir=f"{sys.argv[1]}/saved", checkpoint_every=int(sys.argv[2]))
+state = {"count": count, "ballast": numpy.ones(3 << 20)} if has("is large") else {"count": count}
+job = reknit.join(state, checkpoint_dir=f"{sys.argv[1]}/saved", checkpoint_every=int(sys.argv[2]))
 print("process", os.getpid())
 for step in job.steps(steps=int(sys.argv[3])):
     time.sleep(0.01)
@@ -156,6 +157,23 @@ def test_a_directory_that_hangs_is_named_and_stops_neither_training_nor_a_drain(
         (disk / "end").touch()
         assert all("done" in worker.wait() for worker in workers[1:])
         assert "kept the others waiting" not in cluster._coordinator.output
+
+
+@pytest.mark.parametrize("every", [5, 10**6])
+def test_a_part_that_fills_the_pipe_to_a_hanging_directory_holds_up_neither_steps_nor_a_save(every, disk):
+    (disk / "is large").touch()
+    with Cluster("--timeout=2s", "--step-timeout=5s") as cluster:
+        [worker] = start(cluster, disk, 1, every)
+        (disk / "hangs").touch()
+        worker.line(f"members 1 count {last_count(worker) + 30}")
+        (disk / "save").touch()
+        assert "has not answered" in worker.line("caught:")
+        (disk / "hangs").unlink()
+        worker.line(f"members 1 count {(count := last_count(worker)) + 1}")
+        eventually(lambda: any(int(one.name[-9:]) > count for one in (disk / "saved").glob("loop-*-step-*")))
+        (disk / "end").touch()
+        worker.wait()
+    assert reknit.load(disk / "saved")["ballast"].sum() == 3 << 20
 
 
 def test_a_loop_ends_though_its_directory_hangs(disk):

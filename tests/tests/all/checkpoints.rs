@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use reknit_coordinator::status::JobState;
-use reknit_tests::{Cluster, Etcd, Process, TEXT, eventually};
+use reknit_tests::{Cluster, Etcd, Process, TEXT, Threads, eventually};
+use reknit_worker::Loop;
 use rustix::process::Signal;
 use tempfile::TempDir;
 
@@ -77,6 +78,35 @@ fn a_drained_job_resumes_at_its_next_step_with_any_number_of_workers() {
             (Some(weights.data()), vec![400])
         );
     }
+}
+
+#[test]
+fn a_periodic_part_is_written_during_its_attempt_and_counts_only_after_the_commit() {
+    let folder = TempDir::new().unwrap();
+    let inside = |path: PathBuf| path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    let staged = || {
+        let files = inside(folder.path().into()).flat_map(inside).flat_map(inside);
+        Vec::from_iter(files.filter(|file| file.ends_with("part-00000.safetensors")))
+    };
+    let saving = |_, config: &mut reknit_worker::Config| {
+        (config.checkpoint_dir, config.checkpoint_every) = (Some(folder.path().into()), Some(1));
+    };
+    Threads::default().run_with(1, saving, |_, job| {
+        // It is larger than the pipe to the writer.
+        let (mut state, mut rounds) = (vec![1_u32; 5 << 20], job.rounds(Loop::plain(3)).unwrap());
+        rounds.begin(&mut state).unwrap().unwrap().commit().unwrap().unwrap();
+        let aborted = rounds.begin(&mut state).unwrap().unwrap();
+        let part = eventually("a part", || staged().pop());
+        aborted.abort();
+        eventually("its removal", || (!part.parent().unwrap().exists()).then_some(()));
+        let retried = rounds.begin(&mut state).unwrap().unwrap();
+        state.fill(2);
+        eventually("a whole part", || staged().pop().filter(|part| part.metadata().unwrap().len() > 20 << 20));
+        assert!(saved(&folder).is_empty());
+        retried.commit().unwrap().unwrap();
+        let checkpoint = eventually("a checkpoint", || saved(&folder).pop());
+        assert!(reknit_worker::load(checkpoint).unwrap()["values"].to_vec::<u32>().unwrap() == vec![1; 5 << 20]);
+    });
 }
 
 #[test]
