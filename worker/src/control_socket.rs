@@ -1,10 +1,8 @@
-//! A connection to a coordinator, up to its first answer and frame by frame after it.
+//! A connection to a coordinator, up to its first answer.
 
 use std::io;
-use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use reknit_collectives::NotInherited;
 use reknit_protocol::{
     Channel, Decoder, FrameError, Hello, MAX_TO_WORKER, Purpose, Security, ToCoordinator, ToWorker, encode,
@@ -36,10 +34,10 @@ impl SocketError {
 }
 
 pub(crate) struct Socket {
-    _not_inherited: NotInherited,
+    pub not_inherited: NotInherited,
     pub stream: TcpStream,
-    pub channel: Arc<Mutex<Channel>>,
-    decoder: Decoder,
+    pub channel: Channel,
+    pub decoder: Decoder,
 }
 
 impl Socket {
@@ -53,16 +51,15 @@ impl Socket {
         let open = async {
             let stream = TcpStream::connect(address).await?;
             stream.set_nodelay(true)?;
-            let (channel, decoder) =
-                (Arc::new(Mutex::new(Channel::dial(Purpose::Control, security))), Decoder::new(MAX_TO_WORKER));
-            let mut socket = Socket { _not_inherited: NotInherited::new(&stream), stream, channel, decoder };
-            while !socket.channel.lock().is_open() {
+            let (channel, decoder) = (Channel::dial(Purpose::Control, security), Decoder::new(MAX_TO_WORKER));
+            let mut socket = Socket { not_inherited: NotInherited::new(&stream), stream, channel, decoder };
+            while !socket.channel.is_open() {
                 socket.flush().await?;
                 socket.fetch().await?;
             }
             let mut frame = Vec::new();
             encode(&ToCoordinator::Hello(hello), &mut frame);
-            socket.channel.lock().send(&frame);
+            socket.channel.send(&frame);
             socket.flush().await?;
             let answer = socket.read().await?;
             Ok((socket, answer))
@@ -71,7 +68,7 @@ impl Socket {
     }
 
     async fn flush(&mut self) -> io::Result<()> {
-        let bytes = std::mem::take(&mut self.channel.lock().outgoing);
+        let bytes = std::mem::take(&mut self.channel.outgoing);
         self.stream.write_all(&bytes).await
     }
 
@@ -79,11 +76,11 @@ impl Socket {
         let mut buffer = [0; 4096];
         match self.stream.read(&mut buffer).await? {
             0 => Err(SocketError::Closed),
-            size => Ok(self.channel.lock().receive(&buffer[..size], |plain| self.decoder.push(plain))?),
+            size => Ok(self.channel.receive(&buffer[..size], |plain| self.decoder.push(plain))?),
         }
     }
 
-    pub async fn read(&mut self) -> Result<ToWorker, SocketError> {
+    async fn read(&mut self) -> Result<ToWorker, SocketError> {
         loop {
             if let Some(message) = self.decoder.pop()? {
                 return Ok(message);

@@ -16,6 +16,12 @@ pub trait Host {
     /// Blocks until `poll` gives an answer. `lasted` is called once if that takes long enough to report.
     fn block<T>(&self, poll: impl FnMut(&mut Core) -> Option<T>, lasted: impl FnOnce(&mut Core)) -> T;
 
+    /// Begins a wait for the coordinator, by reading its messages on this thread. `None` leaves the rest of the wait to
+    /// [`block`](Self::block).
+    fn read_until<T>(&self, _poll: impl FnMut(&mut Core) -> Option<T>) -> Option<T> {
+        None
+    }
+
     /// Runs `blocked`, during which the program counts as waiting for `wait`.
     fn while_waiting<T>(&self, wait: Wait, blocked: impl FnOnce() -> T) -> T;
 
@@ -34,13 +40,25 @@ pub trait Host {
     /// Blocks until `poll` gives an answer, or this worker's part in the job ends. The coordinator sets the deadlines
     /// on other workers, and the control link the one on the coordinator.
     fn ask<T>(&self, mut poll: impl FnMut(&mut Core) -> Option<Result<T>>) -> Result<T> {
-        let answer = |core: &mut Core| {
+        let mut answer = |core: &mut Core| {
             let answer = poll(core).or_else(|| ending(core).map(Err))?;
             // The answer moves the program on. A report made before the wait had ended would place it further still.
             core.end_wait();
             Some(answer)
         };
-        self.while_waiting(Wait::Coordinator, || self.block(answer, Core::wait_has_lasted))
+        self.while_waiting(Wait::Coordinator, || {
+            self.read_until(&mut answer).unwrap_or_else(|| self.block(answer, Core::wait_has_lasted))
+        })
+    }
+
+    /// [`with`](Self::with), and then [`ask`](Self::ask) for the answer to what `tell` has sent.
+    fn tell_and_ask<T>(
+        &self,
+        tell: impl FnOnce(&mut Core),
+        poll: impl FnMut(&mut Core) -> Option<Result<T>>,
+    ) -> Result<T> {
+        self.with(tell);
+        self.ask(poll)
     }
 
     /// Blocks until every call that was started in the background has ended.

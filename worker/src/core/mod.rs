@@ -116,7 +116,7 @@ impl Core {
         self.session.accepts(term) && self.needs_leader()
     }
 
-    fn needs_leader(&self) -> bool {
+    pub fn needs_leader(&self) -> bool {
         self.end().is_none() && !self.is_orphaned()
     }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use reknit_protocol::{Ballot, Disk, Effort, Plan, Position};
 
+use crate::core::Core;
 use crate::error::{Error, Result};
 use crate::host::Host;
 
@@ -116,8 +117,9 @@ impl<H: Deref<Target: Host>> Attempt<H> {
         } else {
             Ballot::No
         };
-        self.vote(ballot);
-        let (committed, deadlock) = self.host.ask(|core| Some(Ok((core.poll_verdict()?, core.take_deadlock()))))?;
+        let verdict = |core: &mut Core| Some(Ok((core.poll_verdict()?, core.take_deadlock())));
+        let (committed, deadlock) =
+            self.vote(ballot, |host, ballot| host.tell_and_ask(|core| core.vote(ballot), verdict))?;
         self.host.count_attempt(committed, &self.effort);
         match (result, deadlock) {
             (Ok(result), _) if committed => {
@@ -132,20 +134,21 @@ impl<H: Deref<Target: Host>> Attempt<H> {
 
     /// Votes no, so that the round is tried again on every member.
     pub fn abort(&mut self) {
-        self.vote(Ballot::No);
+        self.vote(Ballot::No, |host, no| host.with(|core| core.vote(no)));
         self.host.with(|core| core.poll_verdict());
     }
 
     /// A yes waits for the calls in the background. A no is cast first, which breaks them off.
-    fn vote(&mut self, ballot: Ballot) {
+    fn vote<T>(&mut self, ballot: Ballot, cast: impl FnOnce(&H::Target, Ballot) -> T) -> T {
         if ballot == Ballot::No {
             self.host.update(|core| core.vote(Ballot::No));
         }
         self.host.join_lanes();
-        self.host.with(|core| core.vote(ballot));
+        self.has_voted = true;
+        let outcome = cast(&self.host, ballot);
         // Kernels that are being broken off may still write their outputs, which the next attempt will use.
         let _ = self.wait_for_gpu();
-        self.has_voted = true;
+        outcome
     }
 }
 

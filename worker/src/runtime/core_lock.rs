@@ -1,17 +1,15 @@
-//! The lock around a worker's core and the sending half of its control link.
+//! The lock around a worker's core and its control link, and the waits for a change of that core.
 //!
-//! Whichever thread changes the core also sends what that produces, so a vote leaves without a hop between threads.
+//! Whichever thread changes the core also sends what that produces, and one that waits for the coordinator reads the answer.
+//! So neither a vote nor a prompt verdict takes a hop between threads.
 
-use std::net::TcpStream;
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use reknit_collectives::Unshared;
-use reknit_protocol::{Channel, Timeouts, ToCoordinator, encode};
-use rustix::net::{SendFlags, send};
 
-use super::solo::Solo;
+use super::connection::{LOAN, read_buffer};
+use super::linked_core::LinkedCore;
 use crate::core::Core;
 
 /// How long a wait lasts before the coordinator is told of it.
@@ -29,69 +27,8 @@ pub(super) struct CoreLock {
     changed: Condvar,
 }
 
-/// The core, and the way to its coordinator.
-pub(super) struct LinkedCore {
-    core: Core,
-    uplink: Uplink,
-    timeouts: Timeouts,
-}
-
-pub(super) enum Uplink {
-    Down,
-    /// The channel is shared with the link's reader.
-    Socket {
-        socket: Unshared<TcpStream>,
-        channel: Arc<Mutex<Channel>>,
-    },
-    Solo(Solo),
-}
-
-impl LinkedCore {
-    pub fn core(&mut self) -> &mut Core {
-        &mut self.core
-    }
-
-    pub fn set_uplink(&mut self, uplink: Uplink) {
-        self.uplink = uplink;
-    }
-
-    pub fn set_timeouts(&mut self, timeouts: Timeouts) {
-        self.timeouts = timeouts;
-    }
-
-    fn send(&mut self, message: &ToCoordinator) {
-        match &mut self.uplink {
-            Uplink::Down => {}
-            Uplink::Socket { channel, .. } => {
-                let mut frame = Vec::with_capacity(128);
-                encode(message, &mut frame);
-                channel.lock().send(&frame);
-            }
-            Uplink::Solo(solo) => solo.answer(message).into_iter().for_each(|answer| self.core.handle_message(answer)),
-        }
-    }
-
-    /// Sends what the core has to say, and says whether there was anything.
-    fn flush(&mut self) -> bool {
-        let mut any = false;
-        while let Some(message) = self.core.poll_transmit() {
-            self.send(&message);
-            any = true;
-        }
-        if let Uplink::Socket { socket, channel } = &self.uplink
-            && let unsent = &mut channel.lock().outgoing
-            && !unsent.is_empty()
-        {
-            // A full socket is tried again at the next heartbeat, and a broken one is noticed by its reader.
-            unsent.drain(..send(socket.get(), unsent, SendFlags::DONTWAIT | SendFlags::NOSIGNAL).unwrap_or(0));
-        }
-        any
-    }
-}
-
 impl CoreLock {
-    pub fn new(core: Core) -> CoreLock {
-        let linked = LinkedCore { core, uplink: Uplink::Down, timeouts: Timeouts::default() };
+    pub fn new(linked: LinkedCore) -> CoreLock {
         CoreLock { linked: Mutex::new(linked), changed: Condvar::new() }
     }
 
@@ -107,8 +44,22 @@ impl CoreLock {
         self.changed.notify_all();
     }
 
-    pub fn timeouts(&self) -> Timeouts {
-        self.linked.lock().timeouts
+    /// Reads the leader's messages on this thread until `poll` gives an answer. `None` if that takes more than a moment,
+    /// or if there is no connection to borrow. `on_change` is called after each read.
+    pub fn read_until<T>(&self, mut poll: impl FnMut(&mut Core) -> Option<T>, on_change: impl Fn()) -> Option<T> {
+        let (mut linked, mut start) = (self.linked.lock(), None);
+        loop {
+            let answer = poll(linked.core());
+            let reads = answer.is_none() && start.get_or_insert_with(Instant::now).elapsed() < LOAN;
+            // The loan comes before the question leaves, or a prompt answer would wake the link actor.
+            let socket = reads.then(|| linked.lend()).flatten();
+            linked.flush();
+            let Some(socket) = socket else { return answer };
+            let mut buffer = read_buffer();
+            let received = MutexGuard::unlocked(&mut linked, || socket.wait_and_read(&mut buffer));
+            linked.take_back(&socket, received);
+            on_change();
+        }
     }
 
     /// [`Host::block`](crate::host::Host::block). `check_interrupt` is called now and then, with the lock released.
@@ -121,7 +72,7 @@ impl CoreLock {
         let mut linked = self.linked.lock();
         let (mut lasted, mut deadlines) = (Some(lasted), None);
         loop {
-            let answer = poll(&mut linked.core);
+            let answer = poll(linked.core());
             let sent = linked.flush();
             match answer {
                 Some(answer) => return answer,
@@ -132,7 +83,7 @@ impl CoreLock {
                     let now = Instant::now();
                     let (report_at, poll_at) = deadlines.get_or_insert((now + REPORT_AFTER, now + INTERRUPT_POLL));
                     if now >= *report_at && lasted.is_some() {
-                        lasted.take().into_iter().for_each(|lasted| lasted(&mut linked.core));
+                        lasted.take().into_iter().for_each(|lasted| lasted(linked.core()));
                     } else if now >= *poll_at {
                         *poll_at = now + INTERRUPT_POLL;
                         MutexGuard::unlocked(&mut linked, &check_interrupt);

@@ -4,9 +4,11 @@
 //! [`Actor`] and borrow a thread from their [`Supervisor`] while they have messages.
 
 mod actor;
+mod connection;
 mod core_lock;
 mod disk_watch;
 mod link;
+mod linked_core;
 mod news;
 mod process;
 mod siblings;

@@ -11,11 +11,13 @@ use reknit_collectives::{Gpu, Mesh};
 use reknit_protocol::{Effort, Incarnation, Spent, Timeouts};
 
 use super::actor::{Actor, Address};
-use super::core_lock::{CoreLock, INTERRUPTED, LinkedCore, Uplink};
+use super::core_lock::{CoreLock, INTERRUPTED};
 use super::disk_watch::DiskWatch;
+use super::linked_core::{LinkedCore, Uplink};
 use super::news::News;
 use super::supervisor::Supervisor;
 use crate::config::Config;
+use crate::core::link::Settings;
 use crate::core::{Core, Wait};
 use crate::error::{Error, Result};
 use crate::host::Host;
@@ -58,13 +60,19 @@ impl Runtime {
         let Resources { gpu, metrics, disk, first_state, lockstep } = resources;
         let (own, (disk, had_checkpoints)) = (Incarnation(random()), disk.unzip());
         let core = Core::new(own, config.policy(), had_checkpoints).with_first_state(first_state);
+        let (name, addresses) = (config.name.clone(), config.coordinators.clone());
+        let linked = LinkedCore::new(
+            core,
+            Settings { name, addresses, connect_timeout: config.connect_timeout },
+            Instant::now(),
+        );
         Arc::new_cyclic(|runtime: &Weak<Runtime>| {
             // Other members would wait in vain for the calls of an actor that has failed, so this worker leaves.
             let runtime = runtime.clone();
             let leave = move |error| drop(runtime.upgrade().map(|runtime| runtime.fail(error)));
             Runtime {
                 own,
-                core: CoreLock::new(core),
+                core: CoreLock::new(linked),
                 mesh: Mesh::new(own, config.transport),
                 config,
                 gpu,
@@ -114,7 +122,7 @@ impl Runtime {
     }
 
     pub fn timeouts(&self) -> Timeouts {
-        self.core.timeouts()
+        self.with_link(|linked| linked.timeouts())
     }
 
     /// Starts an actor that talks to peers. If it fails, this worker leaves the job.
@@ -122,12 +130,21 @@ impl Runtime {
         Address::new(actor, self.supervisor.clone())
     }
 
+    /// [`with`](Host::with), with the way to the coordinator.
+    pub(super) fn with_link<T>(&self, action: impl FnOnce(&mut LinkedCore) -> T) -> T {
+        self.core.with(action)
+    }
+
     /// [`update`](Host::update), with the way to the coordinator.
     pub(super) fn update_link<T>(&self, action: impl FnOnce(&mut LinkedCore) -> T) -> T {
         let outcome = self.core.with(action);
+        self.announce_change();
+        outcome
+    }
+
+    fn announce_change(&self) {
         self.core.notify();
         self.mesh.wake();
-        outcome
     }
 
     /// Has every thread that waits on the core look at it again.
@@ -209,6 +226,23 @@ impl Host for Runtime {
 
     fn block<T>(&self, poll: impl FnMut(&mut Core) -> Option<T>, lasted: impl FnOnce(&mut Core)) -> T {
         self.core.block(poll, lasted, || self.check_interrupt())
+    }
+
+    fn read_until<T>(&self, poll: impl FnMut(&mut Core) -> Option<T>) -> Option<T> {
+        self.core.read_until(poll, || self.announce_change())
+    }
+
+    /// The message leaves within the wait, so that this thread is the one to read the answer.
+    fn tell_and_ask<T>(
+        &self,
+        tell: impl FnOnce(&mut Core),
+        mut poll: impl FnMut(&mut Core) -> Option<Result<T>>,
+    ) -> Result<T> {
+        let mut tell = Some(tell);
+        self.ask(|core| {
+            tell.take().into_iter().for_each(|tell| tell(core));
+            poll(core)
+        })
     }
 
     fn while_waiting<T>(&self, wait: Wait, blocked: impl FnOnce() -> T) -> T {

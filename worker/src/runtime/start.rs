@@ -12,8 +12,8 @@ use reknit_collectives::panic_message;
 use reknit_protocol::{Endpoint, Security};
 use signal_hook_tokio::Signals;
 
-use super::core_lock::Uplink;
 use super::link::Control;
+use super::linked_core::Uplink;
 use super::process::{Resources, Runtime};
 use super::solo::{self, Solo};
 use crate::config::Config;

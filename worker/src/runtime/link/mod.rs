@@ -3,22 +3,22 @@
 
 mod probe;
 
-use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use actix::prelude::*;
-use futures_util::stream;
-use reknit_collectives::{LinkRules, Unshared};
+use futures_util::StreamExt;
+use reknit_collectives::LinkRules;
 use reknit_protocol::{Complaint, Endpoint, Hello, Intent, Security, ToWorker};
 use tracing::Level;
 
-use super::core_lock::Uplink;
+use super::connection::Connection;
 use super::disk_watch::DiskWatch;
+use super::linked_core::{LinkedCore, Uplink};
 use super::process::Runtime;
 use crate::control_socket::{Socket, SocketError};
 use crate::core::Core;
-use crate::core::link::{Action, DialError, DialId, Leader, Link, News, Settings, Time};
+use crate::core::link::{Action, DialError, DialId, Leader, Link, News, Time};
 use crate::error::Error;
 use crate::host::Host;
 
@@ -32,11 +32,8 @@ impl Message for Dialed {
     type Result = ();
 }
 
-/// The connection that `dial` opened has brought a message, or has ended.
-struct Received {
-    dial: DialId,
-    outcome: Result<ToWorker, SocketError>,
-}
+/// The leader's socket may have something to read, or another thread has left the link's actions to be carried out.
+struct Woken;
 
 /// One of the link's timers is due.
 struct Timeout;
@@ -48,33 +45,25 @@ impl Message for Timeout {
 pub(super) struct Control {
     runtime: Arc<Runtime>,
     security: Security,
-    link: Link,
     /// Where the link's time is counted from.
     start: Instant,
     /// The next [`Timeout`], and when it comes.
     alarm: Option<(Time, SpawnHandle)>,
     /// The latest try to connect to each address.
     dials: Vec<Option<SpawnHandle>>,
-    /// The connection to the leader, and its reader.
-    connection: Option<(DialId, SpawnHandle)>,
+    /// The stream of [`Woken`] for the latest connection.
+    wakeups: Option<SpawnHandle>,
     /// Where other workers reach this one.
     endpoint: Endpoint,
 }
 
 impl Control {
     pub fn new(runtime: Arc<Runtime>, security: Security) -> Control {
-        let config = runtime.config();
-        let settings = Settings {
-            name: config.name.clone(),
-            addresses: config.coordinators.clone(),
-            connect_timeout: config.connect_timeout,
-        };
         Control {
-            dials: vec![None; settings.addresses.len()],
-            link: Link::new(settings, Time::ZERO),
-            start: Instant::now(),
+            dials: vec![None; runtime.config().coordinators.len()],
+            start: runtime.with_link(|linked| linked.start()),
             alarm: None,
-            connection: None,
+            wakeups: None,
             endpoint: Endpoint::default(),
             runtime,
             security,
@@ -83,17 +72,17 @@ impl Control {
 
     /// Gives the link an event, with the core and the time.
     fn feed<T>(&mut self, event: impl FnOnce(&mut Link, &mut Core, Time) -> T) -> T {
-        let now = self.start.elapsed();
-        self.runtime.update(|core| event(&mut self.link, core, now))
+        self.runtime.update_link(|linked| linked.feed(event))
     }
 
     /// Does what the link asks for, and sets the alarm.
     fn carry_out(&mut self, ctx: &mut Context<Self>) {
-        while let Some(action) = self.link.poll_action() {
+        while let Some(action) = self.runtime.with_link(LinkedCore::poll_action) {
             self.perform(action, ctx);
         }
         // An alarm that comes too early does no harm, so it is reset only to an earlier time.
-        if let Some(due) = self.link.next_timeout().filter(|&due| self.alarm.is_none_or(|(set, _)| due < set)) {
+        let next = self.runtime.with_link(|linked| linked.next_timeout());
+        if let Some(due) = next.filter(|&due| self.alarm.is_none_or(|(set, _)| due < set)) {
             let alarm = ctx.notify_later(Timeout, due.saturating_sub(self.start.elapsed()));
             self.alarm.replace((due, alarm)).map(|(_, later)| ctx.cancel_future(later));
         }
@@ -105,10 +94,8 @@ impl Control {
             Action::CancelDials => {
                 self.dials.iter_mut().filter_map(Option::take).for_each(|dial| _ = ctx.cancel_future(dial));
             }
-            Action::Close => {
-                self.runtime.update_link(|linked| linked.set_uplink(Uplink::Down));
-                self.connection.take().map(|(_, reader)| ctx.cancel_future(reader));
-            }
+            // Whoever fed the link has done that.
+            Action::Close => {}
             Action::Stop => ctx.stop(),
             Action::GatherNews => {
                 let news = self.gather_news();
@@ -153,35 +140,26 @@ impl Control {
     }
 
     /// Turns to a leader that has welcomed this worker. Only now is a silent earlier connection given up.
-    fn attach(&mut self, dial: DialId, socket: Socket, leader: Leader, ctx: &mut Context<Self>) -> std::io::Result<()> {
+    fn attach(&mut self, socket: Socket, leader: Leader, ctx: &mut Context<Self>) -> std::io::Result<()> {
         let (runtime, timeouts) = (&self.runtime, leader.timeouts);
         let (config, mesh) = (runtime.config(), runtime.mesh());
-        let (encrypted, insecure) = {
-            let channel = socket.channel.lock();
-            (channel.is_encrypted(), channel.peer_is_insecure() || config.insecure)
-        };
+        let (encrypted, insecure) =
+            (socket.channel.is_encrypted(), socket.channel.peer_is_insecure() || config.insecure);
         let security = Security { tls: encrypted, insecure, ..self.security.clone() };
         mesh.set_rules(LinkRules { security: security.clone(), timeout: timeouts.silence.max(Duration::from_secs(1)) });
         let ip = config.advertise.unwrap_or(socket.stream.local_addr()?.ip().to_canonical());
         security.check_listener(ip).map_err(std::io::Error::other)?;
         self.endpoint = mesh.listen(ip).map_err(|error| std::io::Error::other(format!("{ip}: {error}")))?;
         let profile = Arc::new(config.profile(runtime.own(), self.endpoint.clone()));
-        let writer = Unshared::new(socket.stream.as_fd().try_clone_to_owned()?.into());
+        let (connection, wakeups) = Connection::new(socket)?;
         runtime.update_link(|linked| {
-            linked.set_uplink(Uplink::Socket { socket: writer, channel: socket.channel.clone() });
+            linked.set_uplink(Uplink::Socket(Box::new(connection)));
             linked.set_timeouts(timeouts);
-            self.link.attach(linked.core(), leader, profile);
+            linked.feed(|link, core, _| link.attach(core, leader, profile));
         });
         runtime.gpu().iter().for_each(|gpu| gpu.set_abort_patience(2 * timeouts.silence));
         runtime.news().disk().iter().for_each(|disk| disk.set_timeouts(timeouts));
-
-        let messages = stream::unfold(Some(socket), move |socket| async move {
-            let mut socket = socket?;
-            let outcome = socket.read().await;
-            let socket = outcome.is_ok().then_some(socket);
-            Some((Received { dial, outcome }, socket))
-        });
-        self.connection.replace((dial, ctx.add_stream(messages))).map(|(_, earlier)| ctx.cancel_future(earlier));
+        self.wakeups.replace(ctx.add_stream(wakeups.map(|()| Woken))).map(|earlier| ctx.cancel_future(earlier));
         Ok(())
     }
 }
@@ -199,8 +177,11 @@ impl Handler<Timeout> for Control {
 
     fn handle(&mut self, _: Timeout, ctx: &mut Context<Self>) {
         self.alarm = None;
-        self.link.handle_checkpoint_hang(self.runtime.news().disk().and_then(DiskWatch::hang));
-        self.feed(Link::handle_timeout);
+        let hang = self.runtime.news().disk().and_then(DiskWatch::hang);
+        self.feed(|link, core, now| {
+            link.handle_checkpoint_hang(hang);
+            link.handle_timeout(core, now);
+        });
         self.carry_out(ctx);
     }
 }
@@ -216,7 +197,7 @@ impl Handler<Dialed> for Control {
             Err(error) => (None, Err(DialError::Other(error.to_string()))),
         };
         if let Some((leader, socket)) = self.feed(|link, core, now| link.handle_dial(core, id, answer, now)).zip(socket)
-            && let Err(error) = self.attach(id, socket, leader, ctx)
+            && let Err(error) = self.attach(socket, leader, ctx)
         {
             self.feed(|link, core, _| link.give_up(core, Error::system("listen for other workers", error)));
         }
@@ -224,16 +205,10 @@ impl Handler<Dialed> for Control {
     }
 }
 
-impl StreamHandler<Received> for Control {
-    fn handle(&mut self, Received { dial, outcome }: Received, ctx: &mut Context<Self>) {
-        // Actix may poll a cancelled reader once more, and its message is from an earlier leader.
-        if self.connection.is_some_and(|(current, _)| current == dial) {
-            self.feed(|link, core, now| match outcome {
-                Ok(message) => link.handle_message(core, message, now),
-                Err(error) => link.handle_closed(core, error.to_string(), now),
-            });
-            self.carry_out(ctx);
-        }
+impl StreamHandler<Woken> for Control {
+    fn handle(&mut self, _: Woken, ctx: &mut Context<Self>) {
+        self.runtime.update_link(LinkedCore::receive);
+        self.carry_out(ctx);
     }
 
     /// The actor outlives each connection.
