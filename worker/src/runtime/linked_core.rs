@@ -19,6 +19,9 @@ pub(super) struct LinkedCore {
     start: Instant,
     /// What the link has asked of its actor.
     actions: VecDeque<Action>,
+    /// Whether the actor has yet to finish those. No message is handled meanwhile, or the closing of an old seat's links
+    /// could hit those of the next.
+    has_unfinished_actions: bool,
     uplink: Uplink,
     timeouts: Timeouts,
 }
@@ -32,7 +35,15 @@ pub(super) enum Uplink {
 impl LinkedCore {
     pub fn new(core: Core, settings: Settings, start: Instant) -> LinkedCore {
         let (link, actions) = (Link::new(settings, Time::ZERO), VecDeque::new());
-        LinkedCore { core, link, start, actions, uplink: Uplink::Down, timeouts: Timeouts::default() }
+        LinkedCore {
+            core,
+            link,
+            start,
+            actions,
+            has_unfinished_actions: false,
+            uplink: Uplink::Down,
+            timeouts: Timeouts::default(),
+        }
     }
 
     pub fn core(&mut self) -> &mut Core {
@@ -65,11 +76,16 @@ impl LinkedCore {
                 self.uplink = Uplink::Down;
             }
             self.actions.push_back(action);
+            self.has_unfinished_actions = true;
         }
         outcome
     }
 
+    /// The actor calls this when it has finished the action before. After the last, messages are handled again.
     pub fn poll_action(&mut self) -> Option<Action> {
+        if self.actions.is_empty() && std::mem::take(&mut self.has_unfinished_actions) {
+            self.receive();
+        }
         self.actions.pop_front()
     }
 
@@ -96,11 +112,13 @@ impl LinkedCore {
         any
     }
 
-    /// Gives the link all that has come from the leader.
+    /// Gives the link what has come from the leader, up to a message that leaves the actor work.
     pub fn receive(&mut self) {
         let mut buffer = read_buffer();
         self.deliver(Ok(&[]));
-        while let Some(bytes) = self.connection().and_then(|connection| connection.read(&mut buffer)) {
+        while !self.has_unfinished_actions
+            && let Some(bytes) = self.connection().and_then(|connection| connection.read(&mut buffer))
+        {
             self.deliver(bytes);
         }
     }
@@ -114,7 +132,9 @@ impl LinkedCore {
 
     fn handle_bytes(&mut self, bytes: &[u8]) -> Result<(), SocketError> {
         self.connection().map_or(Ok(()), |connection| connection.push(bytes))?;
-        while let Some(message) = self.connection().map_or(Ok(None), Connection::pop)? {
+        while !self.has_unfinished_actions
+            && let Some(message) = self.connection().map_or(Ok(None), Connection::pop)?
+        {
             self.feed(|link, core, now| link.handle_message(core, message, now));
         }
         Ok(())
@@ -122,7 +142,7 @@ impl LinkedCore {
 
     /// The socket, for the caller alone to read until it [gives it back](Self::take_back).
     pub fn lend(&mut self) -> Option<Arc<SharedSocket>> {
-        if self.core.needs_leader() { self.connection()?.lend() } else { None }
+        if self.core.needs_leader() && !self.has_unfinished_actions { self.connection()?.lend() } else { None }
     }
 
     /// Ends a loan, and gives the link what the borrower has read. The actor is woken only if that leaves it work.
@@ -132,7 +152,7 @@ impl LinkedCore {
         let Some(connection) = self.connection().filter(|connection| connection.has(socket)) else { return };
         let (summons, bytes) = (connection.summons(), connection.take_back().and(received.unwrap_or(Ok(&[]))));
         self.deliver(bytes);
-        if !self.actions.is_empty() || self.link.next_timeout() < alarm {
+        if self.has_unfinished_actions || self.link.next_timeout() < alarm {
             summons.notify_one();
         }
     }

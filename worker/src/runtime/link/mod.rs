@@ -77,7 +77,7 @@ impl Control {
 
     /// Does what the link asks for, and sets the alarm.
     fn carry_out(&mut self, ctx: &mut Context<Self>) {
-        while let Some(action) = self.runtime.with_link(LinkedCore::poll_action) {
+        while let Some(action) = self.runtime.update_link(LinkedCore::poll_action) {
             self.perform(action, ctx);
         }
         // An alarm that comes too early does no harm, so it is reset only to an earlier time.
