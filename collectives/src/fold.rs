@@ -13,14 +13,42 @@ const TILE: usize = 2048;
 
 /// Reduces `terms` into `out`, which is the first term itself if `in_place`. All are aligned and of one size, and the
 /// op suits the dtype. The terms of a fixed order come rank by rank.
-#[allow(unsafe_code)]
 pub(crate) fn fold(out: &mut [u8], in_place: bool, terms: &[&[u8]], reduction: Reduction<'_>) {
-    if out.is_empty() {
+    let arranged = reduction.order.map(|order| order.arrange(terms));
+    let (terms, merges) = (arranged.as_deref().unwrap_or(terms), reduction.order.map(|order| order.merges()));
+    let contributors = Some(terms.len() + usize::from(in_place));
+    run(Work { out, in_place, partial: None, terms, merges, contributors }, reduction);
+}
+
+/// One part of a reduction without a fixed order: it reduces the `partial` result of the parts before, and `terms`.
+///
+/// The last part is given the number of `contributors` to all parts, and writes the result. The others write a partial
+/// result, which is [`widening`] times as long.
+pub(crate) fn fold_part(
+    out: &mut [u8],
+    partial: Option<&[u8]>,
+    terms: &[&[u8]],
+    contributors: Option<usize>,
+    reduction: Reduction<'_>,
+) {
+    run(Work { out, in_place: false, partial, terms, merges: None, contributors }, reduction);
+}
+
+/// How many times wider than an element the type is in which a reduction accumulates.
+pub(crate) fn widening(Reduction { dtype, op, .. }: Reduction<'_>) -> usize {
+    use DType::*;
+    match (dtype, op) {
+        (F16 | BF16, _) => size_of::<f32>() / dtype.size(),
+        (I8 | I16 | I32 | I64 | U8 | U16 | U32 | U64, Op::Avg) => size_of::<i128>() / dtype.size(),
+        _ => 1,
+    }
+}
+
+#[allow(unsafe_code)]
+fn run(work: Work<'_>, reduction: Reduction<'_>) {
+    if work.out.is_empty() {
         return;
     }
-    let arranged = reduction.order.map(|order| order.arrange(terms));
-    let terms = arranged.as_deref().unwrap_or(terms);
-    let work = Work { out, in_place, terms, merges: reduction.order.map(|order| order.merges()) };
     #[cfg(target_arch = "x86_64")]
     if std::arch::is_x86_feature_detected!("avx2") {
         #[target_feature(enable = "avx2")]
@@ -114,14 +142,17 @@ fn max<T: PartialOrd>(a: T, b: T) -> T {
 struct Work<'a> {
     out: &'a mut [u8],
     in_place: bool,
+    partial: Option<&'a [u8]>,
     terms: &'a [&'a [u8]],
     merges: Option<&'a [u8]>,
+    /// `None` if `out` is to be a partial result.
+    contributors: Option<usize>,
 }
 
 impl Work<'_> {
     #[inline(always)]
     fn dispatch(self, Reduction { dtype, op, .. }: Reduction<'_>) {
-        let divisor = (op == Op::Avg).then_some(self.terms.len() + usize::from(self.in_place));
+        let divisor = self.contributors.filter(|_| op == Op::Avg);
         macro_rules! by_op {
             ($method:ident::<$($type:ty),+>) => {
                 match op {
@@ -171,7 +202,8 @@ impl Work<'_> {
     fn direct<T: Number>(self, op: impl Fn(T, T) -> T + Copy, divisor: Option<usize>) {
         for (index, out) in cast_slice_mut::<u8, T>(self.out).chunks_mut(TILE).enumerate() {
             let len = out.len();
-            let mut terms = self.terms.iter().map(|term| &cast_slice::<u8, T>(term)[index * TILE..][..len]);
+            let terms = self.partial.iter().chain(self.terms);
+            let mut terms = terms.map(|term| &cast_slice::<u8, T>(term)[index * TILE..][..len]);
             if !self.in_place {
                 match (terms.next(), terms.next()) {
                     (Some(a), Some(b)) => out.iter_mut().zip(a).zip(b).for_each(|((out, &a), &b)| *out = op(a, b)),
@@ -191,16 +223,22 @@ impl Work<'_> {
     #[inline(always)]
     fn staged<T: Widens<W>, W: Number>(self, op: impl Fn(W, W) -> W + Copy, divisor: Option<usize>) {
         let mut stack: Vec<W> = Vec::new();
-        for (index, out) in cast_slice_mut::<u8, T>(self.out).chunks_mut(TILE).enumerate() {
-            let len = out.len();
+        let width = if self.contributors.is_some() { size_of::<T>() } else { size_of::<W>() };
+        for (index, out) in self.out.chunks_mut(TILE * width).enumerate() {
+            let len = out.len() / width;
             let terms = self.terms.iter().map(|term| &cast_slice::<u8, T>(term)[index * TILE..][..len]);
             let mut top = 0;
-            for (number, term) in self.in_place.then_some(&*out).into_iter().chain(terms).enumerate() {
+            if let Some(partial) = self.partial {
+                stack.clear();
+                stack.extend_from_slice(&cast_slice::<u8, W>(partial)[index * TILE..][..len]);
+                top = len;
+            }
+            for (number, term) in self.in_place.then(|| cast_slice(out)).into_iter().chain(terms).enumerate() {
                 if stack.len() < top + len {
                     stack.resize(top + len, W::zeroed());
                 }
                 T::widen(term, &mut stack[top..top + len]);
-                for _ in 0..self.merges.map_or(number.min(1), |merges| merges[number].into()) {
+                for _ in 0..self.merges.map_or(u8::from(top > 0), |merges| merges[number]) {
                     let (left, right) = stack[top - len..top + len].split_at_mut(len);
                     combine(left, right, op);
                     top -= len;
@@ -210,7 +248,10 @@ impl Work<'_> {
             if let Some(divisor) = divisor {
                 stack[..len].iter_mut().for_each(|sum| *sum = sum.over(divisor));
             }
-            T::narrow(&stack[..len], out);
+            match self.contributors {
+                Some(_) => T::narrow(&stack[..len], cast_slice_mut(out)),
+                None => out.copy_from_slice(cast_slice(&stack[..len])),
+            }
         }
     }
 }

@@ -21,6 +21,7 @@ mod error;
 mod exchange;
 mod fold;
 mod gpu;
+mod hosts;
 mod layouts;
 mod nested;
 mod ops;

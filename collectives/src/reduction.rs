@@ -59,6 +59,8 @@ pub struct Reduction<'a> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Order {
     terms: Vec<usize>,
+    /// The leaves of each rank's terms.
+    blocks: Vec<Vec<Range<u64>>>,
     /// For each term, rank by rank, its place among all terms when they are sorted by their leaves.
     places: Vec<usize>,
     merges: Vec<u8>,
@@ -76,7 +78,8 @@ impl Order {
     /// The order for ranks that each hold a list of runs. Together those must have every leaf once, from 0 on.
     #[doc(hidden)]
     pub fn of_runs(runs: &[Vec<Range<u64>>]) -> Order {
-        let mut sorted: Vec<_> = runs.iter().flat_map(|held| Order::blocks_of(held)).enumerate().collect();
+        let blocks: Vec<Vec<_>> = runs.iter().map(|held| Order::blocks_of(held).collect()).collect();
+        let mut sorted: Vec<_> = blocks.iter().flatten().cloned().enumerate().collect();
         sorted.sort_by_key(|(_, block)| block.start);
         let (mut places, mut merges, mut stack) = (vec![0; sorted.len()], Vec::new(), Vec::new());
         for (place, (term, block)) in sorted.into_iter().enumerate() {
@@ -86,7 +89,7 @@ impl Order {
         if let Some(last) = merges.last_mut() {
             *last += stack.len() as u8 - 1;
         }
-        Order { terms: runs.iter().map(|held| Order::blocks_of(held).count()).collect(), places, merges }
+        Order { terms: blocks.iter().map(Vec::len).collect(), blocks, places, merges }
     }
 
     /// [`of_runs`](Self::of_runs), unless there are no leaves, one is missing or held twice, or a rank has too many terms.
@@ -101,6 +104,11 @@ impl Order {
     /// How many terms each rank contributes.
     pub(crate) fn terms(&self) -> &[usize] {
         &self.terms
+    }
+
+    /// The leaves of each term of `rank`.
+    pub(crate) fn blocks_held(&self, rank: usize) -> &[Range<u64>] {
+        &self.blocks[rank]
     }
 
     /// Where each term, rank by rank, comes in the stack program.

@@ -1,11 +1,13 @@
 //! Who is in a call, what names its frames, and when to give up on it.
 
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use reknit_protocol::{CallId, Incarnation, Member, Retry};
 use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::Result;
+use crate::hosts::Hosts;
 
 /// The members of a call in rank order, and which of them this worker is.
 #[derive(Clone, Debug)]
@@ -14,6 +16,7 @@ pub struct Team {
     members: Vec<Member>,
     rank: usize,
     digest: u64,
+    hosts: OnceLock<Hosts>,
 }
 
 impl Team {
@@ -26,7 +29,7 @@ impl Team {
             digest.update(&seat.since.0.to_le_bytes());
             digest.update(&seat.incarnation.0.to_le_bytes());
         }
-        Some(Team { name: name.into(), members, rank, digest: digest.digest() })
+        Some(Team { name: name.into(), members, rank, digest: digest.digest(), hosts: OnceLock::new() })
     }
 
     pub fn name(&self) -> &str {
@@ -43,6 +46,10 @@ impl Team {
 
     pub fn size(&self) -> usize {
         self.members.len()
+    }
+
+    pub(crate) fn hosts(&self) -> &Hosts {
+        self.hosts.get_or_init(|| Hosts::of(&self.members))
     }
 
     /// A hash of the name and the members' seats.

@@ -9,7 +9,7 @@ use super::Wire;
 use super::transport::MAX_PAYLOAD;
 use crate::{Result, Storage};
 
-const RADIX: usize = 8;
+pub(super) const RADIX: usize = 8;
 /// Each header, and each message of headers, starts with its size in this many bytes, which keeps what follows aligned.
 const PREFIX: usize = 16;
 

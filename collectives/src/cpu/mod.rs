@@ -1,6 +1,7 @@
 //! The CPU backend: links over shared memory or TCP, and the algorithms that run on them.
 
 mod acceptor;
+mod all_reduce;
 mod fault;
 mod greeting;
 mod handshake;
@@ -10,13 +11,15 @@ mod link_table;
 mod mesh;
 mod moves;
 mod reduce;
+mod ring;
 mod transport;
 mod wire;
 
+pub(crate) use all_reduce::{all_reduce, send_first_terms};
 pub use handshake::LinkRules;
 pub(crate) use headers::{Headers, gather_headers};
 pub use mesh::Mesh;
 pub(crate) use moves::{Broadcast, Cursor, HEAD_START, exchange, send_first_bytes};
-pub(crate) use reduce::{all_reduce, reduce_scatter, send_first_terms};
+pub(crate) use reduce::reduce_scatter;
 pub use transport::{Transport, read_header};
 pub(crate) use wire::Wire;

@@ -1,4 +1,4 @@
-//! All-reduce and reduce-scatter for large buffers.
+//! The direct all-reduce and reduce-scatter for large buffers, which use a link to every peer.
 //!
 //! Each rank owns one chunk. The others send it their terms for that chunk, piece by piece; it reduces them straight
 //! out of the links, and in an all-reduce sends each finished piece back while later ones are still coming. Every rank
@@ -13,9 +13,15 @@ use crate::fold::fold;
 use crate::{Order, Reduction, Result, Storage};
 
 /// Chunks and pieces are multiples of this, which is a whole number of elements of any dtype that can be reduced.
-const GRAIN: usize = 64;
+pub(super) const GRAIN: usize = 64;
 /// How many pieces of terms travel ahead of the first result.
 const LEAD: usize = 2;
+
+/// The longest piece for which all terms of any rank fit one frame.
+pub(super) fn longest_piece(order: Option<&Order>) -> usize {
+    let most_terms = order.and_then(|order| order.terms().iter().copied().max()).unwrap_or(1);
+    MAX_PAYLOAD / most_terms.max(1) / GRAIN * GRAIN
+}
 
 /// This rank's terms.
 enum Terms<'a> {
@@ -44,8 +50,7 @@ struct Cut {
 
 impl Cut {
     fn new(chunks: Vec<Range<usize>>, order: Option<&Order>) -> Cut {
-        let most_terms = order.and_then(|order| order.terms().iter().copied().max()).unwrap_or(1);
-        let piece = MAX_PAYLOAD / most_terms.max(1) / GRAIN * GRAIN;
+        let piece = longest_piece(order);
         let pieces = chunks.iter().map(|chunk| chunk.len().div_ceil(piece)).max().unwrap_or(0);
         Cut { chunks, piece, pieces }
     }
@@ -77,7 +82,7 @@ struct Pipeline<'a> {
 }
 
 /// Sends each peer the next of the pieces with which the coming [`all_reduce`] of `terms` begins.
-pub(crate) fn send_first_terms(wire: &mut Wire<'_>, terms: &[&[u8]], order: Option<&Order>) -> Result<()> {
+pub(super) fn send_first_terms(wire: &mut Wire<'_>, terms: &[&[u8]], order: Option<&Order>) -> Result<()> {
     let Some(first) = terms.first() else { return Ok(()) };
     let cut = Cut::even(first.len(), wire.team().size(), order);
     for peer in wire.peers() {
@@ -90,8 +95,7 @@ pub(crate) fn send_first_terms(wire: &mut Wire<'_>, terms: &[&[u8]], order: Opti
     Ok(())
 }
 
-/// If it fails, `finished` gets the bytes of `output` that hold the result. No others have been written.
-pub(crate) fn all_reduce(
+pub(super) fn all_reduce(
     wire: &mut Wire<'_>,
     terms: Option<&[&[u8]]>,
     output: &mut [u8],

@@ -2,6 +2,7 @@
 
 mod cases;
 mod churn;
+mod hosts;
 mod layouts;
 mod planned;
 mod properties;

@@ -7,7 +7,7 @@ use reknit_worker::{DType, Descriptor, Group, Job, Loop, Members, Nested, Op, Te
 
 use super::value;
 
-const REDUCIBLE: [DType; 15] = {
+pub(super) const REDUCIBLE: [DType; 15] = {
     use DType::*;
     [F16, BF16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, Bool, Complex64, Complex128]
 };

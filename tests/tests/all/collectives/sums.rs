@@ -16,7 +16,7 @@ pub(super) fn tag(sequence: u64) -> Tag {
 }
 
 /// Cuts `leaves` into runs, and deals those out in any order.
-pub(super) fn deal(random: &mut Rng, leaves: u64, size: usize) -> Vec<Vec<Range<u64>>> {
+fn deal(random: &mut Rng, leaves: u64, size: usize) -> Vec<Vec<Range<u64>>> {
     let cuts: Vec<_> = (0..=leaves).filter(|&at| at == 0 || at == leaves || random.u8(..3) == 0).collect();
     let (mut runs, mut held): (Vec<_>, _) =
         (cuts.windows(2).map(|ends| ends[0]..ends[1]).collect(), vec![vec![]; size]);
@@ -26,7 +26,7 @@ pub(super) fn deal(random: &mut Rng, leaves: u64, size: usize) -> Vec<Vec<Range<
 }
 
 /// The tree's sum of the leaves in `block`, whose values make every order round differently.
-pub(super) fn tree_sum(block: Range<u64>, len: usize) -> Vec<f32> {
+fn tree_sum(block: Range<u64>, len: usize) -> Vec<f32> {
     if block.end - block.start == 1 {
         let mut random = Rng::with_seed(block.start);
         return (0..len).map(|_| (random.f32() - 0.5) * (1 << random.u8(..20)) as f32).collect();
@@ -92,7 +92,7 @@ fn a_sum_in_two_halves_takes_a_term_beside_its_output_or_in_it_or_none() {
 
 /// Has one member after another give up a sum in place, each time after it has looked at its watch more often. Returns
 /// how many outputs were left partly finished.
-pub(super) fn break_off_sums(meshes: &[(Mesh, Team)], first_call: u64) -> usize {
+pub(super) fn break_off_sums(meshes: &[(Mesh, Team)]) -> usize {
     const LEN: usize = 1_500_000;
     let mut partly_finished = 0;
     for (case, patience) in (0..).zip([0, 1, 2, 3, 5, 8, 12, 20, 30, 50, 80, 130, usize::MAX]) {
@@ -112,8 +112,7 @@ pub(super) fn break_off_sums(meshes: &[(Mesh, Team)], first_call: u64) -> usize 
                 if is_over.load(SeqCst) { Err(Error::Interrupted) } else { patient(stuck) }
             };
             let mut out = TensorMut::from(&mut values[..]);
-            let outcome =
-                Call::new(mesh, team, tag(first_call + case), &watch).all_reduce_into(None, Op::Sum, &mut out);
+            let outcome = Call::new(mesh, team, tag(case), &watch).all_reduce_into(None, Op::Sum, &mut out);
             let (finished, mut expected) = (out.finished(), vec![own; LEN]);
             finished.iter().for_each(|bytes| expected[bytes.start / 4..bytes.end / 4].fill(sum));
             assert!(values == expected && finished.windows(2).all(|pair| pair[0].end < pair[1].start));
@@ -129,6 +128,6 @@ pub(super) fn break_off_sums(meshes: &[(Mesh, Team)], first_call: u64) -> usize 
 #[test]
 fn a_sum_in_place_that_is_broken_off_says_which_bytes_hold_the_result_and_leaves_the_rest() {
     for transport in [Transport::Shm, Transport::Tcp] {
-        assert!(break_off_sums(&meshes(&[transport; 3], |_| {}), 0) > 0);
+        assert!(break_off_sums(&meshes(&[transport; 3], |_| {})) > 0);
     }
 }
