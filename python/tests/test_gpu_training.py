@@ -113,7 +113,7 @@ def test_a_steady_step_has_no_round_before_a_launch_and_one_wait_for_the_device(
                 with counted(job, cuda) as whole:
                     with counted(job, cuda) as in_loop:
                         micro_batches(step, model)
-                    calls = len(step._attempt._participant._buckets) + 1
+                    calls = len(step._attempt._participant._batches.buckets) + 1
                     assert step.commit()
             assert all(parameter.grad.data_ptr() % 16 == 0 for parameter in model.parameters())
             model.zero_grad()
