@@ -217,6 +217,7 @@ class Job:
         """
         data = Settings({"steps": checked_count("the number of rounds", n)}, {})
         options = LoopOptions.of(data, bool(exact), bool(reduce_in_float32), keep_work, self._device)
+        options = options._replace(is_repeatable=bool(keep_work))
         site = self._membership.site(sys._getframe(1), "rounds", name, is_loop=True)
         return Rounds(self._membership, self._state, options, site)
 

@@ -46,45 +46,6 @@ def test_a_joiner_receives_in_place_and_a_sender_copies_only_a_small_share(clust
     assert all(one in staged for one in sent) and received < MIB, (sent, received)
 
 
-@pytest.mark.parametrize("writes", [False, True])
-def test_a_holder_computes_while_it_sends_a_large_state(cluster, double, tmp_path, writes):
-    class Door:
-        """It keeps the joiner from fetching until the holder's step has begun."""
-
-        def state_dict(self):
-            if joiner and joiner[0].world.is_member:
-                eventually((tmp_path / "computes").exists)
-            return {}
-
-        def load_state_dict(self, _):
-            pass
-
-    joiner = []
-
-    def program(rank):
-        double.install(rank)
-        model, aborts = weights(200, rank), 0
-        job = reknit.join(state={"model": model, "door": Door()}, warm_up=False)
-        joiner.extend([job] * rank)
-        for step in job.steps(steps=10**9):
-            is_joined = job.world.size == 2
-            # Torch does not count these writes.
-            perturbed = model["large"].data if writes and is_joined and not (rank or aborts) else torch.zeros(1)
-            perturbed += 1
-            if is_joined:
-                (tmp_path / "computes").touch()
-            is_committed = step.commit()
-            perturbed -= 1
-            aborts += not is_committed
-            if is_committed and is_joined:
-                return aborts, torch.equal(model["large"], weights(200, 0)["large"])
-
-    [holder] = cluster.founders(1, program)
-    eventually(lambda: cluster.job().get("step", 0) > 2)
-    (aborts, _), (_, is_same) = outcomes([holder, cluster.fork(1, program)])
-    assert (aborts, is_same) == (writes, True)
-
-
 def test_a_joiner_keeps_the_optimizer_state_that_it_receives_without_a_copy(cluster, double):
     def program(rank):
         cuda, model = double.install(rank), torch.nn.Linear(30, 20)

@@ -9,7 +9,7 @@ import replica_job
 import sharded_job
 import torch
 from harness import Cluster, alone, assert_same, die, eventually, outcomes
-from kept_job import BATCHES, FATAL, computed_twice, through_a_death, train, train_plainly
+from kept_job import BATCHES, FATAL, computed_twice, die_when_reduced, through_a_death, train, train_plainly
 from machines import Machines, name, run_replicas
 
 import reknit
@@ -102,6 +102,44 @@ def test_a_second_death_in_the_same_step_costs_only_that_workers_part(small_buck
         results = outcomes([fork for rank, fork in enumerate(forks) if rank not in (1, second)])
     assert_same([state for state, _ in results], [one_worker()] * 2)
     assert computed_twice(results) == []
+
+
+def test_the_death_of_the_member_that_gives_the_reduced_sums_loses_none_of_them(cluster):
+    def program(rank):
+        # They are in two buckets, and the call for the second is never started.
+        weights = [torch.zeros(4, dtype=dtype, requires_grad=True) for dtype in (torch.float32, torch.bfloat16)]
+        job, attempts = reknit.join(dict(zip("ab", weights, strict=True))), 0
+        for step in job.steps(16, 8, 1, epochs=1, reduce_in_float32=False):
+            attempts += step.index
+            for _ in step:
+                sum(weight.sum() for weight in weights).backward()
+            if (rank, attempts) == (3, 1):
+                step._attempt._participant._summarise = lambda _, step=step: die_when_reduced(step)
+            if (rank, attempts) == (0, 2):
+                step._attempt._participant._send_planned = die
+            if step.commit() and step.index:
+                return [weight.grad[0].item() for weight in weights]
+            for weight in weights:
+                weight.grad = None
+
+    assert outcomes(cluster.founders(4, program)[1:3]) == [[1, 1]] * 2
+
+
+def test_reduced_sums_are_not_kept_where_the_dead_worker_may_have_had_weights_of_its_own(cluster):
+    def program(rank):
+        weight = torch.zeros(4, requires_grad=True)
+        with reknit.join({"weight": weight}).rounds(2) as rounds:
+            while round := rounds.begin():
+                for _ in round.split(3):
+                    round.weight(100 if rank == 2 else 10)
+                    weight.sum().backward()
+                if (rank, round.index) == (2, 1):
+                    round._attempt._participant._summarise = lambda _, round=round: die_when_reduced(round)
+                if round.commit() and round.index:
+                    return weight.grad[0].item()
+                weight.grad = None
+
+    assert outcomes(cluster.founders(3, program)[:2]) == [pytest.approx(1)] * 2
 
 
 def test_a_nan_that_the_dead_worker_had_sent_is_not_kept(small_buckets, tmp_path):

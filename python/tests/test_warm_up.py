@@ -157,17 +157,18 @@ def test_a_joiner_whose_source_dies_joins_unprepared(cluster):
     assert_as_alone(outcomes([survivor, cluster.fork(2, program)]))
 
 
-@pytest.mark.parametrize("why", ["collectives", "warm_up=False"])
+@pytest.mark.parametrize("why", ["collectives", "collectives after a step without", "warm_up=False"])
 def test_there_is_no_warm_up(why, cluster):
     def program(rank):
         weight, log, outside = torch.ones(2, requires_grad=True), [], []
-        job = reknit.join({"weight": weight, "log": log}, warm_up=why == "collectives")
+        job = reknit.join({"weight": weight, "log": log}, warm_up=why != "warm_up=False")
         for step in job.steps(10**6, 2, 1, steps=10**6):
             outside.append(not job.world.is_member)
             for _ in step:
                 weight.sum().backward()
             assert step.commit()
-            log.append(job.world.all_reduce(1) + 0 if why == "collectives" else job.world.size)
+            calls = why == "collectives" or (why != "warm_up=False" and log)
+            log.append(job.world.all_reduce(1) + 0 if calls else job.world.size)
             weight.grad = None
             if log[-1] == 2:
                 return any(outside)
@@ -188,23 +189,22 @@ def test_a_program_that_fails_in_its_warm_up_is_told_the_cure(cluster, capfd):
     assert "pass warm_up=False to reknit.join" in capfd.readouterr().err
 
 
-@pytest.mark.parametrize("write", ["counted and sparse", "through data"])
-def test_a_step_that_writes_a_lent_tensor_costs_an_attempt_and_no_wrong_bits(write, cluster):
+@pytest.mark.parametrize("is_counted", [True, False])
+def test_a_step_that_writes_a_lent_tensor_costs_an_attempt_and_no_wrong_bits(is_counted, cluster):
     def program(rank):
         table, log = nn.Parameter(torch.zeros(1 << 23), requires_grad=False), []
         job = reknit.join({"table": table, "log": log})
         for step in job.steps(steps=10**6):
             # The joiner does this too, so it must not get the tensor with it.
-            table[12345].add_(1) if write == "counted and sparse" else table.data.add_(1)
+            element = (table if is_counted else table.data)[12345].add_(1)
             if not step.commit():
-                table[12345].sub_(1) if write == "counted and sparse" else table.data.sub_(1)
+                element.sub_(1)
                 continue
             log.append(job.world.size)
             if log[-2:] == [2, 2]:
-                return table[12345].item() - len(log), table.sum().item() - len(log) * (1 << 23) * (write[0] == "t")
+                return table[12345].item() - len(log), table.sum().item() - len(log)
 
-    holder, joiner = outcomes([*running(cluster, program), cluster.fork(1, program)])
-    assert holder == joiner and holder[0] == 0
+    assert outcomes([*running(cluster, program), cluster.fork(1, program)]) == [(0, 0)] * 2
 
 
 def sampler():

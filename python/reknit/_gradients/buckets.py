@@ -188,14 +188,12 @@ class Bucket:
             result.taken = False
         elif result is not None and written is not None and not self._keep_reduced(result, written()):
             return Remains.LOST
-        return Remains.MIXED if self.reduced else Remains.WHOLE
+        return Remains.LOST if self._has_made_way else Remains.MIXED if self.reduced else Remains.WHOLE
 
     def _keep_reduced(self, result: Flat, ranges: Ranges) -> bool:
         data = result.real.view(-1).view(torch.uint8)
         if ranges and sum(end - start for start, end in ranges) == len(data):
             self.reduced, self._copies, self._has_made_way = ranges, None, False
-        elif self._has_made_way:
-            return False
         elif ranges:
             self.reduced, self._copies = ranges, [data[start:end].clone() for start, end in ranges]
         # The lost member may have found a NaN that was its own, and would have skipped the step.

@@ -76,6 +76,8 @@ class Reducer:
         self.takes_turns = False
         #: False if no attempt is ever given the work of an earlier one.
         self.keeps_work = True
+        #: Whether a micro-batch has the same weight on any worker, so that sums with a lost one's terms stay right.
+        self.is_repeatable = True
         self.carried: Carrier = state.gradients
         self.warnings = state.buffer_warnings()
         self.changing_buffers = state.changing_buffers
@@ -504,6 +506,8 @@ class Reduction:
         reducer.kept_gradients.restore(parameters)
         batches = self._batches if self._has_begun else reducer.kept[0] if reducer.kept else None
         remains = Remains.WRONG if self._must_retry else batches.salvage() if batches and may_keep else Remains.LOST
+        if remains is Remains.MIXED and not reducer.is_repeatable:
+            remains = Remains.LOST
         reducer.kept = (batches, parameters, scans.marks(parameters)) if batches and remains < Remains.LOST else None
         return remains
 

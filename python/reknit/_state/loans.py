@@ -30,20 +30,12 @@ def _is_plain_on_host(x: Any) -> bool:
     return type(x) is np.ndarray and x.flags.c_contiguous
 
 
-def _is_plain_on_gpu(x: Any) -> bool:
-    return is_tensor(x) and _device.is_on_gpu(x) and str(x.layout) == "torch.strided" and bool(x.is_contiguous())
-
-
-def _is_plain(x: Any) -> bool:
-    return _is_plain_on_host(x) or _is_plain_on_gpu(x)
-
-
-def _is_large_on_host(x: Any) -> bool:
-    return is_tensor(x) and _is_plain_on_host(x) and x.nbytes >= _HOME_BYTES
-
-
 def _can_be_home(x: Any) -> bool:
-    return _is_plain_on_gpu(x) or _is_large_on_host(x)
+    if not is_tensor(x):
+        return False
+    if _device.is_on_gpu(x):
+        return str(x.layout) == "torch.strided" and bool(x.is_contiguous())
+    return _is_plain_on_host(x) and x.nbytes >= _HOME_BYTES
 
 
 def _storage(x: Any) -> int:
@@ -69,10 +61,10 @@ class Loans:
             return []
         written = [] if model is None else [local(parameter.grad) for parameter in model.parameters]
         for number, (table, key) in enumerate([] if model is None else model.slots):
-            if is_tensor(x := table[key]) and (number in changing_buffers or not _is_large_on_host(x)):
-                written.append(local(x))
-        changing = {_storage(x) for x in written if is_tensor(x) and _is_plain(x)}
-        large = ((name, x) for name, x in saved if _is_plain(x) and x.nbytes >= _LENT_BYTES)
+            if is_tensor(x := table[key]) and (number in changing_buffers or not _can_be_home(x)):
+                written.append(x)
+        changing = {_storage(x) for x in written if is_tensor(x) and _is_plain_on_host(x)}
+        large = ((name, x) for name, x in saved if _is_plain_on_host(x) and x.nbytes >= _LENT_BYTES)
         lent = [(name, x) for name, x in large if not is_tensor(x) or _storage(x) not in changing]
         watched = [x for _, x in lent if is_tensor(x)]
         self._lent = (watched, scans.marks(watched)) if watched else None

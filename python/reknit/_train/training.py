@@ -31,6 +31,8 @@ class LoopOptions(NamedTuple):
     has_gpu: bool
     #: How many passes each member makes in lockstep, or else 0.
     passes: int
+    #: Whether a micro-batch is the same on any worker: Reknit loads and seeds it, or the program has said so.
+    is_repeatable: bool = True
 
     @staticmethod
     def of(
@@ -123,7 +125,7 @@ class Training:
 
         options, self._model = self._options, model
         reducer = Reducer(self._lane, self._state, options.exact, options.reduce_in_float32, options.has_gpu)
-        reducer.keeps_work = options.keeps_work
+        reducer.keeps_work, reducer.is_repeatable = options.keeps_work, options.is_repeatable
         if options.passes:
             reducer.keep_in_lockstep(options.passes)
         if self._membership.replica.size == 1 and not model.has_dtensors:
@@ -154,7 +156,9 @@ class Training:
         attempt = self._loop.latest
         if attempt is None or attempt.is_warm_up:
             return
-        if attempt.has_committed and self.epoch is not None and calls_made() == self._calls_made:
+        if calls_made() != self._calls_made:
+            self._state.cue = None
+        elif attempt.has_committed and self.epoch is not None:
             self._state.cue = Cue(attempt.index, self.epoch, attempt.pace or 0.0)
         self._state.gradients.verify_prediction()
         # An optimizer has its state only after its first step.

@@ -110,8 +110,8 @@ impl Kept {
         let (size, rank) = (self.loops.runtime().config().replica_size(), world.rank().unwrap_or(0));
         let (division, own) = match world.run("kept work", |call| call.share("kept_work()", Ok(note.clone()))) {
             Ok(Some(notes)) => (Division::of(&notes.value, size), rank / size),
-            // This attempt is lost too, and the work waits for the next.
-            Ok(None) | Err(Error::StepAborted) => (Division::of(&[note], 1), 0),
+            // This attempt is lost too, and the work waits for the next. An objection to mixed sums may be lost with it.
+            Ok(None) | Err(Error::StepAborted) => (Division::of(&[note], 1).filter(|own| !own.is_mixed), 0),
             Err(error) => return Err(error),
         };
         if division.as_ref().is_none_or(|division| division.kept[own].is_empty()) {

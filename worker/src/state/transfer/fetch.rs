@@ -38,21 +38,14 @@ pub(super) fn fetch(
         same_to_all: false,
     };
     call.exchange(exchange, false)?;
-    let pieces = Pieces::new(inventory, senders.len())?;
-    let on_gpu = pieces.fetch(call, inventory, senders, &homes.on_gpu)?;
+    let on_gpu = Pieces::new(inventory, senders.len())?.fetch(call, inventory, senders, &homes.on_gpu)?;
     let bytes =
         regions.iter().flatten().map(|region| region.width).chain(on_gpu.values().map(|one| one.byte_len())).sum();
 
     let received =
         |stripe: &[Part]| checksum(&Vec::from_iter(stripe.iter().map(|(at, part)| room.bytes(*at, part.clone()))));
-    let mut is_intact = true;
-    for (index, (&rank, stripe)) in senders.iter().zip(&stripes).enumerate() {
-        let sent = terms.checksums[rank];
-        is_intact &= sent.on_host.is_none_or(|sent| sent == received(stripe));
-        if let Some(sent) = sent.on_gpu {
-            is_intact &= sent == pieces.share(index, |at| on_gpu[&inventory[at].0].device_buffer()).checksum()?;
-        }
-    }
+    let mut each = senders.iter().zip(&stripes);
+    let is_intact = each.all(|(&rank, stripe)| terms.checksums[rank].is_none_or(|sent| sent == received(stripe)));
     let tensors = room.into_tensors(inventory)?.into_iter().chain(on_gpu).collect();
     Ok(all_intact(call, &terms.checksums, is_intact)?.then_some((tensors, bytes)))
 }

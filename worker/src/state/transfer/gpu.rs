@@ -3,9 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use reknit_collectives::{self as collectives, ALIGNMENT, Call, DType, Descriptor, DeviceBuffer, Gpu, Stream, Tensor};
-
-use xxhash_rust::xxh3::xxh3_64;
+use reknit_collectives::{self as collectives, ALIGNMENT, Call, DeviceBuffer, Gpu, Stream, Tensor};
 
 use crate::state::tensors::Inventory;
 
@@ -13,10 +11,8 @@ const PIECE: usize = 8 << 20;
 /// What one launch moves at most. Pieces of a tensor that is not aligned are staged for that long.
 const ROUND_BYTES: usize = 64 << 20;
 const ROUND_PIECES: usize = 512;
-/// The most that a sender copies, so that it can compute while it sends.
+/// The largest share that a sender copies, so that it can compute while it sends.
 const LARGEST_COPY: usize = 192 << 20;
-/// How much of each end of a piece a checksum reads.
-const SAMPLE: usize = 1 << 10;
 
 struct Piece {
     /// Its tensor's number in the inventory, and its sender's among the senders.
@@ -50,9 +46,9 @@ impl Pieces {
         Ok(Pieces { rounds })
     }
 
-    /// The pieces that `sender` sends in each round, where they are. `tensor` gives one by its number in the inventory.
-    pub fn share(&self, sender: usize, tensor: impl Fn(usize) -> Option<DeviceBuffer>) -> GpuShare {
-        let buffer = |piece: &Piece| Some((piece.tensor, tensor(piece.tensor)?.slice(piece.bytes.clone())));
+    /// The pieces that `sender` sends in each round, where they are in the state's `tensors`.
+    pub fn share(&self, sender: usize, tensors: &[Tensor<'_>]) -> GpuShare {
+        let buffer = |piece: &Piece| Some(tensors[piece.tensor].device_buffer()?.slice(piece.bytes.clone()));
         let own = |round: &Vec<Piece>| round.iter().filter(|piece| piece.sender == sender).filter_map(buffer).collect();
         GpuShare(self.rounds.iter().map(own).collect())
     }
@@ -88,51 +84,30 @@ impl Pieces {
     }
 }
 
-/// One sender's pieces, round by round, each with its tensor's number.
-pub(super) struct GpuShare(Vec<Vec<(usize, DeviceBuffer)>>);
+/// One sender's pieces, round by round.
+pub(super) struct GpuShare(Vec<Vec<DeviceBuffer>>);
 
 impl GpuShare {
-    /// With a copy of each tensor's pieces unless it `is_lent`, made in the order of `stream`. `None` if that would be
-    /// too large, or there is no room for it.
-    pub fn copied(&self, is_lent: impl Fn(usize) -> bool, gpu: Option<&Gpu>, stream: Stream) -> Option<GpuShare> {
+    /// A copy, made in the order of `stream`. `None` if it would be too large, or there is no room for it.
+    pub fn copied(&self, gpu: Option<&Gpu>, stream: Stream) -> Option<GpuShare> {
         let room = |piece: &DeviceBuffer| piece.byte_len().next_multiple_of(ALIGNMENT);
-        let len: usize = self.0.iter().flatten().filter(|(at, _)| !is_lent(*at)).map(|(_, piece)| room(piece)).sum();
+        let len: usize = self.0.iter().flatten().map(room).sum();
         if len == 0 {
             return Some(GpuShare(self.0.clone()));
         }
         let (block, mut end) = (gpu.filter(|_| len <= LARGEST_COPY)?.allocate(len, stream).ok()?, 0);
-        let mut copy = |(at, piece): &(usize, DeviceBuffer)| {
-            if is_lent(*at) {
-                return Some((*at, piece.clone()));
-            }
+        let mut copy = |piece: &DeviceBuffer| {
             let place = block.slice(end..end + piece.byte_len());
             end += room(piece);
-            place.copy_from(piece).ok().map(|()| (*at, place))
+            place.copy_from(piece).ok().map(|()| place)
         };
         self.0.iter().map(|round| round.iter().map(&mut copy).collect()).collect::<Option<_>>().map(GpuShare)
-    }
-
-    /// That of both ends of each piece. This waits for their stream.
-    pub fn checksum(&self) -> collectives::Result<u64> {
-        let ends = |(_, piece): &(usize, DeviceBuffer)| {
-            let len = piece.byte_len();
-            [piece.slice(0..len.min(SAMPLE)), piece.slice(len.saturating_sub(SAMPLE)..len)]
-        };
-        let samples = Vec::from_iter(self.0.iter().flatten().flat_map(ends));
-        let Some(first) = samples.first() else { return Ok(0) };
-        let (block, mut end) = (first.new_like(samples.iter().map(DeviceBuffer::byte_len).sum())?, 0);
-        for sample in &samples {
-            block.slice(end..end + sample.byte_len()).copy_from(sample)?;
-            end += sample.byte_len();
-        }
-        let on_host = Tensor::on_gpu(block, Descriptor { dtype: DType::U8, shape: vec![end] })?.to_host()?;
-        Ok(xxh3_64(on_host.as_bytes().unwrap_or_default()))
     }
 
     /// Returns when the ranks `receivers` have all of it.
     pub fn send(&self, call: &mut Call<'_>, receivers: &[usize]) -> collectives::Result<()> {
         self.0.iter().try_for_each(|round| {
-            let sends: Vec<_> = round.iter().map(|(_, piece)| (piece.clone(), receivers)).collect();
+            let sends: Vec<_> = round.iter().map(|piece| (piece.clone(), receivers)).collect();
             let launched = call.pass_buffers(&sends, &[]);
             call.complete(launched)
         })

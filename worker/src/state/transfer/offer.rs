@@ -4,37 +4,42 @@
 //! stripe before the step begins, and receivers check that. If the step has written it, the attempt fails, and the next
 //! one copies.
 
+use std::thread;
+
 use reknit_collectives::{self as collectives, Call};
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+use xxhash_rust::xxh3::xxh3_64;
 
+use crate::digest::digest;
 use crate::state::tensors::Inventory;
 
-/// How much of a stripe its checksum reads at most, since the step waits for that, and in runs of how many bytes.
-const CHECKED: usize = 8 << 20;
-const RUN: usize = 1 << 10;
+/// The step waits for a checksum, so that takes a thread for each so many parts, up to a number that fills a memory bus.
+const PARTS_PER_THREAD: usize = 16;
+const MOST_THREADS: usize = 8;
 
 /// What a sender says before it sends. Only the first one spells the inventory out.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Offer {
     pub digest: u64,
     pub inventory: Option<Inventory>,
-    pub lent: Checksums,
+    /// The checksum of its stripe on the host, if any of that is lent.
+    pub lent: Option<u64>,
 }
 
-/// Those of a sender's stripe on the host and of its share on a GPU, if any of that is lent.
-#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Checksums {
-    pub on_host: Option<u64>,
-    pub on_gpu: Option<u64>,
-}
-
-/// That of a stripe's `parts`. Of a large stripe it reads evenly spaced runs.
+/// That of a stripe's `parts`.
 pub(super) fn checksum(parts: &[&[u8]]) -> u64 {
-    let (mut hasher, len) = (Xxh3::new(), parts.iter().map(|part| part.len()).sum::<usize>());
-    let runs = parts.iter().flat_map(|part| part.chunks(RUN * len.div_ceil(CHECKED).max(1)));
-    runs.for_each(|run| hasher.update(&run[..run.len().min(RUN)]));
-    hasher.digest()
+    let threads = thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
+    let mut runs = parts.chunks(parts.len().div_ceil(threads).max(PARTS_PER_THREAD));
+    let hashes = |run: &[&[u8]]| Vec::from_iter(run.iter().map(|part| xxh3_64(part)));
+    thread::scope(|scope| {
+        let own = runs.next().unwrap_or_default();
+        let spawn = |run| (run, thread::Builder::new().spawn_scoped(scope, move || hashes(run)));
+        let (others, mut all) = (Vec::from_iter(runs.map(spawn)), hashes(own));
+        for (run, thread) in others {
+            all.extend(thread.ok().and_then(|thread| thread.join().ok()).unwrap_or_else(|| hashes(run)));
+        }
+        digest(&all)
+    })
 }
 
 /// Each rank's hashes of parts: a sender's of its stripe, and a receiver's of all stripes in turn.
@@ -62,16 +67,15 @@ impl Hashes {
 }
 
 /// Whether every receiver has found the lent stripes as their senders had hashed them.
-pub(super) fn all_intact(call: &mut Call<'_>, lent: &[Checksums], here: bool) -> collectives::Result<bool> {
-    Ok(lent.iter().all(|one| *one == Checksums::default())
-        || call.share("the check of the state", Ok(here))?.into_iter().all(|one| one))
+pub(super) fn all_intact(call: &mut Call<'_>, lent: &[Option<u64>], here: bool) -> collectives::Result<bool> {
+    Ok(lent.iter().all(Option::is_none) || call.share("the check of the state", Ok(here))?.into_iter().all(|one| one))
 }
 
 /// What the members have agreed on.
 pub(super) struct Terms {
     pub inventory: Inventory,
     /// For each rank.
-    pub checksums: Vec<Checksums>,
+    pub checksums: Vec<Option<u64>>,
     /// Whether any receiver has tensors on the host that may be the job's already.
     compares: bool,
 }
@@ -83,7 +87,7 @@ pub(super) fn agree(call: &mut Call<'_>, own: Option<Offer>, has_homes: bool) ->
     match first.filter(|first| offers.iter().flatten().all(|offer| offer.digest == first.digest)) {
         Some(Offer { inventory: Some(inventory), .. }) => Ok(Terms {
             inventory: inventory.clone(),
-            checksums: offers.iter().map(|offer| offer.as_ref().map(|offer| offer.lent).unwrap_or_default()).collect(),
+            checksums: offers.iter().map(|offer| offer.as_ref()?.lent).collect(),
             compares: homes.contains(&true),
         }),
         _ => Err(call.mismatch(|rank| match &offers[rank] {

@@ -7,7 +7,7 @@ use reknit_collectives::{self as collectives, Call, Exchange, Gpu, Place, Region
 use super::gpu::{GpuShare, Pieces};
 use super::homes::OWN_BLOCK;
 use super::layout::Layout;
-use super::offer::{Checksums, Hashes, Offer, agree, all_intact, checksum};
+use super::offer::{Hashes, Offer, agree, all_intact, checksum};
 use crate::digest::digest;
 use crate::error::Result;
 use crate::state::interface::State;
@@ -21,9 +21,10 @@ pub(super) struct Outgoing {
     /// Its parts, each with whether a receiver could have it in a home; and how many the stripes before have.
     stripe: Vec<(Tensor<'static>, bool)>,
     parts_before: usize,
-    lent: Checksums,
+    /// The stripe's checksum, if any of it is lent.
+    lent: Option<u64>,
     on_gpu: GpuShare,
-    allows_computing: bool,
+    is_copied: bool,
 }
 
 impl Outgoing {
@@ -37,8 +38,7 @@ impl Outgoing {
     ) -> Result<Outgoing> {
         let mut tensors = state.try_save()?;
         let lent = if may_borrow { state.lend()? } else { BTreeMap::new() };
-        let is_lent = Vec::from_iter(tensors.keys().map(|name| lent.contains_key(name)));
-        let lends_on_host = lent.values().any(|tensor| !tensor.is_on_gpu());
+        let lends = !lent.is_empty();
         tensors.extend(lent);
         let inventory = inventory(&tensors);
         let mut tensors: Vec<_> = tensors.into_values().collect();
@@ -48,22 +48,15 @@ impl Outgoing {
             stripe.push((tensors[number].byte_range(part)?.into_owned()?, tensors[number].byte_len() >= OWN_BLOCK));
         }
         let parts_before = (0..index).map(|earlier| layout.stripe(earlier, senders.len()).len()).sum();
-        let parts = Vec::from_iter(stripe.iter().filter_map(|(part, _)| part.as_bytes()));
-        let mut lent = Checksums { on_host: lends_on_host.then(|| checksum(&parts)), on_gpu: None };
-        let share = Pieces::new(&inventory, senders.len())?.share(index, |at| tensors[at].device_buffer());
-        // A copy needs no checksum, which waits for the GPU.
-        let mut ready = share.copied(|_| false, gpu, state.stream());
-        if ready.is_none() {
-            ready = share.copied(|at| is_lent[at], gpu, state.stream());
-            lent.on_gpu = ready.as_ref().map(GpuShare::checksum).transpose()?;
-        }
-        let (allows_computing, on_gpu) = (ready.is_some(), ready.unwrap_or(share));
-        Ok(Outgoing { inventory, senders, is_first: index == 0, stripe, parts_before, lent, on_gpu, allows_computing })
+        let lent = lends.then(|| checksum(&Vec::from_iter(stripe.iter().filter_map(|(part, _)| part.as_bytes()))));
+        let on_gpu = Pieces::new(&inventory, senders.len())?.share(index, &tensors);
+        let (is_copied, on_gpu) = on_gpu.copied(gpu, state.stream()).map_or((false, on_gpu), |copy| (true, copy));
+        Ok(Outgoing { inventory, senders, is_first: index == 0, stripe, parts_before, lent, on_gpu, is_copied })
     }
 
-    /// Whether the step may run meanwhile. It may not if what is on a GPU and not lent was too large to copy.
+    /// Whether the step may run meanwhile. It may not if the share on a GPU was too large to copy.
     pub fn allows_computing(&self) -> bool {
-        self.allows_computing
+        self.is_copied
     }
 
     /// Gives the number of bytes sent, or `None` if a receiver has found that a lent stripe was written meanwhile.
