@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import os
 import threading
 import time
 import warnings
@@ -253,3 +254,28 @@ def test_a_tracked_sum_says_which_bytes_hold_the_result_when_a_member_dies(clust
         return np.array_equal(x, expected), rank == 1 or bool(x[0] == 7)
 
     assert outcomes(cluster.founders(3, program)[:2]) == [(True, True)] * 2
+
+
+@pytest.mark.parametrize("victim", [0, 3, 5])
+def test_survivors_of_a_kill_in_a_sum_across_hosts_have_terms_or_results_and_go_on(cluster, victim):
+    def program(rank):
+        # Without shared memory, workers are on one host if they have one address.
+        os.environ.update(REKNIT_TRANSPORT="tcp", REKNIT_ADVERTISE=f"127.0.0.{1 + rank % 3}")
+        job, log = reknit.join(), []
+        for step in job.steps(steps=1):
+            x, expected = (np.full(12_000_000, 1 << rank, np.float32) for _ in range(2))
+            total = sum(1 << int(name[1:]) for name in job.world.members)
+            call, finished = sum_in_place_tracked(x)
+            started = Lane(job.world._native).start(call)
+            while rank == victim:
+                if x[1_000_000] == total:
+                    die()
+            with contextlib.suppress(reknit.StepAborted):
+                started.wait()
+            for start, end in finished():
+                expected[start // 4 : end // 4] = total
+            log.append((np.array_equal(x, expected), step.commit()))
+        return log, np.unique(x).tolist()
+
+    survivors = [worker for rank, worker in enumerate(cluster.founders(6, program)) if rank != victim]
+    assert outcomes(survivors) == [([(True, False), (True, True)], [63 - (1 << victim)])] * 5
