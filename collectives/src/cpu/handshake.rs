@@ -3,8 +3,7 @@
 //! After the channel's handshake the dialer names both seats, and the acceptor repeats them if it is the worker that
 //! was meant. Over a UNIX socket the acceptor then passes a new segment.
 
-use std::io::{self, IoSlice, IoSliceMut, Read, Write};
-use std::mem::MaybeUninit;
+use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
@@ -14,17 +13,13 @@ use std::time::Duration;
 
 use minicbor::{Decode, Encode};
 use reknit_protocol::{Channel, Endpoint, Incarnation, LocalAddress, Purpose, Seat, Security, ViewId};
-use rustix::io::Errno;
-use rustix::net::{
-    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType, recvmsg, sendmsg,
-};
+use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 
 use super::Transport;
 use super::fault::Fault;
 use super::greeting::Greeting;
 use super::link::Link;
-use super::transport::{Segment, ShmPipe, Side, TcpPipe};
+use super::transport::{Segment, ShmPipe, Side, TcpPipe, files};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -105,7 +100,7 @@ pub(super) fn dial(ends: Ends, own: &Endpoint, peer: &Endpoint, rules: &LinkRule
 fn dial_locally(ends: Ends, address: &LocalAddress, rules: &LinkRules) -> io::Result<Link> {
     let socket = UnixStream::connect_addr(&net::SocketAddr::from_abstract_name(&address.name)?)?;
     let Greeting { socket, .. } = introduce(socket, ends, &rules.local())?;
-    let segment = Segment::map(receive_file(&socket)?.as_fd(), Side::Guest)?;
+    let segment = Segment::map(receive_segment(&socket)?.as_fd(), Side::Guest)?;
     Link::new(Box::new(ShmPipe::new(segment, socket)), Transport::Shm)
 }
 
@@ -123,7 +118,7 @@ fn over_tcp(Greeting { socket, channel, unread, .. }: Greeting<TcpStream>, rules
 pub(super) fn accept_locally(socket: UnixStream, own: Incarnation, rules: &LinkRules) -> io::Result<(Ends, Link)> {
     let (ends, Greeting { socket, .. }) = answer(socket, own, &rules.local())?;
     let (segment, file) = Segment::create()?;
-    send_file(&socket, &file)?;
+    files::send(&socket, file.as_fd(), SendFlags::empty())?;
     Ok((ends, Link::new(Box::new(ShmPipe::new(segment, socket)), Transport::Shm)?))
 }
 
@@ -148,25 +143,8 @@ fn answer<S: Read + Write + AsFd>(socket: S, own: Incarnation, security: &Securi
     greeting.send(&ends).map(|()| (ends, greeting))
 }
 
-fn send_file(socket: &UnixStream, file: &OwnedFd) -> io::Result<()> {
-    let files = [file.as_fd()];
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(&files));
-    rustix::io::retry_on_intr(|| sendmsg(socket, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL))?;
-    Ok(())
-}
-
-fn receive_file(socket: &UnixStream) -> io::Result<OwnedFd> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    let flags = RecvFlags::CMSG_CLOEXEC;
-    let message = rustix::io::retry_on_intr(|| recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, flags))?;
-    let file = control.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
-        _ => None,
-    });
-    // The kernel drops a file for which this process has no descriptor left, and says only that it has cut the message.
-    let is_cut = message.flags.contains(ReturnFlags::CTRUNC);
-    file.ok_or_else(|| if is_cut { Errno::MFILE.into() } else { io::Error::other("the peer passed no segment") })
+fn receive_segment(socket: &UnixStream) -> io::Result<OwnedFd> {
+    files::receive(socket, &mut [0], RecvFlags::empty())?
+        .1
+        .ok_or_else(|| io::Error::other("the peer passed no segment"))
 }

@@ -11,7 +11,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{io, thread};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use reknit_protocol::{Endpoint, Incarnation, Member, View};
 use rustix::net::{Shutdown, shutdown};
 
@@ -21,6 +21,7 @@ use super::fault::{Fault, spawn};
 use super::handshake::{self, Ends, LinkRules};
 use super::link::Link;
 use super::link_table::LinkTable;
+use super::outbox::Outbox;
 use crate::{Error, Unshared, catch_panic};
 
 /// How long a call waits for a peer's link while this worker cannot accept one. The peer may yet get in over TCP.
@@ -36,6 +37,7 @@ pub struct Mesh {
     rules: Arc<Mutex<LinkRules>>,
     links: Arc<LinkTable>,
     acceptor: Arc<Acceptor>,
+    outbox: Mutex<Outbox>,
     report_fault: OnceLock<ReportFault>,
 }
 
@@ -47,7 +49,8 @@ impl Mesh {
     pub fn new(own: Incarnation, transport: Transport) -> Mesh {
         let (rules, links) = (Arc::<Mutex<LinkRules>>::default(), Arc::<LinkTable>::default());
         let acceptor = Acceptor::new(own, rules.clone(), links.clone());
-        Mesh { own, transport, listening: Mutex::new(None), rules, links, acceptor, report_fault: OnceLock::new() }
+        let (listening, outbox, report_fault) = Default::default();
+        Mesh { own, transport, listening, rules, links, acceptor, outbox, report_fault }
     }
 
     /// The rules apply to the links that are opened from now on.
@@ -172,6 +175,11 @@ impl Mesh {
             });
             started.map(|()| true)
         })
+    }
+
+    /// No link may be locked while this is called.
+    pub(super) fn outbox(&self) -> MutexGuard<'_, Outbox> {
+        self.outbox.lock()
     }
 
     pub(super) fn links(&self) -> &LinkTable {

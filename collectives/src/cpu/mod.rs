@@ -10,6 +10,7 @@ mod link;
 mod link_table;
 mod mesh;
 mod moves;
+mod outbox;
 mod reduce;
 mod ring;
 mod transport;

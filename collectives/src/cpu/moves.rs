@@ -3,11 +3,13 @@
 use std::ops::Range;
 
 use super::Wire;
+use super::headers::RADIX;
 use super::transport::MAX_PARTS;
+use crate::os::SLOT;
 use crate::tensor::copy_run;
-use crate::{Place, Region, Result};
+use crate::{Place, Region, Result, Team};
 
-/// A root sends straight to everyone while that takes no more than this in all.
+/// A root sends straight to everyone while it has to copy no more than this.
 const DIRECT_BYTES: usize = 1 << 20;
 
 /// How much of a buffer may leave before the call has settled. It leaves room in the link for other calls.
@@ -15,6 +17,14 @@ pub(crate) const HEAD_START: usize = 512 << 10;
 /// In a gather through shared memory, this much takes as long as the headers do. More would only push data out of the
 /// cache.
 const NEAR_HEAD_START: usize = 32 << 10;
+
+/// Whether a root sends `len` bytes straight to everyone. Through its board, it copies them only once for all.
+fn is_direct(team: &Team, len: usize) -> bool {
+    let shares_memory =
+        || team.hosts().count() == 1 && team.members().iter().all(|member| member.profile.endpoint.local.is_some());
+    let copies = if team.size() <= RADIX && shares_memory() { 1 } else { team.size() - 1 };
+    len.saturating_mul(copies) <= DIRECT_BYTES
+}
 
 /// Large buffers flow down a chain, piece by piece, so that every rank sends and receives each byte at most once.
 pub(crate) struct Broadcast {
@@ -27,7 +37,7 @@ pub(crate) struct Broadcast {
 impl Broadcast {
     pub fn new(wire: &Wire<'_>, len: usize, root: usize) -> Broadcast {
         let (rank, size) = (wire.team().rank(), wire.team().size());
-        let (source, targets) = if len.saturating_mul(size - 1) <= DIRECT_BYTES {
+        let (source, targets) = if is_direct(wire.team(), len) {
             (root, wire.peers().filter(|_| rank == root).map(|peer| (peer, 0)).collect())
         } else {
             (
@@ -50,6 +60,7 @@ impl Broadcast {
         end: usize,
         send: fn(&mut Wire<'w>, usize, &[&[u8]]) -> Result<bool>,
     ) -> Result<()> {
+        self.post(wire, &buffer[..end]);
         for (target, sent) in &mut self.targets {
             while *sent < end {
                 let piece = &buffer[*sent..end.min(*sent + wire.piece(*target, buffer.len()))];
@@ -60,6 +71,25 @@ impl Broadcast {
             }
         }
         Ok(())
+    }
+
+    /// Sends the rest of `bytes` through the board, for as long as there are several targets and all take each piece.
+    fn post(&mut self, wire: &mut Wire<'_>, bytes: &[u8]) {
+        while let [(_, start), _, ..] = self.targets[..]
+            && start < bytes.len()
+            && self.targets.iter().all(|&(_, sent)| sent == start)
+        {
+            let piece = &bytes[start..bytes.len().min(start + SLOT)];
+            let posted = wire.post(&self.targets.iter().map(|&(target, _)| target).collect::<Vec<_>>(), piece);
+            if !posted.contains(&true) {
+                return;
+            }
+            self.targets
+                .iter_mut()
+                .zip(posted)
+                .filter(|&(_, posted)| posted)
+                .for_each(|((_, sent), _)| *sent += piece.len());
+        }
     }
 
     pub fn finish(mut self, wire: &mut Wire<'_>, buffer: &mut [u8]) -> Result<()> {

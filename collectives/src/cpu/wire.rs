@@ -236,6 +236,20 @@ impl<'a> Wire<'a> {
         Ok(self.attempt(peer, Need::Room, sent))
     }
 
+    /// Sends a frame of bulk to each of `peers` with one copy, and says which have got it. None has, unless this call has
+    /// used links to all of them, and those are shared memory.
+    pub(super) fn post(&mut self, peers: &[usize], bytes: &[u8]) -> Vec<bool> {
+        if !peers.iter().all(|&peer| self.shares_memory(peer)) {
+            return vec![false; peers.len()];
+        }
+        let links: Vec<_> = peers.iter().flat_map(|&peer| &self.links[peer]).collect();
+        let posted = self.mesh.outbox().post(&links, Label { content: Content::Bulk, ..self.label() }, bytes);
+        let count = posted.iter().filter(|&&posted| posted).count();
+        self.sent += count * bytes.len();
+        self.progressed |= count > 0;
+        posted
+    }
+
     /// Hands the next frame from `peer` to `take`, if it has arrived. `take` says whether the frame made sense.
     pub(super) fn receive(&mut self, peer: usize, take: impl FnOnce(&[u8]) -> bool) -> Result<bool> {
         let label = self.label();

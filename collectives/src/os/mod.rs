@@ -1,5 +1,6 @@
 //! Safe types over the system calls for which rustix has no safe function.
 
+mod board;
 mod exit;
 mod fork;
 mod huge_pages;
@@ -7,6 +8,7 @@ pub(crate) mod keepalive;
 mod shared_memory;
 mod signals;
 
+pub(crate) use board::{Board, OwnBoard, SLOT, SLOTS};
 pub use exit::at_exit;
 pub(crate) use exit::{end_process, spawn_essential};
 pub use fork::{NotInherited, Unshared};

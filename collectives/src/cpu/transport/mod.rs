@@ -1,7 +1,9 @@
 //! The two ways that frames travel between a pair of workers. Nothing here blocks.
 //!
-//! A frame is a 64-byte header and a payload, padded to a multiple of 64 bytes so that payloads are aligned.
+//! A frame is a 64-byte header and a payload, padded to a multiple of 64 bytes so that payloads are aligned. The
+//! header's last two bytes are left to the transport.
 
+pub(super) mod files;
 mod kind;
 mod shm;
 mod tcp;
@@ -109,6 +111,17 @@ pub(super) trait Pipe: Send {
     /// [`Pipe::send`] for a small frame that may wait for the next one, so that the two cost one system call.
     fn hold(&mut self, label: Label, parts: &[&[u8]]) -> io::Result<bool> {
         self.send(label, parts)
+    }
+
+    /// Sends a frame whose payload is the first `len` bytes of a slot of this worker's board. `board` comes with the
+    /// first frame that is on it. Returns what to ask [`Pipe::has_read`], or `None` if the frame has not been sent.
+    fn post(&mut self, _label: Label, _slot: usize, _len: usize, _board: Option<BorrowedFd<'_>>) -> Option<u64> {
+        None
+    }
+
+    /// Whether the peer is done with a frame that was posted.
+    fn has_read(&mut self, _receipt: u64) -> bool {
+        true
     }
 
     /// Whether everything sent is on its way without further help.

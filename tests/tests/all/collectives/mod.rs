@@ -1,5 +1,6 @@
 //! The collectives, through the public API.
 
+mod broadcasts;
 mod cases;
 mod churn;
 mod hosts;
