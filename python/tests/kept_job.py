@@ -42,11 +42,14 @@ def penalty(model):
 
 def train(at=lambda point, step, model, number: None, dtype=torch.float64, **options):
     """The state, and the step and the number of each micro-batch that this worker has computed."""
-    model, log, computed = Net(dtype), [], []
+    model, log, computed, own = Net(dtype), [], [], []
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     job = reknit.join({"model": model, "optimizer": optimizer, "log": log})
     for step in job.steps(STEPS * BATCHES * SIZE, BATCHES * SIZE, SIZE, epochs=1, shuffle=False, **options):
+        assert step.kept in (0, len(own))
+        del own[step.kept :]
         for samples in step:
+            own.append(samples)
             at("before", step, model, number := number_of(samples))
             step.weight(weight_of(samples))
             (loss := model(samples)).backward()
@@ -58,6 +61,7 @@ def train(at=lambda point, step, model, number: None, dtype=torch.float64, **opt
         at("commit", step, model, None)
         if step.commit():
             optimizer.step()
+            at("committed", step, model, own)
             log.append([torch.tensor(step.metrics["loss"], dtype=torch.float64), step.totals["ids"]])
         optimizer.zero_grad()
     return (dict(model.state_dict()), log), computed

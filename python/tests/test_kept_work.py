@@ -9,7 +9,7 @@ import replica_job
 import sharded_job
 import torch
 from harness import Cluster, alone, assert_same, die, eventually, outcomes
-from kept_job import BATCHES, FATAL, computed_twice, die_when_reduced, through_a_death, train, train_plainly
+from kept_job import BATCHES, FATAL, computed_twice, die_when_reduced, number_of, through_a_death, train, train_plainly
 from machines import Machines, name, run_replicas
 
 import reknit
@@ -81,6 +81,17 @@ def test_sums_that_were_broken_off_at_other_bytes_on_each_survivor_are_put_toget
     results = through_a_death(tmp_path, 3, "summary", also=break_off)
     assert_all_close(results)
     assert computed_twice(results) == []
+
+
+@pytest.mark.parametrize("keep_work", [True, False])
+def test_a_list_that_follows_step_kept_has_each_micro_batch_once(keep_work, tmp_path):
+    def log(rank, point, step, _, own):
+        if (point, step.index) == ("committed", FATAL):
+            (tmp_path / f"own-{rank}").write_text("".join(f"{number_of(samples)} " for samples in own))
+
+    through_a_death(tmp_path, 1, "last", also=log, keep_work=keep_work)
+    logged = "".join(file.read_text() for file in tmp_path.glob("own-*"))
+    assert sorted(map(int, logged.split())) == list(range(BATCHES))
 
 
 def test_a_second_death_in_the_same_step_costs_only_that_workers_part(small_buckets, tmp_path):
@@ -207,9 +218,10 @@ def test_a_first_collective_in_the_attempt_with_kept_work_costs_that_attempt(clu
     assert survivor.outcome()[0] == [None, None, 156, None]
 
 
-def test_a_first_collective_after_that_attempt_gets_a_warning(cluster, tmp_path, capfd):
+@pytest.mark.parametrize("index", [FATAL, FATAL + 1])
+def test_a_first_collective_after_that_attempt_gets_a_warning(index, cluster, tmp_path, capfd):
     def when(step):
-        return "after" if step.index == FATAL else None
+        return "after" if step.index == index else None
 
     cluster.founders(2, lambda rank: sum_by_hand(rank, tmp_path, when))[0].outcome()
     assert "step 2 of loop 0 has kept micro-batches from an aborted attempt" in capfd.readouterr().err

@@ -133,9 +133,12 @@ pub fn train(job: &Job, text: &[u8], settings: &Settings, mut report: impl FnMut
             .require("data digest", digest(text)),
     )?;
 
+    let mut samples = Vec::new();
     while let Some(mut step) = steps.next(&mut adam)? {
         let (index, view, members, started) = (step.index(), step.view(), job.world().size(), Instant::now());
-        let mut samples = Vec::new();
+        if step.kept() == 0 {
+            samples.clear();
+        }
         while let Some(batch) = step.next_batch() {
             let loss = model.backward(&adam.weights, text, &batch.samples, batch.seed, &mut gradient);
             step.record("loss", loss)?;
@@ -155,7 +158,7 @@ pub fn train(job: &Job, text: &[u8], settings: &Settings, mut report: impl FnMut
             step: index,
             view,
             members,
-            samples,
+            samples: std::mem::take(&mut samples),
             loss: commit.metrics()["loss"],
             digest: digest(bytemuck::cast_slice(&adam.weights)),
             time: now().as_secs_f64(),

@@ -1,8 +1,9 @@
 """Loops over a list of parameters, which the native module runs. `python/src/scans.rs` describes each."""
 
-from reknit._native import flags, has_gradients, marks, set_gradients, take_gradients, trainable_forms
+from reknit import _native
 
-__all__ = ["changed", "flags", "has_gradients", "marks", "set_gradients", "take_gradients", "trainable_forms"]
+flags, marks, trainable_forms = _native.flags, _native.marks, _native.trainable_forms
+has_gradients, take_gradients, set_gradients = _native.has_gradients, _native.take_gradients, _native.set_gradients
 
 _MARK_BYTES = 16
 

@@ -28,10 +28,13 @@ class Round:
     totals: dict[str, Any]
     #: After the commit: whether a member has skipped the update.
     skipped: bool
+    #: After `split`: as `Step.kept`.
+    kept: int
 
     def __init__(self, attempt: Attempt, training: Training) -> None:
         self._attempt, self._training = attempt, training
         self.index, self.metrics, self.totals, self.skipped = attempt.index, {}, {}, False
+        self.kept = 0
         self._runs: list[range] | None = None
         #: From `split` to the first number: whether there has been a backward pass since.
         self._has_new_gradients: Callable[[], bool] | None = None
@@ -64,6 +67,7 @@ class Round:
         if (count := checked_count("the number of micro-batches", n)) == 0:
             raise UsageError("split() needs at least 1 micro-batch")
         self._runs = self._attempt.split(count, samples=count)
+        self.kept = self._attempt.batches_taken
         self._has_new_gradients = self._training.watch_gradients()
         return iter(self._next_number, None)
 

@@ -39,6 +39,8 @@ class Step:
     totals: dict[str, Any]
     #: After the commit: whether a member has skipped the update.
     skipped: bool
+    #: How many micro-batches this worker keeps from aborted attempts. Start lists of your own afresh if it is 0.
+    kept: int
 
     def __init__(
         self, attempt: Attempt, schedule: Schedule, serving: Serving | None, lockstep: Lockstep | None
@@ -53,6 +55,7 @@ class Step:
             seed_all(schedule.seed(self.index))
         elif lockstep is not None:
             lockstep.begin_pass(attempt, None, None)
+        self.kept = attempt.batches_taken
 
     def __repr__(self) -> str:
         return f"<reknit.Step {self.index} in epoch {self.epoch}>"

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::{Mutex, MutexGuard};
-use reknit_protocol::{Lane, Plan, View};
+use reknit_protocol::{Lane, Plan, Position, View};
 
 use super::call_plan::CallPlan;
 use super::members::Members;
@@ -24,6 +24,8 @@ pub(crate) struct Groups {
     unreported: Mutex<Vec<String>>,
     in_batches: AtomicBool,
     program_calls: AtomicU64,
+    /// A step that has committed kept work, though the program had not asked for that.
+    kept_at: Mutex<Option<Position>>,
     /// The view that this worker would join, once it has prepared for that.
     expected: Mutex<Arc<View>>,
     shape_exchanges: AtomicU64,
@@ -42,6 +44,7 @@ impl Groups {
             unreported,
             in_batches,
             program_calls: AtomicU64::new(0),
+            kept_at: Mutex::default(),
             expected: Mutex::default(),
             shape_exchanges,
             rounds_before_data,
@@ -132,6 +135,19 @@ impl Groups {
 
     pub(super) fn count_program_call(&self) {
         self.program_calls.fetch_add(1, Relaxed);
+        if let Some(position) = self.kept_at.lock().take() {
+            tracing::warn!(
+                "{}: {position} has kept micro-batches from an aborted attempt, and now the program calls a collective. \
+                 Values that it has gathered by itself in each attempt lack those micro-batches. Use record or add for \
+                 them, or set keep_work to false; if it has none, set keep_work to true",
+                self.runtime().name()
+            );
+        }
+    }
+
+    /// The program's next collective with data warns that this step has kept work.
+    pub fn note_kept_work(&self, position: Position) {
+        *self.kept_at.lock() = Some(position);
     }
 
     /// How many collectives with data the program has called.
@@ -140,7 +156,9 @@ impl Groups {
     }
 
     pub(super) fn uncounted<T>(&self, work: impl FnOnce() -> T) -> T {
-        let (before, outcome) = (self.program_calls(), work());
+        let (before, kept_at) = (self.program_calls(), self.kept_at.lock().take());
+        let outcome = work();
+        *self.kept_at.lock() = kept_at;
         self.program_calls.store(before, Relaxed);
         outcome
     }

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, MutexGuard};
+use reknit_protocol::{RunId, ViewId};
 
 use super::progress::{Lent, Progress, WithProgress};
 use super::saves::{Save, Saves};
@@ -53,6 +54,11 @@ impl Loops {
 
     pub(crate) fn runtime(&self) -> &Arc<Runtime> {
         self.0.groups.runtime()
+    }
+
+    /// The job's run, and the view that has admitted this worker.
+    pub(crate) fn seat(&self) -> (RunId, Option<ViewId>) {
+        self.runtime().with(|core| (core.run(), core.since()))
     }
 
     pub(crate) fn keeper(&self) -> &Keeper {

@@ -8,7 +8,6 @@ use reknit_protocol::{Plan, Position, RunId, Transfer, ViewId};
 use super::division::{Claim, Division, Note, Runs};
 use crate::error::{Error, Result};
 use crate::gradients::Accumulator;
-use crate::host::Host;
 use crate::loops::Loops;
 
 /// What has become of the sums of an aborted attempt.
@@ -52,16 +51,14 @@ pub(super) struct Kept {
     wanted: Option<bool>,
     /// How many collectives it had called before the loop.
     calls_before: u64,
-    /// The latest step that was given kept work.
-    resumed: Option<Position>,
     has_explained: bool,
 }
 
 impl Kept {
     pub fn new(loops: &Loops, wanted: Option<bool>) -> Kept {
         let calls_before = loops.groups().program_calls();
-        let (shelf, basis, resumed, has_explained) = Default::default();
-        Kept { loops: loops.clone(), shelf, basis, wanted, calls_before, resumed, has_explained }
+        let (shelf, basis, has_explained) = Default::default();
+        Kept { loops: loops.clone(), shelf, basis, wanted, calls_before, has_explained }
     }
 
     pub fn shelf(&self) -> Shelf {
@@ -81,22 +78,10 @@ impl Kept {
         self.shelf.lock().iter_mut().for_each(|work| work.remains = remains);
     }
 
-    /// The program has come to `next`. This warns if its first collective has followed a commit of kept work.
-    pub fn review(&mut self, next: Position) {
-        if let Some(position) = self.resumed.take().filter(|&resumed| resumed != next && self.has_called()) {
-            tracing::warn!(
-                "{}: {position} has kept micro-batches from an aborted attempt, and the program has called a collective \
-                 after it. Values that the program gathers by itself lack those micro-batches; use record or add for \
-                 them, or set keep_work to false",
-                self.loops.runtime().name()
-            );
-        }
-    }
-
     /// The attempt of `plan` begins at `position`. After an abort, the members tell each other what they have.
     pub fn divide(&mut self, plan: &Plan, position: Position, fetches: bool) -> Result<Option<Division>> {
         let founding = matches!(plan.transfer, Transfer::Founding(_)).then(|| plan.transfer.clone());
-        let (run, since) = self.loops.runtime().with(|core| (core.run(), core.since()));
+        let (run, since) = self.loops.seat();
         let basis = Some((position, run, since, founding));
         let is_new_term = plan.last_commit.is_some_and(|commit| commit.term != plan.attempt.term);
         let follows_abort = plan.attempt.number > 0 || is_new_term;
@@ -117,7 +102,6 @@ impl Kept {
         if division.as_ref().is_none_or(|division| division.kept[own].is_empty()) {
             *self.shelf.lock() = None;
         }
-        self.resumed = division.is_some().then_some(position);
         Ok(division)
     }
 

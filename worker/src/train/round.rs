@@ -31,6 +31,7 @@ pub struct Round {
     taken: Runs,
     samples: u64,
     shelf: Shelf,
+    kept: u64,
     /// If any member has kept work: how many collectives the program may have called for that to commit.
     most_calls: Option<u64>,
     /// Whether the program has asked for a micro-batch before the round had any.
@@ -91,6 +92,7 @@ impl Round {
     ) -> Round {
         let accumulator = Accumulator::new(is_exact, pool.clone());
         Round {
+            kept: 0,
             most_calls: division.as_ref().and(kept.most_calls()),
             portion: Portion { share: open.share(), division: division.map(Arc::new) },
             open,
@@ -135,12 +137,19 @@ impl Round {
         });
         if let Some(work) = self.shelf.lock().take().filter(|_| division.is_some()) {
             (self.taken, self.accumulator, self.samples) = (work.runs, work.accumulator, work.samples);
+            self.kept = count(&self.taken);
             self.open.count_work(0, work.samples, Duration::ZERO);
         }
         self.most_calls = division.and(self.most_calls);
         (self.total, self.batches) = (Some(micro_batches), self.portion.of(micro_batches));
         self.batches.reverse();
         Ok(())
+    }
+
+    /// Once it is split: how many micro-batches this worker keeps from aborted attempts. That is all that it has taken
+    /// since this was last 0, or none.
+    pub fn kept(&self) -> u64 {
+        self.kept
     }
 
     /// The number of this worker's next micro-batch, which has the weight 1. There may be none at all, and there are no
@@ -218,6 +227,7 @@ impl Round {
         let Round { total, spans_replica, skips, .. } = self;
         let (pool, cursors, left) = (self.pool.clone(), self.cursors.take(), count(&self.batches));
         let has_called = self.most_calls.is_some_and(|most| self.open.loops().groups().program_calls() > most);
+        let unasked = self.most_calls.map(|_| (self.open.loops().groups().clone(), self.open.position()));
         let ((open, accumulator, shelve), mut has_voted_yes) = (self.into_parts(), false);
         let mut reduce = |group: &Group, abreast, skips| {
             let reduced = group.run("commit", |call| accumulator.reduce(call, total.unwrap_or(0), abreast, skips))?;
@@ -245,6 +255,8 @@ impl Round {
         }?;
         if reduced.is_none() {
             shelve(accumulator, has_voted_yes);
+        } else if let Some((groups, position)) = unasked {
+            groups.note_kept_work(position);
         }
         if let Some((committed, Some(after))) = cursors.filter(|_| reduced.is_some()) {
             committed.set(after);

@@ -68,7 +68,6 @@ impl Rounds {
         state: &mut dyn State,
         explain: impl FnOnce(Position, u64) -> Option<String>,
     ) -> Result<Option<Round>> {
-        self.kept.review(self.open.position());
         let mut division = None;
         let mut divide = |plan: &_, at, fetches| self.kept.divide(plan, at, fetches).map(|made| division = made);
         match self.open.begin(state, &mut divide) {

@@ -65,6 +65,11 @@ impl<T> Step<T> {
         self.outline.seed
     }
 
+    /// How many micro-batches this worker keeps from aborted attempts. Start lists of your own afresh if it is 0.
+    pub fn kept(&self) -> u64 {
+        self.round.kept()
+    }
+
     /// The numbers of this worker's micro-batches, if no work is kept from an earlier attempt.
     #[doc(hidden)]
     pub fn own_batches(&self) -> Range<u64> {

@@ -50,14 +50,56 @@ fn a_candidate_that_prepares_is_admitted_only_when_it_asks_again() {
     let mut job = Script::running("ab");
     job.connect("c").enter_to_prepare("c").yes("ab").enter("ab").yes("ab");
     job.enter("c").yes("ab").enter("ab").store();
-    job.expect(expect![[r#""#]]);
+    job.expect(expect![[r#"
+        c: connect
+          c <- candidate
+        c: enter, to prepare
+        ab: vote yes
+          ab <- commit 1.0; stop at the gate
+        ab: enter
+          c <- prepare, with the state of b
+          a <- plan 2.0
+          b <- plan 2.0, lend to [c]
+        ab: vote yes
+          ab <- commit 2.0; plan 3.0
+        c: enter
+        ab: vote yes
+          ab <- commit 3.0; stop at the gate
+        ab: enter
+          store view 2 [abc], Running, joiners [c]
+        the write lands
+          log: view 2 has 3 members: c joined
+          ab <- view 2
+          c <- seated in view 2, last commit 3.0
+          abc <- plan 4.0, [c] fetch the state, rank 2 has 0 parts
+    "#]]);
 }
 
 #[test]
 fn a_job_below_its_minimum_takes_a_candidate_unprepared() {
     let mut job = Script::new(Policy { start: 2, min: 2, max: 2 }).start("ab");
     job.kill("b").store().yes("a").enter("a").connect("c").enter_to_prepare("c").store();
-    job.expect(expect![[r#""#]]);
+    job.expect(expect![[r#"
+        b: die
+          b <- close
+          a <- lost [b]
+          store view 2 [a], Running
+        the write lands
+          log: view 2 has 1 member: b died
+          a <- view 2
+        a: vote yes
+          a <- commit 1.0; stop at the gate
+        a: enter
+        c: connect
+          c <- candidate
+        c: enter, to prepare
+          store view 3 [ac], Running, joiners [c]
+        the write lands
+          log: view 3 has 2 members: c joined
+          a <- view 3
+          c <- seated in view 3, last commit 1.0
+          ac <- plan 2.0, [c] fetch the state, rank 1 has 0 parts
+    "#]]);
 }
 
 #[test]

@@ -372,6 +372,11 @@ fn describe(message: &ToWorker) -> Option<String> {
         ToWorker::View(change) => format!("view {}", change.id),
         ToWorker::Lost(lost) => format!("lost [{}]", names(lost.iter().copied())),
         ToWorker::Probe(suspects) => format!("probe [{}]", names(suspects.iter().copied())),
+        ToWorker::Prepare(preparation) => format!("prepare, with the state of {}", name(preparation.source)),
+        ToWorker::Plan(plan) if !plan.lends_to.is_empty() => {
+            let candidates = names(plan.lends_to.iter().map(|profile| profile.id.incarnation));
+            format!("{}, lend to [{candidates}]", describe_plan(plan))
+        }
         ToWorker::Plan(plan) => describe_plan(plan),
         ToWorker::Verdict { attempt, committed, next } => {
             let next = next.as_ref().map_or("stop at the gate".into(), describe_plan);

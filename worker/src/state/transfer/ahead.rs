@@ -32,7 +32,7 @@ type Preface = Option<(Inventory, Vec<u8>)>;
 fn call_between<T>(
     runtime: &Runtime,
     (holder, candidate): (Member, Member),
-    goes_on: impl Fn(&mut crate::core::Core) -> bool,
+    goes_on: impl Fn() -> bool,
     work: impl FnOnce(&mut Call<'_>) -> collectives::Result<T>,
 ) -> collectives::Result<T> {
     let team =
@@ -40,7 +40,7 @@ fn call_between<T>(
     let watch = |stuck: Duration| {
         runtime.check_interrupt();
         let is_alive =
-            stuck < PATIENCE * runtime.timeouts().silence && runtime.with(|core| core.end().is_none() && goes_on(core));
+            stuck < PATIENCE * runtime.timeouts().silence && runtime.with(|core| core.end().is_none()) && goes_on();
         is_alive.then_some(()).ok_or(collectives::Error::Interrupted)
     };
     work(&mut Call::new(runtime.mesh(), &team, Tag::default(), &watch))
@@ -102,7 +102,7 @@ impl Actor for Lender {
 
     fn handle(&mut self, loan: Loan) {
         let Some(runtime) = self.0.upgrade() else { return };
-        if let Err(error) = call_between(&runtime, loan.ends.clone(), |_| true, |call| loan.send(call)) {
+        if let Err(error) = call_between(&runtime, loan.ends.clone(), || true, |call| loan.send(call)) {
             tracing::debug!(
                 "{}: cannot send {} a rough copy of the state: {error}",
                 runtime.name(),
@@ -132,17 +132,27 @@ pub(super) fn fetch_ahead(
     let member = |id| preparation.view.member(id).cloned();
     let Some(ends) = member(preparation.source).zip(member(runtime.own())) else { return Ok(None) };
     let homes = state.all_homes()?;
-    let (inventory, mut tensors, cue) =
-        match call_between(runtime, ends, |core| core.since().is_none(), |call| receive(call, homes)) {
-            Ok(received) => received,
-            Err(error) => {
-                tracing::info!(
-                    "{}: joins without a warm-up, since its copy of the state has failed: {error}",
-                    runtime.name()
-                );
-                return Ok(None);
-            }
-        };
+    let (inventory, mut tensors, cue) = match call_between(
+        runtime,
+        ends,
+        || runtime.with(|core| core.since().is_none()),
+        |call| receive(call, homes),
+    ) {
+        Ok(received) => received,
+        Err(error) => {
+            tracing::info!(
+                "{}: joins without a warm-up, since its copy of the state has failed: {error}",
+                runtime.name()
+            );
+            return Ok(None);
+        }
+    };
+    if cue.is_empty() {
+        tracing::info!(
+            "{}: joins without a warm-up, since the job's last step has called a collective or a map",
+            runtime.name()
+        );
+    }
     tensors.extend(stand_ins(runtime, &inventory, state)?);
     state.load_rough(tensors).map(|()| Some(cue))
 }
