@@ -98,7 +98,7 @@ impl Broadcast {
                 wire.receive(self.source, |frame| {
                     let place = buffer.get_mut(self.held..self.held + frame.len());
                     self.held += frame.len();
-                    place.map(|place| place.copy_from_slice(frame)).is_some()
+                    place.map(|place| copy_run(place, frame)).is_some()
                 })?;
             }
             self.send(wire, buffer, self.held, Wire::send)?;

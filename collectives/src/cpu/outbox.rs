@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 use super::link::Link;
 use super::transport::Label;
 use crate::os::{OwnBoard, SLOTS};
+use crate::tensor::copy_run;
 
 #[derive(Default)]
 pub(super) struct Outbox {
@@ -31,7 +32,7 @@ impl Outbox {
         }
         let free = (self.next..self.next + SLOTS).map(|slot| slot % SLOTS).find(|&slot| self.is_free(slot));
         let (Some(slot), Some(board)) = (free, &mut self.board) else { return vec![false; links.len()] };
-        board.slot_mut(slot)[..bytes.len()].copy_from_slice(bytes);
+        copy_run(&mut board.slot_mut(slot)[..bytes.len()], bytes);
         self.receipts[slot].clear();
         self.next = slot + 1;
         let post = |link: &&Arc<Link>| {

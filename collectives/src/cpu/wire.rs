@@ -15,6 +15,7 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use super::fault::Fault;
 use super::link::{Link, LinkState};
 use super::transport::{Content, Label, MAX_PAYLOAD, Need, Pipe};
+use crate::tensor::copy_run;
 use crate::{Error, Mesh, Result, Tag, Team, Transport, Watch};
 
 /// How long a call yields before it sleeps. Waking from a sleep costs about half of this.
@@ -285,7 +286,7 @@ impl<'a> Wire<'a> {
             self.progressed = true;
             return Ok(true);
         }
-        self.receive(peer, |frame| (frame.len() == out.len()).then(|| out.copy_from_slice(frame)).is_some())
+        self.receive(peer, |frame| (frame.len() == out.len()).then(|| copy_run(out, frame)).is_some())
     }
 
     /// Hands `take` the next frame from each of `senders`, where they lie, once all have arrived. Each sender is a

@@ -112,13 +112,32 @@ fn split_runs(shape: &[usize], strides: &[isize]) -> (usize, usize) {
     (outer, run)
 }
 
-/// `copy_from_slice`, without a call to `memcpy` for a single element.
+/// `copy_from_slice`, without a call to `memcpy` for a single element, and without the slow case of a long one.
 #[inline(always)]
 pub(crate) fn copy_run(to: &mut [u8], from: &[u8]) {
     match from.len() {
         2 => to[..2].copy_from_slice(&from[..2]),
         4 => to[..4].copy_from_slice(&from[..4]),
         8 => to[..8].copy_from_slice(&from[..8]),
+        len if len > SHORT_COPY && is_just_ahead(to, from) => copy_in_parts(to, from),
         _ => to.copy_from_slice(from),
     }
+}
+
+/// glibc copies up to this much with vector instructions, and more with `rep movsb`.
+const SHORT_COPY: usize = 2048;
+
+/// On AMD's Zen 3, `rep movsb` is over ten times slower if its target lies up to 31 bytes further into its page than its
+/// source. That is common: links are aligned, and `malloc` starts a large buffer 16 bytes into a page.
+fn is_just_ahead(to: &[u8], from: &[u8]) -> bool {
+    (1..32).contains(&(to.as_ptr().addr().wrapping_sub(from.as_ptr().addr()) % 4096))
+}
+
+#[inline(never)]
+fn copy_in_parts(to: &mut [u8], from: &[u8]) {
+    assert_eq!(to.len(), from.len());
+    // The compiler must not join the parts again.
+    to.chunks_mut(SHORT_COPY)
+        .zip(from.chunks(SHORT_COPY))
+        .for_each(|(to, from)| to.copy_from_slice(std::hint::black_box(from)));
 }

@@ -74,3 +74,22 @@ fn what_a_late_member_has_not_read_is_not_overwritten_and_holds_nobody_up() {
         });
     }
 }
+
+#[test]
+fn a_buffer_may_start_anywhere_in_its_page() {
+    const LEN: usize = 100_001;
+    on_each(&meshes(&[Transport::Shm; 3], |_| {}), |mesh, team| {
+        let (expected, mut memory): (Vec<_>, _) = ((0..LEN).map(|at| (at % 251) as u8).collect(), vec![0; LEN + 8192]);
+        for (sequence, offset) in (0..).zip([0, 1, 16, 31, 32, 4080]) {
+            let start = memory.as_ptr().align_offset(4096) + offset;
+            let buffer = &mut memory[start..start + LEN];
+            if team.rank() == 0 {
+                buffer.copy_from_slice(&expected)
+            } else {
+                buffer.fill(0)
+            }
+            Call::new(mesh, team, tag(sequence), &patient).broadcast_into(None, 0, &mut (&mut *buffer).into()).unwrap();
+            assert!(*buffer == expected, "{offset} bytes into a page");
+        }
+    });
+}
