@@ -48,7 +48,10 @@ def work_of(name: str) -> Work:
 
 
 class Training:
-    """Each step changes every megabyte of the ballast, so a joiner can use none of what it has fetched ahead."""
+    """Each step changes every megabyte of the ballast, so a joiner can use none of what it has fetched ahead.
+
+    A third of it is a parameter, as with Adam.
+    """
 
     def __init__(self, work: str) -> None:
         torch.manual_seed(0)
@@ -57,9 +60,12 @@ class Training:
         self.shard()
         self.forward: Callable[[torch.Tensor], torch.Tensor] = self.model.__call__
         if work == "compiled":
+            # A new worker traces and lowers the model afresh, and finds only the C++ compiler's output cached.
+            os.environ.update(TORCHINDUCTOR_FX_GRAPH_CACHE="0", TORCHINDUCTOR_AUTOGRAD_CACHE="0")
             self.forward = torch.compile(self.forward)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01, momentum=0.9)
-        self.ballast = torch.ones(self.work.ballast)
+        self.weights = torch.nn.ParameterList([torch.ones(self.work.ballast // 3)]).requires_grad_(False)
+        self.ballast = torch.ones(self.work.ballast - len(self.weights[0]))
         #: The micro-batches that this worker has computed since its last commit.
         self.computed: list[int] = []
 
@@ -73,20 +79,21 @@ class Training:
 
     def apply(self, step: int, members: int) -> None:
         self.optimizer.step()
-        probes = self.ballast[:: len(self.ballast) // 1000]
-        probes += step % 7
-        self.report(step, members, probes.sum().item())
+        probes = [one[:: len(one) // 333].add_(step % 7).sum().item() for one in (*self.weights, self.ballast)]
+        self.report(step, members, sum(probes))
         self.computed = []
 
     def report(self, step: int, members: int, probes: float) -> None:
         report(step=step, members=members, computed=self.computed, digest=(self.model[0].weight.sum().item(), probes))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict(), "ballast": self.ballast}
+        parts = {"model": self.model, "optimizer": self.optimizer, "weights": self.weights}
+        return {name: part.state_dict() for name, part in parts.items()} | {"ballast": self.ballast}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
+        self.weights.load_state_dict(state["weights"])
         self.ballast = state["ballast"]
 
 

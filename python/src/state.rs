@@ -1,6 +1,6 @@
 //! The training state that Python holds.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, OnceLock};
 
 use pyo3::prelude::*;
@@ -76,6 +76,10 @@ impl worker::State for State {
 
     fn lend(&self) -> Result<Tensors> {
         self.arrays("lend")?.into_iter().map(shared).collect()
+    }
+
+    fn guarded(&self) -> Result<BTreeSet<String>> {
+        Python::attach(|py| self.object.call_method0(py, "guarded")?.extract(py)).map_err(raise_later)
     }
 
     fn lend_all(&self) -> Result<(Tensors, Vec<u8>)> {

@@ -51,6 +51,8 @@ class Loans:
         #: The tensors that have been lent as this attempt began, and their marks.
         self._lent: tuple[list[Any], bytes] | None = None
         self._may_lend = True
+        #: The names of those that are neither parameters nor buffers, which a micro-batch might write through `data`.
+        self.guarded: set[str] = set()
         #: The homes of the transfer that is running, and the large arrays of a rough copy that had none.
         self._homes: dict[str, Any] = {}
         self._ahead: dict[str, Any] = {}
@@ -66,6 +68,9 @@ class Loans:
         changing = {_storage(x) for x in written if is_tensor(x) and _is_plain_on_host(x)}
         large = ((name, x) for name, x in saved if _is_plain_on_host(x) and x.nbytes >= _LENT_BYTES)
         lent = [(name, x) for name, x in large if not is_tensor(x) or _storage(x) not in changing]
+        own = [] if model is None else [*model.parameters, *(table[key] for table, key in model.slots)]
+        writable = {_storage(x) for x in map(local, own) if is_tensor(x) and _is_plain_on_host(x)}
+        self.guarded = {name for name, x in lent if is_tensor(x) and _storage(x) not in writable}
         watched = [x for _, x in lent if is_tensor(x)]
         self._lent = (watched, scans.marks(watched)) if watched else None
         return [(name, x.detach() if is_tensor(x) else x) for name, x in lent]

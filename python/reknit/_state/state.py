@@ -237,6 +237,9 @@ class State:
     def lend(self) -> list[tuple[str, Any]]:
         return self.loans.lend(self.save(), self.model(afresh=False), self.changing_buffers)
 
+    def guarded(self) -> set[str]:
+        return self.loans.guarded
+
     def homes(self) -> list[tuple[str, Any]]:
         # Saving has just looked at the model afresh.
         saved = self.save() if uses_torch() else []

@@ -154,7 +154,7 @@ class Training:
     def _end_attempt(self) -> None:
         self._loop.end_attempt()
         attempt = self._loop.latest
-        if attempt is None or attempt.is_warm_up:
+        if attempt is None or attempt.is_warm_up or self._state.is_empty:
             return
         if calls_made() != self._calls_made:
             self._state.cue = None

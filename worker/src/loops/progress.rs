@@ -1,6 +1,6 @@
 //! A loop's place in its data, where the step's index does not give it. It travels as one more tensor of the state.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use reknit_collectives::{Stream, Tensor};
@@ -67,6 +67,10 @@ impl State for WithProgress<'_> {
 
     fn lend(&self) -> Result<Tensors> {
         self.state.get().lend()
+    }
+
+    fn guarded(&self) -> Result<BTreeSet<String>> {
+        self.state.get().guarded()
     }
 
     fn all_homes(&self) -> Result<Homes> {

@@ -1,6 +1,6 @@
 //! What a program's state looks like to Reknit: named tensors, and perhaps sharded state beside them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use reknit_collectives::{Descriptor, Element, Stream, Tensor};
 
@@ -45,6 +45,12 @@ pub trait State {
     #[doc(hidden)]
     fn lend(&self) -> Result<BTreeMap<String, Tensor<'static>>> {
         Ok(BTreeMap::new())
+    }
+
+    /// The names of those that no step may write, and of which the binding sees any ordinary write.
+    #[doc(hidden)]
+    fn guarded(&self) -> Result<BTreeSet<String>> {
+        Ok(BTreeSet::new())
     }
 
     /// Tensors on a GPU, under their saved names, into which a joiner may receive the job's. [`load`](State::load) is

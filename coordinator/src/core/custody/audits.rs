@@ -30,6 +30,8 @@ type Camp = Vec<(usize, Incarnation)>;
 #[derive(Debug, Default)]
 pub struct Audits {
     due: Time,
+    /// The time between two, once one has passed.
+    spacing: Duration,
     /// From this attempt's votes: each member's digest, and how long that took to make.
     digests: BTreeMap<Incarnation, (u64, Duration)>,
     piece_digests: BTreeMap<Incarnation, PieceDigests>,
@@ -50,6 +52,11 @@ impl Audits {
         self.digests.clear();
         self.piece_digests.clear();
         now >= self.due
+    }
+
+    /// All others are about to get their state from one holder, so there is nothing to compare yet.
+    pub fn note_single_source(&mut self, now: Time) {
+        self.due = self.due.max(now + self.spacing);
     }
 
     pub fn add_digest(&mut self, id: Incarnation, digest: (u64, Duration)) {
@@ -99,7 +106,8 @@ impl Audits {
             return false;
         }
         self.streak = if differ { self.streak + 1 } else { 0 };
-        self.due = now + cost.min(Duration::from_secs(60)) * SPACING * (1 << self.streak.saturating_sub(1).min(8));
+        let spacing = cost.min(Duration::from_secs(60)) * SPACING * (1 << self.streak.saturating_sub(1).min(8));
+        (self.due, self.spacing) = (now + spacing, if differ { Duration::ZERO } else { spacing });
         if !differ {
             return true;
         }

@@ -201,6 +201,10 @@ impl Custody {
             let moves = Placement::moves(&self.placement, &Placement::over(members.iter().copied()));
             fetchers.extend(moves.into_iter().flat_map(|one| one.fetchers));
         }
+        let is_source = |&&id: &&Incarnation| !fetchers.contains(&id) && roster.stands_for_replica(id);
+        if !fetchers.is_empty() && members.iter().filter(is_source).count() == 1 {
+            self.audits.note_single_source(now);
+        }
         let fetchers = Arc::new(fetchers);
         let joining = (!fetchers.is_empty()).then(|| Transfer::To(fetchers.clone()));
         plan.transfer = founding.or(joining).unwrap_or_default();

@@ -5,7 +5,7 @@ use reknit_collectives::{self as collectives, Call, Exchange};
 use super::gpu::Pieces;
 use super::homes::Room;
 use super::layout::{Layout, Part};
-use super::offer::{Hashes, agree, all_intact, checksum};
+use super::offer::{Hashes, agree, all_intact};
 use crate::state::interface::Homes;
 use crate::state::tensors::Tensors;
 
@@ -42,10 +42,10 @@ pub(super) fn fetch(
     let bytes =
         regions.iter().flatten().map(|region| region.width).chain(on_gpu.values().map(|one| one.byte_len())).sum();
 
-    let received =
-        |stripe: &[Part]| checksum(&Vec::from_iter(stripe.iter().map(|(at, part)| room.bytes(*at, part.clone()))));
+    let received = |stripe: &[Part]| Vec::from_iter(stripe.iter().map(|(at, part)| room.bytes(*at, part.clone())));
     let mut each = senders.iter().zip(&stripes);
-    let is_intact = each.all(|(&rank, stripe)| terms.checksums[rank].is_none_or(|sent| sent == received(stripe)));
+    let is_intact =
+        each.all(|(&rank, stripe)| terms.checksums[rank].as_ref().is_none_or(|sent| sent.fits(&received(stripe))));
     let tensors = room.into_tensors(inventory)?.into_iter().chain(on_gpu).collect();
     Ok(all_intact(call, &terms.checksums, is_intact)?.then_some((tensors, bytes)))
 }

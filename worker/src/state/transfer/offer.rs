@@ -8,7 +8,7 @@ use std::thread;
 
 use reknit_collectives::{self as collectives, Call};
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::digest::digest;
 use crate::state::tensors::Inventory;
@@ -16,29 +16,55 @@ use crate::state::tensors::Inventory;
 /// The step waits for a checksum, so that takes a thread for each so many parts, up to a number that fills a memory bus.
 const PARTS_PER_THREAD: usize = 16;
 const MOST_THREADS: usize = 8;
+const SAMPLE: usize = 1 << 10;
+const SAMPLE_EVERY: usize = 64 << 10;
 
 /// What a sender says before it sends. Only the first one spells the inventory out.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Offer {
     pub digest: u64,
     pub inventory: Option<Inventory>,
-    /// The checksum of its stripe on the host, if any of that is lent.
-    pub lent: Option<u64>,
+    /// If any of its stripe on the host is lent.
+    pub lent: Option<Checksum>,
 }
 
-/// That of a stripe's `parts`.
-pub(super) fn checksum(parts: &[&[u8]]) -> u64 {
-    let threads = thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
-    let mut runs = parts.chunks(parts.len().div_ceil(threads).max(PARTS_PER_THREAD));
-    let hashes = |run: &[&[u8]]| Vec::from_iter(run.iter().map(|part| xxh3_64(part)));
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Checksum {
+    value: u64,
+    /// For each of the stripe's parts: whether only evenly spaced runs of it were read.
+    is_sampled: Vec<bool>,
+}
+
+impl Checksum {
+    pub fn new(parts: &[&[u8]], is_sampled: Vec<bool>) -> Checksum {
+        Checksum { value: checksum(&Vec::from_iter(parts.iter().copied().zip(is_sampled.iter().copied()))), is_sampled }
+    }
+
+    pub fn fits(&self, parts: &[&[u8]]) -> bool {
+        self.value == Checksum::new(parts, self.is_sampled.clone()).value
+    }
+}
+
+fn hash(&(part, is_sampled): &(&[u8], bool)) -> u64 {
+    match is_sampled {
+        true => part.chunks(SAMPLE_EVERY).fold(0, |hash, run| xxh3_64_with_seed(&run[..run.len().min(SAMPLE)], hash)),
+        false => xxh3_64(part),
+    }
+}
+
+fn checksum(parts: &[(&[u8], bool)]) -> u64 {
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    let threads = cores.min(MOST_THREADS).min(1 + parts.len() / PARTS_PER_THREAD);
+    let share = |first| {
+        let own = parts.iter().enumerate().skip(first).step_by(threads);
+        own.fold(0, |all, (at, part)| all ^ digest(&(at, hash(part))))
+    };
     thread::scope(|scope| {
-        let own = runs.next().unwrap_or_default();
-        let spawn = |run| (run, thread::Builder::new().spawn_scoped(scope, move || hashes(run)));
-        let (others, mut all) = (Vec::from_iter(runs.map(spawn)), hashes(own));
-        for (run, thread) in others {
-            all.extend(thread.ok().and_then(|thread| thread.join().ok()).unwrap_or_else(|| hashes(run)));
-        }
-        digest(&all)
+        let spawn = |first| (first, thread::Builder::new().spawn_scoped(scope, move || share(first)));
+        let others = Vec::from_iter((1..threads).map(spawn));
+        others.into_iter().fold(share(0), |all, (first, thread)| {
+            all ^ thread.ok().and_then(|thread| thread.join().ok()).unwrap_or_else(|| share(first))
+        })
     })
 }
 
@@ -67,7 +93,7 @@ impl Hashes {
 }
 
 /// Whether every receiver has found the lent stripes as their senders had hashed them.
-pub(super) fn all_intact(call: &mut Call<'_>, lent: &[Option<u64>], here: bool) -> collectives::Result<bool> {
+pub(super) fn all_intact(call: &mut Call<'_>, lent: &[Option<Checksum>], here: bool) -> collectives::Result<bool> {
     Ok(lent.iter().all(Option::is_none) || call.share("the check of the state", Ok(here))?.into_iter().all(|one| one))
 }
 
@@ -75,7 +101,7 @@ pub(super) fn all_intact(call: &mut Call<'_>, lent: &[Option<u64>], here: bool) 
 pub(super) struct Terms {
     pub inventory: Inventory,
     /// For each rank.
-    pub checksums: Vec<Option<u64>>,
+    pub checksums: Vec<Option<Checksum>>,
     /// Whether any receiver has tensors on the host that may be the job's already.
     compares: bool,
 }
@@ -87,7 +113,7 @@ pub(super) fn agree(call: &mut Call<'_>, own: Option<Offer>, has_homes: bool) ->
     match first.filter(|first| offers.iter().flatten().all(|offer| offer.digest == first.digest)) {
         Some(Offer { inventory: Some(inventory), .. }) => Ok(Terms {
             inventory: inventory.clone(),
-            checksums: offers.iter().map(|offer| offer.as_ref()?.lent).collect(),
+            checksums: offers.iter().map(|offer| offer.as_ref()?.lent.clone()).collect(),
             compares: homes.contains(&true),
         }),
         _ => Err(call.mismatch(|rank| match &offers[rank] {

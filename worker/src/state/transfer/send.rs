@@ -1,13 +1,13 @@
 //! A sender's part of a transfer. It is taken at the start of a step, and sent while the step computes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use reknit_collectives::{self as collectives, Call, Exchange, Gpu, Place, Region, Tensor};
 
 use super::gpu::{GpuShare, Pieces};
 use super::homes::OWN_BLOCK;
 use super::layout::Layout;
-use super::offer::{Hashes, Offer, agree, all_intact, checksum};
+use super::offer::{Checksum, Hashes, Offer, agree, all_intact};
 use crate::digest::digest;
 use crate::error::Result;
 use crate::state::interface::State;
@@ -22,7 +22,7 @@ pub(super) struct Outgoing {
     stripe: Vec<(Tensor<'static>, bool)>,
     parts_before: usize,
     /// The stripe's checksum, if any of it is lent.
-    lent: Option<u64>,
+    lent: Option<Checksum>,
     on_gpu: GpuShare,
     is_copied: bool,
 }
@@ -43,12 +43,15 @@ impl Outgoing {
         let inventory = inventory(&tensors);
         let mut tensors: Vec<_> = tensors.into_values().collect();
         let (layout, mut stripe) = (Layout::new(&inventory)?, Vec::new());
+        let (guarded, mut is_sampled) = (if lends { state.guarded()? } else { BTreeSet::new() }, Vec::new());
         for (number, part) in layout.stripe(index, senders.len()) {
+            is_sampled.push(guarded.contains(&inventory[number].0));
             tensors[number] = tensors[number].contiguous()?;
             stripe.push((tensors[number].byte_range(part)?.into_owned()?, tensors[number].byte_len() >= OWN_BLOCK));
         }
         let parts_before = (0..index).map(|earlier| layout.stripe(earlier, senders.len()).len()).sum();
-        let lent = lends.then(|| checksum(&Vec::from_iter(stripe.iter().filter_map(|(part, _)| part.as_bytes()))));
+        let parts = Vec::from_iter(stripe.iter().filter_map(|(part, _)| part.as_bytes()));
+        let lent = lends.then(|| Checksum::new(&parts, is_sampled));
         let on_gpu = Pieces::new(&inventory, senders.len())?.share(index, &tensors);
         let (is_copied, on_gpu) = on_gpu.copied(gpu, state.stream()).map_or((false, on_gpu), |copy| (true, copy));
         Ok(Outgoing { inventory, senders, is_first: index == 0, stripe, parts_before, lent, on_gpu, is_copied })
@@ -62,8 +65,11 @@ impl Outgoing {
     /// Gives the number of bytes sent, or `None` if a receiver has found that a lent stripe was written meanwhile.
     pub fn send(&self, call: &mut Call<'_>) -> collectives::Result<Option<usize>> {
         let Outgoing { inventory, senders, stripe, lent, .. } = self;
-        let offer =
-            Offer { digest: digest(inventory), inventory: self.is_first.then(|| inventory.clone()), lent: *lent };
+        let offer = Offer {
+            digest: digest(inventory),
+            inventory: self.is_first.then(|| inventory.clone()),
+            lent: lent.clone(),
+        };
         let terms = agree(call, Some(offer), false)?;
         let hashes =
             Hashes::share(call, stripe.iter().map(|(part, large)| part.as_bytes().filter(|_| *large)), &terms)?;
