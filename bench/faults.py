@@ -83,18 +83,21 @@ def churn(fleet: Fleet) -> list[float]:
     """A kill at a random moment of a step and a replacement, in each period. For each this gives three numbers: the
     part of the period that was lost, the time of the step with the kill over its ideal, and the micro-batches that
     survivors computed twice."""
-    starts, kills = [time.monotonic() + PERIOD * number for number in range(FEW + 2)], []
-    for start in starts[:-1]:
-        time.sleep(max(0, start + random.random() * WORKS["long"].step - time.monotonic()))
+    start, kills = time.monotonic(), []
+    for _ in range(FEW + 1):
+        # The victim must not be the only one that has the state.
+        fleet.wait(lambda: all(worker.commits for worker in fleet.workers))
+        time.sleep(random.random() * WORKS["long"].step)
         kills.append(time.monotonic())
         fleet.workers.pop(random.randrange(fleet.size)).end()
         fleet.add()
-    time.sleep(max(0, starts[-1] - time.monotonic()))
+        time.sleep(max(0, (start := start + PERIOD) - time.monotonic()))
+    last = max(time.monotonic(), kills[-1] + PERIOD)
     fleet.settle(2)
     timed = [(after, after.time - before.time) for before, after in itertools.pairwise(fleet.steps())]
     overhead = statistics.median(took - slept(fleet, step) for step, took in timed)
     found = []
-    for kill, end in itertools.pairwise([*kills, starts[-1] + WORKS["long"].step]):
+    for kill, end in itertools.pairwise([*kills, last]):
         own = [(step, took) for step, took in timed if kill < step.time <= end]
         # A period without any commit is lost whole.
         ideal = [slept(fleet, step) + overhead for step, _ in own]
