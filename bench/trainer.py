@@ -62,7 +62,7 @@ class Training:
         if work == "compiled":
             # A new worker traces and lowers the model afresh, and finds only the C++ compiler's output cached.
             os.environ.update(TORCHINDUCTOR_FX_GRAPH_CACHE="0", TORCHINDUCTOR_AUTOGRAD_CACHE="0")
-            self.forward = torch.compile(self.forward)
+            self.forward = torch.compile(lambda x: self.model(x))
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01, momentum=0.9)
         self.weights = torch.nn.ParameterList([torch.ones(self.work.ballast // 3)]).requires_grad_(False)
         self.ballast = torch.ones(self.work.ballast - len(self.weights[0]))

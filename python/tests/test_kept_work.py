@@ -161,12 +161,13 @@ def test_a_nan_that_the_dead_worker_had_sent_is_not_kept(small_buckets, tmp_path
     assert_all_close(through_a_death(tmp_path, 1, "summary", also=spoil))
 
 
-def test_the_sums_of_an_attempt_that_fails_its_audit_are_not_kept(cluster):
-    def program(rank):
+def test_the_sums_of_an_attempt_that_fails_its_audit_are_not_kept(cluster, tmp_path):
+    def program(rank, folder="together"):
         model = torch.nn.Linear(2, 1).double()
         torch.nn.init.ones_(model.weight), torch.nn.init.ones_(model.bias)
-        optimizer, job = torch.optim.SGD(model.parameters(), 0.1), reknit.join({"model": model})
-        # The last step is audited.
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        # An audit precedes the checkpoint.
+        job = reknit.join({"model": model}, checkpoint_dir=tmp_path / folder, checkpoint_every=2)
         for step in job.steps(6, 6, 1, steps=3, shuffle=False):
             for [sample] in step:
                 model(torch.tensor([sample, 1.0]).double() / 5).square().sum().backward()
@@ -176,7 +177,7 @@ def test_the_sums_of_an_attempt_that_fails_its_audit_are_not_kept(cluster):
             optimizer.zero_grad()
         return dict(model.state_dict())
 
-    assert_same(outcomes(cluster.founders(3, program)), [alone(lambda: program(0))] * 3, 1e-12)
+    assert_same(outcomes(cluster.founders(3, program)), [alone(lambda: program(0, "alone"))] * 3, 1e-12)
     assert cluster.aborts() > 0
 
 
