@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 from typing import Any
 
 REKNIT = [sys.executable, "-m", "reknit"]
@@ -43,3 +45,7 @@ def rows_of(*command: object) -> list[Any]:
 def schedule_for(system: str) -> None:
     """Gloo is several times faster under SCHED_BATCH when ranks outnumber cores. Its threads inherit that."""
     os.sched_setscheduler(0, os.SCHED_OTHER if system in ("reknit", "mpi") else os.SCHED_BATCH, os.sched_param(0))
+
+
+def resident(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])

@@ -7,7 +7,6 @@ end with the same weights. Samples have one token, so the state and the gradient
 
 import contextlib
 import json
-import re
 import sys
 import tempfile
 from pathlib import Path
@@ -16,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from figures import WORKERS, Section, Target, number, table
-from launch import reknit_run, rows_of, schedule_for
+from launch import reknit_run, resident, rows_of, schedule_for
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from transformer import Transformer
@@ -42,10 +41,6 @@ CASES = {
     "in exact mode": Case(1.2, exact=True),
     "with periodic checkpoints": Case(1.1, saves=True),
 }
-
-
-def peak() -> int:
-    return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def with_reknit(
@@ -77,11 +72,11 @@ def with_ddp(
                 (wrapped(batch[:, :-1], batch[:, 1:]) / MICRO_BATCHES).backward()
         optimizer.step()
         optimizer.zero_grad()
-    before = peak()
+    before = resident("VmHWM")
     if dist.get_rank() == 0:
         torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, Path(folder, "state.pt"))
     dist.destroy_process_group()
-    return [before, peak()]
+    return [before, resident("VmHWM")]
 
 
 def some_weights(model: Transformer) -> torch.Tensor:
@@ -98,7 +93,7 @@ def work(system: str, name: str, workers: str, folder: str) -> None:
     optimizer, before = torch.optim.AdamW(model.parameters(), lr=1e-3, eps=1e-4), some_weights(model)
     if system == "reknit":
         with_reknit(model, optimizer, data, case, folder)
-        peaks = [peak()]
+        peaks = [resident("VmHWM")]
     else:
         peaks = with_ddp(model, optimizer, data, folder, views=system == "ddp-views")
     print(json.dumps([peaks, (some_weights(model) - before).tolist()]))

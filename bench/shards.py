@@ -23,7 +23,7 @@ import torch
 import torch.distributed as dist
 from ddp import CONTEXT, GLOBAL_BATCH, MODELS, WARM_UP, Transformer, mean_time
 from figures import OTHER, WORKERS, Section, Target, number, ratios, spread, table
-from launch import REKNIT, reknit_run, rows_of, schedule_for
+from launch import REKNIT, reknit_run, resident, rows_of, schedule_for
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import reknit
@@ -103,10 +103,6 @@ def steps() -> Section:
             rows.append([f"{parameters / 1e6:.1f} M", workers, *cells])
     header = ["parameters", "workers", "1 copy, ms", "ratio", "2 copies, ms", "ratio"]
     return Section({"shard-steps": table(header, rows)}, summary)
-
-
-def resident(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def memory_rank(copies: int) -> None:
