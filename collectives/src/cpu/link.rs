@@ -9,6 +9,7 @@ use rustix::event::PollFlags;
 use rustix::net::{Shutdown, shutdown};
 
 use super::Transport;
+use super::loan_costs::LoanCosts;
 use super::transport::{FrameHeader, Label, Need, Pipe};
 use crate::{NotInherited, Storage};
 
@@ -18,6 +19,7 @@ pub(super) struct Link {
     /// The pipe's socket, for sleeping on without the lock.
     socket: OwnedFd,
     state: Mutex<LinkState>,
+    loan_costs: Mutex<LoanCosts>,
 }
 
 pub(super) struct LinkState {
@@ -42,7 +44,7 @@ impl Link {
         let socket = pipe.socket().try_clone_to_owned()?;
         let _not_inherited = [NotInherited::new(&socket), NotInherited::new(&pipe.socket())];
         let state = LinkState { pipe, set_aside: VecDeque::new(), sleepers: 0, disturbed: false };
-        Ok(Link { _not_inherited, transport, socket, state: Mutex::new(state) })
+        Ok(Link { _not_inherited, transport, socket, state: Mutex::new(state), loan_costs: Mutex::default() })
     }
 
     pub fn transport(&self) -> Transport {
@@ -55,6 +57,10 @@ impl Link {
 
     pub fn lock(&self) -> MutexGuard<'_, LinkState> {
         self.state.lock()
+    }
+
+    pub fn loan_costs(&self) -> MutexGuard<'_, LoanCosts> {
+        self.loan_costs.lock()
     }
 
     /// Makes every call on this link fail, on both ends.

@@ -129,7 +129,17 @@ impl<'a> Wire<'a> {
 
     /// Whether this call has used a link to `peer`, and that is shared memory.
     pub(super) fn shares_memory(&self, peer: usize) -> bool {
-        self.links[peer].as_ref().is_some_and(|link| link.transport() == Transport::Shm)
+        self.near_link(peer).is_some()
+    }
+
+    /// That link.
+    pub(super) fn near_link(&self, peer: usize) -> Option<&Link> {
+        self.links[peer].as_deref().filter(|link| link.transport() == Transport::Shm)
+    }
+
+    /// The algorithm has got further by other means than frames.
+    pub(super) fn note_progress(&mut self) {
+        self.progressed = true;
     }
 
     fn label(&self) -> Label {
@@ -141,6 +151,14 @@ impl<'a> Wire<'a> {
         self.content = Content::Headers;
         let outcome = exchange(self);
         (self.content, self.bulk_follows) = (Content::Bulk, false);
+        outcome
+    }
+
+    /// Runs `action` on the stream of loans.
+    pub(super) fn with_loans<T>(&mut self, action: impl FnOnce(&mut Self) -> T) -> T {
+        self.content = Content::Loans;
+        let outcome = action(self);
+        self.content = Content::Bulk;
         outcome
     }
 

@@ -27,12 +27,14 @@ pub(super) const MAX_PAYLOAD: usize = (128 << 10) - 256;
 /// The most slices that one payload may be gathered from; the kernel takes 1024 in a write.
 pub(super) const MAX_PARTS: usize = 1000;
 
-/// A call's two streams of frames. They are read apart, so bulk data may leave before the call's headers have been
+/// A call's streams of frames. They are read apart, so bulk data may leave before the call's headers have been
 /// exchanged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Content {
     Headers,
     Bulk,
+    /// Loans of bulk that is not in frames, and their receipts.
+    Loans,
 }
 
 /// What a frame is part of: the call, the sender's idea of who is in it, and one of the call's streams.
@@ -66,7 +68,7 @@ impl FrameHeader {
         let CallId { scope: Scope { attempt, after }, lane, sequence } = call;
         let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
         let numbers = pair(attempt.number, retry.number);
-        let size = pair(self.len as u32, u32::from(after) | u32::from(content == Content::Bulk) << 1);
+        let size = pair(self.len as u32, u32::from(after) | (content as u32) << 1);
         let words = [attempt.term.0, attempt.step.0, lane.0, sequence, retry.term.0, team, numbers, size];
         bytemuck::cast(words.map(u64::to_le))
     }
@@ -82,7 +84,11 @@ impl FrameHeader {
         let attempt = Attempt { term: Term(term), step: Step(step), number: numbers as u32 };
         let retry = Retry { term: Term(retry_term), number: (numbers >> 32) as u32 };
         let scope = Scope { attempt, after: size >> 32 & 1 != 0 };
-        let content = if size >> 33 & 1 != 0 { Content::Bulk } else { Content::Headers };
+        let content = match size >> 33 & 3 {
+            0 => Content::Headers,
+            1 => Content::Bulk,
+            _ => Content::Loans,
+        };
         let tag = Tag { call: CallId { scope, lane: Lane(lane), sequence }, retry };
         match size as u32 as usize {
             len @ ..=MAX_PAYLOAD => Ok(FrameHeader { label: Label { tag, team, content }, len }),

@@ -5,6 +5,7 @@ mod cases;
 mod churn;
 mod hosts;
 mod layouts;
+mod loans;
 mod planned;
 mod properties;
 mod shapes;
