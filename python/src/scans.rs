@@ -4,6 +4,8 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList, PyString, PyTuple};
 
+use crate::ffi::c_runtime::trim_heap_if_grown;
+
 type Tensors<'a, 'py> = &'a Bound<'py, PyList>;
 
 fn flag_of_each<'py>(
@@ -87,7 +89,15 @@ fn trainable_forms<'py>(parameters: Tensors<'_, 'py>) -> PyResult<Bound<'py, PyB
     Ok(as_bytes(py, &words))
 }
 
+/// Call it when gradients on the host have been freed. Each leaves a hole in glibc's heap that is a few bytes too small
+/// for the next aligned tensor of its size, so the heap grows past such holes, and they would stay resident.
+#[pyfunction]
+fn release_freed(py: Python<'_>) {
+    py.detach(|| trim_heap_if_grown(4 << 20));
+}
+
 pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(release_freed, module)?)?;
     module.add_function(wrap_pyfunction!(flags, module)?)?;
     module.add_function(wrap_pyfunction!(has_gradients, module)?)?;
     module.add_function(wrap_pyfunction!(take_gradients, module)?)?;

@@ -4,6 +4,7 @@ from reknit import _native
 
 flags, marks, trainable_forms = _native.flags, _native.marks, _native.trainable_forms
 has_gradients, take_gradients, set_gradients = _native.has_gradients, _native.take_gradients, _native.set_gradients
+release_freed = _native.release_freed
 
 _MARK_BYTES = 16
 

@@ -86,9 +86,11 @@ class _Gradients:
         layout = self._layout
         if not self._gradients and not self._exact:
             return
-        # On a GPU a foreach sum of two dtypes is one kernel for each tensor.
-        if self._exact or self._on_gpu is not None or (layout.on_gpu and layout.dtype is not wide(layout.dtype)):
+        if self._exact or self._on_gpu is not None:
             total.whole.add_(self._fill(layout.spare(), factor).whole)
+        elif layout.dtype is not wide(layout.dtype):
+            # A foreach sum of two dtypes costs a GPU a kernel for each tensor, and a CPU a copy of each.
+            total.whole.add_(self._fill(layout.spare(), 1).whole, alpha=factor)
         else:
             torch._foreach_add_(self._parts(total), self._gradients, alpha=factor)
 

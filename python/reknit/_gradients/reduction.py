@@ -220,6 +220,8 @@ class Reduction:
             self._retry(*problem)
         with unwatched(), span("accumulate"):
             had_gradients = self._collect(self._number, self.factor())
+        if len(batches.buckets) > 1 and not reducer.has_gpu:
+            scans.release_freed()
         if len(batches.done) == 1:
             batches.began_empty, batches.calls_made = not had_gradients, calls_made()
             reducer.begins_with_gradients |= had_gradients
