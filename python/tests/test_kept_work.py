@@ -1,6 +1,8 @@
 """After a death, survivors compute only the micro-batches that went with the dead worker."""
 
 import functools
+import os
+import signal
 
 import data_job
 import numpy as np
@@ -134,6 +136,29 @@ def test_the_death_of_the_member_that_gives_the_reduced_sums_loses_none_of_them(
                 weight.grad = None
 
     assert outcomes(cluster.founders(4, program)[1:3]) == [[1, 1]] * 2
+
+
+def test_reduced_sums_are_not_kept_if_an_objection_to_them_may_have_been_lost_with_a_member(cluster, tmp_path):
+    def program(rank):
+        weight, attempts = torch.zeros(4, requires_grad=True), 0
+        (tmp_path / f"w{rank}").write_text(str(os.getpid()))
+        for step in reknit.join({"weight": weight}).steps(12, 6, 1, epochs=1):
+            attempts += step.index
+            for _ in step:
+                (weight.sum() * (100 if (rank, attempts) == (1, 1) else 1)).backward()
+            if attempts == 1:
+                # All reduce and none votes yes. Only then does one find its sums wrong.
+                reduction = step._attempt._participant
+                step._attempt._vote = lambda own=reduction: own._retry("a slip", "none") if rank == 1 else None
+            if step.commit() and step.index:
+                return weight.grad[0].item()
+            if (rank, attempts) == (0, 1):
+                # The last one has asked for the next attempt, and never says in it what it keeps.
+                eventually(lambda: "waits in" in (cluster.job()["members"][2].get("doing") or ""))
+                os.kill(int((tmp_path / "w2").read_text()), signal.SIGSTOP)
+            weight.grad = None
+
+    assert outcomes(cluster.founders(3, program)[:2]) == [pytest.approx(1)] * 2
 
 
 def test_reduced_sums_are_not_kept_where_the_dead_worker_may_have_had_weights_of_its_own(cluster):
