@@ -82,6 +82,16 @@ impl worker::State for State {
         Python::attach(|py| self.object.call_method0(py, "guarded")?.extract(py)).map_err(raise_later)
     }
 
+    fn lend_on_gpu(&self, named: BTreeSet<String>) -> Result<BTreeMap<String, i64>> {
+        Python::attach(|py| self.object.call_method1(py, "lend_on_gpu", (named,))?.extract(py)).map_err(raise_later)
+    }
+
+    fn checksums(&self, tensors: Tensors) -> Result<BTreeMap<String, i64>> {
+        let arrays = Nested::map(tensors);
+        Python::attach(|py| self.object.call_method1(py, "checksums", (to_value(py, arrays, None)?,))?.extract(py))
+            .map_err(raise_later)
+    }
+
     fn lend_all(&self) -> Result<(Tensors, Vec<u8>)> {
         let cue = Python::attach(|py| self.object.call_method0(py, "encoded_cue")?.extract(py)).map_err(raise_later)?;
         Ok((self.arrays("save")?.into_iter().map(shared).collect::<Result<_>>()?, cue))

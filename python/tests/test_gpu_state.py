@@ -1,8 +1,10 @@
 """A state on the fake GPU, on its way to a joiner."""
 
+import multiprocessing
+
 import pytest
 import torch
-from harness import assert_same, eventually, outcomes
+from harness import PATIENCE, assert_same, eventually, outcomes
 
 import reknit
 
@@ -44,6 +46,51 @@ def test_a_joiner_receives_in_place_and_a_sender_copies_only_a_small_share(clust
     eventually(lambda: cluster.job().get("step", 0) > 2)
     *sent, received = outcomes([*founders, cluster.fork(2, program)])
     assert all(one in staged for one in sent) and received < MIB, (sent, received)
+
+
+def test_a_holder_computes_while_it_sends_a_share_that_is_too_large_to_copy(cluster, double):
+    computes = multiprocessing.get_context("fork").Event()
+
+    def program(rank):
+        cuda, model = double.install(rank), weights(200, rank)
+        kept, new_storage = {"x": torch.arange(7.0)} if rank == 0 else {}, cuda.new_storage
+
+        def hold_up_the_transfer(gpu, nbytes):
+            assert nbytes != 28 or computes.wait(PATIENCE)
+            return new_storage(gpu, nbytes)
+
+        cuda.new_storage, attempts = hold_up_the_transfer, 0
+        job = reknit.join({"model": model, "kept": kept}, warm_up=False)
+        for step in job.steps(steps=10**9):
+            if job.world.size == 2:
+                computes.set()
+                attempts += 1
+            if step.commit() and attempts:
+                return attempts, kept["x"].tolist(), torch.equal(model["large"], weights(200, 0)["large"])
+
+    founder = cluster.fork(0, program)
+    eventually(lambda: cluster.job().get("step", 0) > 2)
+    assert outcomes([founder, cluster.fork(1, program)]) == [(1, list(range(7)), True)] * 2
+
+
+def test_a_step_that_writes_a_lent_tensor_costs_an_attempt_and_no_wrong_bits(cluster, double):
+    def program(rank):
+        double.install(rank)
+        table, log = torch.nn.Parameter(torch.zeros(50 * MIB + 1), requires_grad=False), []
+        job, attempts = reknit.join({"table": table, "log": log}, warm_up=False), 0
+        for step in job.steps(steps=10**9):
+            # The joiner does this too, so it must not get the tensor with it.
+            element, attempts = table.data[-2].add_(1), attempts + (job.world.size == 2)
+            if not step.commit():
+                element.sub_(1)
+                continue
+            log.append(0)
+            if job.world.size == 2:
+                return table.sum().item() - len(log), attempts
+
+    founder = cluster.fork(0, program)
+    eventually(lambda: cluster.job().get("step", 0) > 2)
+    assert outcomes([founder, cluster.fork(1, program)]) == [(0, 2), (0, 1)]
 
 
 def test_a_joiner_keeps_the_optimizer_state_that_it_receives_without_a_copy(cluster, double):

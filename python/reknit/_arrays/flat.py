@@ -43,3 +43,13 @@ def norms(tensors: Sequence[torch.Tensor], order: int) -> list[tuple[list[int], 
         wider = torch.float32 if own[0].itemsize < 4 else None
         found.append((group, torch.stack(torch._foreach_norm(own, order, dtype=wider))))
     return found
+
+
+def checksum(x: torch.Tensor) -> torch.Tensor:
+    """The sum of a dense tensor's bytes as 64-bit words. It needs no copy of one that is contiguous and aligned."""
+    x = x.detach().resolve_conj().resolve_neg()
+    is_plain = x.is_contiguous() and x.storage_offset() * x.itemsize % 8 == 0
+    own = x if is_plain else x.clone(memory_format=torch.contiguous_format)
+    data, whole = own.as_strided((x.numel(),), (1,)).view(torch.uint8), x.nbytes // 8 * 8
+    words = data[:whole].view(torch.int64).sum()
+    return words if whole == x.nbytes else words + data[whole:].sum()

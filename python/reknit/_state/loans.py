@@ -46,6 +46,32 @@ def _address(x: Any) -> int:
     return int(x.data_ptr() if is_tensor(x) else x.ctypes.data)
 
 
+def _changing(model: "Model | None", changing_buffers: set[int], is_plain: Callable[[Any], bool]) -> set[int]:
+    """The storages that a step is expected to write: those of gradients, and of buffers that are small or change."""
+    written = [] if model is None else [local(parameter.grad) for parameter in model.parameters]
+    for number, (table, key) in enumerate([] if model is None else model.slots):
+        if is_tensor(x := table[key]) and (number in changing_buffers or x.numel() * x.itemsize < _HOME_BYTES):
+            written.append(x)
+    return {_storage(x) for x in written if is_tensor(x) and is_plain(x)}
+
+
+def lendable_on_gpu(saved: Named, model: "Model | None", changing_buffers: set[int]) -> dict[str, Any]:
+    """Those of the `saved` tensors on a GPU that can be sent while a step runs."""
+    changing = _changing(model, changing_buffers, _can_be_home)
+    large = ((name, x) for name, x in saved if _can_be_home(x) and x.nbytes >= _LENT_BYTES)
+    return {name: x for name, x in large if _device.is_on_gpu(x) and _storage(x) not in changing}
+
+
+def checksums(on_gpu: dict[str, Any]) -> dict[str, int]:
+    """By name. This waits for the GPU once."""
+    if not on_gpu:
+        return {}
+    from reknit._arrays.flat import checksum
+
+    sums = _device.to_host(sys.modules["torch"].stack(list(map(checksum, on_gpu.values()))))
+    return dict(zip(on_gpu, sums.tolist(), strict=True))
+
+
 class Loans:
     def __init__(self) -> None:
         #: The tensors that have been lent as this attempt began, and their marks.
@@ -61,11 +87,7 @@ class Loans:
         """Those of the `saved` arrays that can be sent while a step runs, which writes gradients and buffers."""
         if not self._may_lend:
             return []
-        written = [] if model is None else [local(parameter.grad) for parameter in model.parameters]
-        for number, (table, key) in enumerate([] if model is None else model.slots):
-            if is_tensor(x := table[key]) and (number in changing_buffers or not _can_be_home(x)):
-                written.append(x)
-        changing = {_storage(x) for x in written if is_tensor(x) and _is_plain_on_host(x)}
+        changing = _changing(model, changing_buffers, _is_plain_on_host)
         large = ((name, x) for name, x in saved if _is_plain_on_host(x) and x.nbytes >= _LENT_BYTES)
         lent = [(name, x) for name, x in large if not is_tensor(x) or _storage(x) not in changing]
         own = [] if model is None else [*model.parameters, *(table[key] for table, key in model.slots)]

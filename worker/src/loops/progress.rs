@@ -73,6 +73,14 @@ impl State for WithProgress<'_> {
         self.state.get().guarded()
     }
 
+    fn lend_on_gpu(&self, named: BTreeSet<String>) -> Result<BTreeMap<String, i64>> {
+        self.state.get().lend_on_gpu(named)
+    }
+
+    fn checksums(&self, tensors: Tensors) -> Result<BTreeMap<String, i64>> {
+        self.state.get().checksums(tensors)
+    }
+
     fn all_homes(&self) -> Result<Homes> {
         self.state.get().all_homes()
     }

@@ -53,6 +53,18 @@ pub trait State {
         Ok(BTreeSet::new())
     }
 
+    /// The checksums of those `named` tensors on a GPU that can be sent from where they are while a step runs.
+    #[doc(hidden)]
+    fn lend_on_gpu(&self, _named: BTreeSet<String>) -> Result<BTreeMap<String, i64>> {
+        Ok(BTreeMap::new())
+    }
+
+    /// The same checksums of `tensors` that have been received.
+    #[doc(hidden)]
+    fn checksums(&self, _tensors: Tensors) -> Result<BTreeMap<String, i64>> {
+        Ok(BTreeMap::new())
+    }
+
     /// Tensors on a GPU, under their saved names, into which a joiner may receive the job's. [`load`](State::load) is
     /// then given these same tensors, and the joiner needs no room for a second copy. If the transfer fails they hold
     /// garbage until the next one.

@@ -69,7 +69,7 @@ impl Keeper {
             checkpoints.claim(run, follows_loss);
         }
         self.mover.lend(plan, state)?;
-        self.mover.carry_out(&plan.transfer, state)
+        self.mover.carry_out(plan, state)
     }
 
     /// Loads a rough copy of the state on a candidate, and gives the cue that comes with it, unless that fails.

@@ -4,20 +4,19 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
-use super::fetch::fetch;
+use super::fetch::{Fetched, fetch};
 use super::send::Outgoing;
 use crate::error::{Error, Result};
 use crate::group::{Group, Queued};
 use crate::runtime::Actor;
 use crate::state::interface::Homes;
-use crate::state::tensors::Tensors;
 
 const VERB: &str = "state transfer";
 
 /// Each has its place in the order of its group's calls, through which it is answered.
 pub(super) enum Request {
     Send { place: Queued<()>, part: Outgoing },
-    Fetch { place: Queued<Tensors>, senders: Vec<usize>, homes: Homes },
+    Fetch { place: Queued<Fetched>, senders: Vec<usize>, homes: Homes },
 }
 
 pub(super) struct TransferActor {
@@ -55,13 +54,13 @@ impl TransferActor {
     }
 }
 
-fn receive(group: &Group, senders: &[usize], mut homes: Homes) -> Result<Tensors> {
+fn receive(group: &Group, senders: &[usize], mut homes: Homes) -> Result<Fetched> {
     let start = Instant::now();
     // The fetch allocates in the order of the stream, so its launches must come after that.
     let fetched = group.following_stream().run(VERB, |call| fetch(call, senders, std::mem::take(&mut homes)))?;
-    let (tensors, bytes) = fetched.and_then(|fetched| fetched.value).ok_or(Error::StepAborted)?;
+    let (fetched, bytes) = fetched.and_then(|fetched| fetched.value).ok_or(Error::StepAborted)?;
     count(group, "received", start, bytes);
-    Ok(tensors)
+    Ok(fetched)
 }
 
 fn count(group: &Group, direction: &'static str, start: Instant, bytes: usize) {

@@ -11,7 +11,7 @@ const PIECE: usize = 8 << 20;
 /// What one launch moves at most. Pieces of a tensor that is not aligned are staged for that long.
 const ROUND_BYTES: usize = 64 << 20;
 const ROUND_PIECES: usize = 512;
-/// The largest share that a sender copies, so that it can compute while it sends.
+/// The most that a sender copies, so that it can compute while it sends.
 const LARGEST_COPY: usize = 192 << 20;
 
 struct Piece {
@@ -48,7 +48,8 @@ impl Pieces {
 
     /// The pieces that `sender` sends in each round, where they are in the state's `tensors`.
     pub fn share(&self, sender: usize, tensors: &[Tensor<'_>]) -> GpuShare {
-        let buffer = |piece: &Piece| Some(tensors[piece.tensor].device_buffer()?.slice(piece.bytes.clone()));
+        let buffer =
+            |piece: &Piece| Some((piece.tensor, tensors[piece.tensor].device_buffer()?.slice(piece.bytes.clone())));
         let own = |round: &Vec<Piece>| round.iter().filter(|piece| piece.sender == sender).filter_map(buffer).collect();
         GpuShare(self.rounds.iter().map(own).collect())
     }
@@ -84,22 +85,30 @@ impl Pieces {
     }
 }
 
-/// One sender's pieces, round by round.
-pub(super) struct GpuShare(Vec<Vec<DeviceBuffer>>);
+/// One sender's pieces, round by round, each after its tensor's number.
+pub(super) struct GpuShare(Vec<Vec<(usize, DeviceBuffer)>>);
 
 impl GpuShare {
-    /// A copy, made in the order of `stream`. `None` if it would be too large, or there is no room for it.
-    pub fn copied(&self, gpu: Option<&Gpu>, stream: Stream) -> Option<GpuShare> {
+    pub fn tensors(&self) -> impl Iterator<Item = usize> {
+        self.0.iter().flatten().map(|(tensor, _)| *tensor)
+    }
+
+    /// With copies, made in the order of `stream`, of the pieces whose tensors are not lent. `None` if those would be
+    /// too large, or there is no room for them.
+    pub fn copied(&self, gpu: Option<&Gpu>, stream: Stream, is_lent: impl Fn(usize) -> bool) -> Option<GpuShare> {
         let room = |piece: &DeviceBuffer| piece.byte_len().next_multiple_of(ALIGNMENT);
-        let len: usize = self.0.iter().flatten().map(room).sum();
+        let len: usize = self.0.iter().flatten().filter(|one| !is_lent(one.0)).map(|one| room(&one.1)).sum();
         if len == 0 {
             return Some(GpuShare(self.0.clone()));
         }
         let (block, mut end) = (gpu.filter(|_| len <= LARGEST_COPY)?.allocate(len, stream).ok()?, 0);
-        let mut copy = |piece: &DeviceBuffer| {
+        let mut copy = |(tensor, piece): &(usize, DeviceBuffer)| {
+            if is_lent(*tensor) {
+                return Some((*tensor, piece.clone()));
+            }
             let place = block.slice(end..end + piece.byte_len());
             end += room(piece);
-            place.copy_from(piece).ok().map(|()| place)
+            place.copy_from(piece).ok().map(|()| (*tensor, place))
         };
         self.0.iter().map(|round| round.iter().map(&mut copy).collect()).collect::<Option<_>>().map(GpuShare)
     }
@@ -107,7 +116,7 @@ impl GpuShare {
     /// Returns when the ranks `receivers` have all of it.
     pub fn send(&self, call: &mut Call<'_>, receivers: &[usize]) -> collectives::Result<()> {
         self.0.iter().try_for_each(|round| {
-            let sends: Vec<_> = round.iter().map(|piece| (piece.clone(), receivers)).collect();
+            let sends: Vec<_> = round.iter().map(|(_, piece)| (piece.clone(), receivers)).collect();
             let launched = call.pass_buffers(&sends, &[]);
             call.complete(launched)
         })

@@ -8,7 +8,8 @@ use reknit_protocol::{Incarnation, Plan, Preparation, Transfer};
 
 use super::actor::{Request, TransferActor};
 use super::ahead::{Lender, Loan, fetch_ahead};
-use super::send::Outgoing;
+use super::fetch::Fetched;
+use super::send::{MayBorrow, Outgoing};
 use crate::error::{Error, Result};
 use crate::group::{Group, Groups, Handle};
 use crate::host::Host;
@@ -53,9 +54,9 @@ impl Mover {
         fetch_ahead(self.groups.runtime(), preparation, state)
     }
 
-    /// Does this worker's part in `transfer`. What it fetches is in `state` when this returns.
-    pub fn carry_out(&self, transfer: &Transfer, state: &mut dyn State) -> Result<Sending> {
-        let mut sending = Sending::default();
+    /// Does this worker's part in the transfer of `plan`. What it fetches is in `state` when this returns.
+    pub fn carry_out(&self, plan: &Plan, state: &mut dyn State) -> Result<Sending> {
+        let (mut sending, transfer) = (Sending::default(), &plan.transfer);
         if *transfer == Transfer::None {
             return Ok(sending);
         }
@@ -68,20 +69,34 @@ impl Mover {
             let senders: Vec<_> =
                 (0..team.size()).filter(|&rank| sources.next_if_eq(&&members[rank]).is_some()).collect();
             match senders.binary_search(&team.rank()) {
-                Ok(index) => sending.0.extend(self.send(&group, senders, index, state)?),
+                Ok(index) => {
+                    // An earlier attempt may have failed because its step wrote what was lent on a GPU.
+                    let may = MayBorrow { on_host: self.may_borrow.load(Relaxed), on_gpu: plan.attempt.number == 0 };
+                    sending.0.extend(self.send(&group, Outgoing::take(state, senders, index, may, group.gpu())?)?);
+                }
                 Err(_) => {
                     let homes = if self.may_overwrite(transfer) { state.all_homes()? } else { Homes::default() };
                     let (place, handle) = group.queue()?;
                     self.actor.send(Request::Fetch { place, senders, homes });
-                    state.load(handle.wait()?)?;
+                    self.load(handle.wait()?, state)?;
                 }
             }
         }
         Ok(sending)
     }
 
-    fn send(&self, group: &Group, senders: Vec<usize>, index: usize, state: &dyn State) -> Result<Option<Handle<()>>> {
-        let part = Outgoing::take(state, senders, index, self.may_borrow.load(Relaxed), group.gpu())?;
+    fn load(&self, Fetched { tensors, lent_on_gpu }: Fetched, state: &mut dyn State) -> Result<()> {
+        let lent = tensors.iter().filter(|(name, _)| lent_on_gpu.contains_key(*name));
+        let lent = lent.map(|(name, tensor)| (name.clone(), tensor.clone())).collect();
+        if !lent_on_gpu.is_empty() && state.checksums(lent)? != lent_on_gpu {
+            let name = self.groups.runtime().name();
+            tracing::warn!("{name}: a step has written the state on its way here, so the job waits for it this time");
+            return Err(Error::StepAborted);
+        }
+        state.load(tensors)
+    }
+
+    fn send(&self, group: &Group, part: Outgoing) -> Result<Option<Handle<()>>> {
         let ((place, handle), in_background) = (group.queue()?, part.allows_computing());
         self.actor.send(Request::Send { place, part });
         if in_background { Ok(Some(handle)) } else { handle.wait().map(|()| None) }

@@ -2,8 +2,9 @@
 //!
 //! Copying a stripe first stalls the job, so a state may lend tensors instead. The sender then takes a checksum of its
 //! stripe before the step begins, and receivers check that. If the step has written it, the attempt fails, and the next
-//! one copies.
+//! one copies. On a GPU the state takes the checksums itself, and the next attempt waits for the transfer.
 
+use std::collections::BTreeMap;
 use std::thread;
 
 use reknit_collectives::{self as collectives, Call};
@@ -26,7 +27,11 @@ pub(super) struct Offer {
     pub inventory: Option<Inventory>,
     /// If any of its stripe on the host is lent.
     pub lent: Option<Checksum>,
+    pub lent_on_gpu: GpuChecksums,
 }
+
+/// By the tensors' names.
+pub(super) type GpuChecksums = BTreeMap<String, i64>;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Checksum {
@@ -102,6 +107,8 @@ pub(super) struct Terms {
     pub inventory: Inventory,
     /// For each rank.
     pub checksums: Vec<Option<Checksum>>,
+    /// Those of all senders.
+    pub lent_on_gpu: GpuChecksums,
     /// Whether any receiver has tensors on the host that may be the job's already.
     compares: bool,
 }
@@ -114,6 +121,7 @@ pub(super) fn agree(call: &mut Call<'_>, own: Option<Offer>, has_homes: bool) ->
         Some(Offer { inventory: Some(inventory), .. }) => Ok(Terms {
             inventory: inventory.clone(),
             checksums: offers.iter().map(|offer| offer.as_ref()?.lent.clone()).collect(),
+            lent_on_gpu: offers.iter().flatten().flat_map(|offer| offer.lent_on_gpu.clone()).collect(),
             compares: homes.contains(&true),
         }),
         _ => Err(call.mismatch(|rank| match &offers[rank] {

@@ -7,7 +7,7 @@ use reknit_collectives::{self as collectives, Call, Exchange, Gpu, Place, Region
 use super::gpu::{GpuShare, Pieces};
 use super::homes::OWN_BLOCK;
 use super::layout::Layout;
-use super::offer::{Checksum, Hashes, Offer, agree, all_intact};
+use super::offer::{Checksum, GpuChecksums, Hashes, Offer, agree, all_intact};
 use crate::digest::digest;
 use crate::error::Result;
 use crate::state::interface::State;
@@ -24,7 +24,15 @@ pub(super) struct Outgoing {
     /// The stripe's checksum, if any of it is lent.
     lent: Option<Checksum>,
     on_gpu: GpuShare,
-    is_copied: bool,
+    /// `None` if that share is neither copied nor lent.
+    lent_on_gpu: Option<GpuChecksums>,
+}
+
+/// Where tensors may be sent from the program's own memory while a step runs.
+#[derive(Clone, Copy)]
+pub(super) struct MayBorrow {
+    pub on_host: bool,
+    pub on_gpu: bool,
 }
 
 impl Outgoing {
@@ -33,11 +41,11 @@ impl Outgoing {
         state: &dyn State,
         senders: Vec<usize>,
         index: usize,
-        may_borrow: bool,
+        may_borrow: MayBorrow,
         gpu: Option<&Gpu>,
     ) -> Result<Outgoing> {
         let mut tensors = state.try_save()?;
-        let lent = if may_borrow { state.lend()? } else { BTreeMap::new() };
+        let lent = if may_borrow.on_host { state.lend()? } else { BTreeMap::new() };
         let lends = !lent.is_empty();
         tensors.extend(lent);
         let inventory = inventory(&tensors);
@@ -53,13 +61,18 @@ impl Outgoing {
         let parts = Vec::from_iter(stripe.iter().filter_map(|(part, _)| part.as_bytes()));
         let lent = lends.then(|| Checksum::new(&parts, is_sampled));
         let on_gpu = Pieces::new(&inventory, senders.len())?.share(index, &tensors);
-        let (is_copied, on_gpu) = on_gpu.copied(gpu, state.stream()).map_or((false, on_gpu), |copy| (true, copy));
-        Ok(Outgoing { inventory, senders, is_first: index == 0, stripe, parts_before, lent, on_gpu, is_copied })
+        let (mut copy, mut checksums) = (on_gpu.copied(gpu, state.stream(), |_| false), GpuChecksums::new());
+        if copy.is_none() && may_borrow.on_gpu {
+            checksums = state.lend_on_gpu(on_gpu.tensors().map(|number| inventory[number].0.clone()).collect())?;
+            copy = on_gpu.copied(gpu, state.stream(), |number| checksums.contains_key(&inventory[number].0));
+        }
+        let (on_gpu, lent_on_gpu) = copy.map_or((on_gpu, None), |copy| (copy, Some(checksums)));
+        Ok(Outgoing { inventory, senders, is_first: index == 0, stripe, parts_before, lent, on_gpu, lent_on_gpu })
     }
 
-    /// Whether the step may run meanwhile. It may not if the share on a GPU was too large to copy.
+    /// Whether the step may run meanwhile. It may not if too much of the share on a GPU would need a copy.
     pub fn allows_computing(&self) -> bool {
-        self.is_copied
+        self.lent_on_gpu.is_some()
     }
 
     /// Gives the number of bytes sent, or `None` if a receiver has found that a lent stripe was written meanwhile.
@@ -69,6 +82,7 @@ impl Outgoing {
             digest: digest(inventory),
             inventory: self.is_first.then(|| inventory.clone()),
             lent: lent.clone(),
+            lent_on_gpu: self.lent_on_gpu.clone().unwrap_or_default(),
         };
         let terms = agree(call, Some(offer), false)?;
         let hashes =
