@@ -20,8 +20,11 @@ pub struct State {
     object: Py<PyAny>,
     fingerprint: String,
     shards: BTreeMap<String, worker::Shards>,
-    saved: OnceLock<Vec<(String, Array)>>,
+    saved: OnceLock<Saved>,
 }
+
+/// The list that `save` has given, and its arrays.
+struct Saved(Py<PyAny>, Vec<(String, Array)>);
 
 impl State {
     pub fn new(py: Python<'_>, world: worker::Group, object: Py<PyAny>, fingerprint: String) -> PyResult<State> {
@@ -31,10 +34,21 @@ impl State {
         Ok(State { world, stream, object, fingerprint, shards, saved: OnceLock::new() })
     }
 
-    /// The named arrays that `method` gives.
-    fn arrays(&self, method: &str) -> Result<Vec<(String, Array)>> {
-        let arrays = Python::attach(|py| named_arrays(&self.object.bind(py).call_method0(method)?, self.world.gpu()));
-        arrays.map_err(raise_later)
+    /// The named arrays that `call` gives, when it is given the object.
+    fn arrays(&self, call: impl for<'py> FnOnce(&Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>>) -> Result<Saved> {
+        let read = |py: Python<'_>| {
+            let list = call(self.object.bind(py))?;
+            named_arrays(&list, self.world.gpu()).map(|arrays| Saved(list.unbind(), arrays))
+        };
+        Python::attach(read).map_err(raise_later)
+    }
+
+    fn saved(&self) -> Result<&Saved> {
+        if let Some(saved) = self.saved.get() {
+            return Ok(saved);
+        }
+        let saved = self.arrays(|state| state.call_method0("save"))?;
+        Ok(self.saved.get_or_init(|| saved))
     }
 
     fn give(&mut self, tensors: Tensors, is_rough: bool) -> Result<()> {
@@ -64,18 +78,18 @@ impl worker::State for State {
     }
 
     fn try_save(&self) -> Result<BTreeMap<String, Tensor<'_>>> {
-        let arrays = self.arrays("save")?;
-        self.saved.get_or_init(|| arrays).iter().map(|(name, array)| Ok((name.clone(), array.tensor()?))).collect()
+        self.saved()?.1.iter().map(|(name, array)| Ok((name.clone(), array.tensor()?))).collect()
     }
 
     fn all_homes(&self) -> Result<Homes> {
-        let arrays = self.arrays("homes")?;
+        let arrays = self.arrays(|state| state.call_method0("homes"))?.1;
         let on_gpu = arrays.iter().filter_map(|(name, array)| Some((name.clone(), array.placed()?.clone()))).collect();
         Ok(Homes { on_gpu, on_host: homes::on_host(arrays) })
     }
 
     fn lend(&self) -> Result<Tensors> {
-        self.arrays("lend")?.into_iter().map(shared).collect()
+        let saved = &self.saved()?.0;
+        self.arrays(|state| state.call_method1("lend", (saved,)))?.1.into_iter().map(shared).collect()
     }
 
     fn guarded(&self) -> Result<BTreeSet<String>> {
@@ -83,7 +97,9 @@ impl worker::State for State {
     }
 
     fn lend_on_gpu(&self, named: BTreeSet<String>) -> Result<BTreeMap<String, i64>> {
-        Python::attach(|py| self.object.call_method1(py, "lend_on_gpu", (named,))?.extract(py)).map_err(raise_later)
+        let saved = &self.saved()?.0;
+        Python::attach(|py| self.object.call_method1(py, "lend_on_gpu", (saved, named))?.extract(py))
+            .map_err(raise_later)
     }
 
     fn checksums(&self, tensors: Tensors) -> Result<BTreeMap<String, i64>> {
@@ -94,7 +110,8 @@ impl worker::State for State {
 
     fn lend_all(&self) -> Result<(Tensors, Vec<u8>)> {
         let cue = Python::attach(|py| self.object.call_method0(py, "encoded_cue")?.extract(py)).map_err(raise_later)?;
-        Ok((self.arrays("save")?.into_iter().map(shared).collect::<Result<_>>()?, cue))
+        let arrays = self.arrays(|state| state.call_method0("save"))?.1;
+        Ok((arrays.into_iter().map(shared).collect::<Result<_>>()?, cue))
     }
 
     fn load(&mut self, tensors: Tensors) -> Result<()> {

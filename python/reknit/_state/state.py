@@ -234,14 +234,14 @@ class State:
         """All members have been given a checkpoint's state."""
         self._settings.restore(self._parts, self._on_restore)
 
-    def lend(self) -> list[tuple[str, Any]]:
-        return self.loans.lend(self.save(), self.model(afresh=False), self.changing_buffers)
+    def lend(self, saved: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+        return self.loans.lend(saved, self.model(afresh=False), self.changing_buffers)
 
     def guarded(self) -> set[str]:
         return self.loans.guarded
 
-    def lend_on_gpu(self, names: set[str]) -> dict[str, int]:
-        named = [(name, x) for name, x in self.save() if name in names]
+    def lend_on_gpu(self, saved: list[tuple[str, Any]], names: set[str]) -> dict[str, int]:
+        named = [(name, x) for name, x in saved if name in names]
         return checksums(lendable_on_gpu(named, self.model(afresh=False), self.changing_buffers))
 
     def checksums(self, received: dict[str, Any]) -> dict[str, int]:

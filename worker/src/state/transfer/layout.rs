@@ -9,6 +9,9 @@ use crate::state::tensors::Inventory;
 /// A large tensor is cut into parts, so that a receiver can say which of them it has already.
 const SMALLEST_CUT: usize = 1 << 20;
 const MOST_PARTS: usize = 4096;
+/// A stripe has blocks from all over the state, so that senders share the parameters, whose checksum the step waits for.
+const SMALLEST_BLOCK: usize = 16 << 20;
+const MOST_BLOCKS: usize = 8;
 
 pub(super) type Part = (usize, Range<usize>);
 
@@ -38,11 +41,16 @@ impl Layout {
 
     /// The stripe `index` of `count`, as parts of tensors: each one's number, and a range of its bytes.
     pub fn stripe(&self, index: usize, count: usize) -> Vec<Part> {
-        let stripe = self.len * index / count..self.len * (index + 1) / count;
+        let blocks = count * (self.len / count / SMALLEST_BLOCK).clamp(1, MOST_BLOCKS);
+        let block = |number: usize| self.len * number / blocks..self.len * (number + 1) / blocks;
+        (index..blocks).step_by(count).flat_map(|number| self.parts(block(number))).collect()
+    }
+
+    fn parts(&self, block: Range<usize>) -> Vec<Part> {
         let most = (self.len / MOST_PARTS).max(SMALLEST_CUT);
         let parts = self.places.iter().flat_map(|(number, place)| {
-            let end = place.end.min(stripe.end);
-            let starts = (place.start.max(stripe.start)..end).step_by(most);
+            let end = place.end.min(block.end);
+            let starts = (place.start.max(block.start)..end).step_by(most);
             starts.map(move |start| (*number, start - place.start..end.min(start + most) - place.start))
         });
         parts.collect()
