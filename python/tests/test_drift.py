@@ -60,6 +60,19 @@ def test_any_other_parameter_that_one_micro_batch_writes(write, index, start_dev
     assert run(2, program) == [index] * 2
 
 
+@pytest.mark.parametrize("rows", [512, 1 << 17])
+def test_a_write_whose_changes_would_cancel_in_a_sum_of_wider_words(rows):
+    def program():
+        model = nn.Linear(64, rows)
+        with pytest.raises(reknit.UsageError, match=r"parameter model.weight was written"):
+            for step in reknit.join({"model": model}).steps(1, 1, 1, steps=1):
+                for _ in step:
+                    model.weight.data[:, 1] *= 2
+                step.commit()
+
+    alone(program)
+
+
 def test_a_write_in_an_aborted_attempt_that_the_next_one_only_repeats(start_device, cluster):
     def program(rank):
         start_device(rank)

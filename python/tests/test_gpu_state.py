@@ -7,6 +7,7 @@ import torch
 from harness import PATIENCE, assert_same, eventually, outcomes
 
 import reknit
+from reknit._state.loans import checksums
 
 MIB = 1 << 20
 
@@ -71,6 +72,17 @@ def test_a_holder_computes_while_it_sends_a_share_that_is_too_large_to_copy(clus
     founder = cluster.fork(0, program)
     eventually(lambda: cluster.job().get("step", 0) > 2)
     assert outcomes([founder, cluster.fork(1, program)]) == [(1, list(range(7)), True)] * 2
+
+
+@pytest.mark.parametrize(
+    "write", [lambda x: x[:, 1].neg_(), lambda x: x[:, 1].mul_(2), lambda x: x.copy_(x.roll(1, 0))]
+)
+def test_the_checksum_of_a_lent_tensor_shows_writes_that_would_cancel_in_one_sum(write):
+    x = torch.randn(512, 64, generator=torch.Generator().manual_seed(0))
+    before, not_aligned = checksums({"x": x}), torch.cat([x[0, :1], x.flatten()])[1:].view_as(x)
+    assert checksums({"x": not_aligned}) == before
+    write(x)
+    assert checksums({"x": x}) != before
 
 
 def test_a_step_that_writes_a_lent_tensor_costs_an_attempt_and_no_wrong_bits(cluster, double):

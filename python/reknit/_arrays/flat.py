@@ -8,6 +8,8 @@ import torch
 
 #: NCCL and torch's kernels move memory bytewise unless it is aligned to this many bytes.
 ALIGNMENT = 16
+#: Sums wrap, so changes to a column's signs or exponents would cancel in a single one. A prime spreads a column out.
+_SUMS = 251
 
 _kind = attrgetter("device", "dtype")
 
@@ -45,11 +47,10 @@ def norms(tensors: Sequence[torch.Tensor], order: int) -> list[tuple[list[int], 
     return found
 
 
-def checksum(x: torch.Tensor) -> torch.Tensor:
-    """The sum of a dense tensor's bytes as 64-bit words. It needs no copy of one that is contiguous and aligned."""
+def word_sums(x: torch.Tensor) -> list[torch.Tensor]:
+    """A few sums in which each byte of a dense tensor has a part. One that is contiguous and aligned is not copied."""
     x = x.detach().resolve_conj().resolve_neg()
     is_plain = x.is_contiguous() and x.storage_offset() * x.itemsize % 8 == 0
     own = x if is_plain else x.clone(memory_format=torch.contiguous_format)
-    data, whole = own.as_strided((x.numel(),), (1,)).view(torch.uint8), x.nbytes // 8 * 8
-    words = data[:whole].view(torch.int64).sum()
-    return words if whole == x.nbytes else words + data[whole:].sum()
+    data, whole = own.as_strided((x.numel(),), (1,)).view(torch.uint8), x.nbytes - x.nbytes % (8 * _SUMS)
+    return [data[:whole].view(torch.int64).view(-1, _SUMS).sum(0), data[whole:].sum(0, keepdim=True)]

@@ -1,6 +1,7 @@
 """The state's own memory in a transfer: what a holder sends from where it is, and what a joiner receives in place."""
 
 import sys
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
@@ -55,21 +56,15 @@ def _changing(model: "Model | None", changing_buffers: set[int], is_plain: Calla
     return {_storage(x) for x in written if is_tensor(x) and is_plain(x)}
 
 
-def lendable_on_gpu(saved: Named, model: "Model | None", changing_buffers: set[int]) -> dict[str, Any]:
-    """Those of the `saved` tensors on a GPU that can be sent while a step runs."""
-    changing = _changing(model, changing_buffers, _can_be_home)
-    large = ((name, x) for name, x in saved if _can_be_home(x) and x.nbytes >= _LENT_BYTES)
-    return {name: x for name, x in large if _device.is_on_gpu(x) and _storage(x) not in changing}
-
-
 def checksums(on_gpu: dict[str, Any]) -> dict[str, int]:
     """By name. This waits for the GPU once."""
     if not on_gpu:
         return {}
-    from reknit._arrays.flat import checksum
+    from reknit._arrays.flat import word_sums
 
-    sums = _device.to_host(sys.modules["torch"].stack(list(map(checksum, on_gpu.values()))))
-    return dict(zip(on_gpu, sums.tolist(), strict=True))
+    sums = [part for x in on_gpu.values() for part in word_sums(x)]
+    rows = _device.to_host(sys.modules["torch"].cat(sums)).numpy().reshape(len(on_gpu), -1)
+    return {name: zlib.crc32(row) for name, row in zip(on_gpu, rows, strict=True)}
 
 
 class Loans:
@@ -96,6 +91,15 @@ class Loans:
         watched = [x for _, x in lent if is_tensor(x)]
         self._lent = (watched, scans.marks(watched)) if watched else None
         return [(name, x.detach() if is_tensor(x) else x) for name, x in lent]
+
+    def lend_on_gpu(self, saved: Named, model: "Model | None", changing_buffers: set[int]) -> dict[str, int]:
+        """The checksums of those of the `saved` tensors on a GPU that can be sent while a step runs."""
+        changing = _changing(model, changing_buffers, _can_be_home)
+        large = ((name, x) for name, x in saved if self._may_lend and _can_be_home(x) and x.nbytes >= _LENT_BYTES)
+        lent = {name: x for name, x in large if _device.is_on_gpu(x) and _storage(x) not in changing}
+        if watched := [*(self._lent[0] if self._lent else ()), *lent.values()]:
+            self._lent = watched, scans.marks(watched)
+        return checksums(lent)
 
     def take_check(self) -> Callable[[], bool] | None:
         """If tensors have just been lent: a function that says whether torch has seen no write to them since."""

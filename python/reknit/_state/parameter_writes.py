@@ -3,10 +3,21 @@
 import torch
 
 from reknit._arrays import scans
-from reknit._arrays.flat import checksum
 from reknit._arrays.readback import Readback, Reading
 from reknit._device import is_on_gpu
 from reknit._state.snapshot import is_regular
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+#: Torch sums a copy in 64 bits, so it is given about this many elements at a time.
+_AT_ONCE = 1 << 22
+
+
+def _checksum(x: torch.Tensor) -> torch.Tensor:
+    real = torch.view_as_real(x.detach().resolve_conj()) if x.is_complex() else x.detach()
+    words = real.view(_INTEGERS[real.itemsize])
+    if words.numel() <= _AT_ONCE:
+        return words.sum()
+    return torch.stack([part.sum() for part in words.chunk(1 + words.numel() // _AT_ONCE)]).sum()
 
 
 class ParameterWrites:
@@ -34,7 +45,7 @@ class ParameterWrites:
         self._is_watching = True
         each = enumerate(parameters if self._touched is None or self._touched else [])
         chosen = ((at, x) for at, x in each if self._touched is None or id(x) in self._touched)
-        self._checksums = {at: checksum(x) for at, x in chosen if is_regular(x)}
+        self._checksums = {at: _checksum(x) for at, x in chosen if is_regular(x)}
 
     def end(self, readback: Readback) -> None:
         """Call it after this worker's last micro-batch of the attempt."""
@@ -42,7 +53,7 @@ class ParameterWrites:
         self._touched = {*(self._touched or ()), *(id(self._parameters[at]) for at in touched)}
         self._differences = dict.fromkeys(touched, 1.0)
         for at, then in self._checksums.items():
-            differs = checksum(self._parameters[at]).to(then.device) != then
+            differs = _checksum(self._parameters[at]).to(then.device) != then
             self._differences[at] = readback.add(differs) if is_on_gpu(differs) else float(differs)
         self._checksums, self._is_watching = {}, False
 

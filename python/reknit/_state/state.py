@@ -18,7 +18,7 @@ from reknit._state.first_weights import load_weights
 from reknit._state.fsdp import class_name
 from reknit._state.kinds import is_live, is_loadable, items_of, kind_of
 from reknit._state.layouts import Meshes, layout_of, summary_of
-from reknit._state.loans import Loans, checksums, lendable_on_gpu
+from reknit._state.loans import Loans, checksums
 from reknit._state.plain import Writer, check_size, read
 from reknit._state.resharding import Resharding, Stored, Target
 from reknit._state.settings import Settings
@@ -242,7 +242,7 @@ class State:
 
     def lend_on_gpu(self, saved: list[tuple[str, Any]], names: set[str]) -> dict[str, int]:
         named = [(name, x) for name, x in saved if name in names]
-        return checksums(lendable_on_gpu(named, self.model(afresh=False), self.changing_buffers))
+        return self.loans.lend_on_gpu(named, self.model(afresh=False), self.changing_buffers)
 
     def checksums(self, received: dict[str, Any]) -> dict[str, int]:
         return checksums(received)
