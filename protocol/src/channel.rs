@@ -292,8 +292,8 @@ mod tests {
         assert_eq!(hear(b"RKNT\x07\0\x09\0"), Err(FrameError::Version(7, 9)));
         assert_eq!(hear(b"RKNT\x01\0\x09\0"), Ok(()));
         let refusal = hear(b"RKNT\x01\0\x01\0").unwrap_err().to_string();
-        assert!(refusal.contains("versions 1 to 1, and this one 4 to 4"), "{refusal}");
+        assert!(refusal.contains("versions 1 to 1, and this one 5 to 5"), "{refusal}");
         let refusal = hear(b"RKNT\x03\0\x03\0").unwrap_err().to_string();
-        assert!(refusal.contains("versions 3 to 3, and this one 4 to 4"), "{refusal}");
+        assert!(refusal.contains("versions 3 to 3, and this one 5 to 5"), "{refusal}");
     }
 }

@@ -1,4 +1,4 @@
-//! Every message as the first build of version 4 wrote it. Any later build of that version must read the same from it.
+//! Every message as the first build of version 5 wrote it. Any later build of that version must read the same from it.
 //!
 //! The files have one message on each line, in hexadecimal. A new message adds a line, and no line ever changes.
 

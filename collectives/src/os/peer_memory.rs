@@ -44,6 +44,11 @@ impl Lent {
     /// Fills `out` with the bytes from `start` on. Their owner is at the other end of the UNIX `socket`. If that is not
     /// allowed or the loan is over, this gives false, and `out` has any bytes.
     pub fn read(&self, socket: BorrowedFd<'_>, start: usize, out: &mut [u8]) -> bool {
+        // The first read leaves `out` alone if the loan has been over for a while.
+        self.read_once(socket, start, &mut []) && self.read_once(socket, start, out)
+    }
+
+    fn read_once(&self, socket: BorrowedFd<'_>, start: usize, out: &mut [u8]) -> bool {
         let (mut witness, len) = ([0_u8; 8], out.len());
         let here = |bytes: &mut [u8]| libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
         let there = |address, iov_len| libc::iovec { iov_base: ptr::without_provenance_mut(address), iov_len };
