@@ -253,7 +253,7 @@ mod tests {
                 let shows = |text: &[u8]| seen.windows(text.len()).any(|window| window == text);
                 assert_eq!(outcomes, [Ok(vec![]), Ok(b"message".into())]);
                 assert_eq!((shows(b"secret"), shows(b"message")), (false, tls == [false; 2]));
-                assert_eq!(seen[..8], *b"RKNT\x04\0\x04\0");
+                assert_eq!(seen[..8], *b"RKNT\x05\0\x05\0");
             }
         }
     }

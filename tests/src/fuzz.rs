@@ -48,7 +48,7 @@ pub fn manifests(bytes: &[u8]) {
 
 /// Valid inputs of the target `name`, to start from.
 pub fn seeds(name: &str) -> Vec<Vec<u8>> {
-    let opening = |flags: u8| [&[flags | 0x78][..], b"RKNT\x04\0\x04\0", &[flags], &[7; 32]].concat();
+    let opening = |flags: u8| [&[flags | 0x78][..], b"RKNT\x05\0\x05\0", &[flags], &[7; 32]].concat();
     match name {
         "frames" => {
             let mut plain = opening(0);

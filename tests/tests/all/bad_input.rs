@@ -127,7 +127,7 @@ fn workers_that_do_not_fit_and_strangers_leave_the_job_unharmed() {
     assert!(cluster.worker("misfit", "", &other_data).fail().contains("its data digest is"));
 
     for garbage in
-        [&b"GET / HTTP/1.1\r\n\r\n"[..], &[&b"RKNT\x04\0\x04\0"[..], &[0; 33], &[255; 4]].concat(), b"RKNT\x09\0\x09\0"]
+        [&b"GET / HTTP/1.1\r\n\r\n"[..], &[&b"RKNT\x05\0\x05\0"[..], &[0; 33], &[255; 4]].concat(), b"RKNT\x09\0\x09\0"]
     {
         let mut stranger = TcpStream::connect(&cluster.listen).unwrap();
         stranger.write_all(garbage).unwrap();
@@ -145,13 +145,13 @@ fn workers_that_do_not_fit_and_strangers_leave_the_job_unharmed() {
 fn a_peer_of_an_earlier_version_is_refused_and_both_versions_are_named() {
     for version in [1, 3] {
         let opening = [&b"RKNT"[..], &[version, 0, version, 0], &[0; 33]].concat();
-        let expected = format!("versions {version} to {version}, and this one 4 to 4");
+        let expected = format!("versions {version} to {version}, and this one 5 to 5");
         // The earlier side names both versions too, so it must be sent this side's before the link closes.
         let exchange_openings = |mut link: TcpStream| {
             let mut heard = [0; 41];
             link.write_all(&opening).unwrap();
             link.read_exact(&mut heard).unwrap();
-            assert_eq!(heard[..8], *b"RKNT\x04\0\x04\0");
+            assert_eq!(heard[..8], *b"RKNT\x05\0\x05\0");
         };
 
         let earlier_coordinator = TcpListener::bind("127.0.0.1:0").unwrap();
