@@ -66,7 +66,6 @@ impl Flow<'_> {
         if is_coming && wire.receive(self.peer, fill)? {
             return Ok(());
         }
-        // This comes second, since it would copy any frames that are in its way.
         let taken = self.loans.serve(wire, &mut self.receiving, outputs)?;
         self.sending.skip(taken);
         Ok(())

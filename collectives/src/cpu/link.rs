@@ -10,7 +10,7 @@ use rustix::net::{Shutdown, shutdown};
 
 use super::Transport;
 use super::loan_costs::LoanCosts;
-use super::transport::{FrameHeader, Label, Need, Pipe};
+use super::transport::{Content, FrameHeader, Label, Need, Pipe};
 use crate::{NotInherited, Storage};
 
 pub(super) struct Link {
@@ -115,6 +115,10 @@ impl LinkState {
             self.disturbed = true;
             if header.label == *wanted {
                 return Ok(Some(Found::InPipe(header)));
+            }
+            // The call reads its bulk itself, and a peer that goes on sending would have all of it copied here.
+            if wanted.content == Content::Loans && header.label == (Label { content: Content::Bulk, ..*wanted }) {
+                break;
             }
             if !header.label.tag.is_before(&wanted.tag) {
                 self.set_aside.push_back((header.label, self.pipe.payload(&header).into()));
