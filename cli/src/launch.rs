@@ -1,5 +1,6 @@
 //! Supervised workers, and one stream of what happens to them.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -8,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use reknit_worker::Config;
-use reknit_worker::launch::{Event, Supervisor, Variables, unless_set};
+use reknit_worker::launch::{Capture, Event, Supervisor, Variables, unless_set};
 use reknit_worker::output::{self, STDOUT};
 use signal_hook::consts::SIGTERM;
 use signal_hook::iterator::Signals;
@@ -27,6 +28,7 @@ struct Supervised {
 pub struct Launcher {
     command: Vec<OsString>,
     restarts: u32,
+    capture: Capture,
     /// Events name them by their positions here.
     workers: Vec<Supervised>,
     sender: SyncSender<Option<(usize, Event)>>,
@@ -40,13 +42,13 @@ pub struct Launcher {
 impl Launcher {
     pub fn new(command: Vec<OsString>, restarts: u32) -> Launcher {
         let (sender, events) = sync_channel(BACKLOG);
-        let (passes_output, first_sigterm, lost_stdout) = Default::default();
-        Launcher { command, restarts, workers: Vec::new(), sender, events, passes_output, first_sigterm, lost_stdout }
+        let (capture, workers, passes_output, first_sigterm, lost_stdout) = Default::default();
+        Launcher { command, restarts, capture, workers, sender, events, passes_output, first_sigterm, lost_stdout }
     }
 
     /// Runs the workers in the foreground. Their lines go to this process's stdout, and they are drained if that is closed.
     /// SIGTERM drains them too, and a later one kills them. Any other signal ends this process, and with it the workers.
-    pub fn in_foreground(mut self) -> Result<Launcher> {
+    pub fn in_foreground(mut self, capture: Capture) -> Result<Launcher> {
         let (mut signals, sender) = (Signals::new([SIGTERM])?, self.sender.clone());
         let forward = move || {
             for _ in signals.forever() {
@@ -56,13 +58,14 @@ impl Launcher {
         };
         let thread = std::thread::Builder::new().name("reknit-signals".into()).spawn(forward);
         thread.map_err(|error| anyhow!("cannot start a thread for signals: {error}"))?;
-        self.passes_output = true;
+        (self.passes_output, self.capture) = (true, capture);
         Ok(self)
     }
 
     pub fn start(&mut self, config: Config, variables: Variables) -> Result<()> {
         let (name, variables) = (config.name.clone(), unbuffered(variables));
-        let supervisor = Supervisor::start(config, variables, self.command.clone(), self.restarts, self.reporter())?;
+        let supervisor =
+            Supervisor::start(config, variables, self.command.clone(), &self.capture, self.restarts, self.reporter())?;
         self.workers.push(Supervised { workers: vec![name.clone()], name, supervisor: Some(supervisor) });
         Ok(())
     }
@@ -70,7 +73,14 @@ impl Launcher {
     pub fn start_replica(&mut self, name: String, ranks: &[(Config, Variables)]) -> Result<()> {
         let workers = ranks.iter().map(|(config, _)| config.name.clone()).collect();
         let ranks = ranks.iter().cloned().map(|(config, variables)| (config, unbuffered(variables))).collect();
-        let supervisor = Supervisor::start_replica(&name, ranks, self.command.clone(), self.restarts, self.reporter())?;
+        let supervisor = Supervisor::start_replica(
+            &name,
+            ranks,
+            self.command.clone(),
+            &self.capture,
+            self.restarts,
+            self.reporter(),
+        )?;
         self.workers.push(Supervised { name, workers, supervisor: Some(supervisor) });
         Ok(())
     }
@@ -137,6 +147,35 @@ impl Launcher {
             Event::Ended(_) => self.workers[number].supervisor = None,
         }
         Some((number, event))
+    }
+
+    /// Waits until all have ended. It gives the exit status of the first that has failed, or `drained_status`, or 0.
+    pub fn wait(mut self, drained_status: u8) -> Result<u8> {
+        let (mut drained, mut failure) = (BTreeSet::new(), None);
+        let mut was_drained = false;
+        while self.running().next().is_some() {
+            let (number, status) = match self.poll() {
+                Some((number, Event::Ended(status))) => (number, status?),
+                Some((number, Event::Drained)) => {
+                    drained.insert(number);
+                    continue;
+                }
+                _ => continue,
+            };
+            match status.signal() {
+                // It had not joined the job yet, or had left it, so there was nothing to drain.
+                Some(SIGTERM) if self.is_terminated() => was_drained = true,
+                None if status.success() => was_drained |= drained.contains(&number),
+                signal => {
+                    if signal.is_some() || self.workers.iter().map(|one| one.workers.len()).sum::<usize>() > 1 {
+                        tracing::warn!("{} {}", self.name(number), describe(status));
+                    }
+                    failure.get_or_insert(exit_code(status));
+                }
+            }
+        }
+        let drained_status = if self.has_lost_stdout() { crate::stdout::CLOSED_STATUS } else { drained_status };
+        Ok(failure.unwrap_or(if was_drained { drained_status } else { 0 }))
     }
 }
 

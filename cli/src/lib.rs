@@ -1,5 +1,6 @@
 //! The `reknit` command: arguments and presentation only.
 
+mod attach;
 mod bench;
 mod checkpoints;
 mod coordinator;

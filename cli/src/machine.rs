@@ -8,18 +8,21 @@ use crate::devices::Choice;
 use crate::launch::Launcher;
 
 pub struct Machine {
-    devices: Vec<(Device, Variables)>,
+    /// Each worker's number, with its device.
+    devices: Vec<(u32, (Device, Variables))>,
     replica_size: Option<u32>,
 }
 
 impl Machine {
-    pub fn new(workers: u32, replica_size: Option<u32>, device: Choice, is_whole_job: bool) -> Result<Machine> {
-        let size = replica_size.unwrap_or(1);
+    /// The workers' `numbers` ascend, and say which GPU is whose.
+    pub fn new(numbers: Vec<u32>, replica_size: Option<u32>, device: Choice, is_whole_job: bool) -> Result<Machine> {
+        let (size, workers) = (replica_size.unwrap_or(1), numbers.len() as u32);
         ensure!(
             workers.is_multiple_of(size),
             "--replica-size {size} does not divide -n {workers}; all workers of a replica run on one machine"
         );
-        Ok(Machine { devices: device.assign(workers, is_whole_job)?, replica_size })
+        let all = (0..).zip(device.assign(numbers.last().map_or(0, |last| last + 1), is_whole_job)?);
+        Ok(Machine { devices: all.filter(|(number, _)| numbers.contains(number)).collect(), replica_size })
     }
 
     /// `name` and `replica_name` are given the number of a worker, and of a replica. `variables` gives a worker's own.
@@ -39,11 +42,13 @@ impl Machine {
             let local = local.into_iter().chain(unless_set("OMP_NUM_THREADS", "1")).filter(|_| has_company);
             (own, local.chain(of_device).chain(variables(number)).collect())
         };
-        let workers: Vec<(Config, Variables)> = (0..).zip(self.devices).map(worker).collect();
+        let numbers = Vec::from_iter(self.devices.iter().map(|(number, _)| *number));
+        let workers: Vec<(Config, Variables)> = self.devices.into_iter().map(worker).collect();
         let Some(size) = self.replica_size else {
             return workers.into_iter().try_for_each(|(config, variables)| launcher.start(config, variables));
         };
-        let mut replicas = (0..).zip(workers.chunks(size as usize));
+        let mut replicas =
+            numbers.iter().step_by(size as usize).map(|first| first / size).zip(workers.chunks(size as usize));
         replicas.try_for_each(|(number, ranks)| launcher.start_replica(replica_name(number), ranks))
     }
 }

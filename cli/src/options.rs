@@ -10,7 +10,10 @@ use std::time::Duration;
 use clap::Args;
 use clap::builder::BoolishValueParser;
 use reknit_protocol::{MAX_REPLICA_SIZE, Security, Timeouts};
+use reknit_worker::launch::Capture;
 use reknit_worker::{Config, Transport};
+
+use crate::launch::Launcher;
 
 pub const DEFAULT_LISTEN: &str = "127.0.0.1:7470";
 pub const DEFAULT_HTTP: &str = "127.0.0.1:7471";
@@ -113,6 +116,12 @@ pub struct Supervision {
     /// Where a worker serves its own /metrics. Worker N adds N to the port.
     #[arg(long, env = "REKNIT_METRICS", value_name = "ADDR")]
     metrics: Option<String>,
+    /// Begin each line of a worker's stdout and stderr with its name, as [w0].
+    #[arg(long, env = "REKNIT_TAG_OUTPUT", value_parser = BoolishValueParser::new())]
+    tag_output: bool,
+    /// Also append each worker's stdout and stderr to DIR/NAME.log.
+    #[arg(long, env = "REKNIT_LOG_DIR", value_name = "DIR")]
+    log_dir: Option<PathBuf>,
     #[command(flatten)]
     protection: Protection,
     /// The worker's program and its arguments, after `--`.
@@ -140,9 +149,15 @@ impl Supervision {
         if self.command[0] == "reknit" { check_built_in(&self.command) } else { Ok(()) }
     }
 
+    /// What runs the command in the foreground.
+    pub fn launcher(&self, own_command: &[OsString]) -> anyhow::Result<Launcher> {
+        let capture = Capture { tags: self.tag_output, log_dir: self.log_dir.clone() };
+        Launcher::new(self.command(own_command), self.restarts).in_foreground(capture)
+    }
+
     /// The command. A bare `reknit` means this very program, whether or not it is on the path, and a Python
     /// script is run by the Python that this program is installed in, as `torchrun` would.
-    pub fn command(&self, own_command: &[OsString]) -> Vec<OsString> {
+    fn command(&self, own_command: &[OsString]) -> Vec<OsString> {
         match self.command.split_first() {
             Some((program, arguments)) if program == "reknit" => [own_command, arguments].concat(),
             Some((program, _)) if program.as_encoded_bytes().ends_with(b".py") => {

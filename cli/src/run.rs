@@ -2,15 +2,19 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::time::Instant;
+use std::net::SocketAddr;
+use std::time::{Instant, SystemTime};
 
 use anyhow::{Result, bail, ensure};
 use clap::Args;
+use clap::builder::BoolishValueParser;
 use reknit_coordinator::status::{JobState, JobStatus};
 use reknit_coordinator::{Coordinator, Options};
 use reknit_protocol::Timeouts;
-use reknit_worker::launch::{Event, Supervisor, TorchEnvironment};
+use reknit_worker::Config;
+use reknit_worker::launch::{Event, Supervisor, TorchEnvironment, unless_set};
 
+use crate::attach::{self, Offer};
 use crate::devices::Choice;
 use crate::launch::{Launcher, describe};
 use crate::machine::Machine;
@@ -27,6 +31,9 @@ pub struct Run {
     /// How many workers to start.
     #[arg(short = 'n', long, env = "REKNIT_WORKERS", value_name = "N", value_parser = within(1..=1024_u32))]
     workers: u32,
+    /// Add the workers to the job of a `reknit run` that is running on this machine. --job chooses among several.
+    #[arg(long, env = "REKNIT_ATTACH", value_parser = BoolishValueParser::new())]
+    attach: bool,
     #[command(flatten)]
     supervision: Supervision,
     #[command(flatten)]
@@ -43,13 +50,49 @@ pub struct Run {
     http: String,
 }
 
+/// The names of a worker and of a replica, by their numbers.
+const NAMES: (fn(u32) -> String, fn(u32) -> String) = (|number| format!("w{number}"), |number| format!("r{number}"));
+
 impl Run {
     pub fn run(self, own_command: &[OsString], check_built_in: CheckBuiltIn) -> Result<u8> {
-        let Run { workers, supervision, deadlines, device, listen, http } = self;
+        if self.attach {
+            self.add_workers(own_command, check_built_in)
+        } else {
+            self.run_job(own_command, check_built_in)
+        }
+    }
+
+    fn add_workers(self, own_command: &[OsString], check_built_in: CheckBuiltIn) -> Result<u8> {
+        let Run { workers, supervision, device, .. } = self;
+        supervision.check_command(check_built_in)?;
+        let mut config = supervision.config();
+        let (offer, mut link) = attach::find(&config.job, config.job == Config::default().job)?;
+        let size = offer.replica_size.unwrap_or(1);
+        ensure!(
+            workers.is_multiple_of(size) && supervision.replica_size.is_none_or(|own| own == size),
+            "the job {:?} has the replica size {size}, so -n must be a multiple of that, and --replica-size no other",
+            offer.job
+        );
+        offer.apply(&mut config);
+        let machine = Machine::new(link.reserve(workers)?, offer.replica_size, device, true)?;
+        tracing::info!("adding {workers} to the job {:?}, whose dashboard is at {}", offer.job, offer.dashboard);
+        let mut launcher = supervision.launcher(own_command)?;
+        let variables = |number: u32| {
+            let ranks = [("RANK", number), ("LOCAL_RANK", number), ("WORLD_SIZE", offer.workers)];
+            let ranks = ranks.map(|(name, value)| (name.into(), value.to_string()));
+            let ranks = ranks.into_iter().filter(|_| offer.replica_size.is_none());
+            ranks.chain(unless_set("OMP_NUM_THREADS", "1")).chain(offer.variables.clone()).collect()
+        };
+        machine.start(&mut launcher, &config, NAMES, variables)?;
+        launcher.wait(0)
+    }
+
+    fn run_job(self, own_command: &[OsString], check_built_in: CheckBuiltIn) -> Result<u8> {
+        let Run { workers, supervision, deadlines, device, listen, http, .. } = self;
         let min = supervision.min_workers;
         ensure!(min <= workers, "--min-workers {min} is more than the {workers} that -n starts");
         supervision.check_command(check_built_in)?;
-        let machine = Machine::new(workers, supervision.replica_size, device, true)?;
+        let machine = Machine::new((0..workers).collect(), supervision.replica_size, device, true)?;
         let mut config = supervision.config();
         config.start_workers = Some(workers);
         let mut options = Options::default();
@@ -58,18 +101,29 @@ impl Run {
         let coordinator = Coordinator::start(options)?;
         config.coordinators = vec![coordinator.listen().to_string()];
         config.check()?;
-        tracing::info!(
-            "coordinator on {}; watch it with `reknit status --http {}`",
-            coordinator.listen(),
-            coordinator.http()
-        );
+        let (listen, http, dashboard) = (coordinator.listen(), coordinator.http(), page_at(coordinator.http()));
+        tracing::info!("coordinator on {listen}; watch it at {dashboard} or with `reknit status --http {http}`");
+        // A framework's trainer keeps checkpoints under this id, from which restarted workers resume after a total loss.
+        let started = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
+        let id =
+            ("REKNIT_RUN_ID".into(), if supervision.restarts > 0 { format!("{started:x}") } else { String::new() });
+        let numbers = attach::serve(Offer {
+            job: config.job.clone(),
+            coordinator: listen.to_string(),
+            dashboard,
+            workers,
+            replica_size: supervision.replica_size,
+            token_file: config.token_file.as_ref().map(std::path::absolute).transpose()?,
+            tls: config.tls,
+            insecure: config.insecure,
+            variables: vec![id.clone()],
+        });
 
-        let mut launcher = Launcher::new(supervision.command(own_command), supervision.restarts).in_foreground()?;
+        let mut launcher = supervision.launcher(own_command)?;
         // A replica has a store of its own.
         let torch = supervision.replica_size.is_none().then(|| TorchEnvironment::new(workers)).transpose()?;
-        let variables = |number| torch.iter().flat_map(|torch| torch.variables(number)).collect();
-        let names = (|number| format!("w{number}"), |number| format!("r{number}"));
-        machine.start(&mut launcher, &config, names, variables)?;
+        let variables = |number| torch.iter().flat_map(|torch| torch.variables(number)).chain([id.clone()]).collect();
+        machine.start(&mut launcher, &config, NAMES, variables)?;
         let job = || coordinator.status().jobs.into_iter().find(|job| job.name == config.job);
         let (mut failures, mut leftovers, mut is_abandoned) = (Vec::new(), Leftovers::default(), false);
         // Those that have been restarted, and are not members yet. They may resume a job that has lost its state.
@@ -90,6 +144,8 @@ impl Run {
                 Some((number, Event::Restarting(_))) => _ = returning.insert(number),
                 Some((number, Event::Ended(status))) => {
                     returning.remove(&number);
+                    let size = supervision.replica_size.unwrap_or(1);
+                    numbers.release((number as u32 * size..).take(size as usize));
                     let status = status?;
                     launcher.workers_of(number).iter().for_each(|worker| coordinator.excuse(&config.job, worker));
                     failures
@@ -139,6 +195,11 @@ impl Run {
             _ => Ok(0),
         }
     }
+}
+
+/// The address of the dashboard, for a browser on this machine.
+fn page_at(http: SocketAddr) -> String {
+    if http.ip().is_unspecified() { format!("http://localhost:{}/", http.port()) } else { format!("http://{http}/") }
 }
 
 fn has_ended(job: &JobStatus) -> bool {

@@ -1,19 +1,14 @@
 //! `reknit worker`.
 
-use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::net::IpAddr;
-use std::os::unix::process::ExitStatusExt;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use reknit_worker::launch::Event;
 use reknit_worker::{Config, Device};
-use signal_hook::consts::SIGTERM;
 
 use crate::devices::Choice;
-use crate::launch::{Launcher, describe, exit_code};
 use crate::machine::Machine;
 use crate::options::{CheckBuiltIn, Supervision, duration, tidy, within};
 
@@ -64,7 +59,7 @@ pub struct Worker {
 
 impl Worker {
     pub fn run(self, own_command: &[OsString], check_built_in: CheckBuiltIn) -> Result<u8> {
-        let machine = Machine::new(self.workers, self.supervision.replica_size, self.device, false)?;
+        let machine = Machine::new((0..self.workers).collect(), self.supervision.replica_size, self.device, false)?;
         self.supervision.check_command(check_built_in)?;
         let mut config = self.supervision.config();
         config.coordinators = tidy(&self.coordinator);
@@ -74,40 +69,13 @@ impl Worker {
         (config.start_workers, config.max_workers) = (self.start_workers, self.max_workers);
         (config.advertise, config.connect_timeout) = (self.advertise, self.connect_timeout);
 
-        let command = self.supervision.command(own_command);
-        let mut launcher = Launcher::new(command, self.supervision.restarts).in_foreground()?;
+        let mut launcher = self.supervision.launcher(own_command)?;
         let (stem, is_alone) = (&config.name, self.workers == 1);
         let name = |number| if is_alone { stem.clone() } else { format!("{stem}-{number}") };
         // With the default device, a PyTorch program goes by where its state is.
         let is_default = matches!(self.device, Choice::All(Device::Cpu));
         let variables = |_| Vec::from_iter(is_default.then(|| ("REKNIT_DEVICE".into(), String::new())));
         machine.start(&mut launcher, &config, (name, |number| format!("{stem}-r{number}")), variables)?;
-
-        let (mut drained, mut failure) = (BTreeSet::new(), None);
-        let mut was_drained = false;
-        while launcher.running().next().is_some() {
-            let (number, status) = match launcher.poll() {
-                Some((number, Event::Ended(status))) => (number, status?),
-                Some((number, Event::Drained)) => {
-                    drained.insert(number);
-                    continue;
-                }
-                _ => continue,
-            };
-            match status.signal() {
-                // It had not joined the job yet, or had left it, so there was nothing to drain.
-                Some(SIGTERM) if launcher.is_terminated() => was_drained = true,
-                None if status.success() => was_drained |= drained.contains(&number),
-                signal => {
-                    if signal.is_some() || !is_alone {
-                        tracing::warn!("{} {}", launcher.name(number), describe(status));
-                    }
-                    failure.get_or_insert(exit_code(status));
-                }
-            }
-        }
-        let drained_status =
-            if launcher.has_lost_stdout() { crate::stdout::CLOSED_STATUS } else { self.drained_status };
-        Ok(failure.unwrap_or(if was_drained { drained_status } else { 0 }))
+        launcher.wait(self.drained_status)
     }
 }

@@ -9,6 +9,8 @@ function shape(tag, attributes, ...children) {
   return node;
 }
 
+export const newChart = (label) => shape("svg", { role: "img", "aria-label": label });
+
 /** The smallest of 1, 2, 4, 6 or 10 times a power of ten that is at least `value`. */
 export function roundUp(value) {
   const power = 10 ** Math.floor(Math.log10(value));
@@ -16,12 +18,12 @@ export function roundUp(value) {
 }
 
 /** `points` are `[time, value]`, and `marks` are `{time, tone, text}`. */
-export function draw(svg, { points, marks, from, to, top, format, tone }) {
+export function draw(svg, { points, marks, from, to, low = 0, top, format, tone }) {
   const [right, bottom] = [svg.clientWidth - MARGIN.right, svg.clientHeight - MARGIN.bottom];
   const x = (time) => MARGIN.left + ((time - from) / (to - from)) * (right - MARGIN.left);
-  const y = (value) => bottom - (value / top) * (bottom - MARGIN.top);
+  const y = (value) => bottom - ((value - low) / (top - low)) * (bottom - MARGIN.top);
   const parts = [];
-  for (const value of [0, top / 2, top]) {
+  for (const value of [low, (low + top) / 2, top]) {
     parts.push(shape("line", { class: "grid", x1: MARGIN.left, x2: right, y1: y(value), y2: y(value) }));
     parts.push(shape("text", { x: MARGIN.left - 8, y: y(value) + 4, "text-anchor": "end" }, value ? format(value) : "0"));
   }

@@ -1,6 +1,6 @@
 // Shows /api/v1/status. Whatever comes from there goes into the page as text, and never as markup.
 
-import { clock, draw, roundUp } from "./chart.js";
+import { clock, draw, newChart, roundUp } from "./chart.js";
 
 const MOST_ROWS = 200;
 const ENDED = ["suspended", "complete", "failed"];
@@ -95,6 +95,25 @@ function showCharts(job, now) {
   draw(byId("step-time"), { points: times, marks, from, to, top, format: seconds, tone: "info" });
   const goodput = history.flatMap((one) => [one.time - span(one), one.time].map((time) => [time, one.productive / span(one)]));
   draw(byId("goodput"), { points: goodput, marks, from, to, top: 1, format: percent, tone: "good" });
+  showRecorded(job.recorded ?? {}, history, { marks, from, to });
+}
+
+/** A chart for each value that the program records. */
+function showRecorded(latest, history, frame) {
+  const format = (value) => `${+value.toPrecision(4)}`;
+  const sections = Object.entries(latest).map(([name, value]) => {
+    const title = element("h2", "", name, element("span", "legend", value === null ? "not finite" : format(value)));
+    return [name, element("section", "half", title, newChart(name))];
+  });
+  byId("recorded").replaceChildren(...sections.map(([, section]) => section));
+  for (const [name, section] of sections) {
+    const points = history.filter(({ recorded = {} }) => Object.hasOwn(recorded, name)).map((one) => [one.time, one.recorded[name]]);
+    const values = points.map(([, value]) => value);
+    const [least, most] = values.length ? [Math.min(...values), Math.max(...values)] : [0, 1];
+    const unit = roundUp((most - least || Math.abs(most) || 1) / 8);
+    const [low, top] = [Math.floor(least / unit) * unit, (Math.floor(most / unit) + 1) * unit];
+    draw(section.lastChild, { ...frame, points, low, top, format, tone: "info" });
+  }
 }
 
 function showJob(job, now) {

@@ -10,6 +10,7 @@ use prometheus::proto::MetricFamily;
 
 use crate::core::{Cause, JobCore, Note, Time};
 use crate::metrics::JobMetrics;
+use crate::recorded::Recorded;
 use crate::status::{Interval, JobEvent, JobState, JobStatus};
 
 const MOST_EVENTS: usize = 100;
@@ -27,6 +28,7 @@ pub struct History {
     events: VecDeque<JobEvent>,
     history: VecDeque<Interval>,
     current: Interval,
+    recorded: Recorded,
     /// All time before this is booked.
     booked: Time,
     last_commit: Option<Time>,
@@ -53,6 +55,7 @@ impl History {
             events: VecDeque::new(),
             history: VecDeque::new(),
             current: Interval::default(),
+            recorded: Recorded::default(),
             booked: Time::ZERO,
             last_commit: None,
             step,
@@ -67,6 +70,7 @@ impl History {
             Note::Planned => self.book(false, now),
             Note::Committed { attempt, samples, spent } => {
                 self.metrics.count_commit(*samples, spent);
+                self.recorded.commit(*attempt);
                 let since = self.last_commit.replace(now);
                 self.metrics.step_duration.observe((now - since.unwrap_or(self.booked)).as_secs_f64());
                 if std::mem::take(&mut self.disturbed) {
@@ -77,6 +81,7 @@ impl History {
                 self.current.samples = self.current.samples.saturating_add(*samples);
                 self.book(true, now);
             }
+            Note::Recorded(attempt, means) => self.recorded.offer(*attempt, means),
             Note::Aborted(_) => {
                 self.metrics.aborts.inc();
                 self.book(false, now);
@@ -133,14 +138,15 @@ impl History {
 
     fn close_interval(&mut self, now: Time) {
         if self.current != Interval::default() {
-            let interval = Interval { time: self.epoch + now.as_secs_f64(), ..std::mem::take(&mut self.current) };
+            let (time, recorded) = (self.epoch + now.as_secs_f64(), self.recorded.take_means());
+            let interval = Interval { time, recorded, ..std::mem::take(&mut self.current) };
             push_bounded(&mut self.history, interval, MOST_INTERVALS);
         }
     }
 
     /// The last minute that has been booked, or the last step if that is longer.
     fn recent(&self) -> Interval {
-        let mut sum = self.current;
+        let mut sum = self.current.clone();
         for interval in self.history.iter().rev() {
             if sum.productive + sum.lost >= RECENT {
                 break;
@@ -161,8 +167,10 @@ impl History {
         status.goodput = span.map(|span| recent.productive / span);
         status.checkpoint_age = self.checkpoint.map(|written| now.as_secs_f64() - written);
         status.events = self.events.iter().cloned().collect();
+        let latest = self.recorded.latest().iter();
+        status.recorded = latest.map(|(name, &mean)| (name.clone(), mean.is_finite().then_some(mean))).collect();
         if with_history {
-            status.history = self.history.iter().copied().collect();
+            status.history = self.history.iter().cloned().collect();
         }
         let why_not = self.why_not_moving(core, &status, now);
         status.moving = why_not.is_none();
@@ -213,6 +221,6 @@ impl History {
         // A job that has never written one must look stale too.
         let unsaved = core.is_durable().then(|| status.checkpoint_age.unwrap_or(now.as_secs_f64()));
         let idle = (now - self.last_commit.unwrap_or_default()).as_secs_f64();
-        self.metrics.gather(&status, idle, unsaved, &flapping)
+        self.metrics.gather(&status, idle, unsaved, &flapping, self.recorded.latest())
     }
 }

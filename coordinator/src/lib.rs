@@ -9,6 +9,7 @@ mod history;
 mod http;
 mod metrics;
 mod record;
+mod recorded;
 mod relay;
 mod server;
 pub mod status;

@@ -132,6 +132,7 @@ impl JobMetrics {
         idle: f64,
         unsaved: Option<f64>,
         flapping: &BTreeMap<&str, u32>,
+        recorded: &BTreeMap<String, f64>,
     ) -> Vec<MetricFamily> {
         let gauges = Registry::new();
         let options = |name, help| Opts::new(name, help).const_label(JOB, &status.name);
@@ -172,6 +173,9 @@ impl JobMetrics {
         let losses = options("reknit_recent_worker_losses", "Losses of one worker in 30 minutes, if two or more.");
         let losses = add(&gauges, GaugeVec::new(losses, &["worker"]));
         flapping.iter().for_each(|(name, &count)| losses.with_label_values(&[name]).set(count.into()));
+        let values = options("reknit_recorded", "A value that the program records, in the last step that had it.");
+        let values = add(&gauges, GaugeVec::new(values, &["name"]));
+        recorded.iter().for_each(|(name, &mean)| values.with_label_values(&[name]).set(mean));
         [self.registry.gather(), gauges.gather()].concat()
     }
 }

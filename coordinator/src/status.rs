@@ -1,5 +1,7 @@
 //! The body of `/api/v1/status`: a coordinator and its jobs as people see them. Times are in seconds.
 
+use std::collections::BTreeMap;
+
 use reknit_protocol::{Census, Labels, Spent};
 use serde::{Deserialize, Serialize};
 
@@ -45,6 +47,9 @@ pub struct JobStatus {
     pub samples_per_second: Option<f64>,
     pub goodput: Option<f64>,
     pub checkpoint_age: Option<f64>,
+    /// The latest of each value that the program records. `None` is one that is not finite.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub recorded: BTreeMap<String, Option<f64>>,
     /// If the job has sharded state.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shards: Option<ShardStatus>,
@@ -179,7 +184,7 @@ pub struct JobEvent {
 }
 
 /// A stretch of a second, or of one step if that is longer.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Interval {
     /// When it ended.
     pub time: f64,
@@ -188,4 +193,7 @@ pub struct Interval {
     /// Its time in attempts that committed, and the rest.
     pub productive: f64,
     pub lost: f64,
+    /// The mean over its steps of each value that the program records.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub recorded: BTreeMap<String, f64>,
 }

@@ -31,8 +31,8 @@ pub use frame::{Decoder, MAX_TO_COORDINATOR, MAX_TO_WORKER, Message, decode, enc
 pub use ids::{Attempt, Incarnation, Lane, Position, ReplicaId, RunId, Seat, Step, Term, ViewId, WorkerId, check_name};
 pub use keeping::{Census, Keeping, Kept, MAX_PIECES};
 pub use messages::{
-    Complaint, Dismissal, Hello, Intent, MAX_SHOWN_GROUPS, Memory, Report, SaveOrder, Timeouts, ToCoordinator,
-    ToWorker, Trouble, WrittenPart,
+    Complaint, Dismissal, Hello, Intent, MAX_RECORDED, MAX_RECORDED_NAME, MAX_SHOWN_GROUPS, Memory, Report, SaveOrder,
+    Timeouts, ToCoordinator, ToWorker, Trouble, WrittenPart,
 };
 pub use places::{Bookmark, Place, Stop, Tally, Trail};
 pub use replica::{MAX_REPLICA_SIZE, Replica, majorities};

@@ -12,6 +12,10 @@ use crate::{
     Preparation, Profile, Ruling, RunId, ShapeKey, Term, Trail, View, ViewChange, ViewId, wire,
 };
 
+/// How many of a job's recorded values are charted, and the most bytes that the name of one has.
+pub const MAX_RECORDED: usize = 32;
+pub const MAX_RECORDED_NAME: usize = 128;
+
 /// The most subgroups that a worker tells its coordinator of.
 pub const MAX_SHOWN_GROUPS: usize = 64;
 
@@ -295,6 +299,10 @@ pub enum ToCoordinator {
     /// It answers `Save`, before the next `Enter`.
     #[n(18)]
     Part(#[n(0)] WrittenPart),
+    /// For charts alone: the means that the program has recorded in this attempt, as the bits of `f64`s. The first member
+    /// sends them just before its yes vote.
+    #[n(19)]
+    Recorded(#[n(0)] Attempt, #[n(1)] Vec<(String, u64)>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
@@ -416,4 +424,7 @@ pub enum ToWorker {
     /// To a candidate that `prepares`: "Fetch a rough copy of the state, warm up, and enter again."
     #[n(21)]
     Prepare(#[n(0)] Preparation),
+    /// How many workers the job was to begin with. It comes just before `Candidate` and `Seated`.
+    #[n(22)]
+    StartWorkers(#[n(0)] u32),
 }

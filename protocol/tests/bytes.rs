@@ -188,6 +188,7 @@ fn messages_to_a_coordinator() {
             first_state: None,
             prepares: true,
         },
+        To::Recorded(ATTEMPT, vec![("loss".into(), 1)]),
     ];
     check(include_str!("to-coordinator.hex"), &messages);
 }
@@ -248,6 +249,7 @@ fn messages_to_a_worker() {
         To::Plan(Plan { even_share: Some(Share { start: 1, end: 2, total: 3 }), ..Plan::default() }),
         To::Plan(Plan { lends_to: vec![profile("")], ..Plan::default() }),
         To::Prepare(reknit_protocol::Preparation { view: Arc::default(), source: WORKER }),
+        To::StartWorkers(4),
     ];
     check(include_str!("to-worker.hex"), &messages);
 }

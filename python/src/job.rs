@@ -172,6 +172,10 @@ impl Job {
         outcome.transpose()
     }
 
+    fn start_workers(&self) -> PyResult<u32> {
+        self.with(|job| Ok(job.start_workers()))
+    }
+
     fn shape_exchanges(&self) -> PyResult<u64> {
         self.with(|job| Ok(job.shape_exchanges()))
     }

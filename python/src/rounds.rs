@@ -56,6 +56,22 @@ impl Rounds {
         Ok((cursors.step, cursors.epoch, cursors.lanes[0].at.position, cursors.lanes[0].at.digest))
     }
 
+    /// All cursors, for `start_at`.
+    fn saved_cursors(&self) -> PyResult<Vec<u8>> {
+        Ok(self.cursors()?.encode())
+    }
+
+    /// Has the loop begin at `place`, as `place_in_order` gives it; or else at the `saved` cursors.
+    fn start_at(&self, place: (u64, u64, u64, u64), saved: Option<&[u8]>) -> PyResult<()> {
+        let (step, epoch, position, digest) = place;
+        let mut cursors = Cursors::at_start(step, epoch, self.cursors()?.lanes.len());
+        cursors.lanes[0].at = Mark { position, digest };
+        let saved = saved.map(Cursors::decode).transpose();
+        let cursors =
+            saved.map_err(|why| usage(format!("the saved cursors cannot be used: {why}")))?.unwrap_or(cursors);
+        self.0.get()?.lock().as_mut().ok_or_else(over)?.0.rounds_mut().start_at(&cursors).map_err(to_python)
+    }
+
     fn draft(&self, demand: (u64, u64, Option<u64>), may_be_whole: bool) -> PyResult<Draft> {
         Ok(Draft(data::Draft::new(self.cursors()?, to_demand(demand).map_err(to_python)?, may_be_whole)))
     }

@@ -243,6 +243,12 @@ impl Job {
         self.loops.groups().shape_exchanges()
     }
 
+    /// How many workers the job was to begin with, whatever this one was told.
+    #[doc(hidden)]
+    pub fn start_workers(&self) -> u32 {
+        self.runtime().with(|core| core.start_workers())
+    }
+
     /// What this worker's calls have cost so far.
     #[doc(hidden)]
     pub fn counters(&self) -> BTreeMap<&'static str, u64> {

@@ -106,6 +106,11 @@ impl JobActor {
         while let Some(action) = self.core.poll_action(now) {
             match action {
                 Action::Send(link, message) => {
+                    if let (ToWorker::Candidate | ToWorker::Seated { .. }, Some(outbox)) =
+                        (&message, self.links.get(&link))
+                    {
+                        outbox.send(Frame::new(&ToWorker::StartWorkers(self.core.start_workers())));
+                    }
                     let frame = last.take().filter(|(sent, _)| is_same_broadcast(sent, &message));
                     let (_, frame) = last.insert(frame.unwrap_or_else(|| {
                         let frame = Frame::new(&message);
@@ -193,7 +198,7 @@ fn log(job: &str, note: Note) {
         Note::Deadlock(text) => tracing::warn!(job, "job {job:?}: {text}"),
         Note::Ended(text) => tracing::error!(job, "job {job:?}: {text}"),
         Note::Refused(reason) => tracing::info!(job, "job {job:?}: refused a worker: {reason}"),
-        Note::Planned | Note::Committed { .. } | Note::Retry | Note::Checkpoint { .. } => {}
+        Note::Planned | Note::Committed { .. } | Note::Recorded(..) | Note::Retry | Note::Checkpoint { .. } => {}
     }
 }
 

@@ -223,6 +223,11 @@ impl JobCore {
         self.custody.is_durable()
     }
 
+    /// How many workers the job was to begin with.
+    pub fn start_workers(&self) -> u32 {
+        self.roster.policy().start
+    }
+
     pub fn state(&self) -> JobState {
         self.snapshot(self.last_tick).state()
     }
@@ -276,7 +281,11 @@ impl JobCore {
             ToCoordinator::PieceDigests(attempt, digests) if self.is_voting(id, attempt) => {
                 self.custody.add_piece_digests(id, digests);
             }
-            ToCoordinator::Offer(..) | ToCoordinator::PieceDigests(..) => {}
+            ToCoordinator::Recorded(attempt, means) if self.is_voting(id, attempt) => {
+                let means = means.into_iter().map(|(name, bits)| (name, f64::from_bits(bits)));
+                self.actions.note(Note::Recorded(attempt, means.collect()));
+            }
+            ToCoordinator::Offer(..) | ToCoordinator::PieceDigests(..) | ToCoordinator::Recorded(..) => {}
             ToCoordinator::Part(part) => self.custody.note_part(id, part),
             ToCoordinator::Itemized(own) => {
                 self.custody.add_tensor_digests(id, own, &mut self.actions);

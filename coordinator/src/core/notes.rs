@@ -16,6 +16,8 @@ pub enum Note {
         spent: Spent,
     },
     Aborted(Attempt),
+    /// The means that the program has recorded in an attempt, which has yet to commit.
+    Recorded(Attempt, Vec<(String, f64)>),
     /// `lost` are the members that went without meaning to.
     View {
         cause: Cause,

@@ -203,6 +203,7 @@ impl Core {
                 }
                 self.fail(dismissal.into());
             }
+            ToWorker::StartWorkers(count) => self.session.set_start_workers(count),
             ToWorker::Diverged => self.membership.mark_diverged(),
             ToWorker::Drain => _ = self.exit.drain(),
             ToWorker::Save(order) => self.gate.set_task(Begin::Save(order)),
@@ -310,6 +311,11 @@ impl Core {
     /// Whether a leader has ever given this worker a role.
     pub fn is_placed(&self) -> bool {
         self.membership.is_placed()
+    }
+
+    /// How many workers the job was to begin with.
+    pub fn start_workers(&self) -> u32 {
+        self.session.start_workers()
     }
 
     pub fn run(&self) -> RunId {
@@ -460,11 +466,16 @@ impl Core {
         self.session.send(ToCoordinator::Part(part));
     }
 
+    /// Has the next vote tell the coordinator of these means, for its charts.
+    pub fn set_recorded(&mut self, recorded: Vec<(String, u64)>) {
+        self.session.set_recorded(recorded);
+    }
+
     /// Casts this worker's one vote on the attempt that it is in. Later ballots are ignored.
     pub fn vote(&mut self, ballot: Ballot) {
         if self.attempts.vote(matches!(ballot, Ballot::Yes { .. })) {
             self.send_declarations();
-            self.session.send(ToCoordinator::Vote { attempt: self.scope().attempt, ballot });
+            self.session.send_vote(self.scope().attempt, ballot);
         }
         self.check_invariants();
     }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use reknit_protocol::{Keeping, Memory, Policy, Profile, Report, Term, ToCoordinator};
+use reknit_protocol::{Attempt, Ballot, Keeping, Memory, Policy, Profile, Report, Term, ToCoordinator};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 enum Phase {
@@ -24,6 +24,10 @@ pub struct Session {
     policy: Policy,
     checkpoints: Option<bool>,
     first_state: Option<u64>,
+    /// The job's `--start-workers`, once a leader has said. It may differ from this worker's.
+    start_workers: Option<u32>,
+    /// What the program has recorded, until the next vote.
+    recorded: Vec<(String, u64)>,
 }
 
 impl Session {
@@ -33,6 +37,27 @@ impl Session {
 
     pub fn set_first_state(&mut self, first_state: Option<u64>) {
         self.first_state = first_state;
+    }
+
+    pub fn set_start_workers(&mut self, count: u32) {
+        self.start_workers = Some(count);
+    }
+
+    pub fn start_workers(&self) -> u32 {
+        self.start_workers.unwrap_or(self.policy.start)
+    }
+
+    pub fn set_recorded(&mut self, recorded: Vec<(String, u64)>) {
+        self.recorded = recorded;
+    }
+
+    /// Queues a vote, after what the program has recorded in its attempt.
+    pub fn send_vote(&mut self, attempt: Attempt, ballot: Ballot) {
+        if !self.recorded.is_empty() {
+            let recorded = std::mem::take(&mut self.recorded);
+            self.send(ToCoordinator::Recorded(attempt, recorded));
+        }
+        self.send(ToCoordinator::Vote { attempt, ballot });
     }
 
     /// Rule 4: a worker ignores terms below the latest that it has answered.

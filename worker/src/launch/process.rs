@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, getpgid, kill_process, waitid};
 
+use super::capture::Tap;
 use super::guardian::ProcessGroup;
 use super::relay::Relay;
 use super::timed_thread::TimedThread;
@@ -98,6 +99,7 @@ impl Process {
         notice: &DeathNotice,
         variables: &[(String, String)],
         argv: &[OsString],
+        tap: &Tap,
         on_line: impl Fn(Vec<u8>) + Send + 'static,
     ) -> Result<Exit> {
         let (program, arguments) = argv.split_first().ok_or_else(|| Error::Invalid("no command was given".into()))?;
@@ -113,7 +115,7 @@ impl Process {
             };
         }
         // A command that shared a full pipe would block in its own code, even as it printed why it dies.
-        if STDERR.has_reader() {
+        if STDERR.has_reader() || tap.is_in_use() {
             command.stderr(Stdio::piped());
         }
         group.adopt(&mut command);
@@ -132,8 +134,9 @@ impl Process {
         };
         let (stdout, stderr) = (process.stdout.take(), process.stderr.take());
         let threads = || {
-            let stdout = stdout.map(|stdout| Relay::lines(stdout, on_line)).transpose()?;
-            let stderr = stderr.map(|stderr| Relay::bytes(stderr, |bytes| STDERR.pass_on(bytes))).transpose()?;
+            let (mut out, mut err) = (tap.stream(on_line), tap.stream(|bytes| STDERR.pass_on(bytes)));
+            let stdout = stdout.map(|stdout| Relay::lines(stdout, move |line| out.take(line))).transpose()?;
+            let stderr = stderr.map(|stderr| Relay::bytes(stderr, move |bytes| err.take(bytes))).transpose()?;
             io::Result::Ok((TimedThread::spawn("reknit-notify", move || lifeline.watch(notify))?, [stdout, stderr]))
         };
         let threads = threads().inspect_err(|_| _ = kill_process(pid, Signal::KILL));

@@ -23,7 +23,7 @@ pub(super) struct Relay {
 
 impl Relay {
     /// Passes on whole lines.
-    pub fn lines(pipe: impl Read + Send + 'static, pass: impl Fn(Vec<u8>) + Send + 'static) -> io::Result<Relay> {
+    pub fn lines(pipe: impl Read + Send + 'static, pass: impl FnMut(Vec<u8>) + Send + 'static) -> io::Result<Relay> {
         let mut pipe = BufReader::with_capacity(PIPE_SIZE, pipe);
         let read = move || {
             let mut line = Vec::new();
@@ -39,7 +39,10 @@ impl Relay {
     }
 
     /// Passes on whatever has come, so that a progress bar is not held back.
-    pub fn bytes(mut pipe: impl Read + Send + 'static, pass: impl Fn(Vec<u8>) + Send + 'static) -> io::Result<Relay> {
+    pub fn bytes(
+        mut pipe: impl Read + Send + 'static,
+        pass: impl FnMut(Vec<u8>) + Send + 'static,
+    ) -> io::Result<Relay> {
         let mut buffer = vec![0; PIPE_SIZE];
         let read = move || loop {
             match pipe.read(&mut buffer) {
@@ -53,7 +56,7 @@ impl Relay {
 
     fn start(
         mut read: impl FnMut() -> Option<Vec<u8>> + Send + 'static,
-        pass: impl Fn(Vec<u8>) + Send + 'static,
+        pass: impl FnMut(Vec<u8>) + Send + 'static,
     ) -> io::Result<Relay> {
         let reading = Arc::new(Mutex::new(None));
         let since = reading.clone();

@@ -10,6 +10,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use super::capture::{Capture, Tap};
 use super::process::{Exit, Process, Variables};
 use super::torch::TorchEnvironment;
 use crate::lifeline::Parting;
@@ -29,6 +30,7 @@ pub(super) struct Ranks {
     name: String,
     each: Vec<(Config, Variables)>,
     command: Vec<OsString>,
+    taps: Vec<Tap>,
     notice: DeathNotice,
 }
 
@@ -37,14 +39,20 @@ fn is_sent_home(parting: Option<Parting>) -> bool {
 }
 
 impl Ranks {
-    pub fn new(name: &str, mut each: Vec<(Config, Variables)>, command: Vec<OsString>) -> Result<Ranks> {
+    pub fn new(
+        name: &str,
+        mut each: Vec<(Config, Variables)>,
+        command: Vec<OsString>,
+        capture: &Capture,
+    ) -> Result<Ranks> {
         let size = each.len() as u32;
         for (rank, (config, _)) in (0..).zip(&mut each) {
             config.place_in_replica(name, 0, rank, size);
             config.check()?;
         }
         let first = each.first().ok_or_else(|| Error::Invalid("a replica needs at least 1 worker".into()))?;
-        Ok(Ranks { name: name.into(), notice: DeathNotice::new(&first.0)?, each, command })
+        let taps = each.iter().map(|(config, _)| capture.tap(&config.name)).collect::<Result<_>>()?;
+        Ok(Ranks { name: name.into(), notice: DeathNotice::new(&first.0)?, each, command, taps })
     }
 
     /// Gives the end that stands for the whole replica.
@@ -60,9 +68,10 @@ impl Ranks {
                 config.place_in_replica(&self.name, id, rank as u32, self.each.len() as u32);
                 let lockstep = vec![(lockstep::VARIABLE.into(), pipes.paths())];
                 let variables = [torch.variables(rank as u32), lockstep, variables.clone()].concat();
-                let (own, on_line) = (sender.clone(), on_line.clone());
-                let run =
-                    move || own.send((rank, process.run(&config, &self.notice, &variables, &self.command, on_line)));
+                let (own, tap, on_line) = (sender.clone(), &self.taps[rank], on_line.clone());
+                let run = move || {
+                    own.send((rank, process.run(&config, &self.notice, &variables, &self.command, tap, on_line)))
+                };
                 if let Err(error) = thread::Builder::new().name("reknit-rank".into()).spawn_scoped(scope, run) {
                     let _ = sender.send((rank, Err(failed(error))));
                 }

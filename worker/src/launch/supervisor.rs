@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use reknit_collectives::{ABORT_HUNG, catch_panic};
 use rustix::process::Signal;
 
+use super::capture::Capture;
 use super::process::{Exit, Process, Variables};
 use super::replica::Ranks;
 use crate::lifeline::Parting;
@@ -46,14 +47,15 @@ impl Supervisor {
         config: Config,
         variables: Variables,
         command: Vec<OsString>,
+        capture: &Capture,
         restarts: u32,
         report: impl Fn(Event) + Clone + Send + 'static,
     ) -> Result<Supervisor> {
         config.check()?;
-        let (notice, lines) = (DeathNotice::new(&config)?, report.clone());
+        let (notice, tap, lines) = (DeathNotice::new(&config)?, capture.tap(&config.name)?, report.clone());
         Supervisor::supervise(1, restarts, report, move |processes| {
             let lines = lines.clone();
-            processes[0].run(&config, &notice, &variables, &command, move |line| lines(Event::Line(line)))
+            processes[0].run(&config, &notice, &variables, &command, &tap, move |line| lines(Event::Line(line)))
         })
     }
 
@@ -62,10 +64,11 @@ impl Supervisor {
         name: &str,
         ranks: Vec<(Config, Variables)>,
         command: Vec<OsString>,
+        capture: &Capture,
         restarts: u32,
         report: impl Fn(Event) + Clone + Send + 'static,
     ) -> Result<Supervisor> {
-        let (size, ranks, lines) = (ranks.len(), Ranks::new(name, ranks, command)?, report.clone());
+        let (size, ranks, lines) = (ranks.len(), Ranks::new(name, ranks, command, capture)?, report.clone());
         let on_line = move |line| lines(Event::Line(line));
         Supervisor::supervise(size, restarts, report, move |processes| ranks.run(processes, on_line.clone()))
     }

@@ -1,10 +1,11 @@
 //! What a job's loops have in common, and the program's own calls of `save`.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, MutexGuard};
-use reknit_protocol::{RunId, ViewId};
+use reknit_protocol::{MAX_RECORDED, MAX_RECORDED_NAME, RunId, ViewId};
 
 use super::progress::{Lent, Progress, WithProgress};
 use super::saves::{Save, Saves};
@@ -63,6 +64,17 @@ impl Loops {
 
     pub(crate) fn keeper(&self) -> &Keeper {
         &self.0.keeper
+    }
+
+    /// Has the first member's vote carry the means that the program has recorded. A name with a control character is a
+    /// binding's own.
+    pub(crate) fn chart(&self, means: &BTreeMap<String, f64>) {
+        if !means.is_empty() && self.world().rank() == Some(0) {
+            let shown =
+                means.iter().filter(|(name, _)| name.len() <= MAX_RECORDED_NAME && !name.contains(char::is_control));
+            let recorded = shown.take(MAX_RECORDED).map(|(name, mean)| (name.clone(), mean.to_bits())).collect();
+            self.runtime().with(|core| core.set_recorded(recorded));
+        }
     }
 
     /// Do not call the program's state while this is held.

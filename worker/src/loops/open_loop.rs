@@ -56,6 +56,12 @@ impl OpenLoop {
         self.rounds.position()
     }
 
+    /// Has the loop begin with the round `index`, unless the job is in it already or has a checkpoint.
+    pub fn start_at(&mut self, index: u64) {
+        self.rounds.start_at(index);
+        self.policy.set_first_index(index);
+    }
+
     /// The part of the next round for which the job has been stopped, because it has killed each worker that took it.
     pub fn poison(&self) -> Option<u64> {
         self.loops.runtime().with(|core| core.poison())

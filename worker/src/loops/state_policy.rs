@@ -58,6 +58,10 @@ impl StatePolicy {
         }
     }
 
+    pub fn set_first_index(&mut self, index: u64) {
+        self.first_index = index;
+    }
+
     /// All that is transferred, audited and saved.
     pub fn whole<'a>(&self, state: Lent<'a>) -> WithProgress<'a> {
         WithProgress { state, progress: self.progress.clone() }

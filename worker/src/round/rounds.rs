@@ -52,6 +52,11 @@ impl<H: Deref<Target: Host> + Clone> Rounds<H> {
         Position { loop_number: self.number, index: self.cursor.index() }
     }
 
+    /// Has the loop begin with the round `index`, unless the job is in it already.
+    pub fn start_at(&self, index: u64) {
+        self.cursor.set_index(index);
+    }
+
     /// [`position`](Self::position), with the way by which the program has come there.
     pub fn bookmark(&self) -> Bookmark {
         Bookmark { position: self.position(), trail: Some(self.trail.clone()) }

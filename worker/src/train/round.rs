@@ -229,10 +229,13 @@ impl Round {
         let has_called = self.most_calls.is_some_and(|most| self.open.loops().groups().program_calls() > most);
         let unasked = self.most_calls.map(|_| (self.open.loops().groups().clone(), self.open.position()));
         let ((open, accumulator, shelve), mut has_voted_yes) = (self.into_parts(), false);
+        let loops = open.loops().clone();
         let mut reduce = |group: &Group, abreast, skips| {
             let reduced = group.run("commit", |call| accumulator.reduce(call, total.unwrap_or(0), abreast, skips))?;
             has_voted_yes = reduced.is_some();
-            Ok(reduced.ok_or(Error::StepAborted)?.value)
+            let reduced = reduced.ok_or(Error::StepAborted)?.value;
+            loops.chart(&reduced.metrics);
+            Ok(reduced)
         };
         let size = open.loops().runtime().config().replica_size();
         let reduced = match (left, total) {

@@ -11,7 +11,7 @@ use super::round::Round;
 use crate::data::{Cursors, Schedule};
 use crate::error::{Error, Result};
 use crate::gradients::Pool;
-use crate::loops::{Loops, OpenLoop};
+use crate::loops::{Loops, OpenLoop, Progress};
 use crate::round::Length;
 use crate::site::Site;
 use crate::state::State;
@@ -117,6 +117,14 @@ impl Rounds {
     /// Where the loop's data stands.
     pub fn cursors(&self) -> Result<Cursors> {
         self.cursors.as_ref().map(|one| one.cursors()).ok_or_else(|| Error::Invalid("this loop has no cursors".into()))
+    }
+
+    /// Before the first round: has the loop begin where `cursors` stand, for a program that has loaded its state itself.
+    pub fn start_at(&mut self, cursors: &Cursors) -> Result<()> {
+        self.cursors()?;
+        self.cursors.iter().try_for_each(|committed| committed.load(&cursors.encode()))?;
+        self.open.start_at(cursors.step);
+        Ok(())
     }
 
     /// Says what has become of the sums that the binding has made in an attempt that was aborted.
