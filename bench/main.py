@@ -16,6 +16,7 @@ SECTIONS = [
     "small",
     "detection",
     "ddp",
+    "frameworks",
     "memory",
     "shards",
     "replicas",

@@ -58,6 +58,16 @@ class Cuda:
     def select(self, gpu: int) -> None:
         _torch().cuda.set_device(gpu)
 
+    @contextmanager
+    def without_selecting(self) -> Iterator[None]:
+        """Keeps a library from selecting GPU 0, which would make a context there."""
+        module = _torch().cuda
+        own, module.set_device = module.set_device, lambda _: None
+        try:
+            yield
+        finally:
+            module.set_device = own
+
     def generator(self, gpu: int) -> Any:
         return _torch().cuda.default_generators[gpu]
 
@@ -125,22 +135,28 @@ def busy_gpu() -> int | None:
     return gpu if (gpu := current_gpu()) is not None and cuda.has_context(gpu) else None
 
 
+def given() -> str:
+    """The device that the worker was given or offered. It is empty if there is none."""
+    name = os.environ.get("REKNIT_DEVICE", "").strip()
+    if not name and (offered := os.environ.get("REKNIT_OFFERED_GPU")) and _torch() and cuda.is_available():
+        return f"cuda:{offered}"
+    return name
+
+
 def choose(parameters: Sequence["Tensor"]) -> str:
     """The device that the worker was given or offered; or else the one that its state is on, or that is in use."""
-    given, torch = os.environ.get("REKNIT_DEVICE", "").strip(), _torch()
-    if not given and (offered := os.environ.get("REKNIT_OFFERED_GPU")) and torch and cuda.is_available():
-        given = f"cuda:{offered}"
+    own, torch = given(), _torch()
     used = sorted({f"cuda:{gpu}" for gpu in map(gpu_of, parameters) if gpu is not None})
-    if len(used) > 1 or (used and given and used != [given]):
+    if len(used) > 1 or (used and own and used != [own]):
         raise UsageError(
             f"a worker has one GPU, and this one's state is on {' and '.join(used)}"
-            + (f" while it was given {given}" if given else "")
+            + (f" while it was given {own}" if own else "")
             + "; move the model with model.to(job.device) after reknit.join"
         )
-    if given.startswith("cuda") and torch is not None and not cuda.is_available():
-        raise UsageError(f"this worker was given {given}, and torch sees no GPU; run `reknit doctor` to find out why")
-    if given or used:
-        return given or used[0]
+    if own.startswith("cuda") and torch is not None and not cuda.is_available():
+        raise UsageError(f"this worker was given {own}, and torch sees no GPU; run `reknit doctor` to find out why")
+    if own or used:
+        return own or used[0]
     return "cpu" if (gpu := current_gpu()) is None else f"cuda:{gpu}"
 
 

@@ -104,6 +104,14 @@ class Job:
         return _device.named(self._device)
 
     @property
+    def is_main(self) -> bool:
+        """Whether this is the one member that should print and log. When that one is lost, it is the next.
+
+        Ask each time. For work that must not be lost with it, such as writing a file, use `once`.
+        """
+        return self._membership.is_main
+
+    @property
     def shape_exchanges(self) -> int:
         """How many of the program's all-gathers have had to exchange shapes."""
         return self._membership.shape_exchanges()
@@ -144,6 +152,7 @@ class Job:
         multiprocessing_context: Any = None,
         timeout: float = 0,
         persistent_workers: bool = False,
+        progress: bool = False,
         name: str | None = None,
     ) -> Loop:
         """A loop of agreed steps, for `epochs` or for `steps`. Workers join, leave and pause where a step begins.
@@ -163,6 +172,8 @@ class Job:
         collectives in it. `lockstep=N` makes N such passes, each with an N-th of the global batch.
 
         The options from `shuffle` on are a DataLoader's. Loader processes always last as long as the loop.
+
+        With `progress=True` the main member draws a bar with what is recorded, the workers and the time left.
 
         A joiner or a resumed job knows the loop by where it is called from, or else by `name`.
         """
@@ -189,10 +200,10 @@ class Job:
         loading = Loading(collate_fn, pin_memory, *processes, timeout)
         site = self._membership.site(sys._getframe(1), "steps", name, is_loop=True)
         if source is None:
-            return Loop(self._membership, self._state, options, site, None)
+            return Loop(self._membership, self._state, options, site, None, bool(progress))
         make_feeder = partial(source.feeder, batching, loading, options.settings, seed)
         own = LoopData(make_feeder, partial(source.count_steps, batching), batching.micro_batch)
-        return Loop(self._membership, self._state, options, site, own)
+        return Loop(self._membership, self._state, options, site, own, bool(progress))
 
     def rounds(
         self,
@@ -201,6 +212,7 @@ class Job:
         exact: bool = False,
         reduce_in_float32: bool = True,
         keep_work: bool | None = None,
+        progress: bool = False,
         name: str | None = None,
     ) -> Rounds:
         """A loop of `n` agreed rounds, for a program that has its own data and drives the loop itself.
@@ -219,7 +231,7 @@ class Job:
         options = LoopOptions.of(data, bool(exact), bool(reduce_in_float32), keep_work, self._device)
         options = options._replace(is_repeatable=bool(keep_work))
         site = self._membership.site(sys._getframe(1), "rounds", name, is_loop=True)
-        return Rounds(self._membership, self._state, options, site)
+        return Rounds(self._membership, self._state, options, site, bool(progress))
 
     def map(
         self,
@@ -310,3 +322,10 @@ class Job:
 def counters(job: Job) -> dict[str, int]:
     """What the worker has counted of its calls, for `gpu_check`."""
     return job._membership.counters()
+
+
+def hold(job: Job, entries: Mapping[str, Any]) -> tuple[Membership, State]:
+    """Gives the job another state, between its loops. A framework's trainer joins before it has made its optimizer."""
+    job._state = State(entries, None, job._state.replica)
+    job._state.check()
+    return job._membership, job._state

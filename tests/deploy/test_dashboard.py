@@ -1,6 +1,7 @@
 """The dashboard in headless Chromium. With DASHBOARD_PICTURE=FILE, the first test saves the README's picture."""
 
 import os
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -53,6 +54,12 @@ def test_a_standby_shows_a_kill_a_hang_and_a_freeze(page, tmp_path):
         let_pass(60)
         for chart in ("step-time", "goodput"):
             assert len(page.locator(f"#{chart} .curve").get_attribute("points").split()) > 3
+        expect(page.locator("#recorded h2")).to_have_text([re.compile("gradient norm1.5"), re.compile(r"loss\d\.\d")])
+        heights = [
+            float(at.split(",")[1])
+            for at in page.get_by_label("loss").locator(".curve").get_attribute("points").split()
+        ]
+        assert len(heights) > 3 and heights[0] < heights[-1]
 
         flag = watched.hang("w2")
         expect(summary).to_contain_text("Waiting for w2: not yet in all_gather")

@@ -1,4 +1,4 @@
-"""A worker for the tests of monitoring. It has subgroups, declared shapes and checkpoints, and hangs while told to."""
+"""A worker for the tests of monitoring. It has subgroups, shapes, checkpoints and a loss, and hangs while told to."""
 
 import os
 import sys
@@ -32,8 +32,11 @@ job = reknit.join(state, checkpoint_dir=folder / "checkpoints", checkpoint_every
 rack = os.environ["REKNIT_LABEL"].split("=", 1)[1]
 group = job.group(f"rack {rack}", where={"rack": rack})
 boxes = numpy.zeros((3 + sum(job.worker.encode()) % 7, 4), numpy.float32)
-for step in job.steps(steps=10**9):
+other = {"gradient norm": 1.5} if job.name.isalpha() else {job.name: -1.0}
+for step in job.steps(10**9, global_batch=4, micro_batch=1, steps=10**8):
     with step:
+        for (sample,) in step:
+            step.record(loss=0.3 + 2 / (1 + step.index / 40) + sample % 7 / 20, **other)
         time.sleep(0.025 + 0.002 * len(boxes))
         while (folder / f"hang-{os.getppid()}").exists():
             time.sleep(0.01)

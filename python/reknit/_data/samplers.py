@@ -26,7 +26,7 @@ def _is_torchs(x: Any) -> bool:
     return type(x).__module__.startswith("torch.")
 
 
-def _with_inner(sampler: Any) -> list[Any]:
+def with_inner(sampler: Any) -> list[Any]:
     """It, and the samplers that it wraps."""
     found = [sampler]
     for outer in found:
@@ -41,7 +41,7 @@ def _with_inner(sampler: Any) -> list[Any]:
 def check_sampler(argument: str, sampler: Any) -> None:
     if not isinstance(sampler, Iterable) or isinstance(sampler, Iterator):
         raise UsageError(f"{argument} must be iterable again in each epoch, which {type(sampler).__name__} is not")
-    for one in _with_inner(sampler):
+    for one in with_inner(sampler):
         if derives_from(one, "torch", "DistributedSampler") or is_split_by_rank(one):
             raise UsageError(
                 f"a {type(one).__name__} gives each rank a part of the data, and Reknit shares the whole of it out "
@@ -77,11 +77,13 @@ def _reseed(generator: Any, seed: int) -> None:
 class SamplerEpochs:
     """An item is an index, or a batch sampler's list of them. A position counts items."""
 
-    def __init__(self, batching: Batching) -> None:
+    def __init__(self, batching: Batching, counts_batches: bool = False) -> None:
+        """If it `counts_batches`, a step wants that many of a batch sampler's, and not samples."""
+        self._counts_batches = counts_batches
         self._has_batches = batching.batch_sampler is not None
         self._sampler = batching.batch_sampler if self._has_batches else batching.sampler
-        self._samplers = _with_inner(self._sampler)
-        self._setters = [EpochSetter(one, batching.epochs == 1) for one in self._samplers]
+        self._samplers = with_inner(self._sampler)
+        self._setters = [EpochSetter(one, batching.epochs == 1 and not counts_batches) for one in self._samplers]
         #: A batch of the sampler's that is longer than this is cut.
         self._most = batching.micro_batch or (MICRO_BATCH if batching.global_batch is None else None)
         self._epoch = -1
@@ -122,7 +124,8 @@ class SamplerEpochs:
         if len(self._held) < count and self._failure is not None:
             raise self._failure
 
-    def seek(self, schedule: Schedule, epoch: int, position: int, digest: int) -> None:
+    def digest_at(self, schedule: Schedule, epoch: int, position: int) -> int | None:
+        """Goes to that position. None if the epoch is shorter."""
         if epoch != self._epoch or position < self._position:
             # A sampler of the program's own may keep something from one epoch to the next.
             for missed in () if all(map(_is_torchs, self._samplers)) else range(self._epoch + 1, epoch):
@@ -136,7 +139,10 @@ class SamplerEpochs:
                 break
             del self._held[:count], self._digests[:count]
             self._position += count
-        if (self._position, self._digests[0]) != (position, digest):
+        return self._digests[0] if self._position == position else None
+
+    def seek(self, schedule: Schedule, epoch: int, position: int, digest: int) -> None:
+        if self.digest_at(schedule, epoch, position) != digest:
             raise Error(
                 f"the sampler gives this worker another order than the job has had, in epoch {epoch} before position "
                 f"{position}. Make it the same each time, from the epoch that set_epoch gives it and from the global "
@@ -152,7 +158,7 @@ class SamplerEpochs:
             self._fill(first + wanted + 1)
             indices = self._held[first : first + wanted]
             last += len(indices)
-        while self._has_batches and len(indices) < wanted:
+        while self._has_batches and (last - first if self._counts_batches else len(indices)) < wanted:
             self._fill(last + 2)
             if last >= len(self._held):
                 break

@@ -20,7 +20,8 @@ _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 class Guard:
     """Watches every optimizer for as long as one loop runs."""
 
-    def __init__(self, state: State, group: Group, latest: Callable[[], Attempt | None]) -> None:
+    def __init__(self, state: State, group: Group, latest: Callable[[], Attempt | None], checks_closures: bool) -> None:
+        self._checks_closures = checks_closures
         self._state, self._group, self._latest = state, group, latest
         #: For each optimizer that has stepped after a commit, by id: whether it has parameters of the state.
         self._seen: dict[int, bool] = {}
@@ -37,6 +38,8 @@ class Guard:
         if is_open or attempt is None or not self._seen[id(optimizer)]:
             return None
         self._state.gradients.used(optimizer)
+        if not self._checks_closures:
+            return None
         if callable(closure := keywords.get("closure")):
             return arguments, keywords | {"closure": self._checked(closure, optimizer, attempt)}
         if len(arguments) > 1 and callable(arguments[1]):

@@ -102,6 +102,10 @@ class Attempt:
         self._since = time.perf_counter()
         #: Says at the commit whether the state is still as it was when it was lent to a joiner.
         self.is_lent_state_intact: Callable[[], bool] | None = None
+        #: What a commit multiplies the mean gradient by, for a program that sums over part of its micro-batches.
+        self.gain = 1
+        #: After the commit: the means of what was recorded.
+        self.metrics: dict[str, float] = {}
         self._participant: Participant | None = None
         self._open, self._has_committed = True, False
         self._is_split = self._begun = self._in_batch = self._exhausted = False
@@ -309,12 +313,13 @@ class Attempt:
             participant.undo(may_keep=False)
         else:
             with span("apply"):
-                participant.apply(total_weight)
+                participant.apply(total_weight / self.gain)
         if has_broken_off and sums:
             warn_caller(
                 "totals lack the micro-batches that this worker has left out after skip(), so they depend on the "
                 "number of workers; use continue instead of break"
             )
+        self.metrics = metrics
         return Commit(metrics, sums, is_skipped)
 
     def _reduce(self) -> dict[str, Any] | None:

@@ -88,6 +88,20 @@ class Membership:
         """False once the job has been finished or left, and in a forked child."""
         return self._native.is_open()
 
+    @property
+    def is_alone(self) -> bool:
+        """Whether this is a job of one, without a coordinator."""
+        return self._native.alone
+
+    @property
+    def is_main(self) -> bool:
+        """Each group learns of a loss between two steps only by a call of its own."""
+        return self.own_world.rank == 0 or (self.replica.rank == 0 and self.lane.group.rank == 0)
+
+    def start_workers(self) -> int:
+        """How many workers the job was to begin with."""
+        return self._native.start_workers()
+
     def group(self, name: str, members: list[str] | None, labels: dict[str, str] | None) -> Group:
         return Group(self._native.group(name, members, labels), True)
 

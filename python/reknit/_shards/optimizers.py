@@ -206,8 +206,10 @@ class Sharded(sharded.ShardedState):
 
     def state_dict(self) -> dict[str, Any]:
         """That of the unsharded optimizer. Only a worker that keeps every piece has one."""
-        self._pieces.refresh()
-        states, masters = self._pieces.joined()
+        return self._state_dict_of(self._pieces.kept())
+
+    def _state_dict_of(self, pieces: dict[int, sharded.Saved | None]) -> dict[str, Any]:
+        states, masters = self._pieces.joined(pieces)
         originals = self._pieces.originals
         masters = {number: shard_like(master, originals[number]) for number, master in masters.items()}
         with self._with_state({originals[at]: sharded.like(state, originals[at]) for at, state in states.items()}):

@@ -187,16 +187,21 @@ class Pieces:
         part = state | {name: one.of(x) for name, x in alike.items()}
         self._put(piece, Saved(part, None if master is None else one.of(master), next(floats, parameter.dtype)), place)
 
-    def joined(self) -> tuple[dict[int, dict[str, Any]], dict[int, torch.Tensor]]:
+    def kept(self) -> dict[int, Saved | None]:
+        """This worker's pieces. One without any state yet is None."""
+        self.refresh()
+        return {piece: self._saved(piece) for piece in self.native.kept()}
+
+    def joined(self, pieces: dict[int, Saved | None]) -> tuple[dict[int, dict[str, Any]], dict[int, torch.Tensor]]:
         """The state and the master weights of each parameter, by its number."""
-        if len(self.native.kept()) < len(self.cuts):
+        if len(pieces) < len(self.cuts):
             raise UsageError(
                 f"this worker keeps only some pieces of the sharded {type(self._optimizer).__name__}, so it has no "
                 "state_dict(). Make the optimizer an entry of the job's state, and use job.save() and reknit.load"
             )
         parts: dict[int, list[Saved]] = {}
         for piece, one in enumerate(self.cuts):
-            if (saved := self._saved(piece)) is not None:
+            if (saved := pieces[piece]) is not None:
                 parts.setdefault(one.parameter, []).append(saved)
         states, masters = {}, {}
         for number, each in parts.items():

@@ -121,7 +121,10 @@ class Model:
             seen.add(id(module))
             self._modules.append(module)
             if isinstance(module, torch.nn.parallel.DistributedDataParallel):
-                raise UsageError("Reknit reduces the gradients itself; pass the model without DistributedDataParallel")
+                raise UsageError(
+                    "Reknit reduces the gradients itself; pass the model without DistributedDataParallel. If "
+                    "Accelerate has wrapped it, follow the recipe in docs/frameworks.md"
+                )
             if is_fsdp(module):
                 self.fsdp.add(module)
             pending += reversed([(f"{path}.{key}", child) for key, child in module._modules.items()])

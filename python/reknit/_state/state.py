@@ -101,6 +101,10 @@ class State:
         return {name: one._enter_state(name) for name, one in parts.values()}
 
     @property
+    def replica(self) -> Replica:
+        return self._replica
+
+    @property
     def is_empty(self) -> bool:
         return not self._entries
 

@@ -10,6 +10,7 @@ from reknit._round.attempt import Attempt, Wording
 from reknit._round.membership import Membership
 from reknit._round.places import Site
 from reknit._state.state import State
+from reknit._train.progress import Progress
 from reknit._train.training import LoopOptions, Training
 
 _WORDING = Wording("round", "for number in round.split(n):")
@@ -106,9 +107,10 @@ class Round:
 class Rounds:
     """What `job.rounds` returns: one loop of the job, from its first `begin` to its last, or to the end of `with`."""
 
-    def __init__(self, membership: Membership, state: State, options: LoopOptions, site: Site) -> None:
+    def __init__(self, membership: Membership, state: State, options: LoopOptions, site: Site, progress: bool) -> None:
         self._membership, self._state, self._options, self._site = membership, state, options, site
         self._total = options.settings.total()
+        self._progress = Progress(membership, self._total) if progress else None
         #: How many attempts have been begun, and the latest.
         self._begun = 0
         self._latest: Attempt | None = None
@@ -173,7 +175,9 @@ class Rounds:
             return None
         try:
             if self._training is None:
-                self._training = Training(self._membership, self._state, self._options, self._site, _WORDING)
+                self._training = Training(
+                    self._membership, self._state, self._options, self._site, _WORDING, self._progress
+                )
             attempt = self._training.begin()
         except BaseException:
             self._refusal = "an earlier begin() has raised, which has ended this loop"

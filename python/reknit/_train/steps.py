@@ -16,6 +16,7 @@ from reknit._round.iteration import Iteration
 from reknit._round.membership import Membership
 from reknit._round.places import Site
 from reknit._state.state import State
+from reknit._train.progress import Progress
 from reknit._train.training import LoopOptions, Training
 
 _WORDING = Wording("step", "for batch in step:")
@@ -146,17 +147,27 @@ class Loop:
     """What `job.steps` returns. Each iteration over it is a new loop of the job, with a new shuffle."""
 
     def __init__(
-        self, membership: Membership, state: State, options: LoopOptions, site: Site, data: LoopData | None
+        self,
+        membership: Membership,
+        state: State,
+        options: LoopOptions,
+        site: Site,
+        data: LoopData | None,
+        progress: bool,
     ) -> None:
+        self._shows_progress = progress
         self._membership, self._state, self._options, self._site = membership, state, options, site
         self._data, self._total = data, options.settings.total()
 
     def __len__(self) -> int:
         """The number of steps, which a learning-rate schedule may need."""
+        if (total := self._count_steps()) is None:
+            raise UsageError("this loop's steps are known only when its data has been read; pass steps= for a length")
+        return total
+
+    def _count_steps(self) -> int | None:
         if self._total is None and self._data is not None:
             self._total = self._data.count_steps()
-        if self._total is None:
-            raise UsageError("this loop's steps are known only when its data has been read; pass steps= for a length")
         return self._total
 
     def __bool__(self) -> bool:
@@ -170,7 +181,9 @@ class Loop:
 
     def _run(self, iteration: Iteration, site: Site) -> Generator[Step, None, None]:
         membership, data = self._membership, self._data
-        training, feeder, lockstep = Training(membership, self._state, self._options, site, _WORDING), None, None
+        progress = Progress(membership, self._count_steps()) if self._shows_progress else None
+        training = Training(membership, self._state, self._options, site, _WORDING, progress)
+        feeder, lockstep = None, None
         try:
             feeder = None if data is None else data.make_feeder()
             if self._options.passes:
@@ -180,7 +193,7 @@ class Loop:
             schedule_of = cache(self._options.settings.schedule)
             while (attempt := training.begin()) is not None:
                 schedule = schedule_of(training.number)
-                if feeder is None or (serving := _serve(feeder, training, attempt, schedule)) is not None:
+                if feeder is None or (serving := serve(feeder, training, attempt, schedule)) is not None:
                     step = Step(attempt, schedule, None if feeder is None else serving, lockstep)
                     iteration.note_caller()
                     yield step
@@ -197,7 +210,7 @@ class Loop:
                     feeder.close()
 
 
-def _serve(feeder: Feeder, training: Training, attempt: Attempt, schedule: Schedule) -> Serving | None:
+def serve(feeder: Feeder, training: Training, attempt: Attempt, schedule: Schedule) -> Serving | None:
     """None if a member is lost before the members have agreed on the data. The attempt is then over."""
     sharing = Sharing(attempt.share(), attempt.runs_of, attempt.abreast, attempt.passes, attempt.members)
     if (cue := training.loop.cue) is not None:

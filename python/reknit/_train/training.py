@@ -13,6 +13,8 @@ from reknit._round.membership import Membership
 from reknit._round.places import Site
 from reknit._round.warm_up import Cue
 from reknit._state.state import State
+from reknit._train.accelerate import check_accelerate
+from reknit._train.progress import Progress
 
 if TYPE_CHECKING:
     from reknit._gradients.optimizers import Guard
@@ -33,6 +35,8 @@ class LoopOptions(NamedTuple):
     passes: int
     #: Whether a micro-batch is the same on any worker: Reknit loads and seeds it, or the program has said so.
     is_repeatable: bool = True
+    #: Whether the closure of an optimizer may be the program's, and so may compute gradients.
+    checks_closures: bool = True
 
     @staticmethod
     def of(
@@ -60,8 +64,16 @@ class Training:
     """Making one opens the loop. It must be closed, however that ends."""
 
     def __init__(
-        self, membership: Membership, state: State, options: LoopOptions, site: Site, wording: Wording
+        self,
+        membership: Membership,
+        state: State,
+        options: LoopOptions,
+        site: Site,
+        wording: Wording,
+        progress: Progress | None = None,
     ) -> None:
+        check_accelerate(state, membership.is_alone)
+        self._progress = progress
         self._membership, self._lane, self._state, self._options = membership, membership.lane, state, options
         self._model: Model | None = None
         self._abreast = state.abreast()
@@ -149,11 +161,16 @@ class Training:
             from reknit._gradients.optimizers import Guard
 
             loop = self._loop
-            self._guard = Guard(self._state, self._lane.group, lambda: loop.latest)
+            self._guard = Guard(self._state, self._lane.group, lambda: loop.latest, self._options.checks_closures)
+
+    def _show_progress(self) -> None:
+        if self._progress is not None and (attempt := self._loop.latest) is not None and attempt.has_committed:
+            self._progress.show(attempt)
 
     def _end_attempt(self) -> None:
         self._loop.end_attempt()
         attempt = self._loop.latest
+        self._show_progress()
         if attempt is None or attempt.is_warm_up or self._state.is_empty:
             return
         if calls_made() != self._calls_made:
@@ -169,6 +186,10 @@ class Training:
     def close(self, broke_off: bool) -> None:
         """`broke_off` says that the program has chosen to leave the loop, and that no exception has ended it."""
         self._state.cue = None
+        if self._progress is not None:
+            if broke_off:
+                self._show_progress()
+            self._progress.close()
         if self._guard is not None:
             self._guard.close()
         try:

@@ -30,6 +30,9 @@ class StreamFeeder:
     def _demand(self, step: int) -> tuple[int, int, int | None]:
         return self._batching.wanted(step), self._batching.most, self._batching.wanted_next(step)
 
+    def _cut(self, sharing: Sharing, samples: int) -> Cut:
+        return sharing.cut(samples, self._batching.most)
+
     def _follow_share(self, schedule: Schedule, sharing: Sharing, draft: _native.Draft, feed: Feed) -> None:
         abreast, slots = sharing.abreast, sharing.members if sharing.passes else self._slots
         own = [abreast.own(one) for one in range(*feed.reading_part_of(abreast.passes(slots))) if abreast.reports]
@@ -52,7 +55,7 @@ class StreamFeeder:
         self, step: int, schedule: Schedule, sharing: Sharing, draft: _native.Draft, is_later: bool = False
     ) -> tuple[Cut, dict[int, Recipe], Request]:
         """The cut, this worker's micro-batches by their numbers, and what they and the others need of its lanes."""
-        cut = sharing.cut(draft.samples, self._batching.most)
+        cut = self._cut(sharing, draft.samples)
         seed = partial(schedule.micro_batch_seed, step)
         own = sharing.own(cut.count, is_later)
         recipes = {number: (tuple(draft.pieces(*cut.part(number))), seed(number)) for number in own}
@@ -83,7 +86,7 @@ class StreamFeeder:
         draft = cursors.draft(self._demand(step), self._may_be_whole)
         if not draft.samples:
             return None
-        cut = sharing.cut(draft.samples, self._batching.most)
+        cut = self._cut(sharing, draft.samples)
         number = sharing.abreast.taken(0, cut.count)
         recipe = tuple(draft.pieces(*cut.part(number))), schedule.micro_batch_seed(step, number)
         self._kept, self._own, self._borrowed = None, {lane for lane, _, _ in recipe[0]}, set()

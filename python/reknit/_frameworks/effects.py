@@ -1,0 +1,143 @@
+"""What a micro-batch does to the program's own object, such as appending to a list of outputs.
+
+Any worker may get a micro-batch, and may get it twice. So its effects are taken back as it ends, travel with its
+result, and are applied by every member in the order of the micro-batches.
+"""
+
+import dis
+import inspect
+import sys
+from collections.abc import Collection, Iterator
+from functools import cache
+from numbers import Number
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from reknit._errors import warn_caller
+from reknit._frameworks.marks import are_same, is_same, marks_of
+from reknit._frameworks.values import SCALARS
+
+#: What to do, the keys or attributes that lead to the value, and the operand.
+Effect = tuple[str, tuple[Any, ...], Any]
+_EXTEND, _SET, _ADD = "extend", "set", "add"
+_MISSING = object()
+#: Larger dicts are tables to look things up in.
+_MOST_KEYS, _MAX_DEPTH = 256, 2
+_LIBRARIES = ("torch", "transformers", "lightning", "pytorch_lightning", "reknit", "builtins")
+
+
+@cache
+def _counters(kind: type) -> frozenset[str]:
+    """The attributes that a class's methods change with `+=` or `-=`. Their values alone cannot show that."""
+    own = (base for base in kind.__mro__ if base.__module__.partition(".")[0] not in _LIBRARIES)
+    names = set()
+    for function in (inspect.unwrap(one) for base in own for one in vars(base).values() if inspect.isfunction(one)):
+        steps = [one for one in dis.get_instructions(function) if one.opname not in ("SWAP", "ROT_TWO", "EXTENDED_ARG")]
+        for operation, store in zip(steps, steps[1:], strict=False):  # noqa: RUF007
+            is_sum = operation.argrepr in ("+=", "-=") or operation.opname in ("INPLACE_ADD", "INPLACE_SUBTRACT")
+            if is_sum and store.opname == "STORE_ATTR":
+                names.add(store.argval)
+    return frozenset(names)
+
+
+@cache
+def _is_programs(kind: type) -> bool:
+    """Whether objects of a class are the program's own helpers, as a meter is."""
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    is_installed = kind.__module__.partition(".")[0] in (*sys.stdlib_module_names, *_LIBRARIES) or "-packages" in file
+    return not is_installed and not issubclass(kind, torch.nn.Module)
+
+
+def _table_of(value: Any) -> dict[Any, Any]:
+    return value if isinstance(value, dict) else vars(value)
+
+
+class _Table(NamedTuple):
+    """A dict, or an object's attributes, as a micro-batch has found them."""
+
+    path: tuple[Any, ...]
+    table: dict[Any, Any]
+    before: dict[Any, Any]
+    counters: Collection[str]
+    #: The lengths of its lists, and the marks of its other values that can change in place.
+    lengths: dict[Any, int]
+    marks: dict[Any, list[Any]]
+
+
+class Effects:
+    def __init__(self, owner: Any, ignored: Collection[str]) -> None:
+        self._owner, self._ignored = owner, ignored
+        self._tables: list[_Table] = []
+        self._warned: set[tuple[Any, ...]] = set()
+
+    def _watch(self, value: Any, path: tuple[Any, ...]) -> None:
+        table, counters = _table_of(value), () if isinstance(value, dict) else _counters(value.__class__)
+        seen = _Table(path, table, table.copy(), counters, {}, {})
+        self._tables.append(seen)
+        for key, item in seen.before.items():
+            if type(item) in SCALARS or (not path and key in self._ignored):
+                continue
+            if isinstance(item, list):
+                seen.lengths[key] = len(item)
+            elif key in counters and isinstance(item, torch.Tensor | np.ndarray):
+                table[key] = item.clone() if isinstance(item, torch.Tensor) else item.copy()
+            elif isinstance(item, dict) or (_is_programs(item.__class__) and hasattr(item, "__dict__")):
+                if len(path) < _MAX_DEPTH and len(_table_of(item)) <= _MOST_KEYS:
+                    self._watch(item, (*path, key))
+            else:
+                seen.marks[key] = marks_of(item)
+
+    def begin(self) -> None:
+        self._tables = []
+        self._watch(self._owner, ())
+
+    def end(self) -> list[Effect]:
+        """Takes back what has happened since `begin`, and gives it."""
+        tables, self._tables = self._tables, []
+        return [effect for seen in tables for effect in self._take_back(seen)]
+
+    def _take_back(self, seen: _Table) -> Iterator[Effect]:
+        for key, now in list(seen.table.items()):
+            was, path = seen.before.get(key, _MISSING), (*seen.path, key)
+            length = seen.lengths.get(key, 0)
+            if not seen.path and key in self._ignored:
+                continue
+            if now is was and key in seen.lengths:
+                if len(now) > length:
+                    yield _EXTEND, path, now[length:]
+                    del now[length:]
+                elif len(now) < length:
+                    self._warn(path)
+            elif is_same(now, was):
+                if key in seen.marks and not are_same(seen.marks[key], marks_of(now)):
+                    self._warn(path)
+            elif type(now) is list and (was is _MISSING or key in seen.lengths):
+                goes_on = was is _MISSING or are_same(was, now[:length])
+                yield (_EXTEND, path, now[length:]) if goes_on else (_SET, path, now)
+                seen.table.pop(key) if was is _MISSING else seen.table.update({key: was})
+            elif key in seen.counters and isinstance(was, Number | torch.Tensor | np.ndarray):
+                yield _ADD, path, now - was
+                seen.table[key] = was
+            else:
+                self._warn(path)
+
+    def _warn(self, path: tuple[Any, ...]) -> None:
+        if path not in self._warned:
+            self._warned.add(path)
+            warn_caller(
+                f"a batch has changed {type(self._owner).__name__}.{'.'.join(map(str, path))}, which only the worker "
+                "with that batch sees, so it is not what one process would have. Items that are appended to a list "
+                "and numbers that are added with += reach every worker"
+            )
+
+    def apply(self, effects: list[Effect]) -> None:
+        for verb, (*path, key), operand in effects:
+            table = vars(self._owner)
+            for step in path:
+                table = _table_of(table[step])
+            if verb == _EXTEND:
+                table.setdefault(key, []).extend(operand)
+            else:
+                table[key] = operand if verb == _SET else table[key] + operand
