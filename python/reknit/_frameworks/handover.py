@@ -5,27 +5,26 @@ member sends what has changed, and every member keeps that copy for a joiner or 
 are too costly for that. Each member offers its own, and audits compare them.
 """
 
+import json
+import math
 from collections.abc import Iterator, Mapping
 from operator import is_
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from reknit._data.streams.encoding import decode, encode
 from reknit._errors import UsageError
 from reknit._frameworks.marks import are_same, marks_of
 from reknit._frameworks.parts import Part
-from reknit._frameworks.values import pack, tensors_in, unpack
+from reknit._frameworks.values import pack, unpack
 
 #: A part's name, and a key of it.
 _Key = tuple[str, str]
 _LARGE_BYTES = 1 << 18
 #: A shorter list is sent whole, since its items may have changed too.
 _LONG_LIST = 16
-
-
-def _is_large(value: Any) -> bool:
-    return isinstance(value, torch.nn.Module) or sum(x.nbytes for x in tensors_in(value)) > _LARGE_BYTES
 
 
 class Handover:
@@ -56,16 +55,17 @@ class Handover:
                 if self._copy.get(key) != [] and not are_same(marks := marks_of(value), self._marks.get(key, [])):
                     yield key, value, marks
 
-    def _change(self, key: _Key, value: Any) -> tuple[bool, list[bytes]]:
-        """Whether it adds to a list, and the new pieces."""
-        sent = self._sent.pop(key, [])
-        adds = type(value) is list and _LONG_LIST < len(sent) < len(value) and all(map(is_, sent, value))
-        if not adds and _is_large(value) and (type(value) is not list or len(sent) == len(value)):
-            return False, []
-        piece = pack(value[len(sent) :] if adds else value, key[1])
-        if type(value) is list:
+    def _change(self, key: _Key, value: Any) -> tuple[bool, bytes]:
+        """Whether it adds to a list, and the new piece. That is empty for a large value."""
+        sent, is_list = self._sent.pop(key, []), type(value) is list
+        adds = is_list and _LONG_LIST < len(sent) < len(value) and all(map(is_, sent, value))
+        if isinstance(value, torch.nn.Module):
+            return False, b""
+        most = math.inf if is_list and len(sent) != len(value) else _LARGE_BYTES
+        piece = pack(value[len(sent) :] if adds else value, key[1], most)
+        if is_list:
             self._sent[key] = value.copy()
-        return adds, [piece]
+        return adds, piece
 
     def changes(self) -> bytes:
         """On the main member: what all members must `take`."""
@@ -79,14 +79,18 @@ class Handover:
                 changes.append((key, *self._change(key, value)))
             except UsageError:
                 continue
-        return encode(changes, "the changes") if changes else b""
+        head = json.dumps([(*key, adds, len(piece)) for key, adds, piece in changes])
+        return b"".join([head.encode(), b"\n", *(piece for _, _, piece in changes)])
 
     def take(self, changes: bytes) -> None:
-        for key, adds, pieces in decode(changes) if changes else ():
+        head, _, pieces = changes.partition(b"\n")
+        at = 0
+        for name, key, adds, size in json.loads(head):
+            own, at = [pieces[at : at + size]] if size else [], at + size
             if adds:
-                self._copy[key] += pieces
+                self._copy[name, key] += own
             else:
-                self._copy[key] = pieces
+                self._copy[name, key] = own
 
     def _value(self, pieces: list[bytes]) -> Any:
         values = [unpack(piece, self._gpu) for piece in pieces]
@@ -137,5 +141,5 @@ class Handover:
         own = self._own([key]).get(key)
         if self._gpu is None or isinstance(own, torch.nn.Module):
             return value
-        device = next((x.device for x in tensors_in(own)), self._gpu)
-        return torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.to(device), value)
+        device = next((x.device for x in tree_leaves(own) if isinstance(x, torch.Tensor)), self._gpu)
+        return tree_map_only(torch.Tensor, lambda x: x.to(device), value)

@@ -2,6 +2,9 @@
 
 import copy
 import dataclasses
+import json
+import math
+import struct
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -17,9 +20,10 @@ from reknit._errors import UsageError
 from reknit._state.plain import is_stateful
 
 SCALARS = frozenset((type(None), bool, int, float, str))
-#: The only keys of the dicts that stand for a tensor and for a data class.
-_TENSOR, _OBJECT = "\0tensor", "\0object"
 _MAX_DEPTH = 32
+_LENGTH = struct.Struct("<Q")
+#: Tensors of one number of these dtypes are written into the outline.
+_NUMBERS = {str(one): one for one in (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int64)}
 
 
 def _with_items(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -37,21 +41,43 @@ def _with_items(value: Any, change: Callable[[Any], Any]) -> Any:
     return type(value)(map(change, value)) if type(value) in (list, tuple) else value
 
 
-def _outline(value: Any, name: str, found: list[torch.Tensor]) -> Any:
-    def outline(item: Any, depth: int = 0) -> Any:
-        if type(item) in SCALARS:
+class _Outliner:
+    """Makes JSON of a value. What is rare is left to `encode`, which is too slow for all that each step sends."""
+
+    def __init__(self, name: str, reads_gpu: bool) -> None:
+        self._name, self._reads_gpu = name, reads_gpu
+        self.tensors: list[torch.Tensor] = []
+        self.rare: list[Any] = []
+
+    def outline(self, item: Any, depth: int = 0) -> Any:
+        if (kind := type(item)) in SCALARS:
             return item
         if isinstance(item, torch.Tensor):
-            found.append(item.detach().as_subclass(torch.Tensor))
-            return {_TENSOR: [len(found) - 1, item.dtype, _device.is_on_gpu(item)]}
-        if is_stateful(item) or depth > _MAX_DEPTH:
-            raise UsageError(f"{name} holds a {type(item).__name__}, which cannot be sent to another worker")
-        if dataclasses.is_dataclass(item) and not isinstance(item, type):
-            fields = {one.name: outline(getattr(item, one.name), depth + 1) for one in dataclasses.fields(item)}
-            return {_OBJECT: [type(item).__module__, type(item).__qualname__, fields]}
-        return _with_items(item, lambda inner: outline(inner, depth + 1))
+            return self._tensor(item.detach().as_subclass(torch.Tensor))
+        if depth > _MAX_DEPTH or is_stateful(item):
+            raise UsageError(f"{self._name} holds a {kind.__name__}, which cannot be sent to another worker")
+        if kind is list or kind is tuple:
+            is_flat = SCALARS.issuperset(map(type, item))
+            return [kind.__name__, item if is_flat else [self.outline(inner, depth + 1) for inner in item]]
+        if kind is dict and all(type(key) is str for key in item):
+            return {key: self.outline(inner, depth + 1) for key, inner in item.items()}
+        if dataclasses.is_dataclass(kind):
+            fields = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
+            return ["object", self.outline(fields, depth), kind.__module__, kind.__qualname__]
+        self.rare.append(_with_items(item, lambda inner: self.outline(inner, depth + 1)))
+        return ["rare", len(self.rare) - 1]
 
-    return outline(value)
+    def _tensor(self, x: torch.Tensor) -> list[Any]:
+        is_on_gpu, dtype = _device.is_on_gpu(x), str(x.dtype)
+        if not x.ndim and dtype in _NUMBERS and (self._reads_gpu or not is_on_gpu):
+            return ["number", _device.to_host(x).item(), dtype, is_on_gpu]
+        self.tensors.append(x)
+        return ["tensor", len(self.tensors) - 1, dtype, is_on_gpu]
+
+    def as_bytes(self, outline: Any, tensors: list[torch.Tensor]) -> bytes:
+        text = json.dumps(outline, separators=(",", ":")).encode()
+        rest = encode([self.rare, tensors], self._name) if self.rare or tensors else b""
+        return b"".join([_LENGTH.pack(len(text)), _LENGTH.pack(len(rest)), text, rest])
 
 
 def _object(module: str, name: str, fields: dict[str, Any]) -> Any:
@@ -68,44 +94,43 @@ def _object(module: str, name: str, fields: dict[str, Any]) -> Any:
     return made
 
 
-def _filled(outline: Any, found: Sequence[torch.Tensor], gpu: Any) -> Any:
-    def fill(item: Any) -> Any:
-        if type(item) is dict and _TENSOR in item:
-            number, dtype, was_on_gpu = item[_TENSOR]
-            x = found[number].to(dtype)
-            return tensors().moved(x, gpu) if was_on_gpu and gpu is not None and not _device.is_on_gpu(x) else x
-        if type(item) is dict and _OBJECT in item:
-            module, name, fields = item[_OBJECT]
-            return _object(module, name, fill(fields))
-        return item if type(item) in SCALARS else _with_items(item, fill)
+def put_together(data: bytes, found: Sequence[torch.Tensor], gpu: Any) -> Any:
+    """The tensors may have come in a wider dtype. Those that were on a GPU go to `gpu`, unless that is None."""
+    start = 2 * _LENGTH.size
+    end = start + _LENGTH.unpack_from(data)[0]
+    rare, packed = decode(data[end:]) if _LENGTH.unpack_from(data, _LENGTH.size)[0] else ([], [])
 
-    return fill(outline)
+    def fill(node: Any) -> Any:
+        if type(node) is not list:
+            return {key: fill(inner) for key, inner in node.items()} if type(node) is dict else node
+        kind, body, *rest = node
+        if kind in ("list", "tuple"):
+            return (list if kind == "list" else tuple)(map(fill, body))
+        if kind == "object":
+            return _object(rest[0], rest[1], fill(body))
+        if kind == "rare":
+            return _with_items(rare[body], fill)
+        dtype = getattr(torch, rest[0].removeprefix("torch."))
+        x = torch.tensor(body, dtype=dtype, device="cpu") if kind == "number" else (packed or found)[body].to(dtype)
+        return tensors().moved(x, gpu) if rest[1] and gpu is not None and not _device.is_on_gpu(x) else x
+
+    return fill(json.loads(data[start:end]))
 
 
 def take_apart(value: Any, name: str) -> tuple[bytes, list[torch.Tensor]]:
     """Its outline and its tensors, which stay where they are. `name` is for the `UsageError` if it cannot be sent."""
-    found: list[torch.Tensor] = []
-    return encode(_outline(value, name, found), name), found
+    outliner = _Outliner(name, reads_gpu=False)
+    return outliner.as_bytes(outliner.outline(value), []), outliner.tensors
 
 
-def put_together(outline: bytes, found: Sequence[torch.Tensor], gpu: Any) -> Any:
-    """The tensors may have come in a wider dtype. Those that were on a GPU go to `gpu`, unless that is None."""
-    return _filled(decode(outline), found, gpu)
-
-
-def pack(value: Any, name: str) -> bytes:
-    found: list[torch.Tensor] = []
-    outline = _outline(value, name, found)
-    return encode([outline, list(map(_device.to_host, found))], name)
+def pack(value: Any, name: str, most_bytes: float = math.inf) -> bytes:
+    """It is empty if the value's tensors have more than `most_bytes`."""
+    outliner = _Outliner(name, reads_gpu=True)
+    outline = outliner.outline(value)
+    if sum(x.nbytes for x in outliner.tensors) > most_bytes:
+        return b""
+    return outliner.as_bytes(outline, list(map(_device.to_host, outliner.tensors)))
 
 
 def unpack(data: bytes, gpu: Any = None) -> Any:
-    outline, found = decode(data)
-    return _filled(outline, found, gpu)
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    """It raises `UsageError` for some of what cannot be sent."""
-    found: list[torch.Tensor] = []
-    _outline(value, "it", found)
-    return found
+    return put_together(data, (), gpu)

@@ -145,7 +145,7 @@ def elastic(cls: T) -> T:
         **keywords: Any,
     ) -> None:
         self._reknit_options = Options(global_batch, bool(exact), bool(shard_optimizer), checkpoint_dir)
-        cls.__init__(self, *arguments, **keywords)  # type: ignore[misc]
+        cls.__init__(self, *arguments, **keywords)
 
     # Reknit's class comes between the subclass and the stock one, so what the subclass overrides runs around it.
     members = {"__init__": start, "__module__": __package__, "__doc__": cls.__doc__}
