@@ -50,8 +50,10 @@ pub struct Run {
     http: String,
 }
 
+type Naming = fn(u32) -> String;
+
 /// The names of a worker and of a replica, by their numbers.
-const NAMES: (fn(u32) -> String, fn(u32) -> String) = (|number| format!("w{number}"), |number| format!("r{number}"));
+const NAMES: (Naming, Naming) = (|number| format!("w{number}"), |number| format!("r{number}"));
 
 impl Run {
     pub fn run(self, own_command: &[OsString], check_built_in: CheckBuiltIn) -> Result<u8> {

@@ -9,6 +9,7 @@ from functools import partial
 import lightning as L
 import pytest
 import torch
+import torchmetrics
 from churn import on_workers
 from closeness import assert_close
 from harness import Command, alone, assert_same
@@ -123,7 +124,13 @@ def test_what_differs_from_one_process_gets_a_warning(tmp_path):
     class Gathering(Classifier):
         def training_step(self, batch, batch_idx):
             self.latest = self.all_gather(batch[0])
-            return super().training_step(batch, batch_idx)
+            self.by_class[0] += 1
+            loss = super().training_step(batch, batch_idx)
+            self.accuracy.compute()
+            return loss
+
+        def on_fit_start(self):
+            self.by_class = [0, 0]
 
         def on_train_epoch_end(self):
             self.trainer.datamodule.train.tensors = copy.deepcopy(self.trainer.datamodule.train.tensors)
@@ -135,6 +142,7 @@ def test_what_differs_from_one_process_gets_a_warning(tmp_path):
         return " ".join(str(one.message) for one in caught)
 
     texts = ["all_gather in a step", "a batch has changed Gathering.latest", "a hook has replaced dataset.tensors"]
+    texts += ["a batch has changed Gathering.by_class", "accuracy.compute() in a step"]
     said = alone(program)
     assert [text for text in texts if text not in said] == []
 
@@ -154,6 +162,8 @@ def test_what_cannot_work_is_refused_by_name(tmp_path):
         refused("LBFGS", changed(configure_optimizers=lambda self: torch.optim.LBFGS(self.parameters())))
         refused("returning -1", changed(on_train_batch_start=lambda *_: -1))
         refused("changing the batch", changed(on_train_batch_start=lambda self, batch, _: batch[0].mul_(2).ndim))
+        (tracking := Classifier()).tracker = torchmetrics.MetricTracker(torchmetrics.SumMetric(), True)
+        refused("MetricTracker", tracking)
         refused("sync_batchnorm", sync_batchnorm=True)
         refused("reload_dataloaders_every_n_epochs", reload_dataloaders_every_n_epochs=1)
         refused("GradientAccumulationScheduler", callbacks=[callbacks.GradientAccumulationScheduler({0: 2})])
@@ -183,3 +193,54 @@ def test_the_other_package_works_and_a_changed_private_method_is_named(tmp_path)
     output = Command(sys.executable, "train.py", cwd=tmp_path).wait(1)
     assert "steps: 3" in output and "relies on _FitLoop.on_advance_end()" in output and "tested with 2.6" in output
     assert os.listdir(tmp_path / "checkpoints") == ["epoch=0-step=3.ckpt"]
+
+
+class Keeping(Classifier):
+    """It has metrics and outputs in less usual places."""
+
+    def __init__(self):
+        super().__init__()
+        self.plain, self.window = {"sum": torchmetrics.SumMetric()}, torchmetrics.SumMetric()
+        self.by_loader = [[], []]
+
+    def on_test_start(self):
+        self.late = torchmetrics.SumMetric()
+
+    def training_step(self, batch, batch_idx):
+        self.window.update(len(batch[0]))
+        if batch_idx == 1:
+            self.window.reset()
+        return super().training_step(batch, batch_idx)
+
+    def test_step(self, batch, batch_idx, dataloader_idx):
+        self.plain["sum"].update(len(batch[0]))
+        self.late.update(len(batch[0]))
+        self.by_loader[dataloader_idx].append(batch_idx)
+
+
+def test_metrics_and_lists_have_every_batch_wherever_the_module_keeps_them(tmp_path):
+    class Splitting(Data):
+        def setup(self, stage):
+            self.train = points(16, 0)
+
+    def program():
+        trainer, module, data = make(tmp_path, {}, max_epochs=1, accumulate_grad_batches=2), Keeping(), Splitting()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "a (hook|batch) has")
+            trainer.fit(module, data)
+            trainer.test(module, data, verbose=False)
+        return [one.compute().item() for one in (module.plain["sum"], module.late, module.window)], module.by_loader
+
+    assert on_workers(2, program) == [([59, 59, 0], [[0, 1, 2], [0, 1, 2, 3]])] * 2
+
+
+def test_an_error_in_an_evaluations_step_reaches_the_script(tmp_path):
+    class Failing(Classifier):
+        def predict_step(self, batch):
+            raise ValueError("mine")
+
+    def program():
+        with pytest.raises(ValueError, match="mine"):
+            make(tmp_path, {}).predict(Failing(), Data())
+
+    alone(program)

@@ -1,7 +1,9 @@
 """`reknit.lightning` in exact mode, through kills, joins and total losses."""
 
+import math
 import os
 import signal
+import warnings
 from functools import partial
 
 import lightning as L
@@ -10,7 +12,7 @@ import torch
 from churn import doomed, lose_all, on_workers, through_churn
 from harness import Cluster, alone, assert_same, eventually, outcomes
 from lightning.pytorch.callbacks import EMAWeightAveraging
-from lightning_job import Classifier, Data, Points, run
+from lightning_job import Classifier, Data, Points, make, run
 
 from reknit.lightning import Strategy
 
@@ -124,3 +126,31 @@ def test_a_worker_that_freezes_joins_again_and_one_that_is_terminated_drains(fau
         assert fault == signal.SIGSTOP or cluster.aborts() == 0
     assert_same(second, expected)
     assert_same(first, expected if fault == signal.SIGSTOP else "drained")
+
+
+@pytest.mark.parametrize("at_epochs_end", [True, False])
+def test_a_resumed_fit_has_frozen_what_a_hook_had(at_epochs_end, tmp_path):
+    class Freezing(L.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch == 1:
+                module.net[3].requires_grad_(False), module.net[2].eval()
+
+    saving = {"save_top_k": -1, "filename": "{epoch}", "save_on_train_epoch_end": at_epochs_end}
+    run = partial(program, saving=saving, callbacks=[Freezing()], max_epochs=3)
+    expected = alone(partial(run, tmp_path))["weights"]
+    assert_same(alone(partial(run, tmp_path, resume=next(tmp_path.rglob("epoch=1.ckpt"))))["weights"], expected)
+
+
+def test_a_worker_that_comes_after_a_fit_and_its_validation_is_told_so(tmp_path):
+    def program():
+        trainer, module = make(tmp_path, {"checkpoint_dir": tmp_path / "saved"}, max_epochs=1), Classifier()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            trainer.fit(module, Data())
+        loss = trainer.validate(module, Data(), verbose=False)[0]["val_loss"]
+        make(tmp_path, {}, max_epochs=1).fit(module, Data())
+        trainer.strategy.job.finish()
+        return loss, any("had finished this training" in str(one.message) for one in caught)
+
+    (first, is_told), (again, is_told_again) = alone(program), alone(program)
+    assert math.isfinite(first) and not is_told and math.isnan(again) and is_told_again

@@ -271,3 +271,42 @@ def test_a_script_that_has_joined_by_itself_is_told_so(tmp_path):
             Trainer(language_model(), arguments(tmp_path, eval_strategy="no"), collate)
 
     on_workers(1, program)
+
+
+def test_a_sum_that_a_batch_resets_is_not_added_up_and_gets_a_warning(tmp_path):
+    class Windowed(transformers.Trainer):
+        def compute_loss(self, *arguments, **keywords):
+            self.count += 1
+            if self.count == 5:
+                self.restart()
+            return super().compute_loss(*arguments, **keywords)
+
+        def restart(self):
+            self.count = 0
+
+    def program():
+        trainer = make(tmp_path, elastic(Windowed), args={"max_steps": 3, "eval_strategy": "no"})
+        trainer.count = 0
+        with pytest.warns(UserWarning, match="a batch has changed Windowed.count"):
+            trainer.train()
+        return trainer.count
+
+    assert alone(program) == 1
+
+
+def test_the_main_worker_may_predict_by_itself_in_training_and_after_it(tmp_path):
+    def program(kind, **options):
+        class Predicting(TrainerCallback):
+            def on_evaluate(self, args, state, control, **_):
+                if state.is_world_process_zero:
+                    losses.append(trainer.predict(samples(14, 2)).metrics["test_loss"])
+
+        losses, trainer = [], make(tmp_path, kind, args=SGD | {"max_steps": 5}, callbacks=[Predicting()], **options)
+        trainer.train()
+        if trainer.is_world_process_zero():
+            losses.append(trainer.predict(samples(14, 3)).metrics["test_loss"])
+        return trainer.evaluate()["eval_loss"], losses
+
+    loss, losses = alone(partial(program, transformers.Trainer))
+    got = on_workers(2, partial(program, Trainer, global_batch=6))
+    assert_close(sorted(got, key=lambda one: len(one[1])), [(loss, []), (loss, losses)])

@@ -9,7 +9,7 @@ import pytest
 from churn import doomed, lose_all, on_workers, through_churn
 from harness import Cluster, alone, assert_same, eventually, outcomes
 from safetensors.torch import load_file
-from trainer_job import make, result, samples, trained, untimed
+from trainer_job import collate, make, result, samples, trained, untimed
 from transformers import EarlyStoppingCallback, GPT2LMHeadModel, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
@@ -125,3 +125,32 @@ def test_a_worker_that_freezes_in_an_evaluation_joins_again(tmp_path):
         os.kill(workers[0].pid, signal.SIGCONT)
         for got in outcomes(workers):
             assert_same(got, expected)
+
+
+def test_what_a_callback_has_set_reaches_a_joiner_and_a_resumed_job(tmp_path):
+    class Cutting:
+        def __init__(self):
+            self.length = 16
+
+        def __call__(self, rows):
+            return collate([{"input_ids": row["input_ids"][: self.length]} for row in rows])
+
+    def program(folder, resume=None):
+        class Changing(TrainerCallback):
+            def on_step_end(self, args, state, control, model, **_):
+                if state.global_step == 2:
+                    cutting.length = 4
+                    model.transformer.wpe.requires_grad_(False)
+
+        cutting = Cutting()
+        options = {"data_collator": cutting, "callbacks": [Changing()], "exact": True, "global_batch": 12}
+        return trained(tmp_path / folder, resume, args={"max_steps": 6}, **options)["weights"]
+
+    expected = alone(partial(program, "alone"))
+    assert_same(alone(partial(program, "alone", str(tmp_path / "alone/checkpoint-4"))), expected)
+    with Cluster() as cluster:
+        first = cluster.fork(0, doomed(partial(program, "two")), 2, 2)
+        cluster.fork(1, doomed(partial(program, "two"), "training", 5), 2, 2).killed()
+        # The checkpoint that its script has found is gone.
+        joiner = cluster.fork(2, doomed(partial(program, "two", str(tmp_path / "two/checkpoint-1"))), 2, 2)
+        assert_same(outcomes([first, joiner]), [expected] * 2)

@@ -4,8 +4,6 @@ Any worker may get a micro-batch, and may get it twice. So its effects are taken
 result, and are applied by every member in the order of the micro-batches.
 """
 
-import dis
-import inspect
 import sys
 from collections.abc import Collection, Iterator
 from functools import cache
@@ -16,6 +14,7 @@ import numpy as np
 import torch
 
 from reknit._errors import warn_caller
+from reknit._frameworks.counters import LIBRARIES, counters
 from reknit._frameworks.marks import are_same, is_same, marks_of
 from reknit._frameworks.values import SCALARS
 
@@ -24,34 +23,19 @@ Effect = tuple[str, tuple[Any, ...], Any]
 _EXTEND, _SET, _ADD = "extend", "set", "add"
 _MISSING = object()
 #: Larger dicts are tables to look things up in.
-_MOST_KEYS, _MAX_DEPTH = 256, 2
-_LIBRARIES = ("torch", "transformers", "lightning", "pytorch_lightning", "reknit", "builtins")
-
-
-@cache
-def _counters(kind: type) -> frozenset[str]:
-    """The attributes that a class's methods change with `+=` or `-=`. Their values alone cannot show that."""
-    own = (base for base in kind.__mro__ if base.__module__.partition(".")[0] not in _LIBRARIES)
-    names = set()
-    for function in (inspect.unwrap(one) for base in own for one in vars(base).values() if inspect.isfunction(one)):
-        steps = [one for one in dis.get_instructions(function) if one.opname not in ("SWAP", "ROT_TWO", "EXTENDED_ARG")]
-        for operation, store in zip(steps, steps[1:], strict=False):  # noqa: RUF007
-            is_sum = operation.argrepr in ("+=", "-=") or operation.opname in ("INPLACE_ADD", "INPLACE_SUBTRACT")
-            if is_sum and store.opname == "STORE_ATTR":
-                names.add(store.argval)
-    return frozenset(names)
+_MOST_KEYS, _MOST_LISTS, _MAX_DEPTH = 256, 32, 2
 
 
 @cache
 def _is_programs(kind: type) -> bool:
     """Whether objects of a class are the program's own helpers, as a meter is."""
     file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
-    is_installed = kind.__module__.partition(".")[0] in (*sys.stdlib_module_names, *_LIBRARIES) or "-packages" in file
+    is_installed = kind.__module__.partition(".")[0] in (*sys.stdlib_module_names, *LIBRARIES) or "-packages" in file
     return not is_installed and not issubclass(kind, torch.nn.Module)
 
 
 def _table_of(value: Any) -> dict[Any, Any]:
-    return value if isinstance(value, dict) else vars(value)
+    return value if isinstance(value, dict) else dict(enumerate(value)) if isinstance(value, list) else vars(value)
 
 
 class _Table(NamedTuple):
@@ -61,7 +45,7 @@ class _Table(NamedTuple):
     table: dict[Any, Any]
     before: dict[Any, Any]
     counters: Collection[str]
-    #: The lengths of its lists, and the marks of its other values that can change in place.
+    #: The lengths of its lists, and the marks of the values that can change in place.
     lengths: dict[Any, int]
     marks: dict[Any, list[Any]]
 
@@ -73,19 +57,25 @@ class Effects:
         self._warned: set[tuple[Any, ...]] = set()
 
     def _watch(self, value: Any, path: tuple[Any, ...]) -> None:
-        table, counters = _table_of(value), () if isinstance(value, dict) else _counters(value.__class__)
-        seen = _Table(path, table, table.copy(), counters, {}, {})
+        table = _table_of(value)
+        sums = () if isinstance(value, dict | list) else counters(value.__class__, self._owner.__class__)
+        seen = _Table(path, table, table.copy(), sums, {}, {})
         self._tables.append(seen)
         for key, item in seen.before.items():
             if type(item) in SCALARS or (not path and key in self._ignored):
                 continue
             if isinstance(item, list):
-                seen.lengths[key] = len(item)
-            elif key in counters and isinstance(item, torch.Tensor | np.ndarray):
+                seen.lengths[key], seen.marks[key] = len(item), marks_of(item)
+                # As with a list of outputs for each loader.
+                if 0 < len(item) <= _MOST_LISTS and isinstance(item[0], list) and len(path) < _MAX_DEPTH:
+                    self._watch(item, (*path, key))
+            elif key in sums and isinstance(item, torch.Tensor | np.ndarray):
                 table[key] = item.clone() if isinstance(item, torch.Tensor) else item.copy()
             elif isinstance(item, dict) or (_is_programs(item.__class__) and hasattr(item, "__dict__")):
                 if len(path) < _MAX_DEPTH and len(_table_of(item)) <= _MOST_KEYS:
                     self._watch(item, (*path, key))
+                else:
+                    seen.marks[key] = marks_of(item)
             else:
                 seen.marks[key] = marks_of(item)
 
@@ -96,7 +86,7 @@ class Effects:
     def end(self) -> list[Effect]:
         """Takes back what has happened since `begin`, and gives it."""
         tables, self._tables = self._tables, []
-        return [effect for seen in tables for effect in self._take_back(seen)]
+        return [effect for seen in reversed(tables) for effect in self._take_back(seen)]
 
     def _take_back(self, seen: _Table) -> Iterator[Effect]:
         for key, now in list(seen.table.items()):
@@ -108,7 +98,7 @@ class Effects:
                 if len(now) > length:
                     yield _EXTEND, path, now[length:]
                     del now[length:]
-                elif len(now) < length:
+                if not are_same(seen.marks[key], marks_of(now)):
                     self._warn(path)
             elif is_same(now, was):
                 if key in seen.marks and not are_same(seen.marks[key], marks_of(now)):
@@ -129,7 +119,7 @@ class Effects:
             warn_caller(
                 f"a batch has changed {type(self._owner).__name__}.{'.'.join(map(str, path))}, which only the worker "
                 "with that batch sees, so it is not what one process would have. Items that are appended to a list "
-                "and numbers that are added with += reach every worker"
+                "reach every worker, and so does `self.name += x` if no batch resets it and it is no dict's item"
             )
 
     def apply(self, effects: list[Effect]) -> None:

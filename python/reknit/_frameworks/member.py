@@ -11,7 +11,7 @@ from reknit._errors import Error, UsageError, warn_caller
 from reknit._frameworks.evaluation_data import EvaluationData
 from reknit._frameworks.handover import Handover
 from reknit._frameworks.joining import Options, join_for
-from reknit._frameworks.meeting import Dropped, Purpose, meet
+from reknit._frameworks.meeting import Dropped, Purpose, all_evaluate, meet
 from reknit._frameworks.pieces import whole_state_dict
 from reknit._frameworks.values import pack, put_together, take_apart, unpack
 from reknit._job import hold
@@ -164,7 +164,7 @@ class Member:
                 _, outline, *found = results.pop()
                 yield put_together(outline.tobytes(), found, gpu)
 
-        if self.is_apart:
+        if self.is_apart or not (self.membership.is_alone or all_evaluate(self.membership, data.digest)):
             return (compute(*data[number]) for number in range(len(data)))
         self.hand_over()
         options: dict[str, Any] = data.loading | {"collate_fn": itemgetter(0), "name": name}

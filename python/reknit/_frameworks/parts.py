@@ -101,6 +101,8 @@ class Settings(Part):
         self._tables, self._keys = [table for _, table, _ in slots], [key for _, _, key in slots]
         self._seen, self._loaded_apart = self.look(), tuple(f"{name}." for name in loaded_apart)
         self._changed: dict[str, Any] = {}
+        #: After training, changes are the script's, which every worker makes.
+        self.is_over = False
         super().__init__(self._read, self._write)
 
     def look(self) -> list[Any]:
@@ -111,7 +113,7 @@ class Settings(Part):
         return compress(zip(self._slots, before, self._seen, strict=True), map(is_not, before, self._seen))
 
     def _read(self) -> dict[str, Any]:
-        for name, before, value in self._differences():
+        for name, before, value in () if self.is_over else self._differences():
             if is_same(before, value):
                 continue
             if type(value) in SCALARS:
@@ -149,3 +151,28 @@ class Settings(Part):
         finally:
             for table, key, _, now in changed:
                 table[key] = now
+
+
+class Switches:
+    """Which parameters hooks have frozen or unfrozen, and which layers' modes they have set."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+        self._first = self._all(modes_of(model))
+
+    def _all(self, modes: Mapping[str, bool]) -> dict[str, bool]:
+        """No layer has the name of a parameter."""
+        return {**modes, **{name: one.requires_grad for name, one in self._model.named_parameters()}}
+
+    def changed(self, modes: Mapping[str, bool]) -> dict[str, bool]:
+        return {name: is_on for name, is_on in self._all(modes).items() if is_on != self._first.get(name)}
+
+    def set(self, changed: Mapping[str, bool]) -> None:
+        for name, parameter in self._model.named_parameters():
+            parameter.requires_grad_(changed.get(name, parameter.requires_grad))
+        for name, layer in self._model.named_modules():
+            layer.training = changed.get(name, layer.training)
+
+
+def modes_of(model: torch.nn.Module) -> dict[str, bool]:
+    return {name: layer.training for name, layer in model.named_modules()}

@@ -4,7 +4,7 @@ So `width` stands where the number of processes does under DDP. Micro-batch `n` 
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from types import TracebackType
 from typing import Any, NamedTuple
@@ -14,8 +14,9 @@ import numpy as np
 from reknit._data.schedule import Schedule, Serving
 from reknit._data.seeds import kept_streams, seed_all
 from reknit._data.streams.encoding import decode, encode
-from reknit._errors import StepAborted, UsageError
+from reknit._errors import StepAborted, UsageError, warn_caller
 from reknit._frameworks.member import Member
+from reknit._frameworks.parts import Switches
 from reknit._frameworks.training_data import Position, TrainingData
 from reknit._frameworks.values import put_together, take_apart
 from reknit._round.attempt import Attempt, Wording
@@ -38,19 +39,20 @@ class Saved(NamedTuple):
     position: Position
     #: A snapshot of the handover.
     values: dict[tuple[str, str], bytes]
+    switches: dict[str, bool]
 
     def encode(self) -> bytes:
-        return bytes([_FORMAT]) + encode([self.batch_size, self.per_step, tuple(self.position), self.values], "it")
+        return bytes([_FORMAT]) + encode([self.batch_size, self.per_step, tuple(self.position), *self[3:]], "it")
 
     @staticmethod
     def decode(data: bytes, source: str) -> "Saved":
         if data and data[0] > _FORMAT:
             raise UsageError(f"{source} has format {data[0]}, and this Reknit reads {_FORMAT}; upgrade it")
         try:
-            batch_size, per_step, position, values = decode(data[1:])
+            batch_size, per_step, position, values, switches = decode(data[1:])
         except Exception as problem:
             raise UsageError(f"{source} is damaged ({problem}); resume from another checkpoint") from None
-        return Saved(batch_size, per_step, Position(*position), values)
+        return Saved(batch_size, per_step, Position(*position), values, switches)
 
 
 def width_of(member: Member, data: TrainingData, accumulation: int, saved: Saved | None) -> int:
@@ -159,8 +161,9 @@ class Steps:
     """Entering it opens the loop."""
 
     def __init__(
-        self, member: Member, data: TrainingData, width: int, accumulation: int, extent: Extent, seed: int
+        self, member: Member, model: Any, data: TrainingData, width: int, accumulation: int, extent: Extent, seed: int
     ) -> None:
+        self._switches = Switches(model)
         self._member, self._data, self._width, self._per_step = member, data, width, width * accumulation
         self._steps = extent.steps if extent.steps is not None or extent.epochs is not None else _ENDLESS
         self._epochs = extent.epochs if self._steps is None else None
@@ -204,6 +207,11 @@ class Steps:
             member.joined.has_missed_training |= not member.is_member
             member.has_saved = False
             member.show_role()
+            if not member.is_member:
+                warn_caller(
+                    "the job had finished this training before this worker came. Here the model is still untrained, no "
+                    "best checkpoint is known and the metrics are NaN, until an evaluation or a training lets it join"
+                )
 
     def position(self) -> Position:
         """That after the last commit."""
@@ -219,10 +227,14 @@ class Steps:
             return Position(step, epoch, batches)
         return Position(step, epoch, batches, cursors.saved_cursors())
 
-    def saved(self, position: Position | None = None) -> bytes:
-        """For the framework's own checkpoint."""
-        values = self._member.handover.snapshot(only_saved=True)
-        return Saved(self._data.batch_size, self._per_step, position or self.position(), values).encode()
+    def saved(self, modes: Mapping[str, bool], position: Position | None = None) -> bytes:
+        """For the framework's own checkpoint. `modes` are those in which layers train."""
+        values, switches = self._member.handover.snapshot(only_saved=True), self._switches.changed(modes)
+        return Saved(self._data.batch_size, self._per_step, position or self.position(), values, switches).encode()
+
+    def restore(self, saved: Saved) -> None:
+        self._member.handover.restore(saved.values)
+        self._switches.set(saved.switches)
 
     def next(self, stops: bool) -> FrameworkStep | None:
         """The next attempt, or None at the end. If the framework `stops`, that is after the last commit.

@@ -111,6 +111,8 @@ class _Shared:
                 raise _TooLate
             return
         self._data_fetcher.teardown()
+        self._data_fetcher = None
+        strategy.batches.metrics.find()
         limits = [None if math.isinf(limit) else int(limit) for limit in self.max_batches]
         data, needs_batches = (
             EvaluationData(self._combined_loader.flattened, limits),

@@ -69,7 +69,9 @@ class FitLoop(_StockFit):
     def saved(self) -> bytes | None:
         """For Lightning's own checkpoint. One from the middle of a step goes on at the start of that step."""
         is_in_step = self._before is not None and self._before.step == self.trainer.global_step
-        return None if self.steps is None else self.steps.saved(self._before if is_in_step else None)
+        validation, module = self.epoch_loop.val_loop, self.trainer.lightning_module
+        modes = validation._module_mode.mode if self.trainer.validating else parts.modes_of(module)
+        return None if self.steps is None else self.steps.saved(modes, self._before if is_in_step else None)
 
     def _extent(self) -> Extent:
         limit = self.trainer.limit_train_batches
@@ -91,7 +93,13 @@ class FitLoop(_StockFit):
         torch.set_grad_enabled(True)
         seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
         self.steps = steps = Steps(
-            member, self._data, self._width, trainer.accumulate_grad_batches, self._extent(), seed
+            member,
+            trainer.lightning_module,
+            self._data,
+            self._width,
+            trainer.accumulate_grad_batches,
+            self._extent(),
+            seed,
         )
         self._stepper = Stepper(trainer, self._data.is_stream)
         steps.start = self._position() if is_resumed else Position(trainer.global_step, trainer.current_epoch, 0)
@@ -101,7 +109,7 @@ class FitLoop(_StockFit):
         self.on_run_start()
         self._share_state()
         if is_resumed:
-            self._resume(steps.start)
+            self._resume(steps)
         if not is_resumed or self.epoch_progress.current.started == steps.start.epoch:
             self._begin_epoch(steps.start.epoch)
         try:
@@ -115,8 +123,9 @@ class FitLoop(_StockFit):
     def _share_state(self) -> None:
         trainer, strategy, data = self.trainer, self.trainer.strategy, self._data
         _state.add_parts(trainer, strategy.batches)
-        others = {"dataset": data.dataset, "datamodule": trainer.datamodule}
-        strategy.settings = parts.Settings(trainer.lightning_module, others, ["dataset"] * data.has_processes)
+        loading = {"dataset": data.dataset, "collate_fn": getattr(trainer.train_dataloader, "collate_fn", None)}
+        others = loading | {"datamodule": trainer.datamodule}
+        strategy.settings = parts.Settings(trainer.lightning_module, others, loading if data.has_processes else ())
         strategy.member.handover.add("settings", strategy.settings)
         owners = by_name([*trainer.callbacks, trainer.lightning_module])
         strategy.succession = Succession(strategy.member, owners, self._start_again)
@@ -141,14 +150,14 @@ class FitLoop(_StockFit):
             return Position(trainer.global_step, epoch + 1, 0)
         return Position(trainer.global_step, epoch, (done - done % trainer.accumulate_grad_batches) * self._width)
 
-    def _resume(self, start: Position) -> None:
+    def _resume(self, steps: Steps) -> None:
         """Does what was left of that step and its epoch, as far as the checkpoint has what that needs."""
         trainer, loop, epochs = self.trainer, self.epoch_loop, self.epoch_progress.current
-        saved, batches = trainer.strategy.saved, loop.batch_progress
+        saved, batches, start = trainer.strategy.saved, loop.batch_progress, steps.start
         has_ended = start.epoch >= epochs.started
         is_whole = saved is not None and trainer.strategy.member.is_member
         if saved is not None:
-            trainer.strategy.member.handover.restore(saved.values)
+            steps.restore(saved)
         extra = 0 if has_ended else batches.current.processed % trainer.accumulate_grad_batches
         if is_whole and not extra and batches.total.completed < batches.total.processed:
             self._stepper.complete_batch()
@@ -176,6 +185,7 @@ class FitLoop(_StockFit):
     def _begin_epoch(self, epoch: int) -> None:
         self._count_epochs(epoch, is_begun=False)
         self.on_advance_start()
+        self.trainer.strategy.batches.metrics.find()
         self.epoch_loop.reset()
 
     def _train(self, steps: Steps) -> None:

@@ -79,6 +79,7 @@ def hold(trainer: Any) -> None:
 def add_parts(trainer: Any, batches: Batches) -> None:
     add, module = trainer.strategy.member.handover.add, trainer.lightning_module
     add("module", Attributes(module, stock_attributes()))
+    batches.metrics.find()
     add("metrics", batches.metrics.part())
     add("counts", _counts(trainer.fit_loop), is_saved=False)
     add("results", _results(trainer, batches))

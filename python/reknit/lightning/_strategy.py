@@ -133,7 +133,9 @@ class Strategy(_SingleDevice):
         super().setup_environment()
         if self._member is None:
             self._join(trainer)
-        self.saved = self.succession = None
+        if self.settings is not None:
+            self.settings.is_over = True
+        self.saved = self.succession = self.settings = None
         self.member.is_apart, self._is_setting_up = False, True
         self.member.show_role()
         self._loggers = self._loggers or Loggers(trainer, self.member)

@@ -1,5 +1,6 @@
 """The Trainer's loop. Callbacks, logs and counts follow the steps that commit, on every member alike."""
 
+import math
 import time
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -62,7 +63,7 @@ class Loop:
         return nullcontext() if self._settings is None else self._settings.computing()
 
     def saved(self) -> bytes:
-        return self._steps.saved()
+        return self._steps.saved({})
 
     def _call(self, event: str) -> None:
         trainer = self._trainer
@@ -82,11 +83,15 @@ class Loop:
         _state.hold(trainer)
         limit = len(self._loader) if has_length(self._loader) and not self._data.is_stream else None
         extent = Extent(max_steps, None, limit)
-        self._steps = Steps(member, self._data, self.width, args.gradient_accumulation_steps, extent, args.seed)
+        accumulation = args.gradient_accumulation_steps
+        self._steps = Steps(member, trainer.model, self._data, self.width, accumulation, extent, args.seed)
         self._begin(steps_per_epoch)
         self._train()
+        if not member.is_member:
+            trainer._total_loss_scalar = math.nan
         output = trainer._finalize_training(None, samples, self._start_time)
-        self._succession = None
+        assert self._settings is not None
+        self._succession, self._settings.is_over = None, True
         return output
 
     def _begin(self, steps_per_epoch: int) -> None:
@@ -100,8 +105,9 @@ class Loop:
         self._call("on_train_begin")
 
         _state.add_parts(trainer)
-        data = self._data
-        self._settings = parts.Settings(trainer.model, {"dataset": data.dataset}, ["dataset"] * data.has_processes)
+        loading = {"dataset": self._data.dataset, "data_collator": trainer.data_collator}
+        others = loading | {"args": trainer.args, "config": getattr(trainer.model, "config", None)}
+        self._settings = parts.Settings(trainer.model, others, loading if self._data.has_processes else ())
         member.handover.add("settings", self._settings)
         member.handover.add("loop", parts.named(self, ["_epoch", "_batches", "_norm", "_rate"]))
         member.handover.add("clock", parts.named(self, ["_start_time"]), is_saved=False)
@@ -129,7 +135,7 @@ class Loop:
             position = Position(step, epoch, self._batches * self.width)
         else:
             position = self._saved.position
-            self._member.handover.restore(self._saved.values)
+            self._steps.restore(self._saved)
             trainer._total_loss_scalar = -trainer._tr_loss.item()
         return Position(step, position.epoch, 0) if trainer.args.ignore_data_skip else position
 

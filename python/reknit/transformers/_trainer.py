@@ -86,6 +86,10 @@ class Trainer(transformers.Trainer):
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *arguments: Any, **keywords: Any) -> Any:
         _refusals.check_trainer(self, Trainer, trial)
         self._reknit.show_role()
+        is_path = isinstance(resume_from_checkpoint, str | os.PathLike)
+        if is_path and not self._reknit.is_member and not os.path.exists(resume_from_checkpoint):
+            # The running job has replaced it since the script looked. This worker's state comes from the job anyway.
+            resume_from_checkpoint = True
         return super().train(resume_from_checkpoint, trial, *arguments, **keywords)
 
     def log(self, logs: dict[str, float], *arguments: Any, **keywords: Any) -> None:
@@ -121,6 +125,10 @@ class Trainer(transformers.Trainer):
         stock = super().save_state
         self._reknit.save(lambda _: stock())
 
+    def save_metrics(self, *arguments: Any, **keywords: Any) -> None:
+        stock = super().save_metrics
+        self._reknit.save(lambda _: stock(*arguments, **keywords))
+
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         _saving.save_checkpoint(self)
 
@@ -145,8 +153,11 @@ def elastic(cls: T) -> T:
         **keywords: Any,
     ) -> None:
         self._reknit_options = Options(global_batch, bool(exact), bool(shard_optimizer), checkpoint_dir)
-        cls.__init__(self, *arguments, **keywords)
+        super(made, self).__init__(*arguments, **keywords)
+        if not hasattr(self, "_reknit"):
+            raise UsageError(f"{cls.__name__}.__init__ must call super().__init__, and not that of a class by its name")
 
     # Reknit's class comes between the subclass and the stock one, so what the subclass overrides runs around it.
     members = {"__init__": start, "__module__": __package__, "__doc__": cls.__doc__}
-    return type(cls.__name__, (cls, Trainer), members)  # type: ignore[return-value]
+    made: Any = type(cls.__name__, (cls, Trainer), members)
+    return made  # type: ignore[no-any-return]
