@@ -149,7 +149,6 @@ def test_a_worker_that_comes_after_a_fit_and_its_validation_is_told_so(tmp_path)
             trainer.fit(module, Data())
         loss = trainer.validate(module, Data(), verbose=False)[0]["val_loss"]
         make(tmp_path, {}, max_epochs=1).fit(module, Data())
-        trainer.strategy.job.finish()
         return loss, any("had finished this training" in str(one.message) for one in caught)
 
     (first, is_told), (again, is_told_again) = alone(program), alone(program)

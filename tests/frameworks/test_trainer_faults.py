@@ -154,3 +154,11 @@ def test_what_a_callback_has_set_reaches_a_joiner_and_a_resumed_job(tmp_path):
         # The checkpoint that its script has found is gone.
         joiner = cluster.fork(2, doomed(partial(program, "two", str(tmp_path / "two/checkpoint-1"))), 2, 2)
         assert_same(outcomes([first, joiner]), [expected] * 2)
+
+
+def test_a_second_trainer_with_the_same_checkpoint_directory_trains_its_own_model(tmp_path):
+    def fold(number, **options):
+        return trained(tmp_path / str(number), data=samples(12, number), args={"max_steps": 2}, **options)["weights"]
+
+    got = alone(lambda: [fold(number, checkpoint_dir=tmp_path / "saved") for number in range(2)])
+    assert_same(got, [alone(partial(fold, number)) for number in range(2)])

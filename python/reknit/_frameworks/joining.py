@@ -62,6 +62,10 @@ class Joined:
                 self._founders = saved.get("founders", self._founders)
         return self._founders
 
+    def keeps_checkpoints_of(self, options: Options) -> bool:
+        is_same = os.fspath(options.checkpoint_dir or self._directory or "") == self._directory
+        return is_same and self.job._membership.is_open()
+
     def save(self) -> None:
         self.job.save()
         if self._own is not None and self.job.is_main:
@@ -82,7 +86,9 @@ _shared: Joined | None = None
 def join_for(options: Options, folder: str | None) -> Joined:
     global _shared
     if (membership := joined()) is None:
-        _shared = Joined(options, folder)
+        # In a new job, a script's second trainer would resume from the checkpoint of its first.
+        if _shared is None or not _shared.keeps_checkpoints_of(options):
+            _shared = Joined(options, folder)
     elif _shared is None or _shared.job._membership is not membership:
         raise UsageError("Trainer and Lightning join the job themselves. Leave out reknit.join, and use their .job")
     return _shared
