@@ -226,8 +226,8 @@ def test_an_attribute_that_a_batch_overwrites_gets_a_warning(tmp_path):
     def program():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            trained(tmp_path, kind=Keeping, args={"max_steps": 2})
-        return [str(one.message) for one in caught if "a batch has changed" in str(one.message)]
+            trained(tmp_path, kind=Keeping, args={"max_steps": 3, "save_steps": 1})
+        return [str(one.message) for one in caught if str(one.message).startswith(("a batch has", "a hook has"))]
 
     assert [text.split(",")[0] for text in alone(program)] == ["a batch has changed Keeping.latest"]
 

@@ -86,8 +86,13 @@ class Settings(Part):
     Those that change while the model computes or data is loaded are caches, and each worker's own.
     """
 
-    def __init__(self, model: torch.nn.Module, others: Mapping[str, Any], loaded_apart: Collection[str]) -> None:
-        """`loaded_apart` names those of the `others` of which loader processes have copies."""
+    def __init__(
+        self, model: torch.nn.Module, others: Mapping[str, Any], loaded_apart: Collection[str], **options: Any
+    ) -> None:
+        """`loaded_apart` names those of the `others` of which loader processes have copies.
+
+        Of the objects in `options` only numbers count, since saving rewrites some of their other values.
+        """
         slots = [
             (f"model.{path}.{key}", vars(module), key)
             for path, module in model.named_modules()
@@ -97,6 +102,9 @@ class Settings(Part):
         for name, owner in others.items():
             table = getattr(owner, "__dict__", {})
             slots += [(f"{name}.{key}", table, key) for key in table if key != "trainer"]
+        for name, owner in options.items():
+            table = getattr(owner, "__dict__", {})
+            slots += [(f"{name}.{key}", table, key) for key, value in table.items() if isinstance(value, int | float)]
         self._slots = {name: (table, key) for name, table, key in slots}
         self._tables, self._keys = [table for _, table, _ in slots], [key for _, _, key in slots]
         self._seen, self._loaded_apart = self.look(), tuple(f"{name}." for name in loaded_apart)

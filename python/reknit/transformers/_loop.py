@@ -106,8 +106,8 @@ class Loop:
 
         _state.add_parts(trainer)
         loading = {"dataset": self._data.dataset, "data_collator": trainer.data_collator}
-        others = loading | {"args": trainer.args, "config": getattr(trainer.model, "config", None)}
-        self._settings = parts.Settings(trainer.model, others, loading if self._data.has_processes else ())
+        apart, config = loading if self._data.has_processes else (), getattr(trainer.model, "config", None)
+        self._settings = parts.Settings(trainer.model, loading, apart, args=trainer.args, config=config)
         member.handover.add("settings", self._settings)
         member.handover.add("loop", parts.named(self, ["_epoch", "_batches", "_norm", "_rate"]))
         member.handover.add("clock", parts.named(self, ["_start_time"]), is_saved=False)
