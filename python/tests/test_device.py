@@ -18,7 +18,7 @@ from reknit._state.state import State
 
 def test_only_the_seam_uses_torch_cuda_and_the_fake_replaces_all_of_that():
     package = Path(reknit.__file__).parent
-    uses = re.compile(r"torch(\(\))?\.cuda\b|\"\]\.cuda\b|\bis_cuda\b|\.accelerator\b")
+    uses = re.compile(r"(torch(\(\))?|\"\])\.(cuda|accelerator)\b|\bis_cuda\b")
     files = [path for path in package.rglob("*.py") if "gpu_check" not in str(path.relative_to(package))]
     assert [path.name for path in files if uses.search(path.read_text())] == ["_device.py"]
     assert not uses.search((package / "_device.py").read_text().partition("\ncuda = Cuda()\n")[2])
