@@ -12,7 +12,7 @@ import subprocess
 import sys
 import threading
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -125,6 +125,9 @@ class FakeCuda(_device.Cuda):
 
     def select(self, gpu):
         assert gpu == self.gpu
+
+    def without_selecting(self):
+        return nullcontext()
 
     def generator(self, gpu):
         return self._generator
