@@ -2,6 +2,7 @@
 
 import enum
 import random
+import re
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from pathlib import Path
 
@@ -76,7 +77,7 @@ def test_state_that_cannot_be_sent_is_refused_at_once(state, message):
 def test_only_the_pipe_to_a_workers_own_loader_processes_uses_pickle():
     sources = [path.read_text() for path in (ROOT / "python/reknit").rglob("*.py")]
     assert len(sources) > 10
-    assert not [word for word in ("import pickle", "torch.load", "np.load", "eval(") if word in "".join(sources)]
+    assert not re.findall(r"import pickle|torch\.load|np\.load|(?<!\.)eval\(|\.eval\((?!\))", "".join(sources))
     users = [path.name for path in (ROOT / "python/reknit").rglob("*.py") if "Pickler" in path.read_text()]
     assert users == ["process.py"]
 
