@@ -12,8 +12,9 @@ from torchmetrics import Metric
 
 from reknit._errors import UsageError
 from reknit._frameworks.effects import Effects
+from reknit._frameworks.replacing import replaced
 from reknit.lightning._metrics import Metrics
-from reknit.lightning._package import find, pl, replaced
+from reknit.lightning._package import find, pl
 
 _extract_batch_size = find("utilities.data.extract_batch_size")
 #: The parameters of `log` after the name and the value.

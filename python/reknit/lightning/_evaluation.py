@@ -13,8 +13,9 @@ from typing import Any
 
 from reknit._data.seeds import kept_streams
 from reknit._frameworks.evaluation_data import EvaluationData, UnknownMetrics
+from reknit._frameworks.replacing import replaced
 from reknit.lightning import _state
-from reknit.lightning._package import call_strategy, find, on_device, pl, replaced, uses_hook
+from reknit.lightning._package import call_strategy, find, on_device, pl, uses_hook
 
 _METHODS = {
     "setup_data": "",

@@ -10,12 +10,13 @@ import torch
 from reknit._errors import UsageError
 from reknit._frameworks import parts
 from reknit._frameworks.meeting import Dropped
+from reknit._frameworks.replacing import replaced
 from reknit._frameworks.steps import Extent, FrameworkStep, Steps, width_of
 from reknit._frameworks.succession import Succession, by_name
 from reknit._frameworks.training_data import Position, TrainingData
 from reknit.lightning import _state
 from reknit.lightning._loggers import needs_own_bar
-from reknit.lightning._package import find, muted, replaced
+from reknit.lightning._package import find, muted
 from reknit.lightning._refusals import refuse
 from reknit.lightning._step import Stepper
 

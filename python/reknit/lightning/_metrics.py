@@ -11,7 +11,7 @@ from torchmetrics.utilities import data
 
 from reknit._errors import warn_caller
 from reknit._frameworks.parts import Part
-from reknit.lightning._package import replaced
+from reknit._frameworks.replacing import replaced
 from reknit.lightning._refusals import refuse
 
 #: The reductions with which the state of one batch can be added to that of the earlier ones.

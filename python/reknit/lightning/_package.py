@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from reknit._frameworks.replacing import replaced
 from reknit._frameworks.versions import check_methods, refuse_version
 
 _TESTED = "2.6"
@@ -54,19 +55,6 @@ def uses_hook(trainer: Any, hook: str) -> bool:
     if hook.endswith("_end") and any(isinstance(owner, readers) for owner in owners):
         return True
     return not all(is_lightnings(getattr(owner, hook)) for owner in owners)
-
-
-@contextmanager
-def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
-    table = vars(owner)
-    before = {name: table[name] for name in attributes if name in table}
-    table.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del table[name]
-        table.update(before)
 
 
 @contextmanager

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from reknit._frameworks.marks import are_same, marks_of
+from reknit._frameworks.replacing import replaced
 from reknit._frameworks.steps import FrameworkStep
 from reknit.lightning._batches import stock_attributes
-from reknit.lightning._package import call_all, call_strategy, find, muted, on_device, replaced, uses_hook
+from reknit.lightning._package import call_all, call_strategy, find, muted, on_device, uses_hook
 from reknit.lightning._refusals import refuse
 
 find(

@@ -1,7 +1,7 @@
 """Evaluation. The members share the batches out, and each then gives all results to the stock loop, in their order."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from transformers.trainer_pt_utils import find_batch_size
 from transformers.trainer_utils import EvalLoopOutput
 
 from reknit._frameworks.evaluation_data import EvaluationData, UnknownMetrics
+from reknit._frameworks.replacing import replaced
 from reknit.transformers import _state
 
 
@@ -38,21 +39,6 @@ class _Replay(DataLoaderStateMixin):
 
     def prediction_step(self, *arguments: Any, **keywords: Any) -> Any:
         return self._outputs
-
-
-@contextmanager
-def _replaying(trainer: Any, replay: _Replay) -> Iterator[None]:
-    own = {
-        name: vars(trainer)[name]
-        for name in ("prediction_step", "preprocess_logits_for_metrics")
-        if name in vars(trainer)
-    }
-    trainer.prediction_step, trainer.preprocess_logits_for_metrics = replay.prediction_step, None
-    try:
-        yield
-    finally:
-        del trainer.prediction_step
-        vars(trainer).update(own)
 
 
 def _prepared_model(trainer: Any) -> Any:
@@ -90,5 +76,5 @@ def evaluate(
             return EvalLoopOutput(None, None, UnknownMetrics(), 0)
         # They may be computed only now, so the trainer keeps its own methods until they are there.
         replay = _Replay(trainer, loader, iter(list(results)), len(data))
-    with _replaying(trainer, replay):
+    with replaced(trainer, prediction_step=replay.prediction_step, preprocess_logits_for_metrics=None):
         return stock(replay)

@@ -11,6 +11,7 @@ from transformers.trainer_utils import has_length
 
 from reknit._frameworks import parts
 from reknit._frameworks.meeting import Dropped
+from reknit._frameworks.replacing import replaced
 from reknit._frameworks.steps import Extent, FrameworkStep, Steps, width_of
 from reknit._frameworks.succession import Succession, by_name
 from reknit._frameworks.training_data import Position, TrainingData
@@ -145,11 +146,8 @@ class Loop:
             # A tracker has taken itself for set up on a worker that was not the main one.
             if getattr(callback, "_initialized", False):
                 callback._initialized = False
-            others, handler.callbacks = handler.callbacks, [callback]
-            try:
+            with replaced(handler, callbacks=[callback]):
                 handler.call_event("on_train_begin", trainer.args, trainer.state, trainer.control)
-            finally:
-                handler.callbacks = others
 
     def _set_training_mode(self) -> None:
         """`training_step` does this too, but a worker may have no micro-batch."""
